@@ -1,0 +1,1 @@
+//! Calls to queue commands, and commands to a command buffer.

@@ -1,0 +1,16 @@
+//! Kernels and device commands as one graph, rewritten by rules into a command buffer that is replayed.
+
+pub mod backends;
+#[cfg(feature = "cli")]
+pub mod cli;
+pub mod encode;
+mod error;
+pub mod exec;
+pub mod frontend;
+pub mod lower;
+pub mod rewrite;
+#[cfg(feature = "testing")]
+pub mod testing;
+pub mod uop;
+
+pub use error::{Error, ErrorKind, Result};

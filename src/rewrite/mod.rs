@@ -1,0 +1,1 @@
+//! The rule language, the matcher and the drivers.

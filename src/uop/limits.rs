@@ -1,0 +1,18 @@
+//! Limits on input, each far above real use. Past one, uopc refuses with [`crate::ErrorKind::Limit`].
+
+/// Bytes in a `.uop`, `.rules` or capture file.
+pub const FILE_BYTES: u64 = 256 << 20;
+/// Nodes in one graph.
+pub const NODES: usize = 1 << 24;
+/// Nested brackets in text.
+pub const TEXT_NESTING: usize = 256;
+/// Nested loops in a kernel, and ranges open at one node.
+pub const LOOP_NESTING: usize = 64;
+/// Lanes in a vector.
+pub const LANES: u16 = 4096;
+/// Elements in a buffer.
+pub const ELEMENTS: u64 = 1 << 48;
+/// Elements in a kernel's local buffer.
+pub const LOCAL_ELEMENTS: u64 = 1 << 20;
+/// Params of a kernel.
+pub const PARAMS: u32 = 4096;

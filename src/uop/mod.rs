@@ -1,0 +1,29 @@
+//! The graph: ops, dtypes, interning, value ranges, the verifier, the text form and the reference evaluator.
+
+mod arg;
+mod bounds;
+mod build;
+mod command;
+mod dtype;
+pub mod eval;
+mod graph;
+pub mod limits;
+mod nest;
+mod op;
+mod program;
+mod range_sets;
+pub mod scalar;
+mod typing;
+mod verify;
+mod walk;
+
+pub use arg::{Access, Arg, AxisKind, BufferDecl, Code, Meaning, OpDecl, Role, VarDecl};
+pub use bounds::Bounds;
+pub use command::Command;
+pub use dtype::{DType, Scalar};
+pub use graph::{Graph, Id};
+pub use nest::{Nest, Step, StepKind};
+pub use op::Op;
+pub use program::Program;
+pub use verify::verify_kernel;
+pub use walk::{IdMap, IdSet, Sources};

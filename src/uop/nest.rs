@@ -1,0 +1,316 @@
+//! Linearisation: a graph as straight-line steps in nested loops.
+//!
+//! A value is placed in the outermost loop that binds all its open ranges. A statement runs where its `end` or
+//! `group` does. Reductions over the same ranges that do not need each other share one loop.
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use super::{Graph, Id, IdMap, Op, Sources, limits};
+use crate::error::{Result, bail, ensure};
+
+/// What a [`Step`] does with its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StepKind {
+    /// Computes the node, or does its store. The inputs are its sources; a `local` has none, and an `after` stands
+    /// for the memory under it and has no step.
+    Compute,
+    /// Opens the loop of a range, whose value it is. The input is the count.
+    Open,
+    /// Closes the loop that its input opened.
+    Close,
+    /// Sets a reduction's accumulator to the identity. Once the loops close, this step's value is the result.
+    Start,
+    /// Folds the second input into the accumulator that the first started.
+    Fold,
+}
+
+/// One step of a [`Nest`].
+#[derive(Clone, Debug)]
+pub struct Step {
+    kind: StepKind,
+    node: Id,
+    inputs: SmallVec<[u32; 4]>,
+}
+
+impl Step {
+    /// What it does.
+    pub fn kind(&self) -> StepKind {
+        self.kind
+    }
+
+    /// The node that it is for. One node can have steps in several loops.
+    pub fn node(&self) -> Id {
+        self.node
+    }
+
+    /// The positions of the earlier steps whose values it uses.
+    pub fn inputs(&self) -> &[u32] {
+        &self.inputs
+    }
+}
+
+/// The steps of a kernel or an expression, in order.
+#[derive(Clone, Debug)]
+pub struct Nest {
+    steps: Vec<Step>,
+    result: Option<u32>,
+}
+
+impl Nest {
+    /// Linearises a kernel, a statement or a value.
+    pub fn new(graph: &Graph, root: Id) -> Result<Self> {
+        let root = if graph.op(root) == Op::Kernel { graph.sources(root)[0] } else { root };
+        ensure!(graph.open_ranges(root).is_empty(), Invalid, "a range is used but never closed");
+        let (peers, nodes) = shared_loops(graph, root);
+        let mut placer = Placer {
+            graph,
+            peers,
+            steps: Vec::with_capacity(2 * nodes),
+            scopes: vec![Scope { parent: 0, open: None, depth: 0, items: Vec::new() }],
+            placed: HashMap::with_capacity(2 * nodes),
+            tasks: vec![Task::Place(root, 0)],
+        };
+        while let Some(task) = placer.tasks.pop() {
+            placer.run(task)?;
+            ensure!(placer.steps.len() <= limits::NODES, Limit, "the kernel has more than {} steps", limits::NODES);
+        }
+        Ok(placer.flatten(root))
+    }
+
+    /// The steps.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The step that holds the root's value, if the root is a value.
+    pub fn result(&self) -> Option<u32> {
+        self.result
+    }
+}
+
+/// For each reduction, those that share its loops (itself among them); and the number of nodes.
+fn shared_loops(graph: &Graph, root: Id) -> (IdMap<std::rc::Rc<[Id]>>, usize) {
+    let order = graph.postorder(root);
+    // Reductions with equally long chains of loops under them cannot need each other.
+    let mut level: IdMap<u32> = IdMap::default();
+    let mut groups: HashMap<(&[Id], &[Id], u32), Vec<Id>> = HashMap::new();
+    for &id in &order {
+        let below = graph.sources(id).iter().filter_map(|source| level.get(source)).max().copied().unwrap_or(0);
+        if graph.op(id) == Op::Reduce {
+            groups.entry((&graph.sources(id)[1..], graph.open_ranges(id), below)).or_default().push(id);
+            level.insert(id, below + 1);
+        } else if below > 0 {
+            level.insert(id, below);
+        }
+    }
+    let mut peers = IdMap::default();
+    for group in groups.into_values() {
+        let group: std::rc::Rc<[Id]> = group.into();
+        peers.extend(group.iter().map(|&id| (id, group.clone())));
+    }
+    (peers, order.len())
+}
+
+type ScopeId = u32;
+
+struct Scope {
+    parent: ScopeId,
+    /// The range that it binds, and the step that opens it.
+    open: Option<(Id, u32)>,
+    depth: usize,
+    items: Vec<Item>,
+}
+
+#[derive(Clone, Copy)]
+enum Item {
+    Step(u32),
+    Loop(ScopeId),
+}
+
+enum Task {
+    /// Makes sure that the node is available in the scope.
+    Place(Id, ScopeId),
+    /// Runs the statement in exactly this scope.
+    Pin(Id, ScopeId),
+    /// Its sources are placed.
+    Finish(Id, ScopeId),
+    /// Opens the loop of source `next` of a `reduce` or an `end`, or places the body if there is none.
+    Enter { node: Id, home: ScopeId, scope: ScopeId, next: usize },
+    /// The count of source `next` is placed.
+    Open { node: Id, home: ScopeId, scope: ScopeId, next: usize },
+    /// The body is placed.
+    Leave { node: Id, home: ScopeId, scope: ScopeId },
+}
+
+/// What `placed` holds for a node that has no value.
+const DONE: u32 = u32::MAX;
+
+struct Placer<'g> {
+    graph: &'g Graph,
+    peers: IdMap<std::rc::Rc<[Id]>>,
+    steps: Vec<Step>,
+    scopes: Vec<Scope>,
+    placed: HashMap<(ScopeId, Id), u32>,
+    tasks: Vec<Task>,
+}
+
+impl Placer<'_> {
+    /// The innermost scope around `scope` that binds one of the node's open ranges.
+    fn home(&self, node: Id, mut scope: ScopeId) -> ScopeId {
+        let open = self.graph.open_ranges(node);
+        if open.is_empty() {
+            return 0;
+        }
+        while let Scope { open: Some((range, _)), parent, .. } = &self.scopes[scope as usize]
+            && !open.contains(range)
+        {
+            scope = *parent;
+        }
+        scope
+    }
+
+    fn value(&self, node: Id, scope: ScopeId) -> u32 {
+        self.placed[&(self.home(node, scope), node)]
+    }
+
+    fn step(&mut self, kind: StepKind, node: Id, inputs: SmallVec<[u32; 4]>) -> u32 {
+        self.steps.push(Step { kind, node, inputs });
+        self.steps.len() as u32 - 1
+    }
+
+    fn append(&mut self, scope: ScopeId, kind: StepKind, node: Id, inputs: SmallVec<[u32; 4]>) -> u32 {
+        let step = self.step(kind, node, inputs);
+        self.scopes[scope as usize].items.push(Item::Step(step));
+        step
+    }
+
+    fn run(&mut self, task: Task) -> Result<()> {
+        let graph = self.graph;
+        match task {
+            Task::Place(node, scope) => self.visit(node, self.home(node, scope))?,
+            Task::Pin(node, scope) => self.visit(node, scope)?,
+            Task::Finish(node, scope) => {
+                let step = match graph.op(node) {
+                    Op::Group => DONE,
+                    Op::After => self.value(graph.sources(node)[0], scope),
+                    Op::Local => self.append(scope, StepKind::Compute, node, SmallVec::new()),
+                    _ => {
+                        let inputs = graph.sources(node).iter().map(|&source| self.value(source, scope)).collect();
+                        self.append(scope, StepKind::Compute, node, inputs)
+                    }
+                };
+                self.placed.insert((scope, node), step);
+            }
+            Task::Enter { node, home, scope, next } => match graph.sources(node).get(next) {
+                Some(&range) => {
+                    self.tasks.push(Task::Open { node, home, scope, next });
+                    self.tasks.push(Task::Place(graph.sources(range)[0], scope));
+                }
+                None => self.place_body(node, home, scope),
+            },
+            Task::Open { node, home, scope, next } => {
+                let range = graph.sources(node)[next];
+                let depth = self.scopes[scope as usize].depth + 1;
+                ensure!(depth <= limits::LOOP_NESTING, Limit, "loops nest more than {} deep", limits::LOOP_NESTING);
+                let count = self.value(graph.sources(range)[0], scope);
+                let (open, inner) =
+                    (self.step(StepKind::Open, range, smallvec::smallvec![count]), self.scopes.len() as ScopeId);
+                self.scopes.push(Scope { parent: scope, open: Some((range, open)), depth, items: Vec::new() });
+                self.placed.insert((inner, range), open);
+                self.tasks.push(Task::Enter { node, home, scope: inner, next: next + 1 });
+            }
+            Task::Leave { node, home, scope } => self.leave(node, home, scope),
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, node: Id, scope: ScopeId) -> Result<()> {
+        if self.placed.contains_key(&(scope, node)) {
+            return Ok(());
+        }
+        let sources = self.graph.sources(node).iter().rev();
+        match self.graph.op(node) {
+            Op::Range => bail!(Invalid, "a range is used inside a second loop over a range that its count depends on"),
+            Op::Reduce | Op::End => self.tasks.push(Task::Enter { node, home: scope, scope, next: 1 }),
+            op => {
+                let task = if op == Op::Group { Task::Pin } else { Task::Place };
+                self.tasks.push(Task::Finish(node, scope));
+                self.tasks.extend(sources.map(|&source| task(source, scope)));
+            }
+        }
+        Ok(())
+    }
+
+    fn place_body(&mut self, node: Id, home: ScopeId, scope: ScopeId) {
+        self.tasks.push(Task::Leave { node, home, scope });
+        let body = |node: Id| self.graph.sources(node)[0];
+        match self.peers.get(&node) {
+            Some(peers) => self.tasks.extend(peers.iter().rev().map(|&peer| Task::Place(body(peer), scope))),
+            None => self.tasks.push(Task::Pin(body(node), scope)),
+        }
+    }
+
+    /// A loop joins its parent only now, so that all that was hoisted out of it stands before it.
+    fn leave(&mut self, node: Id, home: ScopeId, mut scope: ScopeId) {
+        let peers = self.peers.get(&node).map_or(Sources::new(), |peers| Sources::from_slice(peers));
+        self.placed.insert((home, node), DONE);
+        for peer in peers {
+            let value = self.value(self.graph.sources(peer)[0], scope);
+            let start = self.append(home, StepKind::Start, peer, SmallVec::new());
+            self.placed.insert((home, peer), start);
+            self.fold_after(scope, value, start, peer);
+        }
+        while scope != home {
+            let parent = self.scopes[scope as usize].parent;
+            self.scopes[parent as usize].items.push(Item::Loop(scope));
+            scope = parent;
+        }
+    }
+
+    /// Folds a value as soon as it is made, which keeps few values alive in a register tile.
+    fn fold_after(&mut self, scope: ScopeId, value: u32, start: u32, reduce: Id) {
+        const LOOK_BACK: usize = 512;
+        let fold = self.step(StepKind::Fold, reduce, smallvec::smallvec![start, value]);
+        let has_loops = self.graph.sources(reduce).len() > 1;
+        let items = &mut self.scopes[scope as usize].items;
+        let made =
+            items.iter().rev().take(LOOK_BACK).position(|item| matches!(item, Item::Step(step) if *step == value));
+        let is_plain = has_loops && self.steps[value as usize].kind == StepKind::Compute;
+        items.insert(items.len() - made.filter(|_| is_plain).unwrap_or(0), Item::Step(fold));
+    }
+
+    fn flatten(mut self, root: Id) -> Nest {
+        let mut position = vec![DONE; self.steps.len()];
+        let mut steps: Vec<Step> = Vec::with_capacity(self.steps.len() + self.scopes.len());
+        let mut stack = vec![(0, 0)];
+        while let Some((scope, next)) = stack.pop() {
+            let Scope { items, open, .. } = &self.scopes[scope as usize];
+            let Some(&item) = items.get(next) else {
+                if let Some((node, open)) = *open {
+                    steps.push(Step {
+                        kind: StepKind::Close,
+                        node,
+                        inputs: smallvec::smallvec![position[open as usize]],
+                    });
+                }
+                continue;
+            };
+            stack.push((scope, next + 1));
+            let step = match item {
+                Item::Step(step) => step,
+                Item::Loop(inner) => {
+                    stack.push((inner, 0));
+                    self.scopes[inner as usize].open.map_or(DONE, |(_, open)| open)
+                }
+            };
+            position[step as usize] = steps.len() as u32;
+            let Step { kind, node, inputs } = &mut self.steps[step as usize];
+            inputs.iter_mut().for_each(|input| *input = position[*input as usize]);
+            steps.push(Step { kind: *kind, node: *node, inputs: std::mem::take(inputs) });
+        }
+        let result = (!self.graph.op(root).is_statement()).then(|| position[self.placed[&(0, root)] as usize]);
+        Nest { steps, result }
+    }
+}

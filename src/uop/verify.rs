@@ -1,0 +1,150 @@
+//! The checks that look at more than one node: those of a kernel, and those of a program.
+
+use hashbrown::{HashMap, HashSet};
+
+use super::{Access, Arg, DType, Graph, Id, IdMap, IdSet, Op, Role, limits};
+use crate::error::{Result, bail, ensure};
+
+/// Checks a kernel, and returns its params by rising slot, each with what the kernel does to it.
+pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
+    ensure!(graph.op(kernel) == Op::Kernel, Invalid, "expected a kernel, found {}", graph.op(kernel));
+    let mut params: HashMap<u32, (Id, bool, bool)> = HashMap::new();
+    // How deep loops nest under a node, and whether memory decides its value.
+    let mut facts: IdMap<(usize, bool)> = IdMap::default();
+    for id in graph.postorder(graph.sources(kernel)[0]) {
+        let (op, sources) = (graph.op(id), graph.sources(id));
+        let inside = |source: &&Id| !graph.open_ranges(**source).is_empty();
+        let mut depth = sources.iter().filter(inside).map(|source| facts[source].0).max().unwrap_or(0);
+        let from_memory = op == Op::Load || sources.iter().any(|source| facts[source].1);
+        match op {
+            Op::Var => {
+                ensure!(graph.dtype(id) == DType::INDEX, Invalid, "variable {:?} is not an index", name(graph, id))
+            }
+            Op::Range => ensure!(!from_memory, Invalid, "the count of a range depends on a load"),
+            Op::Reduce | Op::End => depth += sources.len() - 1,
+            Op::Command(_) => bail!(Invalid, "{op} cannot stand in a kernel"),
+            Op::Param => {
+                let slot = graph.slot(id).unwrap_or(0);
+                ensure!(
+                    params.insert(slot, (id, false, false)).is_none(),
+                    Invalid,
+                    "two different params have slot {slot}"
+                );
+            }
+            Op::Load | Op::Store if graph.op(graph.storage(sources[0])) == Op::Param => {
+                if let Some((_, reads, writes)) = graph.slot(sources[0]).and_then(|slot| params.get_mut(&slot)) {
+                    *(if op == Op::Load { reads } else { writes }) = true;
+                }
+            }
+            _ => {}
+        }
+        ensure!(depth <= limits::LOOP_NESTING, Limit, "loops nest more than {} deep", limits::LOOP_NESTING);
+        facts.insert(id, (depth, from_memory));
+    }
+    let access = |(id, reads, writes)| match (reads, writes) {
+        (_, false) => (id, Access::Read),
+        (false, true) => (id, Access::Write),
+        (true, true) => (id, Access::ReadWrite),
+    };
+    let mut params: Vec<(Id, Access)> = params.into_values().map(access).collect();
+    params.sort_by_key(|&(id, _)| graph.slot(id));
+    Ok(params)
+}
+
+fn name(graph: &Graph, id: Id) -> &str {
+    graph.name(id).unwrap_or_default()
+}
+
+pub(super) fn verify_program(graph: &Graph, root: Id) -> Result<()> {
+    ensure!(root.index() < graph.len() && graph.op(root) == Op::Program, Invalid, "the root is not a program");
+    let (body, declarations) = (graph.sources(root)[0], &graph.sources(root)[1..]);
+    let mut names = HashSet::new();
+    for &id in declarations {
+        let (op, name) = (graph.op(id), name(graph, id));
+        ensure!(names.insert((op, name)), Invalid, "{op} {name:?} is declared twice");
+        ensure!(op == Op::Buffer || graph.dtype(id) == DType::INDEX, Invalid, "variable {name:?} is not an index");
+    }
+    let declared: IdSet = declarations.iter().copied().collect();
+    let mut signatures = IdMap::default();
+    for id in graph.postorder(body) {
+        match graph.op(id) {
+            op @ (Op::Buffer | Op::Var) => {
+                ensure!(declared.contains(&id), Invalid, "{op} {:?} is not declared", name(graph, id))
+            }
+            Op::Kernel => {
+                let params =
+                    verify_kernel(graph, id).map_err(|error| error.context(format!("kernel {:?}", name(graph, id))))?;
+                signatures.insert(id, params);
+            }
+            _ => {}
+        }
+    }
+    for (position, &step) in graph.sources(body).iter().enumerate() {
+        let sources = graph.sources(step);
+        match graph.op(step) {
+            Op::Call => verify_call(graph, sources[0], &sources[1..], &signatures)
+                .map_err(|error| error.context(format!("call {position}, of kernel {:?}", name(graph, sources[0]))))?,
+            Op::Copy => verify_copy(graph, sources[0], sources[1])
+                .map_err(|error| error.context(format!("call {position}, a copy")))?,
+            Op::Command(_) => {}
+            op => bail!(Invalid, "step {position} of the program is a {op}, not a call or a copy"),
+        }
+    }
+    Ok(())
+}
+
+fn verify_call(graph: &Graph, callee: Id, args: &[Id], signatures: &IdMap<Vec<(Id, Access)>>) -> Result<()> {
+    if let Arg::Code(code) = graph.arg(callee) {
+        ensure!(code.params.len() == args.len(), Invalid, "it takes {} buffers, not {}", code.params.len(), args.len());
+        let mut written = args.iter().zip(&code.params).filter(|(_, access)| **access != Access::Read);
+        return written.try_for_each(|(&arg, _)| verify_writable(graph, arg));
+    }
+    let params = &signatures[&callee];
+    let filled = |param: Id| graph.slot(param).and_then(|slot| args.get(slot as usize).copied());
+    for &(param, access) in params {
+        let slot = graph.slot(param).unwrap_or(0);
+        let Some(arg) = filled(param) else { bail!(Invalid, "no buffer fills slot {slot}") };
+        let (wanted, given) = ((graph.dtype(param), graph.size(param)), (graph.dtype(arg), graph.size(arg)));
+        ensure!(
+            wanted == given,
+            Invalid,
+            "slot {slot} takes {}[{}], but buffer {:?} is {}[{}]",
+            wanted.0,
+            wanted.1,
+            name(graph, graph.storage(arg)),
+            given.0,
+            given.1
+        );
+        if access != Access::Read {
+            verify_writable(graph, arg)?;
+            let others = params.iter().filter_map(|&(other, _)| filled(other)).filter(|&other| other != arg);
+            others.into_iter().try_for_each(|other| verify_apart(graph, arg, other))?;
+        }
+    }
+    Ok(())
+}
+
+fn verify_copy(graph: &Graph, to: Id, from: Id) -> Result<()> {
+    verify_writable(graph, to)?;
+    verify_apart(graph, to, from)
+}
+
+fn verify_writable(graph: &Graph, buffer: Id) -> Result<()> {
+    match graph.buffer_decl(buffer) {
+        Some(decl) if matches!(decl.role, Role::Input | Role::Weight) => {
+            bail!(Invalid, "it writes {} {:?}", decl.role.name(), decl.name)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn verify_apart(graph: &Graph, written: Id, other: Id) -> Result<()> {
+    let span = |id: Id| match graph.arg(id) {
+        Arg::Span { offset, size } => *offset..offset + size,
+        _ => 0..graph.size(id),
+    };
+    let (a, b, buffer) = (span(written), span(other), graph.storage(written));
+    let overlap = buffer == graph.storage(other) && a.start.max(b.start) < a.end.min(b.end);
+    ensure!(!overlap, Invalid, "it writes a view of {:?} that overlaps another of its arguments", name(graph, buffer));
+    Ok(())
+}
