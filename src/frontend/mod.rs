@@ -1,1 +1,6 @@
-//! Ways in.
+//! Ways in: captures, tensor files and builders.
+
+mod capture;
+mod files;
+
+pub use capture::{Capture, Check, HubFile};
