@@ -1,0 +1,90 @@
+//! The `.uop` text form, which `docs/text.md` describes. The rule language shares its expressions.
+
+mod args;
+pub(crate) mod build;
+pub(crate) mod expr;
+mod file;
+pub(crate) mod lexer;
+pub(crate) mod literal;
+mod print;
+mod print_expr;
+pub(crate) mod source;
+
+use std::fmt;
+
+pub(crate) use file::{DeclaredOps, parse_op_decl};
+use source::Source;
+
+use super::{Graph, Id, Program};
+use crate::error::Result;
+
+/// The version that a `uop 1` or `rules 1` line may state.
+const VERSION: u64 = 1;
+
+impl Program {
+    /// Reads and verifies a program. `file_name` is only for messages.
+    ///
+    /// ```
+    /// let program = uopc::uop::Program::parse("double.uop", "
+    ///     input x: f32[8]
+    ///     output y: f32[8]
+    ///     kernel double(to: f32[8], from: f32[8]) {
+    ///       for i in 8 { to[i] = from[i] * 2 }
+    ///     }
+    ///     double(y, x)
+    /// ")?;
+    /// assert_eq!(program.steps().len(), 1);
+    /// # Ok::<(), uopc::Error>(())
+    /// ```
+    pub fn parse(file_name: &str, text: &str) -> Result<Program> {
+        let source = Source::new(file_name, text)?;
+        let mut graph = Graph::new();
+        let (root, steps) = file::parse(&mut graph, source, true).map_err(|fault| source.error(fault))?;
+        Program::from_root(graph, root).map_err(|error| file::locate(source, &steps, error))
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        print::file(self.graph(), self.root(), f)
+    }
+}
+
+impl Graph {
+    /// Reads a program, a kernel or an expression. Each node is type-checked, but a program is not verified.
+    ///
+    /// ```
+    /// let (graph, root) = uopc::uop::Graph::parse("example", "var x: u8 \n (x + 1) * 2")?;
+    /// assert_eq!(graph.display(root).to_string(), "var x: u8\n(x + 1) * 2\n");
+    /// # Ok::<(), uopc::Error>(())
+    /// ```
+    pub fn parse(file_name: &str, text: &str) -> Result<(Graph, Id)> {
+        let mut graph = Graph::new();
+        let root = graph.read(file_name, text)?;
+        Ok((graph, root))
+    }
+
+    /// Like [`Graph::parse`], into this graph.
+    pub fn read(&mut self, file_name: &str, text: &str) -> Result<Id> {
+        let source = Source::new(file_name, text)?;
+        file::parse(self, source, false).map(|(root, _)| root).map_err(|fault| source.error(fault))
+    }
+
+    /// The node and everything under it, as text that [`Graph::parse`] reads back.
+    pub fn display(&self, id: Id) -> impl fmt::Display {
+        Shown(move |f: &mut fmt::Formatter<'_>| print::file(self, id, f))
+    }
+
+    /// The top of the node on one short line, for messages.
+    pub fn brief(&self, id: Id) -> impl fmt::Display {
+        print_expr::brief(self, id)
+    }
+}
+
+struct Shown<F>(F);
+
+impl<F: Fn(&mut fmt::Formatter<'_>) -> fmt::Result> fmt::Display for Shown<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0(f)
+    }
+}
