@@ -1,1 +1,30 @@
-//! The rule language, the matcher and the drivers.
+//! Rules, the matcher that applies them, and the tools that trace and check them. `docs/rules.md` is the guide.
+//!
+//! ```
+//! use uopc::rewrite::PatternMatcher;
+//! use uopc::uop::Graph;
+//!
+//! let rules = PatternMatcher::parse("example.rules", "rule double: x + x => x * 2 if x: int")?;
+//! let (mut graph, root) = Graph::parse("example.uop", "var a: i32 \n a + a")?;
+//! let result = rules.bottom_up(&mut graph, root, &mut (), &mut ())?;
+//! assert_eq!(graph.brief(result).to_string(), "a * 2");
+//! # Ok::<(), uopc::Error>(())
+//! ```
+
+mod decision;
+mod driver;
+mod firing;
+mod guard;
+mod helpers;
+mod matcher;
+mod observer;
+mod parse;
+mod pattern;
+mod rule;
+mod template;
+
+pub use firing::Match;
+pub use helpers::Helpers;
+pub use matcher::PatternMatcher;
+pub use observer::Observer;
+pub use rule::{Freedom, Rule};

@@ -13,6 +13,7 @@ mod op;
 mod program;
 mod range_sets;
 pub mod scalar;
+pub(crate) mod text;
 mod typing;
 mod verify;
 mod walk;

@@ -23,6 +23,10 @@ pub(crate) trait Scope {
     fn graph(&mut self) -> &mut Graph;
     /// The value of a name, or of a resolved part, over these arguments.
     fn value(&mut self, expr: &Expr, arguments: &[Id]) -> Parsed<Value>;
+    /// The node of a resolved part that was waiting for its dtype.
+    fn settle(&mut self, expr: &Expr, _dtype: DType) -> Parsed<Id> {
+        Err(expr.span.fault("this has no value"))
+    }
     fn declared_op(&self, call: &Expr) -> Option<Arc<OpDecl>>;
     fn spread(&mut self, name: Span, sources: &mut Sources) -> Parsed<()>;
     fn dtype_of(&mut self, name: Span) -> Parsed<DType>;
@@ -62,7 +66,9 @@ impl<S: Scope> Builder<'_, S> {
                 let id = self.force(expr.children[0], Some(*dtype))?;
                 match self.scope.graph().dtype(id) {
                     found if found == *dtype => Ok(Value::Node(id)),
-                    found => Err(expr.span.fault(format!("this is {found}, not {dtype}; `cast<{dtype}>(..)` converts"))),
+                    found => {
+                        Err(expr.span.fault(format!("this is {found}, not {dtype}; `cast<{dtype}>(..)` converts")))
+                    }
                 }
             }
             Kind::Name | Kind::Call | Kind::Resolved(_) => match self.scope.declared_op(expr) {
@@ -101,7 +107,8 @@ impl<S: Scope> Builder<'_, S> {
         }
         let shared = shared_operands(op);
         let operands = children.get(shared.clone()).unwrap_or_default();
-        let mut operand = operands.iter().find_map(|&child| self.dtype(child)).or(stated.filter(|_| !op.is_comparison()));
+        let mut operand =
+            operands.iter().find_map(|&child| self.dtype(child)).or(stated.filter(|_| !op.is_comparison()));
         if operand.is_none() && !operands.is_empty() {
             let defaults = operands.iter().filter_map(|&child| self.default_dtype(child));
             operand = defaults.max_by_key(|dtype| (dtype.is_float(), dtype.lanes()));
@@ -201,7 +208,7 @@ impl<S: Scope> Builder<'_, S> {
                     let sources = self.sources(expr, |_| None)?;
                     self.node(expr, *op, Some(dtype), &sources, Arg::None)?
                 }
-                _ => continue,
+                _ => self.scope.settle(expr, dtype)?,
             };
             self.values[part as usize] = Value::Node(id);
         }

@@ -223,7 +223,10 @@ impl Parser<'_, '_> {
         let word = self.lexer.text;
         let span = self.lexer.advance()?;
         let mut children = SmallVec::<[u32; 4]>::new();
-        let kind = if self.lexer.text == "<" && self.lexer.is_attached() && let Some(op) = Op::from_name(word) {
+        let kind = if self.lexer.text == "<"
+            && self.lexer.is_attached()
+            && let Some(op) = Op::from_name(word)
+        {
             Kind::Op(op, Some(Box::new(self.lexer.head()?)))
         } else if self.continues_with("(") {
             let op = Op::from_name(word).map(|op| Kind::Op(op, None));

@@ -28,7 +28,8 @@ pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Pars
 /// Points an error of the verifier at the step that it names.
 pub(super) fn locate(source: Source, steps: &[Span], error: Error) -> Error {
     let message = error.to_string();
-    let number = message.strip_prefix("call ").or(message.strip_prefix("step ")).and_then(|rest| rest.split([',', ' ']).next());
+    let number =
+        message.strip_prefix("call ").or(message.strip_prefix("step ")).and_then(|rest| rest.split([',', ' ']).next());
     match number.and_then(|number| steps.get(number.parse::<usize>().ok()?)) {
         Some(step) => source.error(step.blame(error)),
         None => error.context(source.name),
@@ -162,7 +163,8 @@ struct Reader<'r, 'a> {
 impl<'r, 'a> Reader<'r, 'a> {
     fn new(lexer: &'r mut Lexer<'a>, graph: &'r mut Graph, ops: &'r mut DeclaredOps) -> Self {
         let (source, values, meaning_nesting) = (lexer.source, HashMap::new(), Default::default());
-        let names = Names { source, graph, ops, values, hidden: Vec::new(), depth: 0, numbers: [0; 2], meaning_nesting };
+        let names =
+            Names { source, graph, ops, values, hidden: Vec::new(), depth: 0, numbers: [0; 2], meaning_nesting };
         Self { lexer, names, tree: Tree::new() }
     }
 
@@ -173,7 +175,10 @@ impl<'r, 'a> Reader<'r, 'a> {
             let (word, start) = (self.lexer.text, self.lexer.span);
             let role = Role::from_name(word);
             let declares = (role.is_some() || matches!(word, "program" | "var" | "kernel" | "op"))
-                && self.lexer.peek().is_ok_and(|next| !next.starts_line && matches!(next.token, Token::Word | Token::String));
+                && self
+                    .lexer
+                    .peek()
+                    .is_ok_and(|next| !next.starts_line && matches!(next.token, Token::Word | Token::String));
             if !declares {
                 if let Some(step) = self.statement(None)? {
                     steps.push(step);
@@ -323,7 +328,8 @@ impl<'r, 'a> Reader<'r, 'a> {
         }
         match self.tree.pop() {
             Some(Expr { kind: Kind::Name, span, .. }) => {
-                let value = if self.lexer.text == "for" { self.scoped(Self::for_loop)? } else { self.expression(None)? };
+                let value =
+                    if self.lexer.text == "for" { self.scoped(Self::for_loop)? } else { self.expression(None)? };
                 self.names.define(span, value).map(|_| None)
             }
             Some(mut target @ Expr { kind: Kind::Operator(Op::Load), .. }) => {

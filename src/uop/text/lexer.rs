@@ -39,7 +39,11 @@ pub(super) fn is_word(text: &str) -> bool {
 fn number_length(bytes: &[u8]) -> usize {
     let length = word_length(bytes);
     let has_signed_exponent = matches!(bytes[length - 1..], [b'e' | b'E', b'+' | b'-', b'0'..=b'9', ..]);
-    if has_signed_exponent && !bytes.starts_with(b"0x") { length + 1 + word_length(&bytes[length + 1..]) } else { length }
+    if has_signed_exponent && !bytes.starts_with(b"0x") {
+        length + 1 + word_length(&bytes[length + 1..])
+    } else {
+        length
+    }
 }
 
 fn string_length(bytes: &[u8]) -> Option<usize> {
@@ -66,7 +70,8 @@ fn symbol_length(bytes: &[u8]) -> Option<usize> {
 impl<'a> Lexer<'a> {
     pub fn new(source: Source<'a>) -> Parsed<Self> {
         let span = Span::default();
-        let mut lexer = Self { source, token: Token::End, text: "", span, previous: span, starts_line: true, nesting: 0 };
+        let mut lexer =
+            Self { source, token: Token::End, text: "", span, previous: span, starts_line: true, nesting: 0 };
         lexer.advance()?;
         Ok(lexer)
     }

@@ -57,7 +57,11 @@ impl Literal {
     /// The shortest literal that encodes to this lane; a NaN with a payload has none.
     pub fn decode(kind: Scalar, lane: u64) -> Option<Self> {
         if !kind.is_float() {
-            return Some(if kind == Scalar::Bool { Self::Bool(lane != 0) } else { Self::Int(scalar::to_int(kind, lane)) });
+            return Some(if kind == Scalar::Bool {
+                Self::Bool(lane != 0)
+            } else {
+                Self::Int(scalar::to_int(kind, lane))
+            });
         }
         let value = scalar::to_float(kind, lane);
         let value = if value.is_nan() { f64::NAN } else { value };

@@ -82,7 +82,8 @@ impl Printer<'_> {
     fn declare(&mut self, name: &str, is_called: bool) -> (String, String) {
         let mut base = name.to_string();
         if !is_word(name) {
-            base = name.chars().take(32).map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
+            base =
+                name.chars().take(32).map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
             if !is_word(&base) {
                 base.insert(0, '_');
             }
@@ -115,7 +116,8 @@ impl Printer<'_> {
         let mut globals = IdMap::default();
         let mut operands = Vec::new();
         for (position, dtype) in decl.operands.iter().enumerate() {
-            let var = decl.meaning.as_ref().and_then(|meaning| Some((&meaning.graph, *meaning.operands.get(position)?)));
+            let var =
+                decl.meaning.as_ref().and_then(|meaning| Some((&meaning.graph, *meaning.operands.get(position)?)));
             operands.push(match var {
                 Some((graph, id)) => {
                     let (word, declared) = self.declare(graph.name(id).unwrap_or_default(), false);
@@ -174,19 +176,43 @@ struct Block<'b, 'p> {
 }
 
 impl<'b, 'p> Block<'b, 'p> {
-    fn new(printer: &'b mut Printer<'p>, graph: &'b Graph, globals: &'b IdMap<String>, root: Id, indent: &'static str) -> Self {
+    fn new(
+        printer: &'b mut Printer<'p>,
+        graph: &'b Graph,
+        globals: &'b IdMap<String>,
+        root: Id,
+        indent: &'static str,
+    ) -> Self {
         let order = graph.postorder_where(root, |id| graph.op(id) != Op::Const && !globals.contains_key(&id));
         let mut uses = IdMap::with_capacity_and_hasher(order.len(), Default::default());
         for &id in order.iter().flat_map(|&id| graph.sources(id)).chain([&root]) {
             *uses.entry(id).or_default() += 1;
         }
         let (texts, structural, numbered_names, next_name) = Default::default();
-        Self { printer, graph, globals, root, indent, order, uses, texts, structural, numbered_names, next_name, numbers: [0; 2] }
+        Self {
+            printer,
+            graph,
+            globals,
+            root,
+            indent,
+            order,
+            uses,
+            texts,
+            structural,
+            numbered_names,
+            next_name,
+            numbers: [0; 2],
+        }
     }
 
     fn body(mut self, is_kernel: bool, expected: Option<DType>) -> fmt::Result {
         if self.graph.op(self.root) == Op::Const {
-            return writeln!(self.printer.out, "{}{}", self.indent, print_expr::constant(self.graph, self.root, expected).0);
+            return writeln!(
+                self.printer.out,
+                "{}{}",
+                self.indent,
+                print_expr::constant(self.graph, self.root, expected).0
+            );
         }
         self.find_structure(self.root, is_kernel, 0);
         self.values()?;

@@ -1,0 +1,202 @@
+//! A set of rules.
+
+use std::fmt;
+use std::ops::Add;
+use std::panic::Location;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::decision::Decision;
+use super::driver::{self, Order};
+use super::parse::Compiler;
+use super::pattern::Registers;
+use super::{Helpers, Match, Observer, Rule};
+use crate::error::Result;
+use crate::uop::text::DeclaredOps;
+use crate::uop::text::source::Source;
+use crate::uop::{Graph, Id, Op, OpDecl};
+
+type Closure<C> = Box<dyn Fn(&mut Match<C>) -> Option<Id> + Send + Sync>;
+
+/// A rule, and the Rust code that it calls.
+pub(super) struct Entry<C> {
+    pub rule: Arc<Rule>,
+    pub closure: Option<Closure<C>>,
+    pub helpers: Option<Arc<Helpers<C>>>,
+}
+
+/// Rules in order, of which the first that applies wins. `C` is the context that their Rust parts get.
+///
+/// Sets are joined with `+`, and a clone shares its rules.
+pub struct PatternMatcher<C = ()>(Arc<Compiled<C>>);
+
+struct Compiled<C> {
+    entries: Vec<Arc<Entry<C>>>,
+    ops: Vec<Arc<OpDecl>>,
+    /// For each op, made when a node of it is first seen.
+    decisions: [OnceLock<Box<Decision>>; Op::COUNT],
+}
+
+fn by_name(ops: &[Arc<OpDecl>]) -> DeclaredOps {
+    ops.iter().map(|decl| (decl.name.clone(), (decl.clone(), 0))).collect()
+}
+
+impl<C> PatternMatcher<C> {
+    fn new(entries: Vec<Arc<Entry<C>>>, ops: Vec<Arc<OpDecl>>) -> Self {
+        Self(Arc::new(Compiled { entries, ops, decisions: [const { OnceLock::new() }; Op::COUNT] }))
+    }
+
+    /// Reads a `.rules` text. `file_name` is for messages and traces.
+    pub fn parse(file_name: &str, text: &str) -> Result<Self> {
+        Self::parse_with(file_name, text, Helpers::new())
+    }
+
+    /// Reads a `.rules` text that calls Rust functions, or ops that are declared elsewhere.
+    pub fn parse_with(file_name: &str, text: &str, helpers: Helpers<C>) -> Result<Self> {
+        let helpers = Arc::new(helpers);
+        let mut compiler = Compiler::new(Source::new(file_name, text)?, by_name(&helpers.ops));
+        compiler.functions.extend(helpers.functions.iter().map(|(name, _)| name.as_str()));
+        compiler.predicates.extend(helpers.predicates.iter().map(|(name, _)| name.as_str()));
+        let entry = |rule| Arc::new(Entry { rule: Arc::new(rule), closure: None, helpers: Some(helpers.clone()) });
+        let entries = compiler.file()?.into_iter().map(entry).collect();
+        let mut ops: Vec<_> = compiler.ops.into_iter().collect();
+        ops.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(Self::new(entries, ops.into_iter().map(|(_, (decl, _))| decl).collect()))
+    }
+
+    /// Adds a last rule, whose result a closure gives. One that returns `None`, or the node itself, has not fired.
+    ///
+    /// ```
+    /// use uopc::rewrite::PatternMatcher;
+    /// use uopc::uop::{Graph, Op};
+    ///
+    /// let rules = PatternMatcher::default().with_rule("shift", "x * const(c) if is_pow2(c)", |found| {
+    ///     let count = found.graph.const_int(found.get("c"))?.ilog2();
+    ///     Some(found.graph.apply_int(Op::Shl, found.get("x"), count))
+    /// })?;
+    /// let (mut graph, root) = Graph::parse("example", "var a: i32 \n 8 * a")?;
+    /// let result = rules.bottom_up(&mut graph, root, &mut (), &mut ())?;
+    /// assert_eq!(graph.brief(result).to_string(), "a << 3");
+    /// # Ok::<(), uopc::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn with_rule(
+        self,
+        name: &str,
+        pattern_and_guard: &str,
+        result: impl Fn(&mut Match<C>) -> Option<Id> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let mut compiler = Compiler::new(Source::new("pattern", pattern_and_guard)?, by_name(&self.0.ops));
+        let rule = Arc::new(compiler.headless(name, Location::caller())?);
+        let entry = Arc::new(Entry { rule, closure: Some(Box::new(result)), helpers: None });
+        Ok(Self::new(self.0.entries.iter().cloned().chain([entry]).collect(), self.0.ops.clone()))
+    }
+
+    /// Its rules, in order.
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = &Rule> {
+        self.0.entries.iter().map(|entry| &*entry.rule)
+    }
+
+    /// The ops that its texts declare.
+    pub fn declared_ops(&self) -> &[Arc<OpDecl>] {
+        &self.0.ops
+    }
+
+    /// The rules that `keep` accepts.
+    #[must_use]
+    pub fn filter(&self, mut keep: impl FnMut(&Rule) -> bool) -> Self {
+        Self::new(self.0.entries.iter().filter(|entry| keep(&entry.rule)).cloned().collect(), self.0.ops.clone())
+    }
+
+    /// Rewrites until no rule applies anywhere, trying a node only once its sources are done.
+    pub fn bottom_up(&self, graph: &mut Graph, root: Id, context: &mut C, observer: &mut dyn Observer) -> Result<Id> {
+        driver::run(self, Order::BottomUp, graph, root, context, observer)
+    }
+
+    /// Rewrites until no rule applies anywhere, trying a node before its sources, and again if those change.
+    pub fn top_down(&self, graph: &mut Graph, root: Id, context: &mut C, observer: &mut dyn Observer) -> Result<Id> {
+        driver::run(self, Order::TopDown, graph, root, context, observer)
+    }
+
+    /// Tries each node once, after its sources, and does not look into what a rule gives.
+    pub fn single_pass(&self, graph: &mut Graph, root: Id, context: &mut C, observer: &mut dyn Observer) -> Result<Id> {
+        driver::run(self, Order::SinglePass, graph, root, context, observer)
+    }
+
+    /// The first rule that fires at the node, and what it gives.
+    #[inline]
+    pub(super) fn first(
+        &self,
+        graph: &mut Graph,
+        node: Id,
+        context: &mut C,
+        observer: &mut dyn Observer,
+        watched: bool,
+    ) -> Result<Option<(&Rule, Id)>> {
+        if watched {
+            observer.visited(graph, node);
+        }
+        let op = graph.op(node);
+        let decision = self.0.decisions[op.position()].get_or_init(|| Box::new(Decision::new(op, self.rules())));
+        for &(position, form) in decision.candidates(graph, node) {
+            let entry = &*self.0.entries[position as usize];
+            let (variant, start) = (&entry.rule.variants[form as usize], watched.then(Instant::now));
+            let mut registers = Registers::new();
+            let mut result = None;
+            if variant.run(graph, node, &mut registers) {
+                result = Match::new(graph, context, node, entry, &variant.slots, &registers).fire(observer)?;
+            }
+            if let Some(start) = start {
+                observer.tried(&entry.rule, start.elapsed());
+            }
+            if let Some(new) = result {
+                observer.fired(&entry.rule, graph, node, new)?;
+                return Ok(Some((&entry.rule, new)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<C> Default for PatternMatcher<C> {
+    fn default() -> Self {
+        Self::new(Vec::new(), Vec::new())
+    }
+}
+
+impl<C> Clone for PatternMatcher<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<C> Add for PatternMatcher<C> {
+    type Output = Self;
+
+    fn add(self, later: Self) -> Self {
+        &self + &later
+    }
+}
+
+impl<C> Add for &PatternMatcher<C> {
+    type Output = PatternMatcher<C>;
+
+    fn add(self, later: Self) -> PatternMatcher<C> {
+        let (first, second) = (&self.0, &later.0);
+        // A set that gains nothing keeps the trees that it has made.
+        match [first, second].map(|set| set.entries.is_empty() && set.ops.is_empty()) {
+            [true, _] => later.clone(),
+            [_, true] => self.clone(),
+            _ => PatternMatcher::new(
+                [&first.entries[..], &second.entries].concat(),
+                [&first.ops[..], &second.ops].concat(),
+            ),
+        }
+    }
+}
+
+impl<C> fmt::Debug for PatternMatcher<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.rules().map(Rule::name)).finish()
+    }
+}

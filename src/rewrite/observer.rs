@@ -1,0 +1,37 @@
+//! The hooks through which tools watch and steer rewriting.
+
+use std::time::Duration;
+
+use super::Rule;
+use crate::error::Result;
+use crate::uop::{Graph, Id};
+
+/// Watches rewriting. `()` watches nothing.
+#[allow(unused_variables)]
+pub trait Observer {
+    /// Lowering has finished this stage of a kernel.
+    fn stage(&mut self, name: &str, graph: &Graph, root: Id) {}
+
+    /// Whether a rule, whose pattern and guard have matched, may fire.
+    fn allows(&mut self, rule: &Rule) -> bool {
+        true
+    }
+
+    /// A rule has turned `before` into `after`. An error ends the rewrite.
+    fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether to call [`Observer::visited`] and [`Observer::tried`], which slow rewriting down.
+    fn watches_tries(&self) -> bool {
+        false
+    }
+
+    /// Rules are about to be tried on a node.
+    fn visited(&mut self, graph: &Graph, node: Id) {}
+
+    /// One form of a rule has been tried on the last visited node.
+    fn tried(&mut self, rule: &Rule, time: Duration) {}
+}
+
+impl Observer for () {}

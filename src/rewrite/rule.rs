@@ -1,0 +1,109 @@
+//! A rule as data.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::guard::Condition;
+use super::pattern::Variant;
+use super::template::Template;
+use crate::uop::text::source::{Source, Span};
+
+/// A liberty that a rule takes with floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Freedom {
+    /// A reduction runs in any order, and at a higher precision.
+    Reorder,
+    /// A product feeds a sum unrounded.
+    Contract,
+    /// `x * recip(y)` becomes `x / y`.
+    Divide,
+    /// A factor crosses a sum that it does not depend on.
+    Factor,
+    /// A term of a sum is skipped where indices alone make one of its factors zero.
+    Mask,
+    /// A half-precision temporary stays in `f32`.
+    Widen,
+    /// Anything that holds over the reals. Only for users who ask for it.
+    FastMath,
+}
+
+impl Freedom {
+    pub(super) const ALL: [Freedom; 7] =
+        [Self::Reorder, Self::Contract, Self::Divide, Self::Factor, Self::Mask, Self::Widen, Self::FastMath];
+
+    /// The name after `using`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Reorder => "reorder",
+            Self::Contract => "contract",
+            Self::Divide => "divide",
+            Self::Factor => "factor",
+            Self::Mask => "mask",
+            Self::Widen => "widen",
+            Self::FastMath => "fast_math",
+        }
+    }
+}
+
+/// A name, a pattern, a guard and a result. It displays as its name and place.
+pub struct Rule {
+    pub(super) name: String,
+    pub(super) file: Arc<str>,
+    pub(super) line: u32,
+    /// The text that its spans point into.
+    pub(super) text: Arc<str>,
+    pub(super) span: Span,
+    pub(super) freedoms: Vec<Freedom>,
+    /// How far a float result may lie from what it replaces.
+    pub(super) ulp: u64,
+    /// What its pattern binds.
+    pub(super) names: Vec<Box<str>>,
+    pub(super) variants: Vec<Variant>,
+    pub(super) guard: Vec<Condition>,
+    /// `None` where a closure gives the result.
+    pub(super) template: Option<Template>,
+}
+
+impl Rule {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The `.rules` or Rust file that defines it.
+    pub fn file(&self) -> &str {
+        &self.file
+    }
+
+    /// Its line in that file, counted from 1.
+    pub fn line(&self) -> u32 {
+        self.line
+    }
+
+    /// The freedoms that it names after `using`.
+    pub fn freedoms(&self) -> &[Freedom] {
+        &self.freedoms
+    }
+
+    /// Whether its result is text, rather than a closure.
+    pub fn is_text(&self) -> bool {
+        self.template.is_some()
+    }
+
+    pub(super) fn source(&self) -> Source<'_> {
+        Source { name: &self.file, text: &self.text }
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}:{})", self.name, self.file, self.line)
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}: {}", self.source().slice(self.span))
+    }
+}
