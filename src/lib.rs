@@ -14,3 +14,4 @@ pub mod testing;
 pub mod uop;
 
 pub use error::{Error, ErrorKind, Result};
+pub use exec::{Buffer, CompileOptions, Compiled, Device, DeviceStatus, Element, Instance, Registry};

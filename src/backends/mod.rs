@@ -1,1 +1,32 @@
-//! The built-in targets.
+//! The built-in devices. Each uses only what an outside crate can.
+
+pub mod cpu;
+mod disk;
+mod interp;
+
+use crate::error::Result;
+use crate::exec::{Device, Registry};
+
+impl Registry {
+    /// The built-in backends.
+    pub fn new() -> Self {
+        let mut registry = Self::empty();
+        registry.register(cpu::Cpu::new());
+        registry.register(interp::Interp);
+        registry.register(disk::Disk);
+        registry
+    }
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Device {
+    /// Opens a built-in device, such as `cpu`. Each call opens it anew; a [`Registry`] opens each name once.
+    pub fn open(name: &str) -> Result<Device> {
+        Registry::new().open(name)
+    }
+}

@@ -1,1 +1,115 @@
-//! Calls to queue commands, and commands to a command buffer.
+//! From calls to queue commands, and from commands to a command buffer. No device is needed.
+//!
+//! [`encode`] puts each call and copy on a queue, plans memory, and orders conflicting commands. The queue rules of
+//! each device then rewrite the commands into bytes and native calls; see [`crate::uop::Command`].
+
+mod assemble;
+pub(crate) mod by_name;
+mod check;
+pub(crate) mod command_buffer;
+mod derive;
+mod hazards;
+mod listing;
+mod memory;
+mod model;
+mod queued;
+mod rules;
+mod sync;
+mod work;
+
+pub use check::{check_bounds, check_queues};
+pub use command_buffer::CommandBuffer;
+pub use model::{CopyQueue, Order, QueueKind, QueueModel};
+pub use queued::kernel_variables;
+pub(crate) use work::STAGING;
+
+use crate::error::Result;
+use crate::uop::{Id, Program};
+use hazards::Hazards;
+use work::Workload;
+
+/// Gives the queue model of a device by its name.
+type Models<'a> = &'a dyn Fn(&str) -> Result<QueueModel>;
+
+/// What to add to the commands.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Puts timestamps around every launch and copy.
+    pub profile: bool,
+    /// Signals after every launch and copy, so that a time-out names the very command that a device stopped at.
+    pub signal_each: bool,
+}
+
+/// A program's command buffers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Encoding {
+    /// What each replay runs.
+    pub replay: Encoded,
+    /// Each of these computes derived buffers, and runs when a weight that it reads is bound.
+    pub derivations: Vec<Encoded>,
+}
+
+/// One command buffer, and the stages on the way to it.
+#[derive(Clone, Debug)]
+pub struct Encoded {
+    pub(crate) queued: Program,
+    pub(crate) rewritten: Program,
+    pub(crate) buffer: CommandBuffer,
+    /// The node in `rewritten` of each kernel of the buffer.
+    pub(crate) callees: Vec<Id>,
+}
+
+impl Encoded {
+    /// The queue commands, as the scheduler left them.
+    pub fn queued(&self) -> &Program {
+        &self.queued
+    }
+
+    /// The bytes and calls that the queue rules made of them.
+    pub fn rewritten(&self) -> &Program {
+        &self.rewritten
+    }
+
+    /// The command buffer. It prints as an annotated listing.
+    pub fn command_buffer(&self) -> &CommandBuffer {
+        &self.buffer
+    }
+}
+
+/// Encodes a lowered program, whose buffers lie on `device` unless they name another. `models` describes each device.
+/// Every result has passed [`check_queues`] and [`check_bounds`].
+pub fn encode(
+    program: &Program,
+    device: &str,
+    models: &dyn Fn(&str) -> Result<QueueModel>,
+    options: &Options,
+) -> Result<Encoding> {
+    let (replay, derivations) = derive::split(program)?;
+    let plain = Options { profile: false, ..options.clone() };
+    let derivations = derivations.iter().map(|steps| encode_steps(program, steps, device, models, &plain));
+    Ok(Encoding {
+        derivations: derivations.collect::<Result<_>>()?,
+        replay: encode_steps(program, &replay, device, models, options)?,
+    })
+}
+
+fn encode_steps(program: &Program, steps: &[Id], device: &str, models: Models, options: &Options) -> Result<Encoded> {
+    let mut workload = Workload::new(program.graph(), steps, device, models)?;
+    memory::plan(&mut workload)?;
+    let can_overlap =
+        workload.queues.len() > 1 || (workload.queues.len() == 1 && workload.model(0).order != Order::InOrder);
+    let hazards = can_overlap.then(|| Hazards::new(&workload));
+    let batches = sync::schedule(&workload, hazards.as_ref(), options.signal_each);
+    let (queued, mut tables) = queued::write(program, &workload, hazards.as_ref(), &batches, options)?;
+    check_queues(&queued).map_err(|error| error.context("the scheduler's commands are unsound"))?;
+    if options.profile {
+        tables.queues.iter_mut().for_each(|queue| queue.timestamps = 2 * tables.commands.len());
+    }
+    let rewritten = rules::apply(&queued, &workload, &batches, options)?;
+    let (graph, root) = (rewritten.graph(), rewritten.root());
+    let (buffer, callees) = assemble::assemble(graph, graph.sources(root)[0], tables)?;
+    check_bounds(&buffer)?;
+    Ok(Encoded { queued, rewritten, buffer, callees })
+}

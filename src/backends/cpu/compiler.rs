@@ -1,0 +1,110 @@
+//! Builds C into a shared library with the system's compiler.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
+use std::sync::OnceLock;
+
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::exec::Compiler;
+use crate::uop::Code;
+
+const NATIVE: &[&str] = match () {
+    _ if cfg!(any(target_arch = "x86_64", target_arch = "x86")) => &["-march=native"],
+    _ if cfg!(any(target_arch = "aarch64", target_arch = "powerpc64")) => &["-mcpu=native"],
+    _ => &[],
+};
+const FLAGS: &[&str] =
+    &["-O2", "-fPIC", "-shared", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-pipe"];
+const MOST_LOG_LINES: usize = 30;
+
+pub(super) struct SystemCompiler {
+    /// The program, and the arguments that came with it.
+    command: Vec<OsString>,
+    /// Its version, and the flags for this processor if it takes them.
+    probed: OnceLock<Result<(String, &'static [&'static str])>>,
+}
+
+impl SystemCompiler {
+    pub fn new(command: Option<&str>) -> Self {
+        let given = command.map(OsString::from).or_else(|| std::env::var_os("CC")).unwrap_or_default();
+        let mut command: Vec<OsString> = match given.to_str() {
+            Some(text) if !std::path::Path::new(text).is_file() => text.split_whitespace().map(Into::into).collect(),
+            _ => vec![given],
+        };
+        if command.is_empty() {
+            command.push("cc".into());
+        }
+        Self { command, probed: OnceLock::new() }
+    }
+
+    fn run(&self, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Result<Output> {
+        let mut command = Command::new(&self.command[0]);
+        prepare(command.args(&self.command[1..]).stdin(Stdio::null())).output().map_err(|error| {
+            let name = self.command[0].display();
+            let cause = format!("cannot run the C compiler `{name}`: {error}; install gcc or clang, or name one in CC");
+            Error::new(ErrorKind::Compile, cause)
+        })
+    }
+
+    fn probe(&self) -> Result<(String, &'static [&'static str])> {
+        let probe = || {
+            // `-###` shows the version and what the flags mean on this processor, and compiles nothing.
+            let ask = |flags: &[&str]| self.run(|command| command.args(flags).args(["-###", "-E", "-x", "c", "-"]));
+            let mut answer = (ask(NATIVE)?, NATIVE);
+            if !answer.0.status.success() {
+                answer = (ask(&[])?, &[]);
+            }
+            ensure!(
+                answer.0.status.success(),
+                Compile,
+                "the C compiler `{}` does not work: {}",
+                self.command[0].display(),
+                log(&answer.0)
+            );
+            // clang also names the working folder there, which must not split the cache.
+            let text = String::from_utf8_lossy(&answer.0.stderr);
+            Ok((text.split("\" \"").filter(|word| !word.contains("compilation-dir")).collect(), answer.1))
+        };
+        self.probed.get_or_init(probe).clone()
+    }
+}
+
+impl Compiler for SystemCompiler {
+    fn requirements(&self) -> String {
+        super::features::of_host().join(" ")
+    }
+
+    fn identity(&self) -> Result<String> {
+        let (version, native) = self.probe()?;
+        Ok(format!("{:?} {native:?} {FLAGS:?}\n{version}\n{}", self.command, processor()))
+    }
+
+    fn compile(&self, code: &Code) -> Result<Vec<u8>> {
+        let failed =
+            |error: std::io::Error| Error::new(ErrorKind::Io, format!("cannot use a temporary folder: {error}"));
+        let (native, folder) = (self.probe()?.1, tempfile::Builder::new().prefix("uopc-").tempdir().map_err(failed)?);
+        let (source, library) = (folder.path().join("kernel.c"), folder.path().join("kernel.so"));
+        std::fs::write(&source, &code.source).map_err(failed)?;
+        let output =
+            self.run(|command| command.args(native).args(FLAGS).arg(&source).arg("-o").arg(&library).arg("-lm"))?;
+        ensure!(output.status.success(), Compile, "`{}` failed with {}", self.command[0].display(), log(&output));
+        std::fs::read(&library).map_err(|error| {
+            Error::new(ErrorKind::Compile, format!("`{}` made no library: {error}", self.command[0].display()))
+        })
+    }
+}
+
+fn log(output: &Output) -> String {
+    let text = String::from_utf8_lossy(&output.stderr);
+    text.lines().take(MOST_LOG_LINES).fold(output.status.to_string(), |log, line| log + "\n" + line)
+}
+
+/// The model and features of the first processor, where the system tells them.
+fn processor() -> String {
+    const KEYS: &[&str] =
+        &["vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa"];
+    let Ok(file) = std::fs::File::open("/proc/cpuinfo") else { return std::env::consts::ARCH.into() };
+    let first = BufReader::new(file).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    first.filter(|line| KEYS.iter().any(|key| line.starts_with(key))).collect()
+}

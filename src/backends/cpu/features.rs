@@ -1,0 +1,37 @@
+//! What a kernel that was built for this processor needs of another.
+
+use crate::error::{Result, ensure};
+
+#[allow(unused_macros)]
+macro_rules! detected {
+    ($detect:ident: $($feature:tt)*) => {
+        [$(std::arch::$detect!($feature).then_some($feature)),*].into_iter().flatten()
+    };
+}
+
+/// The architecture, the system, and the extensions that a C compiler uses unasked.
+pub(super) fn of_host() -> Vec<&'static str> {
+    #[allow(unused_mut)]
+    let mut features = vec![std::env::consts::ARCH, std::env::consts::OS];
+    #[cfg(target_arch = "x86_64")]
+    features.extend(detected!(is_x86_feature_detected:
+        "sse3" "ssse3" "sse4.1" "sse4.2" "sse4a" "popcnt" "lzcnt" "bmi1" "bmi2" "tbm" "movbe" "adx" "f16c" "fma" "avx"
+        "avx2" "gfni" "avxvnni" "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avx512ifma" "avx512vbmi"
+        "avx512vbmi2" "avx512vnni" "avx512bitalg" "avx512vpopcntdq" "avx512bf16" "avx512fp16"));
+    #[cfg(target_arch = "aarch64")]
+    features.extend(detected!(is_aarch64_feature_detected:
+        "neon" "fp16" "fhm" "bf16" "dotprod" "i8mm" "rdm" "fcma" "frintts" "sha3" "lse" "sve" "sve2"));
+    features
+}
+
+pub(super) fn check(requirements: &str) -> Result<()> {
+    let present = of_host();
+    let missing: Vec<&str> = requirements.split_whitespace().filter(|feature| !present.contains(feature)).collect();
+    ensure!(
+        missing.is_empty(),
+        Unsupported,
+        "the kernels were built for another processor: this one lacks {}",
+        missing.join(", ")
+    );
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! A second opinion on what the encoder made. It reads only the result, and shares no logic with the scheduler.
+
+mod bounds;
+mod history;
+mod queues;
+
+pub use bounds::check_bounds;
+pub use queues::check_queues;

@@ -1,0 +1,245 @@
+//! From a program to command buffers with loaded kernels.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::interface::{Declarations, Interface};
+use super::{Description, Device, Instance, Kernel, kernels};
+use crate::encode::{self, CommandBuffer, Encoded, Encoding, STAGING};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::exec::unlowered as lower;
+use crate::uop::{Op, Program};
+
+/// How a program is compiled and run.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct CompileOptions {
+    /// How kernels are lowered.
+    pub lower: lower::Options,
+    /// Whether compiled kernels are looked for on disk, and kept there.
+    pub cache: bool,
+    /// Where; by default, in [`super::cache_dir`].
+    pub cache_dir: Option<PathBuf>,
+    /// The most host threads that a kernel runs on; by default, one for each processor.
+    pub threads: Option<usize>,
+    /// Accepts a program that [holds code](Program::holds_code), which can do whatever this process can.
+    pub allow_code: bool,
+    /// Records when each launch and copy runs; see [`Instance::profile`].
+    pub profile: bool,
+    /// Signals after every launch and copy, so that a time-out names the very command that a device stopped at.
+    pub signal_each: bool,
+    /// The first value of every timeline, below 2^63.
+    pub timeline_start: u64,
+    /// Told how many kernels have been compiled, and how many there are.
+    pub progress: Option<Arc<dyn Fn(usize, usize) + Send + Sync>>,
+}
+
+impl Default for CompileOptions {
+    fn default() -> Self {
+        Self {
+            lower: lower::Options::default(),
+            cache: true,
+            cache_dir: None,
+            threads: None,
+            allow_code: false,
+            profile: false,
+            signal_each: false,
+            timeline_start: 0,
+            progress: None,
+        }
+    }
+}
+
+impl fmt::Debug for CompileOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompileOptions")
+            .field("lower", &self.lower)
+            .field("threads", &self.threads)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(super) type Describe<'a> = &'a dyn Fn(&str) -> Result<Description>;
+
+/// The program as it is, unless a device that runs its kernels has a target.
+pub(super) fn lower<'a>(
+    program: &'a Program,
+    device: &str,
+    describe: Describe,
+    options: &CompileOptions,
+) -> Result<Cow<'a, Program>> {
+    let graph = program.graph();
+    let mut runners: Vec<&str> = Vec::new();
+    for &step in program.steps().iter().filter(|&&step| graph.op(step) == Op::Call) {
+        let (callee, first) = (graph.sources(step)[0], graph.sources(step).get(1));
+        let name = first.and_then(|&buffer| graph.buffer_decl(buffer)?.device.as_deref()).unwrap_or(device);
+        if graph.op(callee) == Op::Kernel && !runners.contains(&name) {
+            runners.push(name);
+        }
+    }
+    let targets = runners.iter().map(|name| Ok(describe(name)?.target)).collect::<Result<Vec<_>>>()?;
+    let Some(any) = targets.iter().flatten().next() else { return Ok(Cow::Borrowed(program)) };
+    if let Some((name, _)) = runners.iter().zip(&targets).find(|(_, target)| target.is_none()) {
+        let cause =
+            format!("device {name} runs no lowered kernels, so it cannot share a program's calls with one that does");
+        return Err(Error::new(ErrorKind::Unsupported, cause));
+    }
+    let target = |name: Option<&str>| {
+        let position = runners.iter().position(|runner| *runner == name.unwrap_or(device));
+        Ok(position.and_then(|position| targets[position].as_ref()).unwrap_or(any).clone())
+    };
+    lower::lower_across(program, &target, &options.lower).map(Cow::Owned)
+}
+
+pub(super) fn encode(
+    lowered: &Program,
+    device: &str,
+    describe: Describe,
+    options: &CompileOptions,
+) -> Result<Encoding> {
+    let options = encode::Options { profile: options.profile, signal_each: options.signal_each };
+    encode::encode(lowered, device, &|name| Ok(describe(name)?.queues), &options)
+}
+
+/// A command buffer with its kernels loaded and its devices open.
+pub(super) struct Executable {
+    pub commands: CommandBuffer,
+    pub kernels: Vec<Arc<dyn Kernel>>,
+    /// The device of each queue.
+    pub queue_devices: Vec<Device>,
+    /// The device of each buffer; `None` for plain host memory.
+    pub buffer_devices: Vec<Option<Device>>,
+    pub threads: Option<usize>,
+    pub timeline_start: u64,
+}
+
+pub(super) struct Parts {
+    pub interface: Interface,
+    pub replay: Arc<Executable>,
+    pub derivations: Vec<Arc<Executable>>,
+    /// Of lowering, encoding and compiling.
+    times: [Duration; 3],
+}
+
+/// A program that is ready to be instantiated, any number of times and from any thread. A clone is cheap.
+#[derive(Clone)]
+pub struct Compiled(pub(super) Arc<Parts>);
+
+/// The devices of a program by the names that its command buffers know them by. The first is its own.
+pub(super) struct Devices(Vec<(String, Device)>);
+
+impl Devices {
+    pub fn open<'a>(own_name: &str, own: &Device, others: impl Iterator<Item = &'a String>) -> Result<Self> {
+        let mut devices = vec![(own_name.to_owned(), own.clone())];
+        for name in others {
+            if name != STAGING && !devices.iter().any(|(known, _)| known == name) {
+                devices.push((name.clone(), own.registry().open(name)?));
+            }
+        }
+        Ok(Self(devices))
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Device> {
+        let found = self.0.iter().find(|(known, _)| known == name).map(|(_, device)| device);
+        found.ok_or_else(|| Error::new(ErrorKind::Device, format!("the program does not declare device {name:?}")))
+    }
+}
+
+pub(super) fn check_allowed(program: &Program, options: &CompileOptions) -> Result<()> {
+    ensure!(
+        options.allow_code || !program.holds_code(),
+        Invalid,
+        "the program holds raw code, which could reach outside its buffers; it runs only if code is allowed"
+    );
+    Ok(())
+}
+
+impl Compiled {
+    pub(super) fn new(device: &Device, program: &Program, options: &CompileOptions) -> Result<Self> {
+        check_allowed(program, options)?;
+        let named = program.buffers().filter_map(|buffer| program.graph().buffer_decl(buffer)?.device.as_ref());
+        let devices = Devices::open(device.name(), device, named)?;
+        let describe = |name: &str| Ok(devices.get(name)?.description().clone());
+        let started = Instant::now();
+        let lowered = lower(program, device.name(), &describe, options)?;
+        let lower_time = started.elapsed();
+        let Encoding { replay, derivations } = encode(&lowered, device.name(), &describe, options)?;
+        let encode_time = started.elapsed() - lower_time;
+        let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
+        let kernels = kernels::load_all(&encoded, &devices, options)?;
+        let times = [lower_time, encode_time, started.elapsed() - lower_time - encode_time];
+        let buffers = encoded.into_iter().map(|encoded| encoded.buffer).zip(kernels).collect();
+        Self::from_parts(&devices, &Declarations::new(program, &lowered), buffers, options, times)
+    }
+
+    /// The first command buffer is the replay's.
+    pub(super) fn from_parts(
+        devices: &Devices,
+        declarations: &Declarations,
+        buffers: Vec<(CommandBuffer, Vec<Arc<dyn Kernel>>)>,
+        options: &CompileOptions,
+        times: [Duration; 3],
+    ) -> Result<Self> {
+        let CompileOptions { threads, timeline_start, .. } = *options;
+        ensure!(timeline_start < 1 << 63, Limit, "a timeline must start below 2^63");
+        ensure!(threads != Some(0), Invalid, "kernels need at least one thread");
+        let mut executables = Vec::new();
+        for (commands, kernels) in buffers {
+            let queue_devices =
+                commands.queues.iter().map(|queue| devices.get(&queue.device).cloned()).collect::<Result<_>>()?;
+            let holder = |name: &str| (name != STAGING).then(|| devices.get(name).cloned()).transpose();
+            let buffer_devices = commands.buffers.iter().map(|buffer| holder(&buffer.device)).collect::<Result<_>>()?;
+            executables.push(Arc::new(Executable {
+                commands,
+                kernels,
+                queue_devices,
+                buffer_devices,
+                threads,
+                timeline_start,
+            }));
+        }
+        let replay = executables.remove(0);
+        let holder = |name: Option<&str>| devices.get(name.unwrap_or(&devices.0[0].0)).cloned();
+        let interface = Interface::new(declarations, &holder, &replay, &executables)?;
+        Ok(Self(Arc::new(Parts { interface, replay, derivations: executables, times })))
+    }
+
+    /// Links the program: a new instance with its own queues, temporaries, outputs and state.
+    pub fn instantiate(&self) -> Result<Instance> {
+        Instance::new(self)
+    }
+
+    /// What each replay runs. It prints as an annotated listing.
+    pub fn command_buffer(&self) -> &CommandBuffer {
+        &self.0.replay.commands
+    }
+
+    /// The number of launches in a replay.
+    pub fn launches(&self) -> usize {
+        self.command_buffer().launches()
+    }
+
+    /// How long it took from the graph to its kernels' source.
+    pub fn lower_time(&self) -> Duration {
+        self.0.times[0]
+    }
+
+    /// How long it took from the calls to the command buffers.
+    pub fn encode_time(&self) -> Duration {
+        self.0.times[1]
+    }
+
+    /// How long it took to compile the kernels, or to find them in the cache, and to load them.
+    pub fn compile_time(&self) -> Duration {
+        self.0.times[2]
+    }
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Compiled({} launches)", self.launches())
+    }
+}

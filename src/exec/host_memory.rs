@@ -1,0 +1,113 @@
+//! Plain memory of the host, and mapped files.
+#![allow(unsafe_code)]
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::fs::File;
+use std::path::Path;
+use std::ptr::NonNull;
+
+use memmap2::{Mmap, MmapMut};
+
+use super::Memory;
+use crate::error::{Error, ErrorKind, Result};
+
+const ALIGNMENT: usize = 64;
+/// From this size on, memory comes straight from the system: zeroed for free, and given back when it is dropped.
+const MAPPED_FROM: usize = 128 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed host memory, aligned to a cache line. Large allocations ask for huge pages.
+#[derive(Debug)]
+pub struct HostMemory {
+    start: NonNull<u8>,
+    bytes: usize,
+    owner: Owner,
+}
+
+#[derive(Debug)]
+enum Owner {
+    Heap(Layout),
+    Mapping { _mapping: MmapMut },
+}
+
+// SAFETY: it owns its bytes, and only hands out raw pointers to them.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above.
+unsafe impl Sync for HostMemory {}
+
+impl HostMemory {
+    /// This many bytes, or an error of kind `OutOfMemory`.
+    pub fn new(bytes: usize) -> Result<Self> {
+        let refused = || Error::new(ErrorKind::OutOfMemory, format!("out of memory: cannot allocate {bytes} bytes"));
+        if bytes < MAPPED_FROM {
+            let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).map_err(|_| refused())?;
+            // SAFETY: the layout is not empty.
+            let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(refused)?;
+            return Ok(Self { start, bytes, owner: Owner::Heap(layout) });
+        }
+        let slack = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let mut mapping = MmapMut::map_anon(bytes.checked_add(slack).ok_or_else(refused)?).map_err(|_| refused())?;
+        let skipped = if slack == 0 { 0 } else { mapping.as_ptr().align_offset(HUGE_PAGE) };
+        #[cfg(target_os = "linux")]
+        if slack != 0 {
+            // Only whole huge pages, so that the tail costs no memory. A system without them refuses, which is fine.
+            _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, bytes - bytes % HUGE_PAGE);
+        }
+        let start = NonNull::from(&mut mapping[skipped..]).cast();
+        Ok(Self { start, bytes, owner: Owner::Mapping { _mapping: mapping } })
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        if let Owner::Heap(layout) = self.owner {
+            // SAFETY: it was allocated with this layout.
+            unsafe { dealloc(self.start.as_ptr(), layout) }
+        }
+    }
+}
+
+// SAFETY: the bytes are owned until the drop.
+unsafe impl Memory for HostMemory {
+    fn handle(&self) -> u64 {
+        self.start.as_ptr() as u64
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn host(&self) -> Option<NonNull<u8>> {
+        Some(self.start)
+    }
+
+    fn starts_zeroed(&self) -> bool {
+        true
+    }
+}
+
+/// A whole file, which must never be written through.
+pub(super) struct MappedFile(Mmap);
+
+impl MappedFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        // SAFETY: a file that changes under its mapping is the caller's to rule out, as `Device::map` says.
+        let mapping = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        mapping.map(Self).map_err(|error| Error::new(ErrorKind::Io, format!("cannot map {}: {error}", path.display())))
+    }
+}
+
+// SAFETY: the mapping lasts until the drop, and buffers over it are marked read-only.
+unsafe impl Memory for MappedFile {
+    fn handle(&self) -> u64 {
+        self.0.as_ptr() as u64
+    }
+
+    fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    fn host(&self) -> Option<NonNull<u8>> {
+        Some(NonNull::from(&self.0[..]).cast())
+    }
+}

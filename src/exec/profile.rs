@@ -1,0 +1,128 @@
+//! When each launch and copy of a replay ran.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::progress::Progress;
+use crate::error::{Result, bail, ensure};
+
+/// One launch or copy.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProfileEvent {
+    /// Its position in [`Profile::queues`].
+    pub queue: usize,
+    /// The command, and its kernel or the buffer that it fills.
+    pub name: String,
+    /// Since the first event started.
+    pub start: Duration,
+    /// How long it took.
+    pub duration: Duration,
+    /// Its arithmetic operations, at the variables' greatest values.
+    pub operations: u64,
+    /// The size of all its buffers.
+    pub bytes: u64,
+}
+
+/// The launches and copies of one replay. It prints as a table by kernel, the slowest first.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    queues: Vec<String>,
+    events: Vec<ProfileEvent>,
+}
+
+impl Profile {
+    pub(super) fn collect(progress: &Progress) -> Result<Self> {
+        let commands = &progress.executable.commands;
+        ensure!(
+            commands.queues.iter().all(|queue| queue.timestamps > 0),
+            Invalid,
+            "the program was compiled without profiling"
+        );
+        let stamps = progress.queues.iter().map(|queue| queue.timestamps()).collect::<Result<Vec<_>>>()?;
+        let mut events = Vec::new();
+        for (number, note) in commands.commands.iter().enumerate().filter(|(_, note)| note.is_work) {
+            let Some(&[start, end]) = stamps[note.queue].get(2 * number..2 * number + 2) else {
+                bail!(Device, "the queue has no times for {}", commands.describe_command(number))
+            };
+            let (name, duration) =
+                (note.text.strip_prefix("exec ").unwrap_or(&note.text).into(), end.saturating_sub(start));
+            events.push(ProfileEvent {
+                queue: note.queue,
+                name,
+                start,
+                duration,
+                operations: note.operations,
+                bytes: note.bytes,
+            });
+        }
+        let origin = events.iter().map(|event| event.start).min().unwrap_or_default();
+        events.iter_mut().for_each(|event| event.start -= origin);
+        Ok(Self { queues: commands.queues.iter().map(|queue| queue.name.clone()).collect(), events })
+    }
+
+    /// The names of the queues.
+    pub fn queues(&self) -> &[String] {
+        &self.queues
+    }
+
+    /// The events, in the order of their commands.
+    pub fn events(&self) -> &[ProfileEvent] {
+        &self.events
+    }
+
+    /// JSON in Chrome's trace format, with a track for each queue. Perfetto opens it.
+    pub fn chrome_trace(&self) -> String {
+        let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
+        let tracks = (self.queues.iter().zip(1..)).map(
+            |(name, track)| json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": name}}),
+        );
+        let slices = self.events.iter().map(|event| {
+            json!({
+                "ph": "X", "name": event.name, "pid": 1, "tid": event.queue + 1,
+                "ts": microseconds(event.start), "dur": microseconds(event.duration),
+                "args": {"operations": event.operations, "bytes": event.bytes},
+            })
+        });
+        json!({"displayTimeUnit": "ns", "traceEvents": tracks.chain(slices).collect::<Vec<_>>()}).to_string()
+    }
+}
+
+#[derive(Default)]
+struct Row {
+    count: usize,
+    time: Duration,
+    operations: f64,
+    bytes: f64,
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut rows = std::collections::BTreeMap::<&str, Row>::new();
+        for event in &self.events {
+            let row = rows.entry(&event.name).or_default();
+            row.count += 1;
+            row.time += event.duration;
+            row.operations += event.operations as f64;
+            row.bytes += event.bytes as f64;
+        }
+        let mut rows: Vec<(&str, Row)> = rows.into_iter().collect();
+        rows.sort_by_key(|(_, row)| std::cmp::Reverse(row.time));
+        let nanoseconds = |time: Duration| time.as_nanos().max(1) as f64;
+        let total = nanoseconds(rows.iter().map(|(_, row)| row.time).sum());
+        let width = rows.iter().map(|(name, _)| name.chars().count()).fold(6, usize::max);
+        writeln!(
+            f,
+            "{:width$} {:>6} {:>11} {:>6} {:>9} {:>8}",
+            "kernel", "calls", "total us", "share", "GFLOP/s", "GB/s"
+        )?;
+        for (name, Row { count, time, operations, bytes }) in rows {
+            let time = nanoseconds(time);
+            let (micros, share, flops, traffic) = (time / 1e3, 100.0 * time / total, operations / time, bytes / time);
+            writeln!(f, "{name:width$} {count:>6} {micros:>11.1} {share:>5.1}% {flops:>9.1} {traffic:>8.1}")?;
+        }
+        Ok(())
+    }
+}

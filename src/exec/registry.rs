@@ -1,0 +1,115 @@
+//! Backends by name.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::device::OpenDevice;
+use super::{Backend, CompileOptions, Description, Device, Image, compile, lock};
+use crate::encode::Encoding;
+use crate::error::{Result, bail};
+use crate::exec::unlowered::Target;
+use crate::uop::Program;
+
+/// The backends that device names refer to. A name is opened once, for as long as its [`Device`] is in use.
+#[derive(Clone)]
+pub struct Registry {
+    backends: Vec<Arc<dyn Backend>>,
+    open: Arc<Mutex<Vec<(String, Weak<OpenDevice>)>>>,
+}
+
+/// A line of [`Registry::devices`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// What opens it.
+    pub name: String,
+    /// What it is, or why it cannot be used.
+    pub summary: Result<String>,
+}
+
+impl Registry {
+    /// One with no backends.
+    pub fn empty() -> Self {
+        Self { backends: Vec::new(), open: Arc::default() }
+    }
+
+    /// Adds a backend, in place of any other of its name.
+    pub fn register(&mut self, backend: impl Backend + 'static) -> &mut Self {
+        self.backends.retain(|other| other.name() != backend.name());
+        let mut open = lock(&self.open).clone();
+        open.retain(|(name, _)| split(name).0 != backend.name());
+        self.open = Arc::new(Mutex::new(open));
+        self.backends.push(Arc::new(backend));
+        self
+    }
+
+    fn backend(&self, device: &str) -> Result<&dyn Backend> {
+        let Some(backend) = self.backends.iter().find(|backend| backend.name() == split(device).0) else {
+            let names: Vec<&str> = self.backends.iter().map(|backend| backend.name()).collect();
+            bail!(Device, "unknown device {device:?}; the backends are {}", names.join(", "))
+        };
+        Ok(&**backend)
+    }
+
+    /// Opens the device `NAME` or `NAME:VARIANT`.
+    pub fn open(&self, name: &str) -> Result<Device> {
+        let (backend, mut open) = (self.backend(name)?, lock(&self.open));
+        open.retain(|(_, device)| device.strong_count() > 0);
+        if let Some(device) = open.iter().find(|(known, _)| known == name).and_then(|(_, device)| device.upgrade()) {
+            return Ok(Device(device));
+        }
+        let driver = backend.open(split(name).1).map_err(|error| error.context(format!("device {name}")))?;
+        let device = Device::new(name, driver, self.clone());
+        open.push((name.into(), Arc::downgrade(&device.0)));
+        Ok(device)
+    }
+
+    /// Describes a device, which need not be present.
+    pub fn describe(&self, name: &str) -> Result<Description> {
+        self.backend(name)?.describe(split(name).1).map_err(|error| error.context(format!("device {name}")))
+    }
+
+    /// What kernels are lowered for on a device, which need not be present. `None` if it takes them unlowered.
+    pub fn target(&self, name: &str) -> Result<Option<Target>> {
+        Ok(self.describe(name)?.target)
+    }
+
+    /// Lowers and encodes a program for a device, which need not be present. Nothing is compiled or run.
+    pub fn encode(&self, program: &Program, device: &str, options: &CompileOptions) -> Result<Encoding> {
+        let describe = |name: &str| self.describe(name);
+        compile::encode(&*compile::lower(program, device, &describe, options)?, device, &describe, options)
+    }
+
+    /// Compiles a program into data that can be saved, and loaded where there is no compiler. The device need not be
+    /// present if its backend can compile without it.
+    pub fn build(&self, program: &Program, device: &str, options: &CompileOptions) -> Result<Image> {
+        let compiler = |name: &str| self.backend(name)?.image_compiler(split(name).1);
+        Image::build(program, device, &|name| self.describe(name), &compiler, options)
+    }
+
+    /// Tries to open every device that the backends know of.
+    pub fn devices(&self) -> Vec<DeviceStatus> {
+        let mut listed = Vec::new();
+        for backend in &self.backends {
+            for variant in [None].into_iter().chain(backend.variants().into_iter().map(Some)) {
+                let summary = backend.open(variant.as_deref()).and_then(|driver| {
+                    driver.compiler().map(|compiler| compiler.identity()).transpose()?;
+                    Ok(driver.description().summary)
+                });
+                let name = variant.map_or(backend.name().into(), |variant| format!("{}:{variant}", backend.name()));
+                listed.push(DeviceStatus { name, summary });
+            }
+        }
+        listed
+    }
+}
+
+fn split(name: &str) -> (&str, Option<&str>) {
+    name.split_once(':').map_or((name, None), |(backend, variant)| (backend, Some(variant)))
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.backends.iter().map(|backend| backend.name())).finish()
+    }
+}
