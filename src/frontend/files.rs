@@ -1,7 +1,7 @@
-//! Reading whole text files within the size limit.
+//! Reading whole text files within the size limit, and replacing files in one step.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
@@ -43,4 +43,27 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
         let line = valid.iter().filter(|&&byte| byte == b'\n').count() + 1;
         Error::new(ErrorKind::Parse, format!("line {line}: the text is not UTF-8"))
     })
+}
+
+/// Writes a file under another name and then renames it, so that a failure leaves an earlier file whole.
+pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let replace = || {
+        // A link keeps pointing at the file, and a pipe or a device is written as it is.
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let earlier = target.metadata().ok();
+        if earlier.as_ref().is_some_and(|earlier| !earlier.is_file()) {
+            return write(&mut File::options().write(true).open(path)?);
+        }
+        let create = |path: &Path| File::create_new(path);
+        let folder = target.parent().unwrap_or(&target);
+        let mut file = BufWriter::new(tempfile::Builder::new().prefix(".uopc-").make_in(folder, create)?);
+        write(&mut file)?;
+        let file = file.into_inner()?;
+        if let Some(earlier) = earlier {
+            file.as_file().set_permissions(earlier.permissions())?;
+        }
+        file.as_file().sync_data()?;
+        file.persist(&target).map(drop).map_err(|failure| failure.error)
+    };
+    replace().map_err(|error| io_error(error).context(format!("cannot write {}", path.display())))
 }

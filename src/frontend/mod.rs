@@ -1,6 +1,10 @@
 //! Ways in: captures, tensor files and builders.
 
 mod capture;
-mod files;
+mod compare;
+mod data;
+pub(crate) mod files;
 
-pub use capture::{Capture, Check, HubFile};
+pub use capture::{Capture, Check};
+pub use compare::Tolerance;
+pub use data::{HostTensor, HubFile, StoredTensor, TensorFiles, save_safetensors};

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use hashbrown::HashMap;
 use serde::Deserialize;
 
-use super::files;
+use super::{HubFile, files};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::uop::{BufferDecl, Graph, Id, Op, Program, Role};
 
@@ -20,15 +20,6 @@ pub struct Capture {
     data: Option<PathBuf>,
     weights: Option<HubFile>,
     checks: Vec<Check>,
-}
-
-/// A file in a Hugging Face repository.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(expecting = "an object with `hub` and `file`")]
-pub struct HubFile {
-    #[serde(rename = "hub")]
-    repository: String,
-    file: String,
 }
 
 /// One replay of a capture, and what it must give.
@@ -89,7 +80,7 @@ impl Capture {
     fn from_wire(path: &Path, file: wire::File<'_>) -> Result<Self> {
         let program = build_program(&file)?;
         let data = file.data.as_deref().map(|name| data_path(path, name)).transpose()?;
-        let weights = file.weights.map(|weights| HubFile::new(&weights.repository, &weights.file)).transpose()?;
+        let weights = file.weights.map(|weights| HubFile::new(&weights.hub, &weights.file)).transpose()?;
         let graph = program.graph();
         let roles = program.buffers().filter_map(|id| graph.buffer_decl(id));
         let roles = roles.map(|decl| (decl.name.as_str(), decl.role)).collect();
@@ -105,30 +96,6 @@ impl From<Program> for Capture {
     /// A capture with no data, weights or checks.
     fn from(program: Program) -> Self {
         Self { program, data: None, weights: None, checks: Vec::new() }
-    }
-}
-
-impl HubFile {
-    /// The file `file` of a repository such as `openai-community/gpt2`.
-    pub fn new(repository: &str, file: &str) -> Result<Self> {
-        // Both become parts of a path and of an address.
-        let is_plain = |part: &str| {
-            !matches!(part, "" | "." | "..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+=".contains(c))
-        };
-        let is_repository = repository.split('/').count() <= 2 && repository.split('/').all(is_plain);
-        ensure!(is_repository, Parse, "{repository:?} is not the name of a Hugging Face repository");
-        ensure!(file.split('/').all(is_plain), Parse, "{file:?} is not the name of a file inside a repository");
-        Ok(Self { repository: repository.into(), file: file.into() })
-    }
-
-    /// The repository, as `owner/name`.
-    pub fn repository(&self) -> &str {
-        &self.repository
-    }
-
-    /// The path of the file within it.
-    pub fn file(&self) -> &str {
-        &self.file
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Check, HubFile};
+use super::Check;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::uop::limits;
 
@@ -29,9 +29,16 @@ pub(super) struct File<'a> {
     pub kernels: Vec<Kernel<'a>>,
     pub calls: Vec<Call>,
     pub data: Option<String>,
-    pub weights: Option<HubFile>,
+    pub weights: Option<Weights>,
     #[serde(default)]
     pub checks: Vec<Check>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `hub` and `file`")]
+pub(super) struct Weights {
+    pub hub: String,
+    pub file: String,
 }
 
 #[derive(Deserialize)]
