@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Command;
+use super::{Command, TensorOp};
 
 macro_rules! ops {
     ($($(#[$doc:meta])* $variant:ident $name:literal,)*) => {
@@ -13,6 +13,8 @@ macro_rules! ops {
             $($(#[$doc])* $variant,)*
             /// A queue command, or a part of a command buffer.
             Command(Command),
+            /// An op on whole tensors.
+            Tensor(TensorOp),
         }
 
         enum Position { $($variant,)* Command }
@@ -25,6 +27,7 @@ macro_rules! ops {
                 match self {
                     $(Op::$variant => $name,)*
                     Op::Command(command) => command.name(),
+                    Op::Tensor(op) => op.name(),
                 }
             }
 
@@ -32,7 +35,7 @@ macro_rules! ops {
             pub fn from_name(name: &str) -> Option<Op> {
                 match name {
                     $($name => Some(Op::$variant),)*
-                    _ => Command::ALL.iter().find(|command| command.name() == name).map(|&command| Op::Command(command)),
+                    _ => Self::all().skip(Self::CORE.len()).find(|op| op.name() == name),
                 }
             }
 
@@ -41,6 +44,7 @@ macro_rules! ops {
                 match self {
                     $(Op::$variant => Position::$variant as usize,)*
                     Op::Command(command) => Position::Command as usize + command as usize,
+                    Op::Tensor(op) => Position::Command as usize + Command::ALL.len() + op as usize,
                 }
             }
         }
@@ -169,11 +173,12 @@ ops! {
 
 impl Op {
     /// The number of ops.
-    pub(crate) const COUNT: usize = Self::CORE.len() + Command::ALL.len();
+    pub(crate) const COUNT: usize = Self::CORE.len() + Command::ALL.len() + TensorOp::ALL.len();
 
     /// Every op.
     pub fn all() -> impl Iterator<Item = Op> {
-        Self::CORE.iter().copied().chain(Command::ALL.iter().map(|&command| Op::Command(command)))
+        let commands = Command::ALL.iter().map(|&command| Op::Command(command));
+        Self::CORE.iter().copied().chain(commands).chain(TensorOp::ALL.iter().map(|&op| Op::Tensor(op)))
     }
 
     /// The number of sources of an op that works lane by lane, and `None` for every other op.

@@ -7,6 +7,7 @@ pub(super) fn infer(graph: &Graph, op: Op, sources: &[Id], arg: &Arg) -> Option<
     let of = |position: usize| sources.get(position).map(|&source| graph.dtype(source));
     match (op, arg) {
         (Op::Command(command), _) => command.infer(graph, sources, arg),
+        (Op::Tensor(op), _) => op.infer(graph, sources, arg),
         (Op::Range, _) => Some(DType::INDEX),
         (Op::Lt | Op::Ne | Op::Eq, _) => Some(of(0)?.with_scalar(Scalar::Bool)),
         (Op::Where, _) => of(1),
@@ -39,7 +40,10 @@ pub(super) fn check(graph: &Graph, op: Op, dtype: DType, sources: &[Id], arg: &A
     })
 }
 
-fn is_value(graph: &Graph, id: Id) -> bool {
+pub(super) fn is_value(graph: &Graph, id: Id) -> bool {
+    if let Op::Tensor(op) = graph.op(id) {
+        return op.is_value();
+    }
     graph.dtype(id) != DType::VOID && !graph.op(id).is_memory() && !is_buffer(graph, id)
 }
 
@@ -76,6 +80,9 @@ impl Candidate<'_> {
         require!(sources.iter().all(|&source| graph.op(source) != Op::Invalid), "a source is invalid");
         if let Op::Command(command) = op {
             return command.check(graph, dtype, sources, arg);
+        }
+        if let Op::Tensor(op) = op {
+            return op.check(graph, dtype, sources, arg);
         }
         self.check_shape()?;
         match infer(graph, op, sources, arg) {
