@@ -1,0 +1,163 @@
+//! Products, convolutions and norms, written in the other operations on tensors.
+
+use super::tensor::common_shape;
+use super::{Operand, Operands, Tensor, Value};
+use crate::error::ensure;
+use crate::uop::tensor::{Shape, factors, shape};
+use crate::uop::{Bounds, DType};
+
+/// How the window of a convolution or a pooling moves along each spatial axis. The default is a step of 1, and no
+/// padding, dilation or groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Window {
+    stride: u32,
+    padding: u32,
+    dilation: u32,
+    groups: u32,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { stride: 1, padding: 0, dilation: 1, groups: 1 }
+    }
+}
+
+impl Window {
+    /// With windows this far apart.
+    pub fn with_stride(self, stride: u32) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// With this many elements added on both sides.
+    pub fn with_padding(self, padding: u32) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// With a window's elements this far apart.
+    pub fn with_dilation(self, dilation: u32) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// With a convolution's channels in this many groups that do not mix.
+    pub fn with_groups(self, groups: u32) -> Self {
+        Self { groups, ..self }
+    }
+}
+
+impl<'b> Tensor<'b> {
+    /// The matrix product, as NumPy's `@`: leading axes broadcast, and a vector counts as a row or a column.
+    #[track_caller]
+    pub fn matmul(self, other: Tensor<'b>) -> Self {
+        let left = self.derive("matmul", |graph, left| {
+            let other = Operand::from(other).node(self.builder, graph, DType::F32)?;
+            let right = shape(graph, other);
+            let [left_batch, right_batch] = [left, right].map(|shape| shape.len().saturating_sub(2));
+            let fits = !left.is_empty()
+                && left.last() == right.get(right_batch)
+                && common_shape(graph, &left[..left_batch], &right[..right_batch]).is_ok();
+            ensure!(fits, Invalid, "shapes {} and {} do not multiply", Shape(graph, left), Shape(graph, right));
+            Ok(self.id)
+        });
+        match (left.rank(), other.rank()) {
+            (_, 1) => (left * other).sum(&[-1]),
+            (1, _) => (left.unsqueeze(-1) * other).sum(&[-2]),
+            _ => (left.unsqueeze(-1) * other.unsqueeze(-3)).sum(&[-2]),
+        }
+    }
+
+    /// The convolution of `[batch, channels, spatial...]` with `[outputs, channels / groups, window...]`, over any
+    /// number of spatial axes.
+    #[track_caller]
+    pub fn conv(self, weight: Tensor<'b>, window: Window) -> Self {
+        let input = self.derive("conv", |graph, input| {
+            let weight = Operand::from(weight).node(self.builder, graph, DType::F32)?;
+            let (filter, groups) = (shape(graph, weight), i128::from(window.groups));
+            let fits = input.len() >= 3
+                && input.len() == filter.len()
+                && factors(graph, filter).1.is_empty()
+                && graph.const_int(filter[0]).and_then(|outputs| outputs.checked_rem(groups)) == Some(0)
+                && graph.const_int(filter[1]).map(|channels| channels * groups) == graph.const_int(input[1]);
+            let (input, filter) = (Shape(graph, input), Shape(graph, filter));
+            ensure!(fits, Invalid, "shapes {input} and {filter} do not convolve in {groups} groups");
+            Ok(self.id)
+        });
+        let ([outputs, channels, sides @ ..], 3..) = (&weight.max_shape()[..], input.rank()) else { return input };
+        let (groups, spatial) = (u64::from(window.groups), sides.len());
+        let patches = input.windows(sides, window, self.builder.constant(self.dtype(), 0));
+        let [batch, _, places @ ..] = &patches.shape().into_operands()[..] else { return patches };
+        // The product has the axes: batch, group, output, channel, places..., window...
+        let patches = patches.reshape([&[*batch, groups.into(), 1.into(), (*channels).into()], places].concat());
+        let filter = weight.reshape([&[groups, outputs / groups, *channels], &vec![1; spatial][..], sides].concat());
+        let summed: Vec<isize> = [3].into_iter().chain(-(spatial as isize)..0).collect();
+        (patches * filter).sum(&summed).reshape([&[*batch, (*outputs).into()], &places[..spatial]].concat())
+    }
+
+    /// The greatest element of each window of these sides, over the last axes.
+    #[track_caller]
+    pub fn max_pool(self, sides: &[u64], window: Window) -> Self {
+        let dtype = self.dtype();
+        let lowest: Operand<'b> =
+            if dtype.is_float() { f64::NEG_INFINITY.into() } else { (Bounds::of(dtype.scalar()).min() as i64).into() };
+        let within: Vec<isize> = (-(sides.len() as isize)..0).collect();
+        self.windows(sides, window, self.builder.constant(dtype, lowest)).max(&within)
+    }
+
+    /// The mean along these axes, which are dropped.
+    #[track_caller]
+    pub fn mean(self, axes: &[isize]) -> Self {
+        let dtype = self.dtype();
+        // The sum and the count soon pass what a narrow float holds.
+        let wide = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
+        let mut count = self.builder.constant(DType::INDEX, 1);
+        for &axis in axes {
+            count = count * self.size(axis);
+        }
+        let (sum, count) = (self.cast(wide).sum(axes), count.cast(wide));
+        (sum / count).cast(dtype)
+    }
+
+    /// The first position of the greatest element along an axis, which is dropped, as `i32`. NaN counts as greatest.
+    #[track_caller]
+    pub fn argmax(self, axis: isize) -> Self {
+        let size = self.size(axis).cast(DType::I32);
+        let positions = self.builder.arange(self.size(axis)).cast(DType::I32).along(axis, self.rank());
+        let is_greatest = self.eq(self.max(&[axis]).unsqueeze(axis)) | self.ne(self);
+        -is_greatest.select(-positions, -size).max(&[axis])
+    }
+
+    /// `exp(x)` over its sum along an axis, computed so that it cannot overflow.
+    #[track_caller]
+    pub fn softmax(self, axis: isize) -> Self {
+        let powers = (self - self.max(&[axis]).unsqueeze(axis)).exp();
+        powers * powers.sum(&[axis]).unsqueeze(axis).recip()
+    }
+
+    /// Shifted and scaled to mean 0 and variance 1 along the last axis.
+    #[track_caller]
+    pub fn layer_norm(self, epsilon: f64) -> Self {
+        (self - self.mean(&[-1]).unsqueeze(-1)).rms_norm(epsilon)
+    }
+
+    /// Scaled to a mean square of 1 along the last axis.
+    #[track_caller]
+    pub fn rms_norm(self, epsilon: f64) -> Self {
+        self * ((self * self).mean(&[-1]) + epsilon).sqrt().recip().unsqueeze(-1)
+    }
+
+    /// Each window over the last axes, with new last axes that run within one.
+    #[track_caller]
+    fn windows(mut self, sides: &[u64], window: Window, outside: Value<'b>) -> Self {
+        // Each step adds an axis, so the next one to do is always as far from the end.
+        let axis = -(sides.len() as isize);
+        for &side in sides {
+            self = self.pad(axis, window.padding, window.padding, outside).unfold(
+                axis,
+                side,
+                window.stride,
+                window.dilation,
+            );
+        }
+        self
+    }
+}

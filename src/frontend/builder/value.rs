@@ -1,0 +1,56 @@
+//! Scalars inside loops.
+
+use super::{Builder, Operand, Operands, arithmetic, operand};
+use crate::uop::{Arg, DType, Id, Op};
+
+/// A scalar expression over ranges, variables and the elements of buffers.
+///
+/// It is computed by each store that uses it, from what the buffers hold then. Nothing converts implicitly, but a plain
+/// number takes the dtype of what it meets.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Value<'b> {
+    pub(super) builder: &'b Builder,
+    pub(super) id: Id,
+}
+
+impl<'b> Value<'b> {
+    /// The sum over these ranges.
+    #[track_caller]
+    pub fn sum(self, ranges: impl Operands<'b>) -> Self {
+        self.reduce("sum", Op::Add, &ranges.into_operands())
+    }
+
+    /// The product over these ranges.
+    #[track_caller]
+    pub fn product(self, ranges: impl Operands<'b>) -> Self {
+        self.reduce("product", Op::Mul, &ranges.into_operands())
+    }
+
+    /// The greatest value over these ranges.
+    #[track_caller]
+    pub fn max(self, ranges: impl Operands<'b>) -> Self {
+        self.reduce("max", Op::Max, &ranges.into_operands())
+    }
+
+    #[track_caller]
+    fn reduce(self, what: &str, fold: Op, ranges: &[Operand<'b>]) -> Self {
+        let id = self.builder.make(what, |draft| {
+            let ranges = operand::nodes(self.builder, &mut draft.graph, ranges, DType::INDEX)?;
+            Ok(if ranges.is_empty() { self.id } else { draft.graph.reduce(fold, self.id, &ranges) })
+        });
+        Self { id, ..self }
+    }
+
+    #[track_caller]
+    pub(super) fn apply(self, op: Op, dtype: Option<DType>, operands: &[Operand<'b>]) -> Self {
+        let id = self.builder.make(op.name(), |draft| {
+            let sources = arithmetic::sources(self.builder, &mut draft.graph, op, operands)?;
+            Ok(match dtype {
+                Some(dtype) => draft.graph.node(op, dtype, &sources, Arg::None),
+                None => draft.graph.apply(op, &sources),
+            })
+        });
+        Self { id, ..self }
+    }
+}
