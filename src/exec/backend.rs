@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::HostMemory;
 use crate::encode::{QueueKind, QueueModel};
 use crate::error::{Result, bail, ensure};
-use crate::exec::unlowered::Target;
+use crate::lower::Target;
 use crate::uop::{Code, Graph, Id};
 
 /// All that compiling for a device needs to know.

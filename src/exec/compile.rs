@@ -10,7 +10,7 @@ use super::interface::{Declarations, Interface};
 use super::{Description, Device, Instance, Kernel, kernels};
 use crate::encode::{self, CommandBuffer, Encoded, Encoding, STAGING};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::exec::unlowered as lower;
+use crate::lower;
 use crate::uop::{Op, Program};
 
 /// How a program is compiled and run.

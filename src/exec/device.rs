@@ -10,7 +10,7 @@ use super::allocator::Allocator;
 use super::host_memory::MappedFile;
 use super::{Buffer, CompileOptions, Compiled, Description, Driver, Image, Memory, Registry};
 use crate::error::{Result, ensure};
-use crate::exec::unlowered::Target;
+use crate::lower::Target;
 use crate::uop::{DType, Program, limits};
 
 /// An open device: it compiles programs and holds buffers. A clone is the same device.

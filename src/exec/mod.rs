@@ -21,7 +21,6 @@ mod profile;
 mod progress;
 mod registry;
 mod replayer;
-pub(crate) mod unlowered;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

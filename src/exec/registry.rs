@@ -7,7 +7,7 @@ use super::device::OpenDevice;
 use super::{Backend, CompileOptions, Description, Device, Image, compile, lock};
 use crate::encode::Encoding;
 use crate::error::{Result, bail};
-use crate::exec::unlowered::Target;
+use crate::lower::Target;
 use crate::uop::Program;
 
 /// The backends that device names refer to. A name is opened once, for as long as its [`Device`] is in use.

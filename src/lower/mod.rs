@@ -1,1 +1,79 @@
-//! Lowering.
+//! From calls of plain loops to calls of source text, for any target. [`Stage`] lists the steps on the way.
+
+mod calls;
+mod decompose;
+mod fuse;
+mod guard;
+mod kernel;
+mod launch;
+mod listing;
+mod loops;
+mod narrow;
+mod options;
+mod passes;
+mod pipeline;
+pub mod render;
+mod schedule;
+mod strided;
+mod symbolic;
+mod target;
+mod vectorise;
+
+pub use options::{Options, Stage};
+pub use schedule::{Dimension, Schedule, Scheduler, Site, Step, Tail};
+pub use target::Target;
+
+use crate::error::Result;
+use crate::rewrite::{Observer, PatternMatcher};
+use crate::uop::Program;
+
+/// The program with every kernel rendered as a `code` node.
+pub fn lower(program: &Program, target: &Target, options: &Options) -> Result<Program> {
+    lower_to(program, target, options, Stage::Source)
+}
+
+/// Like [`lower`], for buffers on several devices. `targets` gets a device's name, or `None` for the program's own.
+pub fn lower_across(
+    program: &Program,
+    targets: &dyn Fn(Option<&str>) -> Result<Target>,
+    options: &Options,
+) -> Result<Program> {
+    Ok(pipeline::run(program, targets, options, Stage::Source, None)?.0)
+}
+
+/// The program after a stage.
+pub fn lower_to(program: &Program, target: &Target, options: &Options, stage: Stage) -> Result<Program> {
+    Ok(pipeline::run(program, &|_| Ok(target.clone()), options, stage, None)?.0)
+}
+
+/// Like [`lower_to`], on one thread, telling the observer of every firing, and of each kernel after each stage.
+pub fn lower_observed(
+    program: &Program,
+    target: &Target,
+    options: &Options,
+    stage: Stage,
+    observer: &mut dyn Observer,
+) -> Result<Program> {
+    Ok(pipeline::run(program, &|_| Ok(target.clone()), options, stage, Some(observer))?.0)
+}
+
+/// The program after a stage as text: `.uop` text, except for the steps of `linear` and the source of `source`.
+pub fn listing(program: &Program, target: &Target, options: &Options, stage: Stage) -> Result<String> {
+    let (lowered, schedules) = pipeline::run(program, &|_| Ok(target.clone()), options, stage, None)?;
+    listing::listing(&lowered, &schedules, stage)
+}
+
+/// The built-in simplifier, with the rules of fast math if the options allow it.
+pub fn simplifier(options: &Options) -> Result<PatternMatcher> {
+    let rules = symbolic::simplifiers()?;
+    Ok(if options.fast_math { &rules.fast_math + &rules.all } else { rules.all.clone() })
+}
+
+/// The built-in rules that rewrite what a target lacks; their context is that target.
+pub fn decompositions() -> Result<PatternMatcher<Target>> {
+    decompose::decompositions().map(|rules| &rules.ops + &rules.floor)
+}
+
+pub(crate) fn tuning_hack(name: &str, default: u64) -> u64 {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}

@@ -76,6 +76,11 @@ impl Bounds {
         }
     }
 
+    /// Whether a lanewise op on integers within `sources` might have a result that `result` cannot hold.
+    pub fn might_wrap(op: Op, result: Scalar, sources: &[Bounds]) -> bool {
+        !unwrapped(op, result, sources).is_some_and(|exact| exact.within(Self::of(result)))
+    }
+
     fn corners(self, other: Bounds, op: impl Fn(i128, i128) -> Option<i128>) -> Option<Self> {
         let rest = [(self.min, other.max), (self.max, other.min), (self.max, other.max)];
         let first = Self::point(op(self.min, other.min)?);

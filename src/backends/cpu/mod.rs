@@ -4,21 +4,8 @@ mod compiler;
 mod driver;
 mod features;
 mod pool;
-// PENDING mod target;
+mod render;
+mod target;
 
 pub use driver::Cpu;
-// PENDING pub use target::{target, variant};
-// STAND-IN until the targets exist.
-use crate::exec::unlowered::Target;
-
-fn target() -> Target {
-    Target
-}
-
-fn variant(_: &str) -> crate::Result<Target> {
-    Ok(Target)
-}
-
-fn vector_bytes_of(_: &Target) -> u64 {
-    0
-}
+pub use target::{target, variant};

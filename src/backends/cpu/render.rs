@@ -1,0 +1,220 @@
+//! C for the host: GNU vector types, with the instructions that they cannot express behind the preprocessor.
+
+use std::fmt::Write;
+
+use crate::lower::render::{Dialect, Intrinsic, Kernel, Prelude};
+use crate::uop::{Access, DType, Op, Scalar};
+
+/// `void name(const uint64_t *args, int64_t begin, int64_t end)` runs tasks `begin..end`. `args` holds the buffers'
+/// addresses, then the variables' values.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HostC;
+
+impl Dialect for HostC {
+    fn signature(&self, _: &mut Prelude, kernel: &Kernel<'_>) -> String {
+        // `restrict` is reliable only on parameters, so the entry point unpacks its arguments into a call.
+        let (mut parameters, mut arguments) = (String::new(), String::new());
+        for (position, &(param, access)) in kernel.params.iter().enumerate() {
+            let constant = if access == Access::Read { "const " } else { "" };
+            let element = self.scalar_type(kernel.graph.dtype(param).scalar());
+            _ = write!(parameters, "{constant}{element} *restrict p{position}, ");
+            _ = write!(arguments, "(void *)args[{position}], ");
+        }
+        for position in 0..kernel.vars.len() {
+            _ = write!(parameters, "long long v{position}, ");
+            _ = write!(arguments, "args[{}], ", kernel.params.len() + position);
+        }
+        let (name, tasks) = (kernel.name, "long long begin, long long end");
+        format!(
+            "static inline void tasks({parameters}{tasks});\n\
+             void {name}(const unsigned long long *args, {tasks}) {{ tasks({arguments}begin, end); }}\n\
+             static inline void tasks({parameters}{tasks}) {{"
+        )
+    }
+
+    fn thread_block(&self, name: &str, _: &str) -> String {
+        format!("for (long long {name} = begin; {name} < end; {name}++) {{")
+    }
+
+    fn intrinsic(
+        &self,
+        prelude: &mut Prelude,
+        intrinsic: Intrinsic,
+        dtype: DType,
+        arguments: &[&str],
+    ) -> Option<String> {
+        if intrinsic == Intrinsic::Prefetch {
+            return Some(format!("__builtin_prefetch({}, 0, 2)", arguments[0]));
+        }
+        let name = format!("{}_{dtype}", stem(intrinsic, dtype)?);
+        prelude.declare(&name, |prelude| self.helper(prelude, &name, intrinsic, dtype));
+        Some(format!("{name}({})", arguments.join(", ")))
+    }
+}
+
+/// The start of a helper's name, for what has one.
+fn stem(intrinsic: Intrinsic, dtype: DType) -> Option<&'static str> {
+    let is_float = matches!(dtype.scalar(), Scalar::F32 | Scalar::F64);
+    Some(match intrinsic {
+        _ if !dtype.is_vector() => return None,
+        Intrinsic::Op(op @ (Op::Fma | Op::Sqrt | Op::Trunc | Op::Max)) if is_float => op.name(),
+        Intrinsic::Greater => "greater",
+        Intrinsic::All => "all",
+        Intrinsic::MaskedLoad => "masked_load",
+        Intrinsic::MaskedStore => "masked_store",
+        Intrinsic::CastFrom(Scalar::F16 | Scalar::F32) if matches!(dtype.scalar(), Scalar::F16 | Scalar::F32) => {
+            "convert"
+        }
+        _ => return None,
+    })
+}
+
+impl HostC {
+    /// A function that uses the first spelling which the compiler has, or else a loop over the lanes.
+    fn helper(&self, prelude: &mut Prelude, name: &str, intrinsic: Intrinsic, dtype: DType) -> String {
+        let (vector, lane) = (self.vector_type(prelude, dtype), self.scalar_type(dtype.scalar()));
+        let mask = self.vector_type(prelude, dtype.with_scalar(dtype.scalar().to_int(true)));
+        let each = format!("for (int i = 0; i < {}; i++)", dtype.lanes());
+        let lanewise = |value: &str| format!("{vector} r; {each} r[i] = {value}; return r;");
+        let (result, parameters, portable) = match intrinsic {
+            Intrinsic::Op(Op::Max) => (
+                &*vector,
+                format!("{vector} a, {vector} b"),
+                format!(
+                    "{mask} m = ({mask})((a > b) | (a != a)); return ({vector})((m & ({mask})a) | (~m & ({mask})b));"
+                ),
+            ),
+            Intrinsic::Op(Op::Fma) => (
+                &*vector,
+                format!("{vector} a, {vector} b, {vector} c"),
+                lanewise(&(self.function(prelude, Op::Fma, dtype.scalar()) + "(a[i], b[i], c[i])")),
+            ),
+            Intrinsic::Op(op) => {
+                (&*vector, format!("{vector} a"), lanewise(&(self.function(prelude, op, dtype.scalar()) + "(a[i])")))
+            }
+            Intrinsic::Greater => (
+                &*vector,
+                format!("{vector} a, {vector} b"),
+                format!("{mask} m = ({mask})(a > b); return ({vector})((m & ({mask})a) | (~m & ({mask})b));"),
+            ),
+            Intrinsic::All => {
+                ("int", format!("{vector} m"), format!("{lane} r = -1; {each} r &= m[i]; return r != 0;"))
+            }
+            Intrinsic::MaskedLoad => {
+                let (all, whole) = (
+                    self.intrinsic(prelude, Intrinsic::All, dtype.with_scalar(dtype.scalar().to_int(true)), &["m"]),
+                    self.load(prelude, dtype, "p"),
+                );
+                (
+                    &*vector,
+                    format!("const {lane} *p, {mask} m"),
+                    format!("if ({}) return {whole}; {}", all.unwrap_or_default(), lanewise("m[i] ? p[i] : 0")),
+                )
+            }
+            Intrinsic::MaskedStore => {
+                ("void", format!("{lane} *p, {mask} m, {vector} a"), format!("{each} if (m[i]) p[i] = a[i];"))
+            }
+            // Only a target with F16C keeps these casts.
+            _ => {
+                let (from, instruction) = if dtype.scalar() == Scalar::F32 {
+                    (Scalar::F16, "vcvtph2ps")
+                } else {
+                    (Scalar::F32, "vcvtps2ph $0,")
+                };
+                let source = self.vector_type(prelude, dtype.with_scalar(from));
+                (
+                    &*vector,
+                    format!("{source} a"),
+                    format!(r#"{vector} r; __asm__("{instruction} %1, %0" : "=x"(r) : "x"(a)); return r;"#),
+                )
+            }
+        };
+        let mut text = format!("static inline {result} {name}({parameters}) {{\n");
+        let spellings = self.spellings(prelude, intrinsic, dtype);
+        for (position, (feature, builtin, value)) in spellings.iter().enumerate() {
+            let (directive, verb) =
+                (if position == 0 { "if" } else { "elif" }, if result == "void" { "" } else { "return " });
+            _ = writeln!(
+                text,
+                "#{directive} defined({feature}) && __has_builtin({builtin})\n  {verb}{};",
+                value.replace('@', builtin)
+            );
+        }
+        text + &if spellings.is_empty() {
+            format!("  {portable}\n}}")
+        } else {
+            format!("#else\n  {portable}\n#endif\n}}")
+        }
+    }
+
+    /// Each with the macro and the builtin that it needs; `@` stands for the builtin.
+    fn spellings(
+        &self,
+        prelude: &mut Prelude,
+        intrinsic: Intrinsic,
+        dtype: DType,
+    ) -> Vec<(&'static str, String, String)> {
+        let (vector, width) = (self.vector_type(prelude, dtype), dtype.scalar().bytes());
+        let (kind, float) = if width == 8 { ("pd", Scalar::F64) } else { ("ps", Scalar::F32) };
+        let mut view = |lane: Scalar| {
+            self.vector_type(prelude, DType::from(lane).with_lanes((dtype.bytes() / lane.bytes()) as u16))
+        };
+        let x86 = |feature, stem: &str, value: String| (feature, format!("__builtin_ia32_{stem}"), value);
+        let size = match dtype.bytes() {
+            16 => "",
+            32 => "256",
+            64 => "512",
+            _ => return Vec::new(),
+        };
+        let (floats, mask, full) =
+            (view(float), view(float.to_int(true)), (1u64 << (dtype.bytes() / width.max(4))) - 1);
+        if size == "512" {
+            let bits = format!("__builtin_ia32_cvt{}2mask512(({mask})m)", if width == 8 { "q" } else { "d" });
+            return match intrinsic {
+                _ if width < 4 => Vec::new(),
+                Intrinsic::Op(Op::Fma) => {
+                    vec![x86("__AVX512F__", &format!("vfmadd{kind}512_mask"), "@(a, b, c, -1, 4)".into())]
+                }
+                Intrinsic::All => vec![x86("__AVX512DQ__", "cvtd2mask512", format!("{bits} == {full}"))],
+                Intrinsic::MaskedLoad => vec![x86(
+                    "__AVX512DQ__",
+                    &format!("loadu{kind}512_mask"),
+                    format!("({vector})@((const void *)p, ({floats}){{0}}, {bits})"),
+                )],
+                Intrinsic::MaskedStore => vec![x86(
+                    "__AVX512DQ__",
+                    &format!("storeu{kind}512_mask"),
+                    format!("@((void *)p, ({floats})a, {bits})"),
+                )],
+                _ => Vec::new(),
+            };
+        }
+        let avx = |stem: &str, value: String| vec![x86("__AVX__", &format!("{stem}{kind}{size}"), value)];
+        match intrinsic {
+            Intrinsic::All if width < 4 => {
+                let bytes = format!("(char __attribute__((vector_size({}))))", dtype.bytes());
+                vec![x86(
+                    "__AVX2__",
+                    &format!("pmovmskb{}", dtype.bytes() * 8),
+                    format!("(unsigned)@({bytes}m) == {}u", (1u64 << dtype.bytes()) - 1),
+                )]
+            }
+            _ if width < 4 => Vec::new(),
+            Intrinsic::Op(Op::Fma) => {
+                let mut all = vec![x86("__FMA__", &format!("vfmadd{kind}{size}"), "@(a, b, c)".into())];
+                let neon = format!("__builtin_aarch64_fmav{}", if width == 8 { "2df" } else { "4sf" });
+                all.extend(size.is_empty().then(|| ("__aarch64__", neon, "@(a, b, c)".into())));
+                all
+            }
+            Intrinsic::Op(Op::Sqrt) => avx("sqrt", "@(a)".into()),
+            Intrinsic::Op(Op::Trunc) => avx("round", "@(a, 11)".into()),
+            // The instruction returns its second operand if either is NaN, and all ones is a NaN.
+            Intrinsic::Op(Op::Max) => avx("max", format!("({vector})(({mask})@(a, b) | ({mask})(a != a))")),
+            Intrinsic::Greater => avx("max", "@(a, b)".into()),
+            Intrinsic::All => avx("movmsk", format!("@(({floats})m) == {full}")),
+            Intrinsic::MaskedLoad => avx("maskload", format!("({vector})@((const {floats} *)p, m)")),
+            Intrinsic::MaskedStore => avx("maskstore", format!("@(({floats} *)p, m, ({floats})a)")),
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Rewrites what a target lacks into what it has.
+
+use std::sync::{Arc, LazyLock};
+
+use super::Target;
+use super::symbolic::evaluate;
+use crate::error::Result;
+use crate::rewrite::{Helpers, Match, PatternMatcher};
+use crate::uop::{Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources};
+
+/// An expression in one scalar variable.
+struct Formula {
+    graph: Graph,
+    order: Vec<Id>,
+}
+
+impl Formula {
+    fn parse(name: &str, text: &str) -> Result<Self> {
+        let (graph, root) = Graph::parse(name, text)?;
+        Ok(Self { order: graph.postorder(root), graph })
+    }
+
+    /// The formula on each lane of `argument`.
+    fn apply(&self, graph: &mut Graph, argument: Id) -> Id {
+        let (lanes, mut new, mut last) = (graph.dtype(argument).lanes(), IdMap::<Id>::default(), argument);
+        for &id in &self.order {
+            let sources: Sources = self.graph.sources(id).iter().map(|source| new[source]).collect();
+            last = match self.graph.op(id) {
+                Op::Var => argument,
+                op => graph.node(op, self.graph.dtype(id).with_lanes(lanes), &sources, self.graph.arg(id).clone()),
+            };
+            new.insert(id, last);
+        }
+        last
+    }
+}
+
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)
+}
+
+fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
+    let sources = graph.sources(id);
+    let operand = if graph.op(id) == Op::Reduce { sources.first() } else { sources.last() };
+    operand.is_some_and(|&operand| target.lacks(graph.op(id), graph.dtype(id), graph.dtype(operand)))
+}
+
+/// Arithmetic on halves in a wider type, rounded once: `f32` has digits enough for that, except for `fma`.
+fn half_arithmetic(found: &mut Match<Target>) -> Option<Id> {
+    let (id, graph) = (found.root(), &mut *found.graph);
+    let (op, dtype) = (graph.op(id), graph.dtype(id));
+    if !is_half(graph.dtype(graph.sources(id)[0])) || !lacks(graph, found.context, id) {
+        return None;
+    }
+    let wide = if op == Op::Fma { DType::F64 } else { DType::F32 };
+    let mut sources = Sources::from_slice(graph.sources(id));
+    for source in &mut sources {
+        *source = if is_half(graph.dtype(*source)) { graph.cast(*source, wide) } else { *source };
+    }
+    let result = graph.apply_with(op, &sources, graph.arg(id).clone());
+    Some(graph.cast(result, dtype))
+}
+
+/// A cast to or from a half by way of `f32`, still rounding only once.
+fn half_cast(found: &mut Match<Target>, to_odd: &Formula) -> Option<Id> {
+    let (id, mut value, graph) = (found.root(), found.get("x"), &mut *found.graph);
+    let (from, to) = (graph.dtype(value), graph.dtype(id));
+    if !(is_half(from) || is_half(to))
+        || [from, to].iter().any(|side| side.scalar() == Scalar::F32)
+        || !lacks(graph, found.context, id)
+    {
+        return None;
+    }
+    let is_within =
+        |graph: &Graph, bits: u32| !from.is_int() || graph.bounds(value).within(Bounds::new(-(1 << bits), 1 << bits));
+    // An integer that f32 would round is past the largest f16 anyway.
+    if from.scalar() == Scalar::F64 || (to.scalar() == Scalar::BF16 && !is_within(graph, 24)) {
+        if !is_within(graph, 53) {
+            value = fit_in_f64(graph, value);
+        }
+        let wide = graph.cast(value, DType::F64);
+        value = to_odd.apply(graph, wide);
+    }
+    let single = graph.cast(value, DType::F32);
+    Some(graph.cast(single, to))
+}
+
+/// A 64-bit integer that `f64` holds exactly and that rounds like this one: a large one keeps its low bits as one.
+fn fit_in_f64(graph: &mut Graph, value: Id) -> Id {
+    let low = graph.apply_int(Op::And, value, 2047);
+    let carried = graph.apply_int(Op::Add, low, 2047);
+    let marked = graph.apply(Op::Or, &[value, carried]);
+    let short = graph.apply_int(Op::And, marked, -2048);
+    let high = graph.apply_int(Op::Shr, value, 52);
+    let next = graph.apply_int(Op::Add, high, 1);
+    let unsigned = graph.cast(next, DType::U64);
+    let is_small = graph.apply_int(Op::Lt, unsigned, 2);
+    graph.apply(Op::Where, &[is_small, value, short])
+}
+
+fn helpers() -> Result<Helpers<Target>> {
+    macro_rules! formulas {
+        ($($name:literal)*) => { [$((concat!($name, "_formula"), include_str!(concat!("formulas/", $name, ".uop"))),)* ] };
+    }
+    let mut helpers = Helpers::new()
+        .with_predicate("lacks", |graph, target: &Target, nodes| lacks(graph, target, nodes[0]))
+        .with_predicate("fuses", |graph, target, nodes| {
+            !target.lacks(Op::Fma, graph.dtype(nodes[0]), graph.dtype(nodes[0]))
+        })
+        .with_predicate("varies_like", |graph, _, nodes| graph.open_ranges(nodes[0]) == graph.open_ranges(nodes[1]));
+    for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16") {
+        let formula = Formula::parse(name, text)?;
+        helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes[0])));
+    }
+    Ok(helpers)
+}
+
+/// The rule sets, compiled once.
+pub(super) struct Decompositions {
+    pub ops: PatternMatcher<Target>,
+    pub floor: PatternMatcher<Target>,
+}
+
+pub(super) fn decompositions() -> Result<&'static Decompositions> {
+    static BUILT: LazyLock<Result<Decompositions>> = LazyLock::new(|| {
+        let computes = |op: &Op| {
+            !matches!(op, Op::Where | Op::Cast)
+                && (op.lanewise_arity().is_some() || matches!(op, Op::Reduce | Op::Across))
+        };
+        let arithmetic = Op::all().filter(computes).map(|op| format!("{op}(x, ...)")).collect::<Vec<_>>().join(" || ");
+        let to_odd = Arc::new(Formula::parse("to_odd_f32.uop", include_str!("formulas/to_odd_f32.uop"))?);
+        let halves = PatternMatcher::default()
+            .with_rule("widen_constant", "cast(const(c))", |found: &mut Match<Target>| {
+                let root = found.root();
+                evaluate(found.graph, root)
+            })?
+            .with_rule("half_arithmetic", &format!("{arithmetic} if x: f16|bf16"), half_arithmetic)?
+            .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?;
+        Ok(Decompositions {
+            ops: halves
+                + PatternMatcher::parse_with("decompose.rules", include_str!("rules/decompose.rules"), helpers()?)?,
+            floor: PatternMatcher::parse_with("floor.rules", include_str!("rules/floor.rules"), helpers()?)?,
+        })
+    });
+    BUILT.as_ref().map_err(Clone::clone)
+}

@@ -1,0 +1,132 @@
+//! A producer's value in place of the one load that reads it.
+
+use hashbrown::HashMap;
+
+use super::shape::Shape;
+use super::{Fuser, Usage, joined_name};
+use crate::error::Result;
+use crate::lower::Stage;
+use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
+use crate::lower::loops::{fresh_copy, points, substitute};
+use crate::uop::{Graph, Id, IdMap, Op};
+
+/// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
+const LARGEST: usize = 256;
+
+/// The fused kernel for a consumer, the slot that it reads, a producer, and where the producer's slots go.
+type Memo = HashMap<(Id, usize, Id, Slots, usize), Option<(Id, Slots)>>;
+
+fn divisions(graph: &Graph, body: Id) -> usize {
+    graph.postorder(body).into_iter().filter(|&id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod)).count()
+}
+
+/// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
+fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id) -> Option<bool> {
+    let (made, used) = (producer.nest.as_ref()?, consumer.nest.as_ref()?);
+    let encloses = |&&reduce: &&Id| graph.sources(reduce)[1..].iter().any(|&range| graph.depends_on(load, range));
+    let mut around = used
+        .ranges
+        .iter()
+        .chain(consumer.reductions.iter().filter(encloses).flat_map(|&reduce| &graph.sources(reduce)[1..]));
+    let is_once = around.all(|&range| graph.depends_on(load, range))
+        && points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges);
+    let value = graph.sources(made.store)[2];
+    let continues = |&reduce: &Id| graph.sources(reduce)[0] == load && graph.fold_op(reduce) == graph.fold_op(value);
+    let is_split_reduction = consumer.reductions.iter().any(continues) && producer.contractions(graph).next().is_none();
+    Some(
+        is_once
+            && producer.nodes + consumer.nodes <= LARGEST
+            && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction),
+    )
+}
+
+impl Fuser<'_> {
+    pub(super) fn inline_producers(&mut self) -> Result<()> {
+        let (mut usage, mut memo) = (self.usage(), Memo::new());
+        let mut is_inlined = vec![false; self.calls.entries.len()];
+        for position in 0..is_inlined.len() {
+            let mut slot = 0;
+            while let Some(&buffer) = self.call(position).and_then(|call| call.args.get(slot)) {
+                let producer = self.producer(&usage, buffer).filter(|_| usage[&buffer].readers == [position]);
+                slot = match producer {
+                    Some(producer) if self.inline(&mut usage, &mut memo, producer, position, slot)? => {
+                        is_inlined[producer] = true;
+                        0
+                    }
+                    _ => slot + 1,
+                };
+            }
+        }
+        self.remove(&is_inlined);
+        // Simplifying a fused kernel can drop loads.
+        self.drop_dead_calls();
+        Ok(())
+    }
+
+    fn inline(
+        &mut self,
+        usage: &mut IdMap<Usage>,
+        memo: &mut Memo,
+        from: usize,
+        into: usize,
+        slot: usize,
+    ) -> Result<bool> {
+        let (Some(producer), Some(consumer)) = (self.call(from).cloned(), self.call(into).cloned()) else {
+            return Ok(false);
+        };
+        if !self.can_move(usage, from, into) {
+            return Ok(false);
+        }
+        let mut buffers = consumer.args.clone();
+        let device = self.devices.position(&self.calls.graph, &consumer);
+        let key = (consumer.body, slot, producer.body, positions(&mut buffers, &producer.args), device);
+        if !memo.contains_key(&key) {
+            memo.insert(key.clone(), self.inlined(&producer, &key.3, &consumer, slot)?);
+        }
+        let Some((body, slots)) = &memo[&key] else { return Ok(false) };
+        for &buffer in &producer.args {
+            let readers = &mut usage.entry(self.calls.graph.storage(buffer)).or_default().readers;
+            if let Ok(at) = readers.binary_search(&from) {
+                readers.remove(at);
+                readers.binary_search(&into).map_or_else(|at| readers.insert(at, into), drop);
+            }
+        }
+        self.calls.entries[into] =
+            Entry::Call(Call::new(joined_name(&producer.name, &consumer.name), *body, slots, &buffers));
+        Ok(true)
+    }
+
+    fn inlined(
+        &mut self,
+        producer: &Call,
+        moved_to: &Slots,
+        consumer: &Call,
+        slot: usize,
+    ) -> Result<Option<(Id, Slots)>> {
+        let (made, used) = (self.shape(producer.body), self.shape(consumer.body));
+        let graph = &mut self.calls.graph;
+        let &[load] = used.slots[slot].loads.as_slice() else { return Ok(None) };
+        let passes = self.devices.passes(graph, consumer);
+        let value =
+            (pays(graph, &made, &used, load) == Some(true)).then(|| value_at(graph, producer.body, moved_to, load));
+        let Some(value) = value.flatten() else { return Ok(None) };
+        let fused = graph.replace(consumer.body, &[(load, value)]);
+        graph.take_error()?;
+        let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
+        let is_as_affine = divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
+        Ok(is_as_affine.then(|| compacted(graph, fused)))
+    }
+}
+
+/// What `load` would read of the producer's buffer.
+fn value_at(graph: &mut Graph, producer: Id, moved_to: &Slots, load: Id) -> Option<Id> {
+    let copy = fresh_copy(graph, producer);
+    let nest = Shape::of(graph, copy).nest?;
+    let layout = nest.layout?;
+    let point: Vec<(Id, Id)> =
+        layout.digits.iter().map(|&(range, _)| range).zip(layout.coordinates(graph, load)?).collect();
+    let value = move_slots(graph, graph.sources(nest.store)[2], |slot| moved_to[slot as usize]);
+    let value = substitute(graph, value, &point)?;
+    let zero = graph.constant(graph.dtype(load), 0);
+    Some(graph.gate(load).map_or(value, |gate| graph.apply(Op::Where, &[gate, value, zero])))
+}

@@ -1,0 +1,125 @@
+//! Fusion across calls. It knows targets only by their description.
+
+mod inline;
+mod redundant;
+mod rows;
+mod shape;
+
+use std::rc::Rc;
+
+use super::calls::{Call, Calls, Entry};
+use super::pipeline::Devices;
+use crate::error::Result;
+use crate::rewrite::Observer;
+use crate::uop::{Id, IdMap, Op, Role};
+use shape::Shape;
+
+pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Observer) -> Result<()> {
+    let mut fuser = Fuser { calls, devices, observer, shapes: IdMap::default() };
+    fuser.drop_dead_calls();
+    fuser.drop_repeated_calls();
+    fuser.inline_producers()?;
+    fuser.derive_from_weights();
+    fuser.fuse_rows()?;
+    fuser.calls.graph.take_error()
+}
+
+struct Fuser<'a> {
+    calls: &'a mut Calls,
+    devices: &'a Devices,
+    observer: &'a mut dyn Observer,
+    shapes: IdMap<Rc<Shape>>,
+}
+
+/// The positions of the entries that read and write a buffer, rising.
+#[derive(Clone, Debug, Default)]
+struct Usage {
+    readers: Vec<usize>,
+    writers: Vec<usize>,
+    /// It is used through a view, or by something that is not a kernel.
+    is_opaque: bool,
+}
+
+impl Usage {
+    fn is_written_within(&self, positions: std::ops::RangeInclusive<usize>) -> bool {
+        let first = self.writers.partition_point(|writer| writer < positions.start());
+        self.writers.get(first).is_some_and(|writer| positions.contains(writer))
+    }
+}
+
+impl Fuser<'_> {
+    fn shape(&mut self, body: Id) -> Rc<Shape> {
+        self.shapes.entry(body).or_insert_with(|| Rc::new(Shape::of(&self.calls.graph, body))).clone()
+    }
+
+    fn call(&self, position: usize) -> Option<&Call> {
+        if let Entry::Call(call) = &self.calls.entries[position] { Some(call) } else { None }
+    }
+
+    /// Each buffer that an entry uses, with whether it reads it and whether it writes it.
+    fn touched(&mut self, position: usize) -> Vec<(Id, bool, bool)> {
+        match self.calls.entries[position].clone() {
+            Entry::Call(call) => {
+                let shape = self.shape(call.body);
+                call.args
+                    .iter()
+                    .zip(&shape.slots)
+                    .map(|(&buffer, slot)| (buffer, !slot.loads.is_empty(), slot.is_written))
+                    .collect()
+            }
+            Entry::Fixed(step) => {
+                let graph = &self.calls.graph;
+                let buffers = graph.postorder(step).into_iter().filter(|&id| graph.op(id) == Op::Buffer);
+                buffers
+                    .map(|buffer| (buffer, true, !matches!(self.calls.role(buffer), Role::Input | Role::Weight)))
+                    .collect()
+            }
+        }
+    }
+
+    /// By whole buffer.
+    fn usage(&mut self) -> IdMap<Usage> {
+        let mut all: IdMap<Usage> = IdMap::default();
+        for position in 0..self.calls.entries.len() {
+            for (buffer, reads, writes) in self.touched(position) {
+                let usage = all.entry(self.calls.graph.storage(buffer)).or_default();
+                usage.readers.extend(reads.then_some(position));
+                usage.writers.extend(writes.then_some(position));
+                usage.is_opaque |= self.call(position).is_none() || self.calls.graph.op(buffer) == Op::View;
+            }
+        }
+        all
+    }
+
+    /// The one call that writes a temporary, if every use of it is a later kernel's read.
+    fn producer(&self, usage: &IdMap<Usage>, buffer: Id) -> Option<usize> {
+        let usage = usage.get(&buffer).filter(|usage| !usage.is_opaque && self.calls.role(buffer) == Role::Temp)?;
+        let &[writer] = usage.writers.as_slice() else { return None };
+        usage.readers.iter().all(|&reader| reader > writer).then_some(writer)
+    }
+
+    /// Whether a call gives the same if it runs as part of the later one at `to`.
+    fn can_move(&mut self, usage: &IdMap<Usage>, from: usize, to: usize) -> bool {
+        let touched = self.touched(from);
+        let graph = &self.calls.graph;
+        let is_stable = |&(buffer, reads, _): &(Id, bool, bool)| {
+            !reads || !usage[&graph.storage(buffer)].is_written_within(from..=to)
+        };
+        let device = |position: usize| self.call(position).map(|call| self.devices.position(graph, call));
+        touched.iter().all(is_stable) && device(from) == device(to)
+    }
+
+    fn remove(&mut self, is_gone: &[bool]) {
+        let mut gone = is_gone.iter();
+        self.calls.entries.retain(|_| gone.next() != Some(&true));
+    }
+}
+
+/// The name of a kernel that is made of two.
+fn joined_name(producer: &str, consumer: &str) -> std::sync::Arc<str> {
+    if producer.len() + consumer.len() > 40 || producer.ends_with(consumer) {
+        producer.into()
+    } else {
+        format!("{producer}+{consumer}").into()
+    }
+}

@@ -1,0 +1,70 @@
+//! Gives every access that might leave its buffer a gate that keeps it inside. Renderers test nothing else.
+
+use super::symbolic::{Facts, Linear, also_gated};
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op};
+
+pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
+    graph.transform(
+        root,
+        |_, _| true,
+        |graph, id, sources| {
+            let node = graph.with_sources(id, sources);
+            if matches!(graph.op(node), Op::Load | Op::Store) { guarded(graph, node) } else { node }
+        },
+    )
+}
+
+fn guarded(graph: &mut Graph, access: Id) -> Id {
+    let (size, index) = (graph.size(graph.sources(access)[0]) as i64, graph.sources(access)[1]);
+    let lanes = graph.dtype(if graph.op(access) == Op::Store { graph.sources(access)[2] } else { access }).lanes();
+    let span = if graph.dtype(index).is_vector() { 0 } else { i64::from(lanes) - 1 };
+    if graph.bounds(index).within(Bounds::new(0, (size - 1 - span).into())) {
+        return access;
+    }
+    let (above_start, below_end) = proven(graph, access, lanes, size).unwrap_or((false, false));
+    let mut element = index;
+    if span > 0 {
+        let (first, iota) =
+            (graph.splat(index, lanes), graph.node(Op::Iota, DType::INDEX.with_lanes(lanes), &[], Arg::None));
+        element = graph.apply(Op::Add, &[first, iota]);
+    }
+    let [before, past] = [-1, size].map(|edge| graph.int(graph.dtype(element), edge));
+    let tests = [(above_start, [before, element]), (below_end, [element, past])];
+    tests.iter().filter(|(is_proven, _)| !is_proven).fold(access, |access, (_, sides)| {
+        let inside = graph.apply(Op::Lt, sides);
+        also_gated(graph, access, inside)
+    })
+}
+
+/// Whether every lane that the gate lets through is known not to lie before the buffer, and not past it.
+fn proven(graph: &mut Graph, access: Id, lanes: u16, size: i64) -> Option<(bool, bool)> {
+    let (count, index) = (graph.index(lanes.into()), graph.sources(access)[1]);
+    let lane = graph.range(count, AxisKind::Loop);
+    let element = match graph.dtype(index).is_vector() {
+        true => one_lane(graph, index, lane)?,
+        false if lanes > 1 => graph.apply(Op::Add, &[index, lane]),
+        false => index,
+    };
+    let gate = graph.gate(access).and_then(|gate| one_lane(graph, gate, lane));
+    let (facts, element) = (Facts::under(graph, gate), Linear::exact(graph, element)?);
+    Some((facts.proves(graph, &element), facts.proves_at_most(graph, &element, size - 1)))
+}
+
+/// Lane `lane` of a vector that is computed lane by lane from scalars.
+fn one_lane(graph: &mut Graph, vector: Id, lane: Id) -> Option<Id> {
+    const REACH: usize = 256;
+    let (mut reach, mut is_lanewise) = (0..REACH, true);
+    let enter = |graph: &Graph, id: Id| graph.dtype(id).is_vector() && reach.next().is_some();
+    let scalar = graph.transform(vector, enter, |graph, id, sources| {
+        let (op, dtype) = (graph.op(id), graph.dtype(id).with_lanes(1));
+        is_lanewise &= sources.iter().all(|&source| !graph.dtype(source).is_vector());
+        is_lanewise &= matches!(op, Op::Iota | Op::Splat | Op::Const) || op.lanewise_arity().is_some();
+        match op {
+            _ if !is_lanewise => id,
+            Op::Iota => graph.cast(lane, dtype),
+            Op::Splat => sources[0],
+            _ => graph.node(op, dtype, sources, graph.arg(id).clone()),
+        }
+    });
+    is_lanewise.then_some(scalar)
+}

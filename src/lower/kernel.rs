@@ -1,0 +1,202 @@
+//! The stages that one kernel goes through on its own, from its schedule to its source.
+
+use super::calls::{Slots, compacted};
+use super::decompose::decompositions;
+use super::loops::points;
+use super::passes::Passes;
+use super::schedule::extract_hoisted;
+use super::{Schedule, Scheduler, Stage, guard, launch, narrow, render, strided, vectorise};
+use crate::error::Result;
+use crate::rewrite::Observer;
+use crate::uop::{Access, Code, DType, Graph, Id, Nest, Op, Role, Scalar, verify_kernel};
+
+/// A kernel to lower, in a graph of its own.
+pub(super) struct Job<'a> {
+    pub graph: Graph,
+    pub body: Id,
+    /// Unique in the program, and fit for a symbol.
+    pub name: String,
+    /// The role of the buffer in each slot.
+    pub roles: &'a [Role],
+    pub passes: &'a Passes,
+}
+
+/// A buffer that the schedule added, in the slot after those before it.
+pub(super) struct Scratch {
+    pub dtype: DType,
+    pub size: u64,
+    pub role: Role,
+}
+
+/// One of the kernels that a job turns into.
+pub(super) struct Piece {
+    /// A `kernel` or a `code` node.
+    pub node: Id,
+    /// The job's slot for each of its own.
+    pub slots: Slots,
+    /// The job's slot that it fills, if it is a hoisted stage.
+    pub fills: Option<u32>,
+    /// The same for pieces that compute the same.
+    pub fingerprint: u64,
+}
+
+pub(super) struct Lowered {
+    pub graph: Graph,
+    pub schedule: Schedule,
+    pub scratch: Vec<Scratch>,
+    pub pieces: Vec<Piece>,
+}
+
+impl Job<'_> {
+    pub fn run(mut self, last: Stage, observer: &mut dyn Observer) -> Result<Lowered> {
+        let (body, schedule) = self.schedule()?;
+        let body = self.passes.rewrite(Stage::Schedule, &mut self.graph, body, observer)?;
+        let first_scratch = self.roles.len() as u32;
+        let bodies = extract_hoisted(&mut self.graph, body, first_scratch);
+        let (mut scratch, mut pieces): (Vec<Scratch>, Vec<Piece>) = (Vec::new(), Vec::new());
+        for (position, &body) in bodies.iter().enumerate() {
+            let is_hoisted = position + 1 < bodies.len();
+            let fills = is_hoisted.then(|| self.declare_scratch(body, &mut scratch)).flatten();
+            let name = if is_hoisted { format!("{}__stage{position}", self.name) } else { self.name.clone() };
+            let (body, mut slots) = compacted(&mut self.graph, body);
+            let mut node = self.finish(&name, body, last, observer)?;
+            if last == Stage::Source {
+                node = self.render(&name, node, &mut slots)?;
+            }
+            pieces.push(Piece { node, slots, fills, fingerprint: self.graph.fingerprint(body) });
+        }
+        Ok(Lowered { graph: self.graph, schedule, scratch, pieces })
+    }
+
+    fn schedule(&mut self) -> Result<(Id, Schedule)> {
+        let target = &self.passes.target;
+        let mut scheduler = Scheduler::new(&mut self.graph, self.body, target, self.roles);
+        match target.heuristic() {
+            Some(heuristic) => heuristic(&mut scheduler)?,
+            // Every step keeps the kernel's meaning, so the steps before one that did not fit still stand.
+            None => scheduler
+                .by_default()
+                .unwrap_or_else(|error| tracing::debug!(kernel = self.name, %error, "the schedule stops early")),
+        }
+        Ok(scheduler.finish())
+    }
+
+    /// Notes the buffer that a hoisted stage fills, and returns its slot.
+    fn declare_scratch(&self, fill: Id, scratch: &mut Vec<Scratch>) -> Option<u32> {
+        let graph = &self.graph;
+        let order = graph.postorder(fill);
+        let param = order
+            .iter()
+            .filter(|&&id| graph.op(id) == Op::Store)
+            .map(|&store| graph.sources(store)[0])
+            .rfind(|&id| graph.op(id) == Op::Param)?;
+        let position = |param: Id| Some((graph.slot(param)? as usize).wrapping_sub(self.roles.len()));
+        let role = |param: Id| {
+            self.roles.get(graph.slot(param)? as usize).copied().or_else(|| Some(scratch.get(position(param)?)?.role))
+        };
+        let is_fixed = order.iter().all(|&id| match graph.op(id) {
+            Op::Var => false,
+            Op::Param => id == param || matches!(role(id), Some(Role::Weight | Role::Derived)),
+            _ => true,
+        });
+        let at = position(param)?;
+        scratch.resize_with(scratch.len().max(at + 1), || Scratch { dtype: DType::U8, size: 0, role: Role::Temp });
+        scratch[at] = Scratch {
+            dtype: graph.dtype(param),
+            size: graph.size(param),
+            role: if is_fixed { Role::Derived } else { Role::Temp },
+        };
+        graph.slot(param)
+    }
+
+    /// The `kernel` node of a scheduled body after the stages up to `last`.
+    fn finish(&mut self, name: &str, mut body: Id, last: Stage, observer: &mut dyn Observer) -> Result<Id> {
+        let mut kernel = body;
+        for stage in [Stage::Schedule, Stage::Vectorise, Stage::Decompose, Stage::Guard]
+            .into_iter()
+            .filter(|&stage| stage <= last)
+        {
+            body = self.stage(stage, body, observer)?;
+            kernel = self.graph.kernel(name, body);
+            self.graph.take_error()?;
+            observer.stage(stage.name(), &self.graph, kernel);
+        }
+        Ok(kernel)
+    }
+
+    fn stage(&mut self, stage: Stage, body: Id, observer: &mut dyn Observer) -> Result<Id> {
+        let Self { graph, passes, .. } = self;
+        let mut target = passes.target.clone();
+        match stage {
+            Stage::Vectorise => {
+                let expanded = vectorise::expand(graph, body)?;
+                let shuffled = strided::shuffle_strided_loads(graph, expanded);
+                graph.take_error()?;
+                passes.rewrite(stage, graph, shuffled, observer)
+            }
+            Stage::Decompose => {
+                let body = passes.rewrite(stage, graph, body, observer)?;
+                decompositions()?.ops.bottom_up(graph, body, &mut target, observer)
+            }
+            Stage::Guard => {
+                let guarded = guard::guard(graph, body);
+                let flat = launch::flatten(graph, guarded)?;
+                let narrow = narrow::narrow_indices(graph, flat, target.narrows_indices());
+                graph.take_error()?;
+                decompositions()?.floor.bottom_up(graph, narrow, &mut target, observer)
+            }
+            _ => Ok(body),
+        }
+    }
+
+    /// The `code` node of a finished kernel. `slots` loses the params that it no longer uses.
+    fn render(&mut self, name: &str, kernel: Id, slots: &mut Slots) -> Result<Id> {
+        let (graph, target) = (&mut self.graph, &self.passes.target);
+        let (groups, items) = launch::sizes(graph, graph.sources(kernel)[0], target)?;
+        let (params, nest) = (verify_kernel(graph, kernel)?, Nest::new(graph, kernel)?);
+        *slots = params.iter().filter_map(|&(param, _)| Some(slots[graph.slot(param)? as usize])).collect();
+        let nodes = || nest.steps().iter().map(|step| step.node());
+        let vars: Vec<Id> = nodes().filter(|&id| graph.op(id) == Op::Var).collect();
+        let name = format!("uop_{name}");
+        let source = target.renderer().render(&render::Kernel {
+            graph,
+            name: &name,
+            params: &params,
+            vars: &vars,
+            items,
+            nest: &nest,
+            target,
+        })?;
+        let accesses: Vec<Access> = params.iter().map(|&(_, access)| access).collect();
+        let mut code = Code::new(name, source, accesses);
+        code.operations = operations(graph, &nest);
+        let (one, items) = (graph.index(1), graph.index(items as i64));
+        let sources = [&[groups, one, one, items, one, one], &vars[..]].concat();
+        graph.try_node(Op::Code, DType::VOID, &sources, crate::uop::Arg::Code(code.into()))
+    }
+}
+
+/// The arithmetic on data that one launch does.
+fn operations(graph: &Graph, nest: &Nest) -> u64 {
+    use crate::uop::StepKind;
+    let (mut loops, mut total) = (Vec::new(), 0u64);
+    for step in nest.steps() {
+        let (op, dtype) = (graph.op(step.node()), graph.dtype(step.node()));
+        let is_data = !matches!(dtype.scalar(), Scalar::Index | Scalar::Bool);
+        let each = match step.kind() {
+            StepKind::Open => {
+                loops.push(step.node());
+                0
+            }
+            StepKind::Close => loops.pop().map_or(0, |_| 0),
+            StepKind::Fold => 1,
+            StepKind::Compute if op == Op::Fma => 2,
+            StepKind::Compute => {
+                u64::from(is_data && op.lanewise_arity().is_some() && !matches!(op, Op::Cast | Op::Where))
+            }
+            _ => 0,
+        };
+        total = total.saturating_add(points(graph, &loops).saturating_mul(each * u64::from(dtype.lanes())));
+    }
+    total
+}

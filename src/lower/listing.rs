@@ -1,0 +1,62 @@
+//! A lowered program as text for people.
+
+use std::fmt::Write;
+
+use super::{Schedule, Stage};
+use crate::error::Result;
+use crate::uop::{Arg, Graph, Id, Nest, Op, Program, StepKind};
+
+pub(super) fn listing(program: &Program, schedules: &[(String, Schedule)], stage: Stage) -> Result<String> {
+    let (graph, mut text) = (program.graph(), String::new());
+    let callees = graph.postorder_where(program.root(), |id| {
+        graph.dtype(id) == crate::uop::DType::VOID && !graph.op(id).is_statement()
+    });
+    match stage {
+        Stage::Source => {
+            let sources = callees
+                .iter()
+                .filter_map(|&id| if let Arg::Code(code) = graph.arg(id) { Some(&*code.source) } else { None });
+            return Ok(sources.collect::<Vec<_>>().join("\n"));
+        }
+        Stage::Linear => {
+            return callees
+                .into_iter()
+                .filter(|&id| graph.op(id) == Op::Kernel)
+                .map(|kernel| steps(graph, kernel))
+                .collect();
+        }
+        Stage::Schedule => {
+            for (name, schedule) in schedules {
+                _ = writeln!(text, "# {name}: {}", schedule.to_string().trim_end().replace('\n', "; "));
+            }
+        }
+        _ => {}
+    }
+    Ok(text + &program.to_string())
+}
+
+fn steps(graph: &Graph, kernel: Id) -> Result<String> {
+    let mut text = format!("kernel {}\n", graph.name(kernel).unwrap_or_default());
+    let mut depth = 1;
+    for (position, step) in Nest::new(graph, kernel)?.steps().iter().enumerate() {
+        let (node, inputs) =
+            (step.node(), step.inputs().iter().map(|input| format!("%{input}")).collect::<Vec<_>>().join(", "));
+        let (op, dtype, fold) = (graph.op(node), graph.dtype(node), graph.fold_op(node).unwrap_or(Op::Add));
+        let line = match (step.kind(), graph.arg(node)) {
+            (StepKind::Open, Arg::Axis { kind, .. }) => format!("{} %{position} in {inputs} {{", kind.name()),
+            (StepKind::Close, _) => "}".into(),
+            (StepKind::Start, _) => format!("%{position} = start<{dtype}, {fold}>"),
+            (StepKind::Fold, _) => format!("fold<{fold}>({inputs})"),
+            _ if op == Op::Store => format!("store({inputs})"),
+            (_, Arg::Memory { slot, size }) => format!("%{position} = {op}<{dtype}, slot {slot} size {size}>"),
+            (_, Arg::Lanes(lanes)) => format!("%{position} = {op}<{dtype}, lanes {lanes:?}>({inputs})"),
+            (_, Arg::Fold(fold)) => format!("%{position} = {op}<{dtype}, {fold}>({inputs})"),
+            _ if inputs.is_empty() => format!("%{position}: {dtype} = {}", graph.brief(node)),
+            _ => format!("%{position} = {}<{dtype}>({inputs})", graph.name(node).unwrap_or(op.name())),
+        };
+        depth -= usize::from(step.kind() == StepKind::Close);
+        _ = writeln!(text, "{}{line}", "  ".repeat(depth));
+        depth += usize::from(step.kind() == StepKind::Open);
+    }
+    Ok(text + "\n")
+}

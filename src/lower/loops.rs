@@ -1,0 +1,223 @@
+//! Changing the ranges under a node.
+
+use super::symbolic::Linear;
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, IdSet, Op, Sources};
+
+pub(crate) fn count(graph: &Graph, range: Id) -> Id {
+    graph.sources(range)[0]
+}
+
+/// The most points that a range can have.
+pub(crate) fn extent(graph: &Graph, range: Id) -> u64 {
+    graph.bounds(count(graph, range)).max().max(0) as u64
+}
+
+/// The count, if it is constant and positive.
+pub(crate) fn fixed_count(graph: &Graph, range: Id) -> Option<i64> {
+    graph.const_int(count(graph, range)).filter(|&count| count > 0).map(|count| count as i64)
+}
+
+/// The most points that the ranges can have together.
+pub(crate) fn points(graph: &Graph, ranges: &[Id]) -> u64 {
+    ranges.iter().fold(1, |points, &range| points.saturating_mul(extent(graph, range)))
+}
+
+pub(crate) fn kind(graph: &Graph, range: Id) -> AxisKind {
+    graph.axis(range).map_or(AxisKind::Loop, |(_, kind)| kind)
+}
+
+pub(crate) fn number(graph: &Graph, range: Id) -> u32 {
+    graph.axis(range).map_or(0, |(id, _)| id)
+}
+
+pub(crate) fn numbered_range(graph: &mut Graph, id: u32, kind: AxisKind, count: Id) -> Id {
+    graph.node(Op::Range, DType::INDEX, &[count], Arg::Axis { id, kind })
+}
+
+/// The ranges that a `reduce` or an `end` closes.
+pub(crate) fn closed(graph: &Graph, closer: Id) -> Sources {
+    Sources::from_slice(&graph.sources(closer)[1..])
+}
+
+/// The row-major position of a point of the ranges.
+pub(crate) fn row_major(graph: &mut Graph, coordinates: &[(Id, u64)]) -> Id {
+    let zero = graph.index(0);
+    let position = coordinates.iter().fold(zero, |position, &(coordinate, extent)| {
+        let scaled = graph.apply_int(Op::Mul, position, extent);
+        graph.apply(Op::Add, &[scaled, coordinate])
+    });
+    Linear::of(graph, position).index(graph)
+}
+
+/// The node over new sources, where a range that scoped a `local` or ordered an `after` may have become any
+/// expression. That expression's ranges take its place.
+pub(crate) fn rescoped(graph: &mut Graph, id: Id, sources: &[Id]) -> Id {
+    if !matches!(graph.op(id), Op::Local | Op::After) {
+        return graph.with_sources(id, sources);
+    }
+    let mut kept = Sources::new();
+    for (&old, &new) in graph.sources(id).iter().zip(sources) {
+        let mut parts = Sources::from_slice(if graph.op(old) == Op::Range {
+            graph.open_ranges(new)
+        } else {
+            std::slice::from_ref(&new)
+        });
+        parts.sort_unstable_by_key(|&part| number(graph, part));
+        parts.retain(|part| !kept.contains(part));
+        kept.extend(parts);
+    }
+    graph.with_sources(id, &kept)
+}
+
+/// `root` with open ranges replaced by expressions; `None` if a loop inside would capture one of either.
+pub(crate) fn substitute(graph: &mut Graph, root: Id, pairs: &[(Id, Id)]) -> Option<Id> {
+    let mut captured = false;
+    let enter =
+        |graph: &Graph, id: Id| graph.open_ranges(id).iter().any(|open| pairs.iter().any(|(range, _)| range == open));
+    let result = graph.transform(root, enter, |graph, id, sources| {
+        if let Some(&(_, value)) = pairs.iter().find(|&&(range, _)| range == id) {
+            return value;
+        }
+        if graph.op(id).closes_ranges() {
+            let binds =
+                |&bound: &Id| pairs.iter().any(|&(range, value)| range == bound || graph.depends_on(value, bound));
+            captured |= graph.sources(id)[1..].iter().any(binds);
+        }
+        if captured { id } else { rescoped(graph, id, sources) }
+    });
+    (!captured).then_some(result)
+}
+
+/// Every sum under `root` that mentions one of the ranges as a term, with the node that uses it.
+pub(crate) struct Uses(Vec<(Id, Linear)>);
+
+impl Uses {
+    /// `None` if a count or a local depends on one of the ranges.
+    pub fn of(graph: &Graph, root: Id, ranges: &[Id]) -> Option<Self> {
+        let varies = |id: Id| graph.open_ranges(id).iter().any(|open| ranges.contains(open));
+        let is_sum = |id: Id| {
+            let scales =
+                graph.op(id) == Op::Mul && graph.sources(id).iter().any(|&source| graph.op(source) == Op::Const);
+            graph.dtype(id) == DType::INDEX
+                && (scales || matches!(graph.op(id), Op::Add | Op::Sub | Op::Neg | Op::Range))
+        };
+        let mut uses = Vec::new();
+        for user in graph.postorder_where(root, varies) {
+            if matches!(graph.op(user), Op::Local | Op::After)
+                || (graph.op(user) == Op::Range && !ranges.contains(&user))
+            {
+                return None;
+            }
+            let own = (user == root && is_sum(user)).then_some(user);
+            for source in graph.sources(user).iter().copied().filter(|_| !is_sum(user)).chain(own) {
+                if is_sum(source) && varies(source) {
+                    let sum = Linear::of(graph, source);
+                    if sum.terms.iter().any(|&(term, _)| is_sum(term) && graph.op(term) != Op::Range) {
+                        return None;
+                    }
+                    uses.push((user, sum));
+                }
+            }
+        }
+        Some(Self(uses))
+    }
+
+    /// The users of sums in which the two ranges are not in the form `outer * stride + inner`.
+    pub fn exceptions(&self, outer: Id, inner: Id, stride: i64) -> impl Iterator<Item = Id> {
+        let breaks = move |sum: &Linear| sum.coefficient(inner).checked_mul(stride) != Some(sum.coefficient(outer));
+        self.0.iter().filter(move |(_, sum)| breaks(sum)).map(|&(user, _)| user)
+    }
+
+    /// The ratio of the two ranges' coefficients in the first address that has both.
+    pub fn ratio(&self, graph: &Graph, outer: Id, inner: Id) -> Option<i64> {
+        let mut addresses = self.0.iter().filter(|(user, _)| graph.op(*user) == Op::Load);
+        addresses
+            .find_map(|(_, sum)| sum.coefficient(outer).checked_div(sum.coefficient(inner)).filter(|&ratio| ratio > 0))
+    }
+
+    /// Two of the ranges that only ever appear as `outer * count + inner`.
+    pub fn contiguous_pair(&self, graph: &Graph, ranges: &[Id]) -> Option<(Id, Id)> {
+        let plain = |range: &&Id| kind(graph, **range) == AxisKind::Loop && fixed_count(graph, **range).is_some();
+        let pairs = ranges
+            .iter()
+            .filter(plain)
+            .flat_map(|&outer| ranges.iter().filter(plain).map(move |&inner| (outer, inner)));
+        pairs.filter(|&(outer, inner)| outer != inner && points(graph, &[outer, inner]) < 1 << 62).find(
+            |&(outer, inner)| {
+                let is_used = self.0.iter().any(|(_, sum)| sum.coefficient(inner) != 0);
+                is_used && self.exceptions(outer, inner, extent(graph, inner) as i64).next().is_none()
+            },
+        )
+    }
+}
+
+/// Finds a contiguous pair among the ranges, and returns it, the range that replaces it, and `root` over that range.
+pub(crate) fn join_contiguous(graph: &mut Graph, root: Id, ranges: &[Id]) -> Option<(Id, Id, Id, Id)> {
+    if ranges.len() < 2 || ranges.iter().any(|&range| fixed_count(graph, range).is_none()) {
+        return None;
+    }
+    let (outer, inner) = Uses::of(graph, root, ranges)?.contiguous_pair(graph, ranges)?;
+    let total = graph.index(points(graph, &[outer, inner]) as i64);
+    let (joined, zero) = (graph.range(total, AxisKind::Loop), graph.index(0));
+    Some((outer, inner, joined, substitute(graph, root, &[(outer, zero), (inner, joined)])?))
+}
+
+/// Numbers ranges and locals from 0 in the order of their use, so that kernels which differ only in those numbers are
+/// equal, and gives each `reduce` and `end` ranges of its own.
+pub(crate) fn renumbered(graph: &mut Graph, root: Id) -> Id {
+    let mut seen = IdSet::default();
+    let root = graph.transform(
+        root,
+        |_, _| true,
+        |graph, id, sources| {
+            let node = graph.with_sources(id, sources);
+            let closes_again = graph.op(node).closes_ranges()
+                && closed(graph, node).iter().filter(|&&range| !seen.insert(range)).count() > 0;
+            if closes_again { with_fresh_ranges(graph, node).unwrap_or(node) } else { node }
+        },
+    );
+    renumbered_from(graph, root, 0, 0)
+}
+
+/// A copy that shares no range and no local with anything else in the graph.
+pub(crate) fn fresh_copy(graph: &mut Graph, root: Id) -> Id {
+    renumbered_from(graph, root, graph.unused_axis(), graph.unused_local())
+}
+
+fn renumbered_from(graph: &mut Graph, root: Id, first_axis: u32, first_local: u32) -> Id {
+    let order = graph.postorder(root);
+    let closers = order.iter().rev().filter(|&&id| graph.op(id).closes_ranges());
+    let mut numbers: IdMap<u32> = IdMap::default();
+    for &range in closers.flat_map(|&closer| &graph.sources(closer)[1..]) {
+        let next = first_axis.wrapping_add(numbers.len() as u32);
+        numbers.entry(range).or_insert(next);
+    }
+    let mut next_local = first_local;
+    graph.transform(
+        root,
+        |_, _| true,
+        |graph, id, sources| {
+            let arg = match (graph.op(id), graph.arg(id), numbers.get(&id)) {
+                (_, &Arg::Axis { kind, .. }, Some(&id)) => Arg::Axis { id, kind },
+                (Op::Local, &Arg::Memory { size, .. }, _) => {
+                    next_local = next_local.wrapping_add(1);
+                    Arg::Memory { slot: next_local.wrapping_sub(1), size }
+                }
+                _ => return graph.with_sources(id, sources),
+            };
+            graph.node(graph.op(id), graph.dtype(id), sources, arg)
+        },
+    )
+}
+
+/// The `reduce` or `end` over new ranges.
+pub(crate) fn with_fresh_ranges(graph: &mut Graph, closer: Id) -> Option<Id> {
+    let mut pairs = Vec::new();
+    for range in closed(graph, closer) {
+        let count = substitute(graph, count(graph, range), &pairs)?;
+        pairs.push((range, graph.range(count, kind(graph, range))));
+    }
+    let body = substitute(graph, graph.sources(closer)[0], &pairs)?;
+    let sources: Sources = [body].into_iter().chain(pairs.into_iter().map(|(_, fresh)| fresh)).collect();
+    Some(graph.with_sources(closer, &sources))
+}

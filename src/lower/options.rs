@@ -1,0 +1,142 @@
+//! What the user can ask of lowering.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result, bail};
+use crate::rewrite::PatternMatcher;
+
+/// A stage of lowering. Each but the last two leaves a program that the evaluator can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Stage {
+    /// The program as it was given.
+    Input,
+    /// Algebra, index arithmetic and reductions are simplified.
+    Simplify,
+    /// Calls are merged, and dead and repeated ones are gone.
+    Fuse,
+    /// Loops are split, ordered and marked, and operands are staged.
+    Schedule,
+    /// Marked axes have become vectors and copies. This is where rules pick a target's intrinsics.
+    Vectorise,
+    /// Ops that the target lacks are gone.
+    Decompose,
+    /// Every access that might leave its buffer has a gate, and indices have their final width. It takes no rules.
+    Guard,
+    /// The graph of [`Stage::Guard`], listed as steps in loops. It takes no rules.
+    Linear,
+    /// Kernels are source text. It takes no rules.
+    Source,
+}
+
+impl Stage {
+    /// Every stage, in order.
+    pub const ALL: &[Stage] = {
+        use Stage::*;
+        &[Input, Simplify, Fuse, Schedule, Vectorise, Decompose, Guard, Linear, Source]
+    };
+
+    /// The name on the command line.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Stage::Input => "input",
+            Stage::Simplify => "simplify",
+            Stage::Fuse => "fuse",
+            Stage::Schedule => "schedule",
+            Stage::Vectorise => "vectorise",
+            Stage::Decompose => "decompose",
+            Stage::Guard => "guard",
+            Stage::Linear => "linear",
+            Stage::Source => "source",
+        }
+    }
+
+    /// Whether rules can be added to it. Those that follow the guards could undo them.
+    pub fn takes_rules(self) -> bool {
+        self < Stage::Guard
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Stage {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let Some(&stage) = Stage::ALL.iter().find(|stage| stage.name() == name) else {
+            let names: Vec<&str> = Stage::ALL.iter().map(|stage| stage.name()).collect();
+            bail!(Parse, "unknown stage {name:?}; the stages are {}", names.join(", "))
+        };
+        Ok(stage)
+    }
+}
+
+/// Options for lowering. By default calls are fused, floats follow IEEE 754, and kernels are lowered side by side.
+#[derive(Clone)]
+pub struct Options {
+    pub(super) fuse: bool,
+    pub(super) fast_math: bool,
+    pub(super) tf32: bool,
+    pub(super) parallel: bool,
+    pub(super) rules: Vec<(Stage, PatternMatcher)>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { fuse: true, fast_math: false, tf32: false, parallel: true, rules: Vec::new() }
+    }
+}
+
+impl Options {
+    /// Whether calls may be merged or removed. A schedule can still add calls that pack operands.
+    #[must_use]
+    pub fn with_fuse(self, fuse: bool) -> Self {
+        Self { fuse, ..self }
+    }
+
+    /// Whether floats may be treated as real numbers, so that `x * 0.0` is 0.
+    #[must_use]
+    pub fn with_fast_math(self, fast_math: bool) -> Self {
+        Self { fast_math, ..self }
+    }
+
+    /// Whether matrix units may round `f32` factors to TF32.
+    #[must_use]
+    pub fn with_tf32(self, tf32: bool) -> Self {
+        Self { tf32, ..self }
+    }
+
+    /// Whether kernels are lowered on several threads. The result is the same.
+    #[must_use]
+    pub fn with_parallel(self, parallel: bool) -> Self {
+        Self { parallel, ..self }
+    }
+
+    /// Applies these rules to every kernel at a stage, ahead of the target's and the built-in ones.
+    #[must_use]
+    pub fn with_rules(mut self, stage: Stage, rules: PatternMatcher) -> Self {
+        self.rules.push((stage, rules));
+        self
+    }
+
+    /// The rules that were added, each set with its stage.
+    pub fn rules(&self) -> impl Iterator<Item = (Stage, &PatternMatcher)> {
+        self.rules.iter().map(|(stage, rules)| (*stage, rules))
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Options");
+        fields
+            .field("fuse", &self.fuse)
+            .field("fast_math", &self.fast_math)
+            .field("tf32", &self.tf32)
+            .finish_non_exhaustive()
+    }
+}

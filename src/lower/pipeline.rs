@@ -1,0 +1,180 @@
+//! A whole program through the stages.
+
+use hashbrown::{HashMap, HashSet};
+use rayon::prelude::*;
+use smallvec::SmallVec;
+
+use super::calls::{Call, Calls, Entry};
+use super::kernel::{Job, Lowered};
+use super::passes::Passes;
+use super::{Options, Schedule, Stage, Target, fuse};
+use crate::error::Result;
+use crate::rewrite::Observer;
+use crate::uop::{Graph, Id, Op, Program, Role, Sources};
+
+/// The target for a device's name; `None` is the program's own device.
+pub(super) type Targets<'a> = &'a dyn Fn(Option<&str>) -> Result<Target>;
+
+/// The passes for each device that a program's calls run on.
+pub(super) struct Devices(Vec<(Option<String>, Passes)>);
+
+impl Devices {
+    fn new(calls: &mut Calls, targets: Targets<'_>, options: &Options) -> Result<Self> {
+        let mut all: Vec<(Option<String>, Passes)> = Vec::new();
+        for call in Calls::calls_mut(&mut calls.entries) {
+            let device = Calls::device(&calls.graph, call);
+            if all.iter().all(|(known, _)| known.as_deref() != device) {
+                all.push((device.map(String::from), Passes::new(targets(device)?, options)?));
+            }
+        }
+        Ok(Self(all))
+    }
+
+    pub fn position(&self, graph: &Graph, call: &Call) -> usize {
+        let device = Calls::device(graph, call);
+        self.0.iter().position(|(known, _)| known.as_deref() == device).unwrap_or(0)
+    }
+
+    pub fn passes(&self, graph: &Graph, call: &Call) -> &Passes {
+        &self.0[self.position(graph, call)].1
+    }
+}
+
+/// The program after `last`, and each kernel's name and schedule once there are any.
+pub(super) fn run(
+    program: &Program,
+    targets: Targets<'_>,
+    options: &Options,
+    last: Stage,
+    mut observer: Option<&mut dyn Observer>,
+) -> Result<(Program, Vec<(String, Schedule)>)> {
+    let mut calls = Calls::new(program);
+    let devices = Devices::new(&mut calls, targets, options)?;
+    for stage in [Stage::Input, Stage::Simplify, Stage::Fuse].into_iter().filter(|&stage| stage <= last) {
+        let observer: &mut dyn Observer = match &mut observer {
+            Some(observer) => *observer,
+            None => &mut (),
+        };
+        if stage == Stage::Fuse && options.fuse {
+            fuse::fuse(&mut calls, &devices, observer)?;
+        }
+        calls.map_kernels(|graph, call| {
+            let body = devices.passes(graph, call).rewrite(stage, graph, call.body, observer)?;
+            let kernel = graph.kernel(&call.name, body);
+            graph.take_error()?;
+            observer.stage(stage.name(), graph, kernel);
+            Ok(body)
+        })?;
+    }
+    let schedules = if last >= Stage::Schedule {
+        lower_kernels(&mut calls, &devices, options, last, observer)?
+    } else {
+        Vec::new()
+    };
+    Ok((calls.into_program()?, schedules))
+}
+
+/// What makes two calls share their lowered kernels.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Variant {
+    body: Id,
+    /// `Weight` for every buffer that is fixed, and `Temp` for the others.
+    roles: SmallVec<[Role; 8]>,
+    device: usize,
+}
+
+fn variant(calls: &Calls, devices: &Devices, call: &Call) -> Variant {
+    let role = |&buffer: &Id| {
+        if matches!(calls.role(buffer), Role::Weight | Role::Derived) { Role::Weight } else { Role::Temp }
+    };
+    Variant {
+        body: call.body,
+        roles: call.args.iter().map(role).collect(),
+        device: devices.position(&calls.graph, call),
+    }
+}
+
+/// Letters, digits and single underscores, unlike every name in `taken`.
+fn symbol(name: &str, taken: &mut HashSet<String>) -> String {
+    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut stem = words.collect::<Vec<_>>().join("_");
+    stem.truncate(48);
+    let stem = Some(stem.trim_end_matches('_')).filter(|stem| !stem.is_empty()).unwrap_or("kernel");
+    let mut candidates =
+        std::iter::once(stem.to_owned()).chain((taken.len()..).map(|number| format!("{stem}_{number}")));
+    candidates.find(|candidate| taken.insert(candidate.clone())).unwrap_or_default()
+}
+
+fn lower_kernels(
+    calls: &mut Calls,
+    devices: &Devices,
+    options: &Options,
+    last: Stage,
+    observer: Option<&mut dyn Observer>,
+) -> Result<Vec<(String, Schedule)>> {
+    let entries = std::mem::take(&mut calls.entries);
+    let (mut positions, mut work) = (HashMap::new(), Vec::new());
+    let fixed = entries
+        .iter()
+        .filter_map(|entry| if let Entry::Fixed(step) = entry { calls.graph.sources(*step).first() } else { None });
+    let mut taken =
+        fixed.filter_map(|&callee| calls.graph.name(callee)?.strip_prefix("uop_")).map(String::from).collect();
+    let position = |entry: &Entry| {
+        let Entry::Call(call) = entry else { return 0 };
+        *positions.entry(variant(calls, devices, call)).or_insert_with_key(|variant| {
+            work.push((variant.clone(), symbol(&call.name, &mut taken), call.name.clone()));
+            work.len() - 1
+        })
+    };
+    let positions: Vec<usize> = entries.iter().map(position).collect();
+    let lower = |(variant, symbol, name): &(Variant, String, std::sync::Arc<str>), observer: &mut dyn Observer| {
+        let mut graph = Graph::with_capacity(1024);
+        let body = graph.import(&calls.graph, variant.body);
+        let job =
+            Job { graph, body, name: symbol.clone(), roles: &variant.roles, passes: &devices.0[variant.device].1 };
+        job.run(last, observer).map_err(|error| error.context(format!("kernel {name:?}")))
+    };
+    let results: Vec<Result<Lowered>> = match observer {
+        Some(observer) => work.iter().map(|item| lower(item, observer)).collect(),
+        None if options.parallel && work.len() > 1 => work.par_iter().map(|item| lower(item, &mut ())).collect(),
+        None => work.iter().map(|item| lower(item, &mut ())).collect(),
+    };
+    let mut lowered: Vec<Lowered> = results.into_iter().collect::<Result<_>>()?;
+    for Lowered { graph, pieces, .. } in &mut lowered {
+        pieces.iter_mut().for_each(|piece| piece.node = calls.graph.import(graph, piece.node));
+    }
+    let mut derived = HashMap::new();
+    for (entry, position) in entries.into_iter().zip(positions) {
+        match entry {
+            Entry::Call(call) => call_pieces(calls, &call, &lowered[position], &mut derived),
+            fixed => calls.entries.push(fixed),
+        }
+    }
+    Ok(work.into_iter().zip(lowered).map(|((_, symbol, _), lowered)| (symbol, lowered.schedule)).collect())
+}
+
+/// Appends the calls that stand for `call`. `derived` has the buffers that earlier calls made of weights.
+fn call_pieces(calls: &mut Calls, call: &Call, lowered: &Lowered, derived: &mut HashMap<(u64, Sources), Id>) {
+    let device = Calls::device(&calls.graph, call).map(String::from);
+    let mut buffers = call.args.clone();
+    buffers.extend(lowered.scratch.iter().map(|_| call.body));
+    for piece in &lowered.pieces {
+        if let Some(filled) = piece.fills {
+            let scratch = &lowered.scratch[filled as usize - call.args.len()];
+            let inputs = piece.slots.iter().filter(|&&slot| slot != filled).map(|&slot| buffers[slot as usize]);
+            let key = (piece.fingerprint, inputs.collect());
+            if let Some(&known) = derived.get(&key) {
+                buffers[filled as usize] = known;
+                continue;
+            }
+            let stem = if scratch.role == Role::Derived { "packed" } else { "staged" };
+            buffers[filled as usize] =
+                calls.add_buffer(stem, scratch.dtype, scratch.size, scratch.role, device.as_deref());
+            derived.extend((scratch.role == Role::Derived).then_some((key, buffers[filled as usize])));
+        }
+        let sources: Sources =
+            [piece.node].into_iter().chain(piece.slots.iter().map(|&slot| buffers[slot as usize])).collect();
+        let step = calls.graph.apply(Op::Call, &sources);
+        calls.entries.push(Entry::Fixed(step));
+    }
+}

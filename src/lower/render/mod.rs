@@ -1,0 +1,39 @@
+//! From a lowered kernel to source text.
+
+mod c_like;
+mod dialect;
+mod memory;
+mod values;
+
+pub use c_like::CLike;
+pub use dialect::{Dialect, Intrinsic, Prelude};
+
+use super::Target;
+use crate::error::Result;
+use crate::uop::{Access, Graph, Id, Nest};
+
+/// Writes a kernel in a target's language.
+pub trait Renderer: Send + Sync {
+    /// A whole translation unit. Every access in the kernel is inside its buffer wherever its gate is true.
+    fn render(&self, kernel: &Kernel<'_>) -> Result<String>;
+}
+
+/// A kernel at the end of lowering. It has at most one thread axis, which is its outermost loop.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Kernel<'a> {
+    /// Owns the nodes.
+    pub graph: &'a Graph,
+    /// The entry point's name: letters, digits and underscores.
+    pub name: &'a str,
+    /// The params in the order of the arguments.
+    pub params: &'a [(Id, Access)],
+    /// The variables, which follow the params among the arguments.
+    pub vars: &'a [Id],
+    /// The items in each work group. An item axis with more points than that gives each item several.
+    pub items: u64,
+    /// The steps.
+    pub nest: &'a Nest,
+    /// What it was lowered for.
+    pub target: &'a Target,
+}

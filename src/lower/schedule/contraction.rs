@@ -1,0 +1,262 @@
+//! Sums of products on cores with vectors: register tiles over packed panels.
+//!
+//! One factor is packed into panels and read as vectors, along the *columns*. The other is read an element at a time,
+//! along the *rows*. A block of results gathers in a local, and the rest of the kernel runs over that block.
+
+use super::nests::{LoopNest, NestKey, read_stride, stride};
+use super::{Dimension, Scheduler, Site, Step, Tail};
+use crate::error::Result;
+use crate::lower::loops::{closed, extent, fixed_count, number, points};
+use crate::uop::{AxisKind, Id, Op, Sources};
+
+/// Products below which tiles do not repay their code.
+const SMALLEST: u64 = 2048;
+/// Each row of a tile holds an address register.
+const MOST_TILE_ROWS: u64 = 8;
+/// Rows of a block: enough to repay reading a panel from far away.
+const BLOCK_ROWS: std::ops::RangeInclusive<u64> = 48..=192;
+/// Elements that one staged factor may take.
+const LARGEST_STAGE: u64 = 1 << 28;
+
+/// A sum of products in a nest, and which way to tile it.
+pub(super) struct Contraction {
+    /// Outermost first; each list can be merged into one axis.
+    pub rows: Vec<u32>,
+    columns: Vec<u32>,
+    lanes: u64,
+}
+
+/// The sites of a reduction's factors.
+#[derive(Clone, Copy)]
+struct Factors {
+    by_row: Site,
+    by_column: Site,
+    result: Site,
+}
+
+/// The rows and the vectors of the register tile that takes the fewest cycles.
+fn tile_shape(rows: u64, columns: u64, lanes: u64, registers: u64) -> (u64, u64) {
+    let shapes = (1..=MOST_TILE_ROWS.min(rows)).flat_map(|height| (1..=8).map(move |width| (height, width)));
+    let cycles = |&(height, width): &(u64, u64)| {
+        // Two multiply-adds and two loads a cycle, four cycles of latency, and panels that come from the second cache.
+        let step = (8 * height * width).max(8 * (height + width)).max(64).max(24 * width) + height + 2 * width;
+        u128::from(rows.div_ceil(height)) * u128::from(columns.div_ceil(width * lanes)) * u128::from(step)
+    };
+    let fits = |&(height, width): &(u64, u64)| height * width + if height > 1 { width + 1 } else { 2 } <= registers;
+    shapes.filter(fits).min_by_key(cycles).unwrap_or((1, 1))
+}
+
+impl Scheduler<'_> {
+    /// The reductions of a nest that no other of its reductions uses.
+    pub(super) fn outer_reductions(&self, nest: &LoopNest) -> Sources {
+        let graph = &*self.graph;
+        let mut found = Sources::new();
+        graph.postorder_where(nest.store, |id| {
+            found.extend((graph.op(id) == Op::Reduce).then_some(id));
+            graph.op(id) != Op::Reduce && !graph.op(id).is_memory()
+        });
+        found
+    }
+
+    /// The longest run of the ranges that the store treats as one axis.
+    fn longest_run(&self, nest: &LoopNest, ranges: &[Id]) -> Sources {
+        let graph = &*self.graph;
+        let joins = |&outer: &Id, &inner: &Id| {
+            let span = stride(graph, nest.store, inner)
+                .zip(fixed_count(graph, inner))
+                .and_then(|(stride, count)| stride.checked_mul(count));
+            span.is_some() && span == stride(graph, nest.store, outer) && fixed_count(graph, outer).is_some()
+        };
+        Sources::from_slice(ranges.chunk_by(joins).max_by_key(|run| points(graph, run)).unwrap_or_default())
+    }
+
+    /// The nest's largest sum of products, if tiles over the `free` ranges suit it.
+    pub(super) fn contraction(&self, nest: &LoopNest, free: &[Id]) -> Option<Contraction> {
+        let graph = &*self.graph;
+        let size = |&reduce: &Id| points(graph, graph.open_ranges(graph.sources(reduce)[0]));
+        let reduce = self
+            .outer_reductions(nest)
+            .into_iter()
+            .filter(|&reduce| self.factors(reduce).is_some())
+            .max_by_key(size)?;
+        let (factors, summed) = (self.factors(reduce)?, closed(graph, reduce));
+        let lanes = self.target().vector_bytes() / graph.dtype(reduce).bytes().max(4) as u64;
+        let own = |side: usize| {
+            let is_own =
+                |&range: &Id| graph.depends_on(factors[side], range) && !graph.depends_on(factors[1 - side], range);
+            self.longest_run(nest, &free.iter().copied().filter(is_own).collect::<Sources>())
+        };
+        let runs = [own(0), own(1)];
+        let depth = points(graph, &summed);
+        // Per result: lanes that go unused, packing that no weight binding pays for, and a transposed epilogue.
+        let cost = |&side: &usize| {
+            let (columns, rows) = (points(graph, &runs[side]), points(graph, &runs[1 - side]));
+            let is_fixed = self.is_fixed(factors[side]);
+            let is_dot = summed.iter().any(|&range| read_stride(graph, factors[side], range) == 1);
+            if columns < 2 || (rows < 4 && !is_fixed) || (rows == 1 && is_dot) {
+                return None;
+            }
+            let products = depth as f64 / (2 * lanes) as f64 * columns.next_multiple_of(lanes) as f64 / columns as f64;
+            let is_gathered = runs[side].len() > 1 && !is_fixed;
+            let packing = if is_fixed { 0.0 } else { depth as f64 / rows as f64 * if is_gathered { 4.0 } else { 0.5 } };
+            let is_transposed = runs[side].last().is_none_or(|&range| stride(graph, nest.store, range) != Some(1));
+            Some((products + packing + f64::from(is_transposed), side))
+        };
+        let (_, side) = [1, 0]
+            .iter()
+            .filter(|_| lanes > 1 && size(&reduce) >= SMALLEST && depth > 2)
+            .filter_map(cost)
+            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        Some(Contraction { rows: self.numbers(&runs[1 - side]), columns: self.numbers(&runs[side]), lanes })
+    }
+
+    /// The sums of products in the nest that have the contraction's rows in one factor and its columns in the other.
+    fn tiled_reductions(&self, nest: &LoopNest, shape: &Contraction) -> Vec<Factors> {
+        let graph = &*self.graph;
+        let mentions = |factor: Id, axes: &[u32]| {
+            graph.open_ranges(factor).iter().filter(|&&range| axes.contains(&number(graph, range))).count()
+        };
+        let sites = |reduce: Id| {
+            let (factors, axis) = (self.factors(reduce)?, number(graph, graph.sources(reduce)[1]));
+            let counts = |side: usize| (mentions(factors[side], &shape.rows), mentions(factors[side], &shape.columns));
+            let side = (0..2)
+                .find(|&side| counts(side) == (0, shape.columns.len()) && counts(1 - side) == (shape.rows.len(), 0))?;
+            let sites = [Site::Left(axis), Site::Right(axis)];
+            Some(Factors { by_row: sites[1 - side], by_column: sites[side], result: Site::Result(axis) })
+        };
+        self.outer_reductions(nest).into_iter().filter_map(sites).collect()
+    }
+
+    fn merged(&mut self, axes: &[u32]) -> Result<Option<u32>> {
+        for &inner in axes.iter().skip(1) {
+            self.apply(Step::Merge(axes[0], inner))?;
+        }
+        Ok(axes.first().copied())
+    }
+
+    pub(super) fn tile(&mut self, key: NestKey, shape: &Contraction) -> Result<()> {
+        let nest = self.nest(key)?;
+        let (sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
+        let mut depth_bytes = 0;
+        for sum in &sums {
+            self.stage_rows(sum.by_row, &free)?;
+            depth_bytes += self.order_summed_axes(sum.by_row)?;
+        }
+        let (row, Some(column)) = (self.merged(&shape.rows)?, self.merged(&shape.columns)?) else { return Ok(()) };
+        let (rows, columns) = (row.map_or(1, |row| self.extent(row)), self.extent(column));
+        let (height, width) = tile_shape(rows, columns, shape.lanes, self.target().vector_registers());
+        let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
+        let mut order: Vec<u32> =
+            free.into_iter().filter(|axis| !shape.rows.contains(axis) && !shape.columns.contains(axis)).collect();
+        let most_rows =
+            (self.target().cache_bytes() / 2 / depth_bytes.max(1)).clamp(*BLOCK_ROWS.start(), *BLOCK_ROWS.end());
+        let most_rows = crate::lower::tuning_hack("MB", most_rows);
+        let in_block = match row {
+            Some(row) if rows > most_rows => {
+                order.push(row);
+                let block = rows
+                    .div_ceil(rows.div_ceil(most_rows))
+                    .next_multiple_of(height * shape.lanes / gcd(height, shape.lanes));
+                Some(self.split(row, block, Tail::Shrink)?)
+            }
+            row => row,
+        };
+        let block: Vec<u32> = in_block.into_iter().chain([in_panel]).collect();
+        order.push(column);
+        self.reorder(&[order, block.clone()].concat())?;
+        for sum in sums {
+            self.pack_panels(sum.by_column, column, in_panel, rows)?;
+            let tile = self.stage(sum.result, block.iter().map(|&axis| Dimension::Axis(axis)).collect(), false)?;
+            let vectors = tile[tile.len() - 1];
+            self.split_as(vectors, shape.lanes, Tail::Mask, AxisKind::Vector)?;
+            self.apply(Step::Mark(vectors, AxisKind::Unroll))?;
+            if let [row, _] = tile[..] {
+                self.split_as(row, height, Tail::Clamp, AxisKind::Unroll)?;
+            }
+        }
+        self.vectorise(key, &block)
+    }
+
+    /// Computes a factor that is more than a load once, ahead of the tiles: with its padding, say.
+    fn stage_rows(&mut self, site: Site, free: &[u32]) -> Result<()> {
+        let (reduce, value) = self.site(site)?;
+        if self.graph.op(value) == Op::Load && self.graph.gate(value).is_none() {
+            return Ok(());
+        }
+        let mut dimensions = self.footprint(reduce, value);
+        let is_local = self.reads_a_local(value);
+        if is_local {
+            let summed = self.axes_of(reduce);
+            dimensions.retain(|&(Dimension::Axis(axis) | Dimension::Window(_, _, axis))| {
+                free.contains(&axis) || summed.contains(&axis)
+            });
+        }
+        self.stage_if_room(site, dimensions, !is_local)
+    }
+
+    fn reads_a_local(&self, value: Id) -> bool {
+        self.graph.postorder(value).into_iter().any(|id| self.graph.op(id) == Op::Local)
+    }
+
+    /// The number of elements in a stage with these dimensions.
+    pub(super) fn stage_size(&self, dimensions: &[Dimension]) -> u64 {
+        let length = |dimension: &Dimension| match *dimension {
+            Dimension::Axis(axis) => self.extent(axis),
+            Dimension::Window(outer, stride, inner) => {
+                self.extent(outer).saturating_mul(stride.into()) + self.extent(inner)
+            }
+        };
+        dimensions.iter().map(length).fold(1, u64::saturating_mul)
+    }
+
+    /// Stages a value and schedules its nest, unless it is too large.
+    pub(super) fn stage_if_room(&mut self, site: Site, dimensions: Vec<Dimension>, hoists: bool) -> Result<()> {
+        let element = self.graph.dtype(self.site(site)?.1).bytes() as u64;
+        if dimensions.is_empty()
+            || self.stage_size(&dimensions) > if hoists { LARGEST_STAGE } else { self.local_room() / 2 / element }
+        {
+            return Ok(());
+        }
+        let axes = self.stage(site, dimensions, hoists)?;
+        let key = self.nest_with(axes[0])?;
+        self.schedule_nest(key)?;
+        if hoists { self.spread_over_threads(key) } else { Ok(()) }
+    }
+
+    /// Puts the summed axis along which the rows are contiguous innermost, and returns the bytes of one row.
+    fn order_summed_axes(&mut self, by_row: Site) -> Result<u64> {
+        let (reduce, value) = self.site(by_row)?;
+        let mut summed = closed(self.graph, reduce);
+        summed.sort_by_cached_key(|&range| std::cmp::Reverse(read_stride(self.graph, value, range)));
+        let bytes = points(self.graph, &summed).saturating_mul(self.graph.dtype(value).bytes() as u64);
+        self.reorder(&self.numbers(&summed)).map(|()| bytes.min(1 << 40))
+    }
+
+    fn pack_panels(&mut self, site: Site, panel: u32, in_panel: u32, rows: u64) -> Result<()> {
+        let (reduce, value) = self.site(site)?;
+        let (graph, summed, is_local) = (&*self.graph, self.axes_of(reduce), self.reads_a_local(value));
+        let is_contiguous = graph.op(value) == Op::Load
+            && graph.gate(value).is_none()
+            && stride(graph, value, self.range(in_panel)?) == Some(1);
+        if is_contiguous && (is_local || (rows < 16 && !self.is_fixed(value))) {
+            return Ok(());
+        }
+        let mut outer = self.numbers(graph.open_ranges(value));
+        outer.retain(|axis| !is_local && !summed.contains(axis) && *axis != in_panel);
+        outer.sort_by_key(|&axis| (axis == panel, axis));
+        let is_open = |&axis: &u32| {
+            self.range(axis).is_ok_and(|range| graph.depends_on(value, range) && extent(graph, range) > 0)
+        };
+        let dimensions = outer.into_iter().chain(summed.into_iter().filter(is_open)).chain([in_panel]);
+        self.stage_if_room(site, dimensions.map(Dimension::Axis).collect(), !is_local)?;
+        let ahead = crate::lower::tuning_hack("PF", 0);
+        if ahead > 0 {
+            self.apply(Step::Prefetch(site, ahead as u32))?;
+        }
+        Ok(())
+    }
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    crate::lower::symbolic::gcd(a as i64, b as i64) as u64
+}

@@ -1,0 +1,254 @@
+//! Which axis of a loop nest becomes vector lanes, and what is unrolled around it.
+
+use super::nests::{LoopNest, NestKey, read_stride, stride};
+use super::{Dimension, Scheduler, Site, Step, Tail};
+use crate::error::Result;
+use crate::lower::loops::{closed, extent, fixed_count, kind, number, points};
+use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
+
+/// Independent accumulators that hide the latency of a fold.
+const ACCUMULATORS: u64 = 4;
+/// Nodes above which copies of a nest cost more in code than they gain.
+const SMALL_NEST: usize = 120;
+/// Vectors along each side of a block that is transposed.
+const TRANSPOSED_BLOCK: u64 = 4;
+
+/// An axis to split into lanes.
+#[derive(Clone, Copy)]
+struct Lanes {
+    range: Id,
+    count: u64,
+}
+
+impl Scheduler<'_> {
+    /// Lanes for the widest data that varies with the range; `None` if vectors cannot help.
+    fn lanes_for(&self, nest: &LoopNest, range: Id) -> Option<Lanes> {
+        let graph = &*self.graph;
+        let width = |&id: &Id| match graph.dtype(id).scalar() {
+            // Halves are computed as f32, and index lanes are narrowed to 32 bits.
+            Scalar::F16 | Scalar::BF16 => 4,
+            Scalar::Index => 0,
+            _ if graph.op(id).lanewise_arity().is_some()
+                && graph.dtype(graph.sources(id)[0]).scalar() == Scalar::Index =>
+            {
+                4
+            }
+            scalar => scalar.bytes() as u64,
+        };
+        let widest = nest.nodes.iter().filter(|&&id| graph.depends_on(id, range)).map(width).max()?;
+        let count = (self.target().vector_bytes() / if widest == 0 { 4 } else { widest })
+            .min(extent(graph, range).checked_next_power_of_two()?);
+        let is_count = nest.with_op(graph, Op::Range).any(|other| other != range && graph.depends_on(other, range));
+        (count > 1 && extent(graph, range) > 2 && !is_count && kind(graph, range) == AxisKind::Loop)
+            .then_some(Lanes { range, count })
+    }
+
+    /// An axis among `candidates` along which a load is contiguous, where `lanes` makes it strided.
+    fn transposed_by(&self, load: Id, lanes: Lanes, candidates: &[Id]) -> Option<Id> {
+        let graph = &*self.graph;
+        let is_far = graph.op(load) == Op::Load && stride(graph, load, lanes.range)?.unsigned_abs() >= lanes.count;
+        let is_contiguous = |&range: &Id| stride(graph, load, range) == Some(1) && extent(graph, range) >= lanes.count;
+        candidates.iter().copied().find(is_contiguous).filter(|_| is_far && lanes.count <= 16)
+    }
+
+    /// The instructions that the nest runs with these lanes, roughly.
+    fn instructions(&self, nest: &LoopNest, choice: &[Lanes], candidates: &[Id]) -> f64 {
+        let graph = &*self.graph;
+        let cost = |&id: &Id| {
+            let runs = points(graph, graph.open_ranges(id)) as f64;
+            let Some(&lanes) = choice.iter().find(|lanes| graph.depends_on(id, lanes.range)) else {
+                let is_folded_across =
+                    graph.op(id) == Op::Reduce && choice.iter().any(|lanes| graph.sources(id).contains(&lanes.range));
+                return if is_folded_across { 8.0 * runs } else { runs };
+            };
+            let each = match matches!(graph.op(id), Op::Load | Op::Store).then(|| stride(graph, id, lanes.range)) {
+                None | Some(Some(0 | 1)) => 1,
+                Some(Some(-1 | 2)) if graph.op(id) == Op::Load => 3,
+                _ if self.transposed_by(id, lanes, candidates).is_some() => 5,
+                _ => 2 * lanes.count,
+            };
+            let length = extent(graph, lanes.range);
+            runs * each as f64 * length.div_ceil(lanes.count) as f64 / length as f64
+        };
+        nest.nodes.iter().filter(|&&id| graph.dtype(id).scalar() != Scalar::Index).map(cost).sum()
+    }
+
+    fn cheapest(&self, nest: &LoopNest, ranges: &[Id], candidates: &[Id]) -> Option<(f64, Lanes)> {
+        let costs = ranges.iter().rev().filter_map(|&range| self.lanes_for(nest, range));
+        costs.map(|lanes| (self.instructions(nest, &[lanes], candidates), lanes)).min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    /// Lanes for each innermost reduction that does not vary with `outer`.
+    fn reduction_lanes(&self, nest: &LoopNest, outer: Option<Id>) -> Vec<Lanes> {
+        let graph = &*self.graph;
+        let reductions: Sources = nest.with_op(graph, Op::Reduce).collect();
+        let holds_another = |reduce: Id| {
+            reductions.iter().any(|&inner| closed(graph, reduce).iter().any(|&range| graph.depends_on(inner, range)))
+        };
+        let scalar = self.instructions(nest, &[], &[]);
+        let own = reductions
+            .iter()
+            .filter(|&&reduce| !holds_another(reduce) && outer.is_none_or(|outer| !graph.depends_on(reduce, outer)));
+        own.filter_map(|&reduce| self.cheapest(nest, &closed(graph, reduce), &[]))
+            .filter(|&(cost, _)| cost < scalar)
+            .map(|(_, lanes)| lanes)
+            .collect()
+    }
+
+    /// Vectorises a nest along one of these axes, or along its reductions.
+    pub(super) fn vectorise(&mut self, key: NestKey, axes: &[u32]) -> Result<()> {
+        let nest = self.nest(key)?;
+        let ranges: Sources = axes.iter().map(|&axis| self.range(axis)).collect::<Result<_>>()?;
+        let inside = self.reduction_lanes(&nest, None);
+        let beside = self
+            .cheapest(&nest, &ranges, &ranges)
+            .map(|(_, lanes)| (lanes, self.reduction_lanes(&nest, Some(lanes.range))));
+        let cost = |choice: &[Lanes]| self.instructions(&nest, choice, &ranges);
+        let beside = beside.filter(|(lanes, rest)| cost(&[&[*lanes], &rest[..]].concat()) < cost(&inside));
+        let numbered =
+            |all: &[Lanes]| all.iter().map(|lanes| (number(self.graph, lanes.range), lanes.count)).collect::<Vec<_>>();
+        let is_small = nest.nodes.len() <= SMALL_NEST;
+        let Some((lanes, rest)) = beside else {
+            let sharing = ranges.last().filter(|&&range| is_small && self.shares_loads(&nest, range, &inside));
+            let sharing = sharing.map(|&range| number(self.graph, range));
+            self.vectorise_reductions(
+                &numbered(&inside),
+                if sharing.is_some() || !is_small { 1 } else { ACCUMULATORS },
+            )?;
+            return sharing
+                .map_or(Ok(()), |axis| self.split_as(axis, ACCUMULATORS, Tail::Clamp, AxisKind::Unroll).map(drop));
+        };
+        let (axis, rest) = (number(self.graph, lanes.range), numbered(&rest));
+        let across = nest.nodes.iter().filter(|_| is_small).find_map(|&load| self.transposed_by(load, lanes, &ranges));
+        let folds = nest.with_op(self.graph, Op::Reduce).any(|reduce| self.graph.depends_on(reduce, lanes.range));
+        match across.filter(|_| !folds) {
+            Some(across) => self.transpose(axis, number(self.graph, across), lanes.count)?,
+            None if folds => self.vectorise_folds(key, axes, axis, lanes.count, is_small)?,
+            None => drop(self.split_as(axis, lanes.count, Tail::Mask, AxisKind::Vector)?),
+        }
+        self.vectorise_reductions(&rest, 1)
+    }
+
+    /// Whether neighbouring points of the range read the same values in a long vectorised reduction.
+    fn shares_loads(&self, nest: &LoopNest, range: Id, inside: &[Lanes]) -> bool {
+        let graph = &*self.graph;
+        let is_shared =
+            |load: Id| !graph.depends_on(load, range) && inside.iter().any(|lanes| graph.depends_on(load, lanes.range));
+        extent(graph, range) >= 4 * ACCUMULATORS && nest.with_op(graph, Op::Load).any(is_shared)
+    }
+
+    fn vectorise_reductions(&mut self, choice: &[(u32, u64)], accumulators: u64) -> Result<()> {
+        for &(axis, lanes) in choice {
+            let mut order = self.axes_of(self.closer(axis)?);
+            order.sort_by_key(|&other| other == axis);
+            self.reorder(&order)?;
+            self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?;
+            self.unroll_evenly(axis, accumulators, 2)?;
+        }
+        Ok(())
+    }
+
+    /// Unrolls an axis by up to `most`, without a tail if a factor allows that, and leaves `least` steps of the loop.
+    fn unroll_evenly(&mut self, axis: u32, most: u64, least: u64) -> Result<u64> {
+        let (length, is_fixed) = (self.extent(axis), fixed_count(self.graph, self.range(axis)?).is_some());
+        let even =
+            (2..=most).rev().find(|&factor| is_fixed && length.is_multiple_of(factor) && length >= least * factor);
+        let Some(factor) = even.or((most > 1 && length >= 16 * most).then_some(most)) else { return Ok(1) };
+        self.split_as(axis, factor, Tail::Mask, AxisKind::Unroll).map(|_| factor)
+    }
+
+    /// Lanes along an axis of the results, each lane folding its own reduction.
+    fn vectorise_folds(&mut self, key: NestKey, axes: &[u32], axis: u32, lanes: u64, is_small: bool) -> Result<()> {
+        self.pad_windows(key, axes, axis)?;
+        self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?;
+        if !is_small || self.unroll_evenly(axis, 2 * ACCUMULATORS, 1)? > 1 {
+            return Ok(());
+        }
+        let nest = self.nest(key)?;
+        let others = self.numbers(&self.free_ranges(&nest));
+        let is_count = |axis: u32| {
+            self.range(axis).is_ok_and(|range| {
+                nest.with_op(self.graph, Op::Range).any(|other| other != range && self.graph.depends_on(other, range))
+            })
+        };
+        match others.into_iter().rfind(|&other| other != axis && axes.contains(&other) && !is_count(other)) {
+            Some(other) => self.unroll_evenly(other, ACCUMULATORS, 1).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Copies a gated factor that slides along the lanes into a padded local, so that the inner loops need no masks.
+    fn pad_windows(&mut self, key: NestKey, axes: &[u32], lanes_axis: u32) -> Result<()> {
+        let nest = self.nest(key)?;
+        let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
+        let is_gated = |&factor: &Id| self.graph.op(factor) == Op::Load && self.graph.gate(factor).is_some();
+        let Some((factors, side)) =
+            self.factors(reduce).and_then(|factors| Some((factors, factors.iter().position(is_gated)?)))
+        else {
+            return Ok(());
+        };
+        let (summed, footprint) = (self.axes_of(reduce), self.footprint(reduce, factors[side]));
+        let stays_outside =
+            |dimension: &Dimension| matches!(dimension, Dimension::Axis(axis) if !summed.contains(axis));
+        let (outside, dimensions): (Vec<Dimension>, Vec<Dimension>) = footprint.into_iter().partition(stays_outside);
+        if !dimensions.iter().any(|&dimension| matches!(dimension, Dimension::Window(outer, ..) if outer == lanes_axis))
+        {
+            return Ok(());
+        }
+        let mut order = axes.to_vec();
+        order.sort_by_key(|&axis| !outside.contains(&Dimension::Axis(axis)));
+        self.reorder(&order)?;
+        self.stage_if_room([Site::Left, Site::Right][side](summed[0]), dimensions, false)
+    }
+
+    /// Square tiles that are read along `across` and written along `along`, in blocks that use whole cache lines.
+    fn transpose(&mut self, along: u32, across: u32, lanes: u64) -> Result<()> {
+        self.split_as(along, lanes, Tail::Mask, AxisKind::Vector)?;
+        self.split_as(across, lanes, Tail::Mask, AxisKind::Unroll)?;
+        let block = crate::lower::tuning_hack("TB", TRANSPOSED_BLOCK);
+        if self.extent(along).min(self.extent(across)) < 8 * block {
+            return Ok(());
+        }
+        let (along_block, across_block) = (
+            self.split(along, crate::lower::tuning_hack("TA", block), Tail::Shrink)?,
+            self.split(across, block, Tail::Shrink)?,
+        );
+        self.reorder(&[across, along, across_block, along_block])
+    }
+
+    /// Gives a long reduction whose results are few, or lie across its rows, partial results in a kernel of their own.
+    pub(super) fn split_long_reduction(&mut self, key: NestKey) -> Result<()> {
+        const ROWS_AT_ONCE: u64 = 16;
+        const PARTS: u64 = 256;
+        let nest = self.nest(key)?;
+        let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
+        let (graph, value) = (&*self.graph, self.graph.sources(reduce)[0]);
+        let (summed, results) = (closed(graph, reduce), self.free_ranges(&nest));
+        let (depth, count) = (points(graph, &summed), points(graph, &results));
+        let Some(&longest) =
+            summed.iter().max_by_key(|&&range| read_stride(graph, value, range).saturating_mul(extent(graph, range)))
+        else {
+            return Ok(());
+        };
+        let is_across = summed.len() == 1
+            && read_stride(graph, value, longest) >= 512
+            && results.last().is_some_and(|&last| read_stride(graph, value, last) == 1);
+        let is_large = depth.saturating_mul(count) > self.target().cache_bytes();
+        let part = match extent(graph, longest) {
+            length if is_across && is_large && length >= 4 * ROWS_AT_ONCE => ROWS_AT_ONCE,
+            length if self.target().has_threads() && count < 16 && depth >= 1 << 16 && length >= 16 => {
+                length.div_ceil(PARTS.min(depth >> 13)).next_power_of_two()
+            }
+            _ => return Ok(()),
+        };
+        let (axis, open) = (number(graph, longest), self.numbers(graph.open_ranges(reduce)));
+        let mut dimensions: Vec<u32> = self.numbers(&results).into_iter().filter(|axis| open.contains(axis)).collect();
+        if dimensions.len() != open.len() {
+            return Ok(());
+        }
+        dimensions.insert(0, axis);
+        let inner = self.split(axis, part, Tail::Shrink)?;
+        self.apply(Step::Partial(axis))?;
+        self.stage_if_room(Site::Result(inner), dimensions.into_iter().map(Dimension::Axis).collect(), true)
+    }
+}

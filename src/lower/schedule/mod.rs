@@ -1,0 +1,31 @@
+//! Schedules: the steps, their application, and the heuristics that pick them.
+
+mod axes;
+mod contraction;
+mod hoisted;
+mod lanes;
+mod nests;
+mod scheduler;
+mod staging;
+mod step;
+mod threads;
+mod work_groups;
+
+pub(super) use hoisted::extract_hoisted;
+pub(super) use nests::stride;
+pub use scheduler::Scheduler;
+pub use step::{Dimension, Schedule, Site, Step, Tail};
+
+use crate::error::Result;
+
+impl Scheduler<'_> {
+    /// The built-in heuristic: work groups where the target has them, and vectors and threads elsewhere. A kernel that
+    /// has marked axes, vectors or several stores already was scheduled by hand, and is left as it is.
+    pub fn by_default(&mut self) -> Result<()> {
+        match self.root_nest() {
+            None => Ok(()),
+            Some(root) if self.target().work_group_items() > 1 => self.for_work_groups(root),
+            Some(root) => self.for_cores(root),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The heuristic for cores with vectors and caches.
+
+use super::nests::NestKey;
+use super::{Scheduler, Step, Tail};
+use crate::error::Result;
+use crate::lower::loops::{kind, number, points};
+use crate::uop::{AxisKind, Id, Op, Sources};
+
+/// Vector instructions below which waking other threads costs more than it saves.
+const THREADED_WORK: u64 = 12_000;
+/// Tasks that are enough to keep any number of threads evenly busy.
+const ENOUGH_TASKS: u64 = 128;
+/// Rows of a fused kernel that are worked on together; every common tile height divides it.
+const ROW_BLOCK: u64 = 24;
+
+impl Scheduler<'_> {
+    pub(super) fn for_cores(&mut self, root: NestKey) -> Result<()> {
+        let stages = self.local_nests();
+        if stages.is_empty() {
+            self.split_divided_axes(root)?;
+            let nest = self.nest(root)?;
+            if self.contraction(&nest, &self.free_ranges(&nest)).is_none() {
+                self.split_long_reduction(root)?;
+            }
+        } else {
+            self.block_rows(root, &stages)?;
+        }
+        stages.into_iter().chain([root]).try_for_each(|key| self.schedule_nest(key))?;
+        self.spread_over_threads(root)
+    }
+
+    /// Moves a block of rows into the stages of a fused kernel, if one of them is a contraction over those rows.
+    fn block_rows(&mut self, root: NestKey, stages: &[NestKey]) -> Result<()> {
+        let rows: Sources = self.nest(root)?.ranges.into_iter().filter(|&range| self.scopes_a_stage(range)).collect();
+        let shares_a_factor = |&range: &Id| {
+            let mut sums = self
+                .order
+                .iter()
+                .filter(|&&id| self.graph.op(id) == Op::Reduce)
+                .filter_map(|&reduce| self.factors(reduce));
+            sums.any(|factors| {
+                let is_matrix =
+                    |factor: Id| self.graph.open_ranges(factor).iter().filter(|open| !rows.contains(open)).count() > 1;
+                factors.iter().any(|&factor| self.graph.depends_on(factor, range))
+                    && factors.iter().any(|&factor| is_matrix(factor) && !self.graph.depends_on(factor, range))
+            })
+        };
+        let Some(row) = rows.iter().rev().copied().find(shares_a_factor).map(|range| number(self.graph, range)) else {
+            return Ok(());
+        };
+        let row_bytes = (self.target().local_bytes() - self.local_room()).max(1);
+        let block = crate::lower::tuning_hack("RB", ROW_BLOCK).min(self.target().local_bytes() * 3 / 4 / row_bytes);
+        if block < 2 || stages.is_empty() {
+            return Ok(());
+        }
+        let mut order = self.numbers(&rows);
+        order.sort_by_key(|&axis| axis == row);
+        self.reorder(&order)?;
+        let in_block = if self.extent(row) > block { self.split(row, block, Tail::Shrink)? } else { row };
+        self.apply(Step::Spread(in_block))
+    }
+
+    /// Orders, tiles and vectorises the loops of one nest that no stage depends on.
+    pub(super) fn schedule_nest(&mut self, key: NestKey) -> Result<()> {
+        self.split_divided_axes(key)?;
+        let nest = self.nest(key)?;
+        let free = self.free_ranges(&nest);
+        let scoping = nest.ranges.iter().copied().filter(|range| !free.contains(range));
+        let (order, shape) =
+            (self.numbers(&scoping.chain(free.iter().copied()).collect::<Sources>()), self.contraction(&nest, &free));
+        self.reorder(&order)?;
+        if let Some(shape) = shape {
+            return self.tile(key, &shape);
+        }
+        self.merge_contiguous_axes(key)?;
+        let axes = self.numbers(&self.free_ranges(&self.nest(key)?));
+        self.vectorise(key, &axes)
+    }
+
+    /// Makes tasks of the outermost loops of a nest that is launched.
+    pub(super) fn spread_over_threads(&mut self, key: NestKey) -> Result<()> {
+        let (nest, graph) = (self.nest(key)?, &*self.graph);
+        let is_own = |id: Id| graph.op(id) != Op::After || !self.is_hoisted(id);
+        let runs = |id: Id| {
+            points(
+                graph,
+                &graph
+                    .open_ranges(id)
+                    .iter()
+                    .copied()
+                    .filter(|&range| kind(graph, range) != AxisKind::Vector)
+                    .collect::<Sources>(),
+            )
+        };
+        let is_data = |&id: &Id| graph.dtype(id) != crate::uop::DType::INDEX;
+        let work = graph
+            .postorder_where(nest.store, is_own)
+            .into_iter()
+            .filter(is_data)
+            .map(runs)
+            .fold(0, u64::saturating_add);
+        if !self.target().has_threads() || work < THREADED_WORK {
+            return Ok(());
+        }
+        let loops: Sources =
+            nest.ranges.iter().copied().filter(|&range| kind(graph, range) == AxisKind::Loop).collect();
+        // A loop inside the innermost stage's scope would have each task compute that stage again.
+        let scoping = loops.iter().rposition(|&range| self.scopes_a_stage(range)).map_or(loops.len(), |last| last + 1);
+        let outermost: Sources =
+            loops[..scoping].iter().copied().take_while(|&range| graph.open_ranges(range).len() == 1).collect();
+        let mut tasks = 1u64;
+        for axis in self.numbers(&outermost) {
+            let (each, length) = (work / tasks.saturating_mul(self.extent(axis)).max(1), self.extent(axis));
+            if tasks >= ENOUGH_TASKS {
+                break;
+            }
+            // Finding a task's place among several axes takes divisions, which a task of a few instructions would feel.
+            if (tasks > 1 && each < 256) || length >= 1 << 30 {
+                self.split(axis, (1024 / each.max(1)).max(length >> 20), Tail::Shrink)?;
+                return self.apply(Step::Mark(axis, AxisKind::Thread));
+            }
+            self.apply(Step::Mark(axis, AxisKind::Thread))?;
+            tasks = tasks.saturating_mul(length);
+        }
+        Ok(())
+    }
+}

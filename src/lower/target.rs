@@ -1,0 +1,177 @@
+//! What a backend says about itself.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::render::Renderer;
+use super::{Scheduler, Stage};
+use crate::error::Result;
+use crate::rewrite::PatternMatcher;
+use crate::uop::{DType, Op};
+
+type Lacks = dyn Fn(Op, DType, DType) -> bool + Send + Sync;
+type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
+
+/// A description of a device, enough to lower for it with no device present.
+///
+/// A new one is a single scalar thread that has every op. Each `with_` method adds something.
+#[derive(Clone)]
+pub struct Target {
+    name: Arc<str>,
+    renderer: Arc<dyn Renderer>,
+    vector_bytes: u64,
+    vector_registers: u64,
+    has_threads: bool,
+    work_group_items: u64,
+    local_bytes: u64,
+    cache_bytes: u64,
+    narrow_indices: bool,
+    lacks: Arc<Lacks>,
+    heuristic: Option<Arc<Heuristic>>,
+    rules: Vec<(Stage, PatternMatcher)>,
+}
+
+impl Target {
+    /// The name tells tuning results apart, so it should change with whatever the best schedule depends on.
+    pub fn new(name: &str, renderer: impl Renderer + 'static) -> Self {
+        Self {
+            name: name.into(),
+            renderer: Arc::new(renderer),
+            vector_bytes: 0,
+            vector_registers: 16,
+            has_threads: false,
+            work_group_items: 1,
+            local_bytes: 32 << 10,
+            cache_bytes: 256 << 10,
+            narrow_indices: false,
+            lacks: Arc::new(|_, _, _| false),
+            heuristic: None,
+            rules: Vec::new(),
+        }
+    }
+
+    /// It has this many vector registers of this many bytes.
+    #[must_use]
+    pub fn with_vectors(self, bytes: u64, registers: u64) -> Self {
+        Self {
+            vector_bytes: bytes.min(1024).checked_ilog2().map_or(0, |power| 1 << power),
+            vector_registers: registers,
+            ..self
+        }
+    }
+
+    /// A launch can run many tasks side by side.
+    #[must_use]
+    pub fn with_threads(self) -> Self {
+        Self { has_threads: true, ..self }
+    }
+
+    /// A launch runs work groups of up to this many items, which share their locals.
+    #[must_use]
+    pub fn with_work_groups(self, items: u64) -> Self {
+        Self { has_threads: true, work_group_items: items.max(1), ..self }
+    }
+
+    /// A kernel's locals may take this many bytes.
+    #[must_use]
+    pub fn with_local_bytes(self, local_bytes: u64) -> Self {
+        Self { local_bytes, ..self }
+    }
+
+    /// Each core has a cache of this many bytes to itself.
+    #[must_use]
+    pub fn with_cache_bytes(self, cache_bytes: u64) -> Self {
+        Self { cache_bytes, ..self }
+    }
+
+    /// 32-bit scalar arithmetic is cheaper than 64-bit.
+    #[must_use]
+    pub fn with_narrow_indices(self) -> Self {
+        Self { narrow_indices: true, ..self }
+    }
+
+    /// `lacks(op, result, operand)` says which ops to rewrite into others; `operand` is the last source's dtype.
+    ///
+    /// That can be done for `floordiv` and `floormod` (where they differ from `cdiv` and `cmod`), for `exp2`, `log2` and
+    /// `sin` on `f32`, and for all arithmetic and casts on `f16` and `bf16`. No `fma` is made for a dtype that lacks it.
+    #[must_use]
+    pub fn with_lacks(self, lacks: impl Fn(Op, DType, DType) -> bool + Send + Sync + 'static) -> Self {
+        Self { lacks: Arc::new(lacks), ..self }
+    }
+
+    /// Schedules kernels with this function, which can pass those that it has no use for to [`Scheduler::by_default`].
+    #[must_use]
+    pub fn with_heuristic(self, heuristic: impl Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { heuristic: Some(Arc::new(heuristic)), ..self }
+    }
+
+    /// Applies these rules at a stage, after the user's and ahead of the built-in ones.
+    #[must_use]
+    pub fn with_rules(mut self, stage: Stage, rules: PatternMatcher) -> Self {
+        self.rules.push((stage, rules));
+        self
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The size of a vector register; 0 if it has none.
+    pub fn vector_bytes(&self) -> u64 {
+        self.vector_bytes
+    }
+
+    /// The number of vector registers.
+    pub fn vector_registers(&self) -> u64 {
+        self.vector_registers
+    }
+
+    /// Whether a launch can run many tasks or work groups.
+    pub fn has_threads(&self) -> bool {
+        self.has_threads
+    }
+
+    /// The most items in a work group; 1 if it has no work groups.
+    pub fn work_group_items(&self) -> u64 {
+        self.work_group_items
+    }
+
+    /// The most bytes that a kernel's locals may take.
+    pub fn local_bytes(&self) -> u64 {
+        self.local_bytes
+    }
+
+    /// The size of a core's own cache.
+    pub fn cache_bytes(&self) -> u64 {
+        self.cache_bytes
+    }
+
+    /// Whether the op must be rewritten into others.
+    pub fn lacks(&self, op: Op, result: DType, operand: DType) -> bool {
+        (self.lacks)(op, result, operand)
+    }
+
+    /// The rules that it brings, each set with its stage.
+    pub fn rules(&self) -> impl Iterator<Item = (Stage, &PatternMatcher)> {
+        self.rules.iter().map(|(stage, rules)| (*stage, rules))
+    }
+
+    pub(super) fn narrows_indices(&self) -> bool {
+        self.narrow_indices
+    }
+
+    pub(super) fn renderer(&self) -> &dyn Renderer {
+        &*self.renderer
+    }
+
+    pub(super) fn heuristic(&self) -> Option<&Heuristic> {
+        self.heuristic.as_deref()
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Target({})", self.name)
+    }
+}

@@ -1,0 +1,142 @@
+//! Turns vector axes into lanes, and unrolled axes into copies.
+
+use super::loops::{closed, fixed_count, kind, number, substitute};
+use super::symbolic::{Linear, conjunction, conjuncts};
+use crate::error::{Error, ErrorKind, Result};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, limits};
+
+fn refuse(graph: &mut Graph, range: Id, cause: &str) -> Id {
+    let message = format!("{} axis r{}: {cause}", kind(graph, range).name(), number(graph, range));
+    graph.fail(Error::new(ErrorKind::Schedule, message))
+}
+
+pub(super) fn expand(graph: &mut Graph, root: Id) -> Result<Id> {
+    let root = graph.transform(
+        root,
+        |_, _| true,
+        |graph, id, sources| {
+            let node = graph.with_sources(id, sources);
+            if graph.op(node).closes_ranges() { expand_loops(graph, node) } else { node }
+        },
+    );
+    graph.take_error().map(|()| root)
+}
+
+fn expand_loops(graph: &mut Graph, closer: Id) -> Id {
+    let ranges = closed(graph, closer);
+    let of_kind =
+        |wanted: AxisKind| ranges.iter().copied().filter(|&range| kind(graph, range) == wanted).collect::<Sources>();
+    let (vectors, unrolled) = (of_kind(AxisKind::Vector), of_kind(AxisKind::Unroll));
+    let kept: Sources =
+        ranges.iter().copied().filter(|range| !vectors.contains(range) && !unrolled.contains(range)).collect();
+    let (fold, mut bodies) = (graph.fold_op(closer), vec![graph.sources(closer)[0]]);
+    if kept.len() == ranges.len() {
+        return closer;
+    }
+    for &range in vectors.iter().chain(&unrolled) {
+        let fits = |&size: &i64| size as usize * bodies.len() <= limits::LANES.into();
+        let Some(size) = fixed_count(graph, range).filter(fits) else {
+            return refuse(graph, range, "its count is not a small constant");
+        };
+        if kept.iter().any(|&other| kind(graph, other) == AxisKind::Serial || graph.depends_on(other, range)) {
+            return refuse(graph, range, "another loop of its nest is serial, or has a count that depends on it");
+        }
+        if size > 1 && vectors.contains(&range) {
+            let body = widen(graph, bodies[0], range, size as u16);
+            bodies = vec![if fold.is_some() { graph.splat(body, size as u16) } else { body }];
+            continue;
+        }
+        let points = bodies.into_iter().flat_map(|body| (0..size).map(move |point| (body, point)));
+        let copy = |(body, point)| {
+            let point = graph.index(point);
+            substitute(graph, body, &[(range, point)])
+                .unwrap_or_else(|| refuse(graph, range, "an inner loop reuses it"))
+        };
+        bodies = points.map(copy).collect();
+    }
+    let Some(fold) = fold else {
+        let body = if let [only] = bodies[..] { only } else { graph.apply(Op::Group, &bodies) };
+        return graph.end(body, &kept);
+    };
+    // Each copy gets its own accumulator, so that the folds do not wait for each other.
+    if !kept.is_empty() {
+        bodies.iter_mut().for_each(|body| *body = graph.reduce(fold, *body, &kept));
+    }
+    let mut total = bodies[1..].iter().fold(bodies[0], |total, &part| graph.apply(fold, &[total, part]));
+    if graph.dtype(total) != graph.dtype(closer) {
+        total = graph.apply_with(Op::Across, &[total], Arg::Fold(fold));
+    }
+    if kept.is_empty() { graph.reduce(fold, total, &[]) } else { total }
+}
+
+/// `root` with one lane for each point of `range`.
+fn widen(graph: &mut Graph, root: Id, range: Id, lanes: u16) -> Id {
+    let iota = graph.node(Op::Iota, DType::INDEX.with_lanes(lanes), &[], Arg::None);
+    let wide = Widening { range, lanes, iota };
+    graph.transform(
+        root,
+        |graph, id| graph.depends_on(id, range),
+        |graph, id, sources| match graph.op(id) {
+            _ if id == range => iota,
+            _ if graph.dtype(id).is_vector() => refuse(graph, range, "it is used in vector code"),
+            Op::Load => wide.load(graph, id, sources),
+            Op::Store => {
+                let (index, value) = (wide.address(graph, id, sources[1]), graph.splat(sources[2], lanes));
+                graph.apply(Op::Store, &[&[sources[0], index, value], &sources[3..]].concat())
+            }
+            Op::Prefetch => {
+                let zero = graph.index(0);
+                let first = substitute(graph, graph.sources(id)[2], &[(range, zero)]).unwrap_or(zero);
+                let value = graph.splat(sources[0], lanes);
+                graph.apply(Op::Prefetch, &[value, sources[1], first])
+            }
+            Op::End | Op::Group => graph.with_sources(id, sources),
+            Op::Reduce => graph.apply_with(Op::Reduce, sources, graph.arg(id).clone()),
+            op if op.lanewise_arity().is_some() || op == Op::Bitcast => {
+                let sources: Sources = sources.iter().map(|&source| graph.splat(source, lanes)).collect();
+                graph.node(op, graph.dtype(id).with_lanes(lanes), &sources, Arg::None)
+            }
+            op => refuse(graph, range, &format!("a {op} depends on it")),
+        },
+    )
+}
+
+struct Widening {
+    range: Id,
+    lanes: u16,
+    iota: Id,
+}
+
+impl Widening {
+    /// A scalar index for consecutive elements, `splat(first) + iota * stride` for evenly spaced ones, else `widened`.
+    fn address(&self, graph: &mut Graph, access: Id, widened: Id) -> Id {
+        let index = Linear::of(graph, graph.sources(access)[1]);
+        let Some(stride) = index.stride(graph, self.range) else { return widened };
+        let first = index.without(self.range).index(graph);
+        if stride == 1 {
+            return first;
+        }
+        let (first, steps) = (graph.splat(first, self.lanes), graph.apply_int(Op::Mul, self.iota, stride));
+        graph.apply(Op::Add, &[first, steps])
+    }
+
+    fn load(&self, graph: &mut Graph, load: Id, sources: &[Id]) -> Id {
+        let dtype = graph.dtype(load).with_lanes(self.lanes);
+        let stride = Linear::of(graph, graph.sources(load)[1]).stride(graph, self.range);
+        let index = if stride == Some(0) { graph.sources(load)[1] } else { self.address(graph, load, sources[1]) };
+        if matches!(stride, None | Some(1)) || graph.depends_on(index, self.range) {
+            let index = if graph.depends_on(index, self.range) { sources[1] } else { index };
+            return graph.node(Op::Load, dtype, &[&[sources[0], index], &sources[2..]].concat(), Arg::None);
+        }
+        // A load is defined everywhere, so lanes that are not consecutive can be read first and masked afterwards.
+        let conditions = graph.gate(load).map(|gate| conjuncts(graph, gate)).unwrap_or_default();
+        let uniform: Sources =
+            conditions.iter().copied().filter(|&condition| !graph.depends_on(condition, self.range)).collect();
+        let gate = conjunction(graph, uniform.iter().copied());
+        let read_as = if stride == Some(0) { graph.dtype(load) } else { dtype };
+        let value =
+            graph.node(Op::Load, read_as, &[sources[0], index].into_iter().chain(gate).collect::<Sources>(), Arg::None);
+        let (value, zero) = (graph.splat(value, self.lanes), graph.constant(dtype, 0));
+        if uniform.len() == conditions.len() { value } else { graph.apply(Op::Where, &[sources[2], value, zero]) }
+    }
+}
