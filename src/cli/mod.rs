@@ -1,1 +1,97 @@
-//! The command line.
+//! The command line, as a function, so that a crate with a backend of its own has it too.
+
+mod args;
+mod bench;
+mod build;
+mod check;
+mod devices;
+mod lower;
+mod output;
+mod run;
+mod runnable;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::{Error, Registry};
+use output::Output;
+
+/// Lowers UOp graphs to command buffers, and replays them.
+#[derive(Parser)]
+#[command(name = "uopc", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program once, and save or summarise its outputs and state
+    Run(run::Args),
+    /// Replay the checks of captures, or compare two devices
+    Check(check::Args),
+    /// Time lowering, compiling, linking and replaying
+    Bench(bench::Args),
+    /// Print a program after a stage of lowering, or its source
+    Lower(lower::Args),
+    /// Save a compiled program, to be replayed with no compiler
+    Build(build::Args),
+    /// List the devices, and say why one is unavailable
+    Devices,
+}
+
+/// What every subcommand is given.
+struct Context {
+    registry: Registry,
+    out: Output,
+}
+
+type Outcome = Result<ExitCode, Failure>;
+
+enum Failure {
+    Library(Error),
+    Output(io::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Library(error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Output(error)
+    }
+}
+
+/// Runs the command that the process's arguments give, on the devices of this registry.
+///
+/// The status is 0 for success, 1 for an error or a failed check, and 2 for wrong usage.
+///
+/// ```no_run
+/// fn main() -> std::process::ExitCode {
+///     uopc::cli::main(uopc::Registry::new())
+/// }
+/// ```
+#[allow(clippy::needless_doctest_main)]
+pub fn main(registry: Registry) -> ExitCode {
+    let command = CommandLine::parse().command;
+    let context = &mut Context { registry, out: Output };
+    let outcome = match command {
+        Command::Run(args) => run::run(args, context),
+        Command::Check(args) => check::run(args, context),
+        Command::Bench(args) => bench::run(args, context),
+        Command::Lower(args) => lower::run(args, context),
+        Command::Build(args) => build::run(args, context),
+        Command::Devices => devices::run(context),
+    };
+    match outcome.and_then(|status| Ok(context.out.flush().map(|()| status)?)) {
+        Ok(status) => return status,
+        Err(Failure::Library(error)) => output::note(format_args!("error: {error}")),
+        Err(Failure::Output(error)) => output::note(format_args!("error: cannot write the output: {error}")),
+    }
+    ExitCode::FAILURE
+}

@@ -2,11 +2,19 @@
 
 mod builder;
 mod capture;
+mod checks;
 mod compare;
 mod data;
 pub(crate) mod files;
+mod inputs;
+mod interface;
+mod saved;
 
 pub use builder::{Buffer, Builder, Operand, Operands, Tensor, Value, Window};
 pub use capture::{Capture, Check};
+pub use checks::{Verdict, compare};
 pub use compare::Tolerance;
 pub use data::{HostTensor, HubFile, StoredTensor, TensorFiles, save_safetensors};
+pub use inputs::Inputs;
+pub use interface::{Interface, Port, Variable};
+pub use saved::SavedExecutable;

@@ -52,6 +52,23 @@ impl Capture {
         wire::parse(text).and_then(|file| Self::from_wire(path, file)).map_err(|error| error.context(path.display()))
     }
 
+    /// Reads a capture, or a `.uop` file as a capture that has only a program.
+    pub fn load_any(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::parse_any(path, &files::read_text(path)?)
+    }
+
+    /// Like [`Capture::load_any`], from text. The text decides which of the two it is, unless the path's extension does.
+    pub fn parse_any(path: impl AsRef<Path>, text: &str) -> Result<Self> {
+        let path = path.as_ref();
+        let is_capture = match path.extension().and_then(|extension| extension.to_str()) {
+            Some("json") => true,
+            Some("uop") => false,
+            _ => text.trim_start_matches('\u{feff}').trim_start().starts_with('{'),
+        };
+        if is_capture { Self::parse(path, text) } else { Program::parse(&path.to_string_lossy(), text).map(Self::from) }
+    }
+
     /// Its program.
     pub fn program(&self) -> &Program {
         &self.program
@@ -153,7 +170,9 @@ fn build_program(file: &wire::File<'_>) -> Result<Program> {
 }
 
 fn declare_buffer(graph: &mut Graph, buffer: &wire::Buffer) -> Result<Id> {
-    let Some(role) = Role::from_name(&buffer.role) else {
+    let Some(role @ (Role::Input | Role::Output | Role::Weight | Role::State | Role::Temp)) =
+        Role::from_name(&buffer.role)
+    else {
         bail!(Parse, "unknown role {:?}; it must be input, output, weight, state or temp", buffer.role)
     };
     let id = graph.buffer(kernel::dtype(&buffer.dtype)?, BufferDecl::new(&buffer.name, role, &buffer.shape));

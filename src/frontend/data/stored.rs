@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{HostTensor, element_count, npy, safetensors, zeroed};
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::exec::Instance;
 use crate::frontend::files::io_error;
 use crate::uop::Scalar;
 
@@ -95,6 +96,14 @@ impl StoredTensor {
         HostTensor::new(dtype, &self.shape, bytes)
     }
 
+    /// Reads it straight into a buffer of an instance, which has its dtype and size.
+    pub(crate) fn load(&self, instance: &mut Instance, name: &str) -> Result<()> {
+        if self.big_endian || self.column_major {
+            return instance.write_with(name, |memory| self.read_into(memory));
+        }
+        instance.load(name, &self.source.lock(), self.offset).map_err(|error| error.context(self.path().display()))
+    }
+
     /// Reads it, little-endian and row-major, into memory of exactly its size.
     pub fn read_into(&self, memory: &mut [u8]) -> Result<()> {
         let dtype = self.dtype()?;
@@ -140,8 +149,12 @@ impl Source {
         Ok(Arc::new(Self { path: path.into(), file, length: metadata.len() }))
     }
 
+    fn lock(&self) -> MutexGuard<'_, File> {
+        crate::exec::lock(&self.file)
+    }
+
     fn read_at(&self, offset: u64, memory: &mut [u8]) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = self.lock();
         file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(memory)).map_err(io_error)
     }
 

@@ -1,0 +1,185 @@
+//! The arguments that several subcommands share.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::output;
+use crate::error::{Result, ensure};
+use crate::frontend::files::read_text;
+use crate::frontend::{Capture, Inputs, Interface, SavedExecutable, StoredTensor, TensorFiles};
+use crate::lower::{self, Stage};
+use crate::rewrite::PatternMatcher;
+use crate::uop::{Program, Role};
+use crate::{CompileOptions, Compiled, Device};
+
+#[derive(clap::Args)]
+pub(super) struct ProgramArg {
+    /// A .uop file or a capture
+    #[arg(value_name = "PROGRAM")]
+    pub path: PathBuf,
+}
+
+impl ProgramArg {
+    pub fn load(&self) -> Result<Capture> {
+        let is_saved = SavedExecutable::is_in(&self.path);
+        ensure!(
+            !is_saved,
+            Parse,
+            "{}: a saved executable holds no graph; `run` and `bench` take it",
+            self.path.display()
+        );
+        Capture::load_any(&self.path)
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct DeviceArgs {
+    /// The device; `uopc devices` lists them [default: cpu]
+    #[arg(long, short, value_name = "D")]
+    device: Option<String>,
+    /// Threads for kernels on the CPU [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Compile every kernel afresh, without the cache on disk
+    #[arg(long)]
+    pub no_cache: bool,
+    /// Allow a program that holds raw source, commands or machine code, which can do whatever you can
+    #[arg(long)]
+    pub trusted: bool,
+}
+
+impl DeviceArgs {
+    pub fn name(&self) -> &str {
+        self.name_or("cpu")
+    }
+
+    pub fn name_or<'a>(&'a self, default: &'a str) -> &'a str {
+        self.device.as_deref().unwrap_or(default)
+    }
+
+    pub fn options(&self, lowering: &LowerArgs) -> Result<CompileOptions> {
+        Ok(CompileOptions {
+            lower: lowering.options()?,
+            cache: !self.no_cache,
+            threads: self.threads.map(NonZeroUsize::get),
+            allow_code: self.trusted,
+            ..CompileOptions::default()
+        })
+    }
+}
+
+pub(super) fn compile(device: &Device, program: &Program, options: &CompileOptions) -> Result<Compiled> {
+    with_progress(program, options, |options| device.compile_with(program, options))
+}
+
+/// Shows a bar while `compile` works with the options that it is given.
+pub(super) fn with_progress<T>(
+    program: &Program,
+    options: &CompileOptions,
+    compile: impl FnOnce(&CompileOptions) -> Result<T>,
+) -> Result<T> {
+    require_trust(program, options)?;
+    let bar = output::bar("compiling", 0);
+    let progress = move |done: usize, total: usize| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    };
+    compile(&CompileOptions { progress: Some(Arc::new(progress)), ..options.clone() })
+}
+
+pub(super) fn require_trust(program: &Program, options: &CompileOptions) -> Result<()> {
+    let is_allowed = options.allow_code || !program.holds_code();
+    ensure!(is_allowed, Invalid, "the program holds raw source or commands, so it is taken only with --trusted");
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub(super) struct LowerArgs {
+    /// Keep one launch for each call
+    #[arg(long)]
+    no_fuse: bool,
+    /// Allow rewrites that are wrong for NaN, infinities and signed zeros
+    #[arg(long)]
+    fast_math: bool,
+    /// Allow f32 products to run in TF32
+    #[arg(long)]
+    tf32: bool,
+    /// Apply these rules ahead of the built-in ones, at a stage [default stage: simplify]
+    #[arg(long, value_name = "[STAGE=]FILE.rules", value_parser = staged_file)]
+    rules: Vec<(Stage, PathBuf)>,
+}
+
+impl LowerArgs {
+    pub fn is_default(&self) -> bool {
+        !(self.no_fuse || self.fast_math || self.tf32) && self.rules.is_empty()
+    }
+
+    pub fn options(&self) -> Result<lower::Options> {
+        let options =
+            lower::Options::default().with_fuse(!self.no_fuse).with_fast_math(self.fast_math).with_tf32(self.tf32);
+        self.rules.iter().try_fold(options, |options, (stage, path)| Ok(options.with_rules(*stage, load_rules(path)?)))
+    }
+}
+
+pub(super) fn load_rules(path: &Path) -> Result<PatternMatcher> {
+    PatternMatcher::parse(&path.to_string_lossy(), &read_text(path)?)
+}
+
+#[derive(clap::Args)]
+pub(super) struct DataArgs {
+    /// Tensors, found by the names of buffers: FILE.safetensors, or NAME=FILE.npy
+    #[arg(long, value_name = "FILE")]
+    data: Vec<PathBuf>,
+    /// The value of a variable
+    #[arg(long = "var", value_name = "NAME=VALUE", value_parser = assignment)]
+    vars: Vec<(String, i64)>,
+}
+
+impl DataArgs {
+    pub fn inputs(&self, interface: &Interface) -> Result<Inputs> {
+        let mut tensors = TensorFiles::default();
+        for argument in &self.data {
+            match named_file(argument, interface) {
+                Some((name, path)) => {
+                    let role = interface.buffer(name)?.decl.role;
+                    ensure!(role != Role::Output, Binding, "{name:?} is an output, which cannot be given");
+                    tensors.insert(name, StoredTensor::open_npy(path)?);
+                }
+                None => {
+                    let file = TensorFiles::open(argument)?;
+                    if !interface.buffers.iter().any(|port| file.get(&port.decl.name).is_some()) {
+                        output::note(format_args!(
+                            "warning: {}: no tensor has the name of a buffer",
+                            argument.display()
+                        ));
+                    }
+                    tensors.extend(file);
+                }
+            }
+        }
+        Ok(self
+            .vars
+            .iter()
+            .fold(Inputs::default().with_tensors(tensors), |inputs, (name, value)| inputs.with_var(name, *value)))
+    }
+}
+
+/// Splits `NAME=FILE`. Both parts may hold `=` themselves.
+fn named_file<'a>(argument: &'a Path, interface: &Interface) -> Option<(&'a str, &'a str)> {
+    let text = argument.to_str().filter(|_| !argument.exists())?;
+    let mut splits = text.match_indices('=').map(|(at, _)| (&text[..at], &text[at + 1..]));
+    splits.find(|(name, _)| interface.buffer(name).is_ok()).or(text.split_once('='))
+}
+
+fn assignment(text: &str) -> Result<(String, i64), String> {
+    let (name, value) = text.rsplit_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.into(), value.trim().parse().map_err(|_| format!("{value:?} is not a 64-bit integer"))?))
+}
+
+fn staged_file(text: &str) -> Result<(Stage, PathBuf)> {
+    match text.split_once('=').filter(|_| !Path::new(text).exists()) {
+        Some((stage, path)) => Ok((stage.parse()?, path.into())),
+        None => Ok((Stage::Simplify, text.into())),
+    }
+}

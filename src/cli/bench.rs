@@ -1,0 +1,105 @@
+//! `uopc bench`.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::runnable::{Runnable, RunnableArgs, Source};
+use super::{Context, Outcome, output};
+use crate::frontend::Inputs;
+use crate::{Compiled, Result, lower};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    runnable: RunnableArgs,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    name: String,
+    device: String,
+    launches: usize,
+    lower_ms: f64,
+    compile_ms: f64,
+    link_ms: f64,
+    replay_us: f64,
+    submit_us: f64,
+}
+
+pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    let runnable = args.runnable.open(&context.registry)?;
+    let given = args.runnable.data.inputs(&runnable.interface)?.with_random(0);
+    let inputs = runnable.inputs(given, |weights| Ok(weights.cached()))?;
+    for var in runnable.interface.vars().iter().filter(|var| !inputs.vars.contains_key(&var.name)) {
+        output::note(format_args!("note: variable {:?} is not given, so it is {}", var.name, var.middle()));
+    }
+    // Compiling also warms the matchers for the lowering that is timed.
+    let figures = measure(&runnable, &runnable.compile()?, &inputs).map_err(runnable.blame())?;
+
+    if args.json {
+        serde_json::to_writer(&mut context.out, &figures).map_err(std::io::Error::from)?;
+        writeln!(context.out)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let Figures { name, device, launches, lower_ms, compile_ms, link_ms, replay_us, submit_us } = figures;
+    writeln!(context.out, "{} on {device}, launches: {launches}", output::printable(&name))?;
+    let labels = ["lower_ms", "compile_ms", "link_ms", "replay_us", "submit_us"];
+    for (label, figure) in labels.into_iter().zip([lower_ms, compile_ms, link_ms, replay_us, submit_us]) {
+        writeln!(context.out, "{label:<10} {figure:>13.3}")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn measure(runnable: &Runnable<'_>, compiled: &Compiled, inputs: &Inputs) -> Result<Figures> {
+    let Runnable { source, interface, device, options, .. } = runnable;
+    let _spinner = output::spinner("timing");
+    let one_thread = options.lower.clone().with_parallel(false);
+    let lowering = match (source, device.target()) {
+        (Source::Program(capture), Some(target)) => {
+            median(0.2, || timed(|| lower::lower(capture.program(), target, &one_thread)))?
+        }
+        _ => Duration::ZERO,
+    };
+
+    let start = Instant::now();
+    let mut instance = compiled.instantiate()?;
+    let generating = inputs.bind_timed(interface, &mut instance)?;
+    let linking = start.elapsed() - generating;
+    instance.run()?;
+
+    let replay = median(1.5, || timed(|| instance.run()))?;
+    let submit = median(0.2, || timed(|| instance.submit()).and_then(|spent| instance.wait().map(|()| spent)))?;
+    let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
+    let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
+    Ok(Figures {
+        name: interface.name().into(),
+        device: device.name().into(),
+        launches: compiled.launches(),
+        lower_ms: milliseconds(lowering),
+        compile_ms: milliseconds(compiled.compile_time()),
+        link_ms: milliseconds(linking),
+        replay_us: microseconds(replay),
+        submit_us: microseconds(submit),
+    })
+}
+
+fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
+    let start = Instant::now();
+    work().map(|_result| start.elapsed())
+}
+
+/// The median of the samples that fit in this many seconds: at least 3, unless they are very slow, and at most 1,000.
+fn median(seconds: f64, mut sample: impl FnMut() -> Result<Duration>) -> Result<Duration> {
+    let (start, mut samples) = (Instant::now(), vec![sample()?]);
+    while samples.len() < 1000 && start.elapsed().as_secs_f64() < if samples.len() < 3 { 10.0 } else { seconds } {
+        samples.push(sample()?);
+    }
+    samples.sort();
+    Ok(samples[samples.len() / 2])
+}

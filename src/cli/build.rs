@@ -1,0 +1,35 @@
+//! `uopc build`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use super::args::{self, DeviceArgs, LowerArgs, ProgramArg};
+use super::{Context, Outcome};
+use crate::frontend::SavedExecutable;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    program: ProgramArg,
+    /// The file to write
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    lowering: LowerArgs,
+}
+
+pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    let (capture, options) = (args.program.load()?, args.device.options(&args.lowering)?);
+    let build = |options: &_| context.registry.build(capture.program(), args.device.name(), options);
+    let image = args::with_progress(capture.program(), &options, build)
+        .map_err(|error| error.context(args.program.path.display()))?;
+    capture
+        .weights()
+        .cloned()
+        .into_iter()
+        .fold(SavedExecutable::new(image), SavedExecutable::with_weights)
+        .save(&args.output)?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,206 @@
+//! `uopc check`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, mpsc};
+use std::thread;
+
+use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
+use super::{Context, Outcome, output};
+use crate::frontend::files::io_error;
+use crate::frontend::{Capture, Interface, Verdict, compare};
+use crate::uop::Program;
+use crate::{CompileOptions, Device, Result};
+
+/// Programs whose buffers take more than this run one at a time.
+const LARGE_BYTES: u64 = 32 << 20;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Captures, or folders to search for them. With --against, .uop files too
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+    /// Compare with this device instead of replaying checks. What is not given is random
+    #[arg(long, value_name = "D2")]
+    against: Option<String>,
+    /// The seed of the random values
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "against")]
+    seed: u64,
+    #[command(flatten)]
+    data: DataArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    lowering: LowerArgs,
+}
+
+pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    let checker = Checker {
+        device: context.registry.open(args.device.name())?,
+        reference: args.against.as_deref().map(|name| context.registry.open(name)).transpose()?,
+        options: args.device.options(&args.lowering)?,
+        large: Mutex::new(()),
+        args: &args,
+    };
+    let files = find_files(&args.paths, if args.against.is_some() { &["json", "uop"] } else { &["json"] })?;
+    let bar = output::bar("checking", files.len());
+    let mut tally = Tally::default();
+    side_by_side(
+        &files,
+        |path| checker.check(path),
+        |path, report| {
+            bar.inc(1);
+            bar.suspend(|| tally.add(path, report, &mut context.out))
+        },
+    )?;
+    bar.finish_and_clear();
+    if tally.passed + tally.failed == 0 {
+        output::note("error: there are no checks; `--against interp` compares with the reference evaluator instead");
+    }
+    writeln!(context.out, "{} passed, {} failed", tally.passed, tally.failed)?;
+    Ok(if tally.failed == 0 && tally.passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Each path that is no folder, and the files with these extensions under each that is.
+fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    let mut pending: Vec<PathBuf> = paths.iter().rev().cloned().collect();
+    while let Some(path) = pending.pop() {
+        if !path.is_dir() {
+            files.push(path);
+            continue;
+        }
+        let entries = path.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+        let entries = entries.map_err(|error| io_error(error).context(path.display()))?;
+        let is_wanted = |path: &PathBuf| match path.is_dir() {
+            // A link may lead back up.
+            true => !path.is_symlink(),
+            false => path.extension().is_some_and(|found| extensions.iter().any(|&wanted| found == wanted)),
+        };
+        let shown = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        let mut inside: Vec<PathBuf> = shown.map(|entry| entry.path()).filter(is_wanted).collect();
+        inside.sort();
+        pending.extend(inside.into_iter().rev());
+    }
+    Ok(files)
+}
+
+/// Works on the files with a thread for each core, and reports on them in order.
+fn side_by_side<T: Send>(
+    files: &[PathBuf],
+    work: impl Fn(&Path) -> T + Sync,
+    mut report: impl FnMut(&Path, T) -> std::io::Result<()>,
+) -> std::io::Result<()> {
+    let next = AtomicUsize::new(0);
+    let workers = thread::available_parallelism().map_or(1, usize::from).min(files.len());
+    thread::scope(|scope| {
+        let (sender, receiver) = mpsc::channel();
+        for sender in std::iter::repeat_n(sender, workers) {
+            let (next, work) = (&next, &work);
+            scope.spawn(move || {
+                loop {
+                    let position = next.fetch_add(1, Ordering::Relaxed);
+                    if position >= files.len() || sender.send((position, work(&files[position]))).is_err() {
+                        break;
+                    }
+                }
+            });
+        }
+        let (mut early, mut reported) = (BTreeMap::new(), 0);
+        for (position, result) in receiver {
+            early.insert(position, result);
+            while let Some(result) = early.remove(&reported) {
+                report(&files[reported], result)?;
+                reported += 1;
+            }
+        }
+        Ok(())
+    })
+}
+
+struct Checker<'a> {
+    args: &'a Args,
+    device: Device,
+    reference: Option<Device>,
+    options: CompileOptions,
+    large: Mutex<()>,
+}
+
+enum Report {
+    Ran(Vec<Verdict>),
+    /// An error stopped this many checks.
+    Stopped(crate::Error, usize),
+}
+
+impl Checker<'_> {
+    fn check(&self, path: &Path) -> Report {
+        let capture = match Capture::load_any(path) {
+            Ok(capture) => capture,
+            Err(error) => return Report::Stopped(error, 1),
+        };
+        let own_checks = capture.checks().iter().filter(|check| !check.expect.is_empty()).count();
+        let checks = if self.reference.is_some() { 1 } else { own_checks };
+        let _turn = (bytes(capture.program()) > LARGE_BYTES).then(|| self.large.lock());
+        match if checks == 0 { Ok(Vec::new()) } else { self.replay(&capture) } {
+            Ok(verdicts) => Report::Ran(verdicts),
+            Err(error) => Report::Stopped(error.context(path.display()), checks),
+        }
+    }
+
+    fn replay(&self, capture: &Capture) -> Result<Vec<Verdict>> {
+        let program = capture.program();
+        args::require_trust(program, &self.options)?;
+        let interface = Interface::of(program);
+        let given = self.args.data.inputs(&interface)?;
+        let Some(reference) = &self.reference else {
+            let inputs = capture.inputs(given, output::fetch)?;
+            return capture.run_checks(&self.device.compile_with(program, &self.options)?, &inputs);
+        };
+        let inputs = capture.inputs(given.with_random(self.args.seed), |weights| Ok(weights.cached()))?;
+        inputs.verify(&interface)?;
+        // The user's rules and freedoms are what is being tested, so the reference runs without them.
+        let plain = CompileOptions { lower: Default::default(), ..self.options.clone() };
+        let tested = self.device.compile_with(program, &self.options)?;
+        compare(program, &tested, &reference.compile_with(program, &plain)?, &inputs)
+    }
+}
+
+fn bytes(program: &Program) -> u64 {
+    let graph = program.graph();
+    program.buffers().map(|id| graph.size(id) * graph.dtype(id).bytes() as u64).fold(0, u64::saturating_add)
+}
+
+#[derive(Default)]
+struct Tally {
+    passed: usize,
+    failed: usize,
+}
+
+impl Tally {
+    fn add(&mut self, path: &Path, report: Report, out: &mut impl Write) -> std::io::Result<()> {
+        let verdicts = match report {
+            Report::Ran(verdicts) => verdicts,
+            Report::Stopped(error, checks) => {
+                self.failed += checks;
+                output::note(format_args!("error: {error}"));
+                return writeln!(out, "FAIL  {}", path.display());
+            }
+        };
+        let failures: Vec<&Verdict> = verdicts.iter().filter(|verdict| !verdict.passed()).collect();
+        self.passed += verdicts.len() - failures.len();
+        self.failed += failures.len();
+        match (verdicts.len(), failures.len()) {
+            (0, _) => writeln!(out, "none  {}", path.display())?,
+            (_, 0) => writeln!(out, "ok    {}", path.display())?,
+            _ => writeln!(out, "FAIL  {}", path.display())?,
+        }
+        for Verdict { name, differences } in failures {
+            let separator = if name.is_empty() { "" } else { ": " };
+            differences.iter().try_for_each(|difference| writeln!(out, "      {name}{separator}{difference}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! What `run` and `bench` take: a program to compile, or a saved executable to load.
+#![allow(unsafe_code)]
+
+use std::path::{Path, PathBuf};
+
+use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
+use crate::error::{Result, ensure};
+use crate::frontend::{Capture, HubFile, Inputs, Interface, SavedExecutable};
+use crate::{CompileOptions, Compiled, Device, Registry};
+
+#[derive(clap::Args)]
+pub(super) struct RunnableArgs {
+    /// A .uop file, a capture, or with --trusted a saved executable
+    #[arg(value_name = "PROGRAM")]
+    pub path: PathBuf,
+    #[command(flatten)]
+    pub data: DataArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    lowering: LowerArgs,
+}
+
+pub(super) enum Source {
+    Program(Box<Capture>),
+    Saved(Box<SavedExecutable>),
+}
+
+pub(super) struct Runnable<'a> {
+    path: &'a Path,
+    pub source: Source,
+    pub interface: Interface,
+    pub device: Device,
+    pub options: CompileOptions,
+}
+
+impl RunnableArgs {
+    pub fn open(&self, registry: &Registry) -> Result<Runnable<'_>> {
+        let path = &self.path;
+        let (source, interface, device) = if SavedExecutable::is_in(path) {
+            let shown = path.display();
+            ensure!(
+                self.device.trusted,
+                Invalid,
+                "{shown}: a saved executable is machine code, so it runs only with --trusted"
+            );
+            ensure!(
+                self.lowering.is_default(),
+                Invalid,
+                "{shown}: it is lowered already; give those options to `uopc build`"
+            );
+            let saved = SavedExecutable::open(path)?;
+            let (interface, device) = (saved.interface()?, self.device.name_or(saved.device()).to_owned());
+            (Source::Saved(saved.into()), interface, device)
+        } else {
+            let capture = Capture::load_any(path)?;
+            let interface = Interface::of(capture.program());
+            (Source::Program(capture.into()), interface, self.device.name().to_owned())
+        };
+        Ok(Runnable {
+            path,
+            source,
+            interface,
+            device: registry.open(&device)?,
+            options: self.device.options(&self.lowering)?,
+        })
+    }
+}
+
+impl Runnable<'_> {
+    /// Puts the file's name in front of an error.
+    pub fn blame(&self) -> impl Fn(crate::Error) -> crate::Error {
+        |error| error.context(self.path.display())
+    }
+
+    /// What is given, with the weights that the file names; checked, so that a mistake shows before compiling.
+    pub fn inputs(&self, given: Inputs, locate: impl FnOnce(&HubFile) -> Result<Option<PathBuf>>) -> Result<Inputs> {
+        let inputs = match &self.source {
+            Source::Program(capture) => capture.inputs(given, locate),
+            Source::Saved(saved) => given.with_published(&self.interface, saved.weights(), locate),
+        };
+        inputs.and_then(|inputs| inputs.verify(&self.interface).map(|()| inputs)).map_err(self.blame())
+    }
+
+    pub fn compile(&self) -> Result<Compiled> {
+        let compiled = match &self.source {
+            Source::Program(capture) => args::compile(&self.device, capture.program(), &self.options),
+            // SAFETY: the user has passed --trusted.
+            Source::Saved(saved) => unsafe { saved.load(&self.device, &self.options) },
+        };
+        compiled.map_err(self.blame())
+    }
+}

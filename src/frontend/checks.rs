@@ -1,0 +1,112 @@
+//! Replaying a capture's checks, and comparing two compilations of one program.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::{Capture, Check, HubFile, Inputs, Interface, TensorFiles, Tolerance, Variable};
+use crate::error::{Error, ErrorKind, Result};
+use crate::exec::{Compiled, Instance};
+use crate::uop::{Program, Role};
+
+/// What came of one check or comparison.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// Which one it was: its position, or the values of the variables.
+    pub name: String,
+    /// How each buffer that is wrong differs.
+    pub differences: Vec<String>,
+}
+
+impl Verdict {
+    /// Whether nothing differed.
+    pub fn passed(&self) -> bool {
+        self.differences.is_empty()
+    }
+}
+
+impl Capture {
+    /// The given inputs, and under them the tensors of its `data` file and its published weights.
+    ///
+    /// `locate` is called only if a weight is still missing. It may call [`HubFile::fetch`] or [`HubFile::cached`].
+    pub fn inputs(&self, given: Inputs, locate: impl FnOnce(&HubFile) -> Result<Option<PathBuf>>) -> Result<Inputs> {
+        let mut tensors = self.data().map(TensorFiles::open).transpose()?.unwrap_or_default();
+        tensors.extend(given.tensors);
+        Inputs { tensors, ..given }.with_published(&Interface::of(self.program()), self.weights(), locate)
+    }
+
+    /// Replays its checks in order on one instance of its compiled program, with the weights of [`Capture::inputs`].
+    /// There is a verdict for each check that expects something.
+    pub fn run_checks(&self, compiled: &Compiled, inputs: &Inputs) -> Result<Vec<Verdict>> {
+        let interface = Interface::of(self.program());
+        inputs.verify_buffers(&interface, &[Role::Weight])?;
+        let mut instance = compiled.instantiate()?;
+        inputs.bind(&interface, &mut instance)?;
+        let mut verdicts = Vec::new();
+        for (position, check) in self.checks().iter().enumerate() {
+            let name = format!("check {position}");
+            let differences =
+                replay(check, &interface, &mut instance, &inputs.tensors).map_err(|error| error.context(&name))?;
+            verdicts.extend((!check.expect.is_empty()).then_some(Verdict { name, differences }));
+        }
+        Ok(verdicts)
+    }
+}
+
+fn replay(check: &Check, interface: &Interface, instance: &mut Instance, data: &TensorFiles) -> Result<Vec<String>> {
+    let tensor = |name: &str| {
+        data.get(name).ok_or_else(|| Error::new(ErrorKind::Binding, format!("the `data` file has no tensor {name:?}")))
+    };
+    for (name, &value) in &check.vars {
+        instance.set_var(name, value)?;
+    }
+    for (buffer, name) in &check.inputs {
+        interface.buffer(buffer)?.write(instance, tensor(name)?)?;
+    }
+    instance.run()?;
+    let (tolerance, mut differences) = (Tolerance::Each { rtol: check.rtol, atol: check.atol }, Vec::new());
+    for (buffer, name) in &check.expect {
+        let (got, want) = (interface.buffer(buffer)?.read(instance)?, tensor(name)?.read()?);
+        differences.extend(tolerance.difference(&got, &want).map(|difference| format!("{buffer:?}: {difference}")));
+    }
+    Ok(differences)
+}
+
+/// Runs two compilations of a program on the same inputs, and compares their outputs and state within
+/// [`Tolerance::for_program`].
+///
+/// With [`Inputs::with_random`], variables that are not given are tried in the middle and at both ends of their ranges,
+/// and each setting has a verdict. There is none if the program has nothing to compare.
+pub fn compare(program: &Program, tested: &Compiled, reference: &Compiled, inputs: &Inputs) -> Result<Vec<Verdict>> {
+    let interface = Interface::of(program);
+    inputs.verify(&interface)?;
+    if interface.results().next().is_none() {
+        return Ok(Vec::new());
+    }
+    let choices: [fn(&Variable) -> i64; 3] = [Variable::middle, |var| var.min, |var| var.max];
+    let mut settings: Vec<BTreeMap<String, i64>> = Vec::new();
+    for choose in choices {
+        let used = interface.vars.iter().filter(|var| var.is_used);
+        let setting =
+            used.map(|var| (var.name.clone(), inputs.vars.get(&var.name).copied().unwrap_or(choose(var)))).collect();
+        if !settings.contains(&setting) {
+            settings.push(setting);
+        }
+    }
+    let tolerance = Tolerance::for_program(program);
+    let judge = |vars: BTreeMap<String, i64>| {
+        let name = vars.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ");
+        let inputs = Inputs { vars, ..inputs.clone() };
+        // One instance at a time, so that a model's weights are in memory once.
+        let results = |compiled: &Compiled| {
+            let mut instance = compiled.instantiate()?;
+            inputs.bind(&interface, &mut instance)?;
+            instance.run()?;
+            interface.read_results(&instance)
+        };
+        let (got, want) = (results(tested)?, results(reference)?);
+        let differ = |(name, got)| Some(format!("{name:?}: {}", tolerance.difference(got, &want[name])?));
+        Ok(Verdict { name, differences: got.iter().filter_map(differ).collect() })
+    };
+    settings.into_iter().map(judge).collect()
+}

@@ -1,0 +1,128 @@
+//! Giving a program its inputs, weights, state and variables by name.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::data::fill_random;
+use super::{HubFile, Interface, TensorFiles, Variable};
+use crate::error::{Result, bail, ensure};
+use crate::exec::Instance;
+use crate::uop::{BufferDecl, Role};
+
+/// Values for a program's inputs, weights, state and variables, found by name.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Inputs {
+    pub(crate) tensors: TensorFiles,
+    pub(crate) vars: BTreeMap<String, i64>,
+    pub(crate) seed: Option<u64>,
+}
+
+impl Inputs {
+    /// With these tensors too. Those that name no buffer are left alone.
+    pub fn with_tensors(mut self, tensors: TensorFiles) -> Self {
+        self.tensors.extend(tensors);
+        self
+    }
+
+    /// With this value of a variable.
+    pub fn with_var(mut self, name: &str, value: i64) -> Self {
+        self.vars.insert(name.into(), value);
+        self
+    }
+
+    /// With random contents for each buffer that is not given, and the middle of its range for each such variable.
+    ///
+    /// Floats are standard normal, and integers lie in 0..100. Weights are scaled to keep a deep model finite: a
+    /// matrix by its size, and a vector to between 0.5 and 1. The values depend only on the seed and the buffer.
+    pub fn with_random(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// With the weights that are still missing, if they are published and `locate` finds their file.
+    pub(crate) fn with_published(
+        mut self,
+        interface: &Interface,
+        file: Option<&HubFile>,
+        locate: impl FnOnce(&HubFile) -> Result<Option<PathBuf>>,
+    ) -> Result<Self> {
+        let weights = interface.buffers.iter().filter(|port| port.decl.role == Role::Weight);
+        let missing: Vec<&str> =
+            weights.map(|port| &*port.decl.name).filter(|name| self.tensors.get(name).is_none()).collect();
+        if let Some(path) = file.filter(|_| !missing.is_empty()).map(locate).transpose()?.flatten() {
+            let published = TensorFiles::open(path)?;
+            for (name, tensor) in missing.into_iter().filter_map(|name| Some((name, published.get(name)?))) {
+                self.tensors.insert(name, tensor.clone());
+            }
+        }
+        Ok(self)
+    }
+
+    /// Checks that everything that the program needs is here, and fits.
+    pub fn verify(&self, interface: &Interface) -> Result<()> {
+        self.verify_vars(interface)?;
+        for Variable { name, min, max, is_used } in &interface.vars {
+            let is_given = self.seed.is_some() || self.vars.contains_key(name);
+            ensure!(is_given || !is_used, Binding, "variable {name:?} is missing; its range is {min}..={max}");
+        }
+        self.verify_buffers(interface, &[Role::Input, Role::Weight])
+    }
+
+    /// Gives these values to an instance of the program. A tensor goes from its file straight into the buffer.
+    /// What is not here is left as it is, to be given in another way.
+    pub fn bind(&self, interface: &Interface, instance: &mut Instance) -> Result<()> {
+        self.bind_timed(interface, instance).map(drop)
+    }
+
+    fn verify_vars(&self, interface: &Interface) -> Result<()> {
+        for (name, value) in &self.vars {
+            let Some(Variable { min, max, .. }) = interface.vars.iter().find(|var| var.name == *name) else {
+                bail!(Binding, "the program has no variable {name:?}")
+            };
+            ensure!(
+                (min..=max).contains(&value),
+                Binding,
+                "variable {name:?} is {value}, outside its range {min}..={max}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Checks that what is given fits, and that each buffer of these roles is given.
+    pub(crate) fn verify_buffers(&self, interface: &Interface, needed: &[Role]) -> Result<()> {
+        for port in interface.buffers.iter().filter(|port| port.decl.role != Role::Output) {
+            let BufferDecl { name, role, shape, .. } = &port.decl;
+            match self.tensors.get(name) {
+                Some(tensor) => port.admit(tensor)?,
+                None if self.seed.is_some() || !port.is_used || !needed.contains(role) => {}
+                None => bail!(Binding, "{} {name:?} is missing; it is {}{shape:?}", role.name(), port.dtype),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the time that went into making random values.
+    pub(crate) fn bind_timed(&self, interface: &Interface, instance: &mut Instance) -> Result<Duration> {
+        self.verify_vars(interface)?;
+        for var in &interface.vars {
+            if let Some(value) = self.vars.get(&var.name).copied().or(self.seed.map(|_| var.middle())) {
+                instance.set_var(&var.name, value)?;
+            }
+        }
+        let mut generating = Duration::ZERO;
+        for port in interface.buffers.iter().filter(|port| port.decl.role != Role::Output) {
+            match (self.tensors.get(&port.decl.name), self.seed) {
+                (Some(tensor), _) => port.write(instance, tensor)?,
+                (None, Some(seed)) => instance.write_with(&port.decl.name, |memory| {
+                    let start = Instant::now();
+                    fill_random(memory, port.dtype, &port.decl, seed);
+                    generating += start.elapsed();
+                    Ok(())
+                })?,
+                (None, None) => {}
+            }
+        }
+        Ok(generating)
+    }
+}

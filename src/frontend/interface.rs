@@ -1,0 +1,133 @@
+//! The buffers and variables through which a program is used.
+
+use std::collections::BTreeMap;
+
+use super::compare::stores_alike;
+use super::{HostTensor, StoredTensor};
+use crate::error::{Result, bail, ensure};
+use crate::exec::Instance;
+use crate::uop::{Arg, BufferDecl, IdSet, Program, Role, Scalar};
+
+/// The inputs, outputs, weights, state and variables of a program, in the order of declaration.
+#[derive(Clone, Debug)]
+pub struct Interface {
+    name: String,
+    pub(crate) buffers: Vec<Port>,
+    pub(crate) vars: Vec<Variable>,
+}
+
+/// A buffer of an [`Interface`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its name, role and shape.
+    pub decl: BufferDecl,
+    /// The type of its elements.
+    pub dtype: Scalar,
+    /// Whether a call uses it. One that none does need not be given.
+    pub is_used: bool,
+}
+
+/// A variable of an [`Interface`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Variable {
+    /// Its name.
+    pub name: String,
+    /// Its least value.
+    pub min: i64,
+    /// Its greatest value.
+    pub max: i64,
+    /// Whether a call uses it. One that none does need not be given.
+    pub is_used: bool,
+}
+
+impl Interface {
+    /// That of a program.
+    pub fn of(program: &Program) -> Self {
+        let graph = program.graph();
+        let used: IdSet = graph.postorder(graph.sources(program.root())[0]).into_iter().collect();
+        let (mut buffers, mut vars) = (Vec::new(), Vec::new());
+        for &id in program.declarations() {
+            let is_used = used.contains(&id);
+            match graph.arg(id) {
+                Arg::Buffer(decl) if matches!(decl.role, Role::Input | Role::Output | Role::Weight | Role::State) => {
+                    buffers.push(Port { decl: (**decl).clone(), dtype: graph.dtype(id).scalar(), is_used });
+                }
+                Arg::Var(var) => {
+                    let (min, max) = var.range.unwrap_or((i64::MIN, i64::MAX));
+                    vars.push(Variable { name: var.name.clone(), min, max, is_used });
+                }
+                _ => {}
+            }
+        }
+        Self { name: program.name().into(), buffers, vars }
+    }
+
+    /// The program's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its buffers.
+    pub fn buffers(&self) -> &[Port] {
+        &self.buffers
+    }
+
+    /// Its variables.
+    pub fn vars(&self) -> &[Variable] {
+        &self.vars
+    }
+
+    /// The buffer of this name.
+    pub fn buffer(&self, name: &str) -> Result<&Port> {
+        let Some(port) = self.buffers.iter().find(|port| port.decl.name == name) else {
+            bail!(Binding, "the program has no input, output, weight or state {name:?}")
+        };
+        Ok(port)
+    }
+
+    /// What each output and state buffer of an instance holds.
+    pub fn read_results(&self, instance: &Instance) -> Result<BTreeMap<String, HostTensor>> {
+        self.results().map(|port| Ok((port.decl.name.clone(), port.read(instance)?))).collect()
+    }
+
+    pub(crate) fn results(&self) -> impl Iterator<Item = &Port> {
+        self.buffers.iter().filter(|port| matches!(port.decl.role, Role::Output | Role::State))
+    }
+}
+
+impl Port {
+    pub(super) fn read(&self, instance: &Instance) -> Result<HostTensor> {
+        HostTensor::new(self.dtype, &self.decl.shape, instance.read_bytes(&self.decl.name)?)
+    }
+
+    /// Only dtype and element count must agree.
+    pub(super) fn admit(&self, tensor: &StoredTensor) -> Result<()> {
+        let BufferDecl { name, role, shape, .. } = &self.decl;
+        let dtype = tensor.dtype().map_err(|error| error.context(format!("{} {name:?}", role.name())))?;
+        let what = if stores_alike(dtype, self.dtype) { "size" } else { "dtype" };
+        ensure!(
+            stores_alike(dtype, self.dtype) && tensor.size() == self.decl.size(),
+            Binding,
+            "wrong {what}: {} {name:?} is {}{shape:?}, but {} gives {dtype}{:?}",
+            role.name(),
+            self.dtype,
+            tensor.path().display(),
+            tensor.shape()
+        );
+        Ok(())
+    }
+
+    pub(super) fn write(&self, instance: &mut Instance, tensor: &StoredTensor) -> Result<()> {
+        self.admit(tensor)?;
+        tensor.load(instance, &self.decl.name)
+    }
+}
+
+impl Variable {
+    /// The middle of its range, rounded up.
+    pub(crate) fn middle(&self) -> i64 {
+        (i128::from(self.min) + i128::from(self.max) + 1).div_euclid(2) as i64
+    }
+}
