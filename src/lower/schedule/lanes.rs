@@ -46,9 +46,9 @@ impl Scheduler<'_> {
     /// An axis among `candidates` along which a load is contiguous, where `lanes` makes it strided.
     fn transposed_by(&self, load: Id, lanes: Lanes, candidates: &[Id]) -> Option<Id> {
         let graph = &*self.graph;
-        let is_far = graph.op(load) == Op::Load && stride(graph, load, lanes.range)?.unsigned_abs() >= lanes.count;
+        let far = (graph.op(load) == Op::Load).then(|| stride(graph, load, lanes.range))??.unsigned_abs();
         let is_contiguous = |&range: &Id| stride(graph, load, range) == Some(1) && extent(graph, range) >= lanes.count;
-        candidates.iter().copied().find(is_contiguous).filter(|_| is_far && lanes.count <= 16)
+        candidates.iter().copied().find(is_contiguous).filter(|_| far >= lanes.count && lanes.count <= 16)
     }
 
     /// The instructions that the nest runs with these lanes, roughly.
