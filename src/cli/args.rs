@@ -179,7 +179,11 @@ fn assignment(text: &str) -> Result<(String, i64), String> {
 
 fn staged_file(text: &str) -> Result<(Stage, PathBuf)> {
     match text.split_once('=').filter(|_| !Path::new(text).exists()) {
-        Some((stage, path)) => Ok((stage.parse()?, path.into())),
+        Some((stage, path)) => {
+            let stage: Stage = stage.parse()?;
+            ensure!(stage.takes_rules(), Parse, "stage {stage} takes no rules");
+            Ok((stage, path.into()))
+        }
         None => Ok((Stage::Simplify, text.into())),
     }
 }

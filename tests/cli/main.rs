@@ -3,6 +3,7 @@
 mod check;
 mod reports;
 mod run;
+mod saved;
 mod weights;
 
 use std::collections::BTreeMap;

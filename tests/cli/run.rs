@@ -101,7 +101,9 @@ fn a_missing_compiler_is_named() {
 #[test]
 fn raw_source_runs_only_when_trusted() {
     let folder = Folder::new();
-    folder.write("lowered.uop", folder.uopc("lower accumulate.json --stage render").succeeds());
+    let program = uopc::frontend::Capture::load(folder.path("accumulate.json")).unwrap().into_program();
+    let target = uopc::Registry::new().target("cpu").unwrap().unwrap();
+    folder.write("lowered.uop", uopc::lower::lower(&program, &target, &Default::default()).unwrap().to_string());
     let line = "run lowered.uop --data in.safetensors --var n=1";
     folder.uopc(line).fails(1, "--trusted");
     assert!(folder.uopc(&format!("{line} --trusted")).succeeds().ends_with("[2.0, 0.0, 0.0]\n"));

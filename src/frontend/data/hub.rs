@@ -4,7 +4,7 @@ use std::env;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
 
 /// A file on the main branch of a Hugging Face repository.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl HubFile {
     /// Its path, if the cache has it. The cache is `HF_HUB_CACHE`, or else `hub` in `HF_HOME`, which is
     /// `~/.cache/huggingface` unless set.
     pub fn cached(&self) -> Option<PathBuf> {
-        let folder = cache_folder()?.join(format!("models--{}", self.repository.replace('/', "--")));
+        let folder = self.folder_in(&cache_folder()?);
         let commit = std::fs::read_to_string(folder.join("refs/main")).ok()?;
         Some(folder.join("snapshots").join(commit.trim()).join(&self.file)).filter(|path| path.is_file())
     }
@@ -55,8 +55,12 @@ impl HubFile {
             setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
         ensure!(!offline, Io, "{self} is not in the cache at {}, and HF_HUB_OFFLINE is set", cache.display());
         tracing::info!(file = %self, "downloading");
-        download(self, &cache, &mut progress)
-            .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot download {self}: {cause}")))
+        download(self, &self.folder_in(&cache), &mut progress)
+            .map_err(|error| error.context(format!("cannot download {self}")))
+    }
+
+    fn folder_in(&self, cache: &Path) -> PathBuf {
+        cache.join(format!("models--{}", self.repository.replace('/', "--")))
     }
 }
 
@@ -85,50 +89,25 @@ fn cache_folder() -> Option<PathBuf> {
 }
 
 #[cfg(not(feature = "hub"))]
-fn download(_: &HubFile, _: &Path, _: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
-    Err("uopc was built without the `hub` feature".into())
+fn download(_: &HubFile, _: &Path, _: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+    bail!(Unsupported, "uopc was built without the `hub` feature")
 }
 
 #[cfg(feature = "hub")]
-fn download(wanted: &HubFile, cache: &Path, report: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
-    use hf_hub::api::sync::{ApiBuilder, ApiError};
-
-    struct Progress<'a> {
-        report: &'a mut dyn FnMut(u64, u64),
-        done: u64,
-        total: u64,
-    }
-
-    impl hf_hub::api::Progress for Progress<'_> {
-        fn init(&mut self, size: usize, _: &str) {
-            (self.done, self.total) = (0, size as u64);
-        }
-
-        fn update(&mut self, size: usize) {
-            self.done += size as u64;
-            (self.report)(self.done, self.total);
-        }
-
-        fn finish(&mut self) {}
-    }
+fn download(wanted: &HubFile, folder: &Path, report: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+    use crate::frontend::files::{io_error, write_atomically};
 
     let saved_token = || Some(std::fs::read_to_string(home_folder()?.join("token")).ok()?.trim().to_owned());
     let token = setting("HF_TOKEN").or_else(saved_token).filter(|token| !token.is_empty());
-    let mut client = ApiBuilder::from_cache(hf_hub::Cache::new(cache.into())).with_token(token).with_retries(3);
-    if let Some(endpoint) = setting("HF_ENDPOINT") {
-        client = client.with_endpoint(endpoint.trim_end_matches('/').into());
-    }
-    let repository = client.build().map_err(|error| error.to_string())?.model(wanted.repository.clone());
-    const MOST_WAITS: u32 = 360;
-    let mut waits = 0;
-    loop {
-        match repository.download_with_progress(&wanted.file, Progress { report, done: 0, total: 0 }) {
-            // Another process is downloading it, and the client has waited some seconds for that.
-            Err(ApiError::LockAcquisition(_)) if waits < MOST_WAITS => waits += 1,
-            result => return result.map_err(|error| error.to_string()),
-        }
-        if let Some(path) = wanted.cached() {
-            return Ok(path);
-        }
-    }
+    let endpoint = setting("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+    let address = format!("{}/{}/resolve/main/{}", endpoint.trim_end_matches('/'), wanted.repository, wanted.file);
+    let remote = super::download::Remote::find(&address, token)?;
+    let (path, branch) = (folder.join("snapshots").join(&remote.commit).join(&wanted.file), folder.join("refs/main"));
+    [&path, &branch]
+        .into_iter()
+        .filter_map(|path| path.parent())
+        .try_for_each(std::fs::create_dir_all)
+        .map_err(io_error)?;
+    remote.save(&path, report)?;
+    write_atomically(&branch, |file| file.write_all(remote.commit.as_bytes())).map(|()| path)
 }

@@ -1,5 +1,7 @@
 //! The values that go into a program and come out of it: tensor files, the Hugging Face cache, random data.
 
+#[cfg(feature = "hub")]
+mod download;
 mod host;
 mod hub;
 mod npy;

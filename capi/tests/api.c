@@ -1,0 +1,105 @@
+// Every function of the C API, with its errors. The arguments are a .uop file, its saved executable, and its weights.
+
+#undef NDEBUG
+#include <assert.h>
+#include <dlpack/dlpack.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "uopc.h"
+
+#define OK(call) assert((call) == UOPC_STATUS_OK || !fprintf(stderr, "%s\n", uopc_last_error()))
+#define FAILS(call, status, cause) assert((call) == UOPC_STATUS_##status && strstr(uopc_last_error(), cause))
+
+static int deleted;
+
+static void count_deletion(DLManagedTensor *tensor) {
+  (void)tensor;
+  deleted++;
+}
+
+static void refuses_wrong_arguments(UopcDevice *device) {
+  UopcDevice *other;
+  UopcProgram *program;
+  UopcOptions *options;
+  FAILS(uopc_device_open("abacus", &other), DEVICE, "unknown device");
+  assert(other == NULL);
+  FAILS(uopc_device_open(NULL, &other), INVALID, "`name` is null");
+  FAILS(uopc_device_open("\xff", &other), INVALID, "not UTF-8");
+  FAILS(uopc_device_open("cpu", NULL), INVALID, "`result` is null");
+  FAILS(uopc_compile(device, "input x: f33[1]", NULL, &program), PARSE, "source:1:");
+  FAILS(uopc_compile_file(device, "absent.uop", NULL, &program), IO, "absent.uop");
+  FAILS(uopc_run(NULL), INVALID, "`instance` is null");
+  OK(uopc_options_new(&options));
+  FAILS(uopc_options_set(options, "speed", 1), INVALID, "no option");
+  uopc_options_free(options);
+  uopc_instance_free(NULL);
+}
+
+static void describes_buffers(UopcProgram *program) {
+  UopcBufferInfo info;
+  assert(uopc_program_buffer_count(program) == 3);
+  OK(uopc_program_buffer(program, 0, &info));
+  assert(!strcmp(info.name, "x") && !strcmp(info.role, "input") && !strcmp(info.dtype, "f32"));
+  assert(info.rank == 2 && info.shape[1] == 2 && info.bytes == 16);
+  FAILS(uopc_program_buffer(program, 3, &info), INVALID, "no buffer 3");
+}
+
+// Takes the program, whose instances must outlive it.
+static void replays(UopcProgram *program, const char *weights) {
+  UopcInstance *first, *second;
+  OK(uopc_instance_new(program, &first));
+  uopc_program_free(program);
+  OK(uopc_load_tensors(first, weights));
+  OK(uopc_instance_share_weights(first, &second));
+  uopc_instance_free(first);
+
+  float x[5] = {0, 1, 2, 3, 4}, y[4];
+  FAILS(uopc_run(second), BINDING, "\"x\"");
+  FAILS(uopc_set_var(second, "n", 5), BINDING, "outside its range");
+  FAILS(uopc_bind_host(second, "x", x, sizeof x), BINDING, "has 16 bytes, but 20 were given");
+  FAILS(uopc_bind_host(second, "x", (char *)x + 1, 16), BINDING, "multiple of 4");
+  FAILS(uopc_bind_device(second, "x", 1, 16), UNSUPPORTED, "device memory");
+  FAILS(uopc_write(second, "x", NULL, 16), INVALID, "`data` is null");
+  FAILS(uopc_read(second, "y", y, 4), BINDING, "has 16 bytes");
+
+  int64_t shape[2] = {2, 2}, strides[2] = {1, 2};
+  DLManagedTensor tensor = {{x, {kDLCPU, 0}, 2, {kDLInt, 32, 1}, shape, strides, sizeof *x}, NULL, count_deletion};
+  deleted = 0;
+  FAILS(uopc_bind_dlpack(second, "x", &tensor), BINDING, "it holds f32");
+  tensor.dl_tensor.dtype.code = kDLFloat;
+  FAILS(uopc_bind_dlpack(second, "x", &tensor), BINDING, "not contiguous");
+  tensor.dl_tensor.strides = NULL;
+  OK(uopc_bind_dlpack(second, "x", &tensor));
+  assert(deleted == 2);
+
+  x[4] = 7;
+  OK(uopc_set_var(second, "n", 4));
+  OK(uopc_run(second));
+  OK(uopc_read(second, "y", y, sizeof y));
+  assert(y[0] == 3 && y[3] == 21);
+  uopc_instance_free(second);
+  assert(deleted == 3);
+}
+
+int main(int count, char **paths) {
+  assert(count == 4 && *uopc_version() && !*uopc_last_error());
+  UopcDevice *device;
+  UopcOptions *options;
+  UopcProgram *compiled, *loaded;
+  OK(uopc_device_open("cpu", &device));
+  refuses_wrong_arguments(device);
+  OK(uopc_options_new(&options));
+  OK(uopc_options_set(options, "threads", 1));
+  OK(uopc_compile_file(device, paths[1], options, &compiled));
+  FAILS(uopc_load_trusted(device, paths[1], options, &loaded), PARSE, "not a saved executable");
+  OK(uopc_load_trusted(device, paths[2], options, &loaded));
+  uopc_options_free(options);
+  uopc_device_free(device);
+  describes_buffers(compiled);
+  describes_buffers(loaded);
+  replays(compiled, paths[3]);
+  replays(loaded, paths[3]);
+  puts("the C API works");
+  return 0;
+}
