@@ -1,0 +1,10 @@
+# Format, lints and documentation.
+cargo fmt --all --check
+cargo clippy --locked --workspace --all-targets -- -D warnings
+cargo clippy --locked --no-default-features --all-targets -- -D warnings
+RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
+
+mapfile -t scripts < <(git ls-files '*.py')
+ruff check --no-cache --config python/pyproject.toml "${scripts[@]}"
+ruff format --no-cache --config python/pyproject.toml --check "${scripts[@]}"
+mypy --config-file python/pyproject.toml --cache-dir "$CARGO_TARGET_DIR/ci/mypy" python/uopc
