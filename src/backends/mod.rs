@@ -3,6 +3,8 @@
 pub mod cpu;
 mod disk;
 mod interp;
+#[cfg(feature = "opencl")]
+mod opencl;
 
 use crate::error::Result;
 use crate::exec::{Device, Registry};
@@ -13,6 +15,8 @@ impl Registry {
         let mut registry = Self::empty();
         registry.register(cpu::Cpu::new());
         registry.register(interp::Interp);
+        #[cfg(feature = "opencl")]
+        registry.register(opencl::OpenCl);
         registry.register(disk::Disk);
         registry
     }

@@ -87,8 +87,7 @@ impl Default for Cpu {
 
 fn describe(variant: Option<&str>) -> Result<Description> {
     let target = variant.map_or_else(|| Ok(super::target()), super::variant)?;
-    let summary =
-        format!("this processor, with {}-byte vectors and {} threads", target.vector_bytes(), processors());
+    let summary = format!("this processor, with {}-byte vectors and {} threads", target.vector_bytes(), processors());
     Ok(Description::new(summary, Some(target), QueueModel::on_host(RULES.clone()?)))
 }
 

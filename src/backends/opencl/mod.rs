@@ -1,0 +1,85 @@
+//! Devices `opencl` and `opencl:N`. The loader is opened at run time, so nothing is needed to build this.
+#![allow(unsafe_code)]
+
+mod context;
+mod driver;
+mod image;
+mod queue;
+mod render;
+mod rules;
+mod target;
+
+use std::sync::Arc;
+
+use crate::encode::{CopyQueue, QueueModel};
+use crate::error::{Result, bail};
+use crate::exec::{Backend, Compiler, Description, Driver};
+use context::Context;
+use target::{Limits, Style};
+
+pub(super) struct OpenCl;
+
+/// `N`, `STYLE` or `N,STYLE`.
+#[derive(Clone, Copy, Default)]
+struct Variant {
+    position: usize,
+    style: Option<Style>,
+}
+
+impl Variant {
+    fn parse(text: Option<&str>) -> Result<Self> {
+        let mut variant = Self::default();
+        for part in text.iter().flat_map(|text| text.split(',')) {
+            match (part, part.parse()) {
+                (_, Ok(position)) => variant.position = position,
+                ("groups", _) => variant.style = Some(Style::Groups),
+                ("vectors", _) => variant.style = Some(Style::Vectors),
+                _ => bail!(Device, "{part:?} is neither a device's number, nor `groups` or `vectors`"),
+            }
+        }
+        Ok(variant)
+    }
+}
+
+fn describe(summary: String, style: Style, limits: &Limits) -> Result<Description> {
+    let mut queues = QueueModel::new(rules::queue_rules()?);
+    (queues.copy_queue, queues.alignment) = (CopyQueue::External, 256);
+    Ok(Description::new(summary, Some(target::target(style, limits)), queues))
+}
+
+// SAFETY: the rules follow the signatures of OpenCL 1.2 and of the functions in `queue` and `image`, and the lowering
+// keeps kernels inside their buffers.
+unsafe impl Backend for OpenCl {
+    fn name(&self) -> &str {
+        "opencl"
+    }
+
+    /// The device itself if it is there and no style is named, and otherwise limits that every device has.
+    fn describe(&self, variant: Option<&str>) -> Result<Description> {
+        let Variant { position, style } = Variant::parse(variant)?;
+        match style.is_none().then(|| context::find(position).and_then(|device| Limits::of(&device))) {
+            Some(Ok((limits, style))) => describe(limits.name.clone(), style, &limits),
+            _ => describe("any OpenCL 1.2 device".into(), style.unwrap_or(Style::Groups), &Limits::portable()),
+        }
+    }
+
+    fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
+        let Variant { position, style } = Variant::parse(variant)?;
+        let context = Context::open(position)?;
+        let style = style.unwrap_or(context.style);
+        let description = describe(context.limits.name.clone(), style, &context.limits)?;
+        Ok(Arc::new(driver::OpenClDriver::new(context, description)?))
+    }
+
+    fn image_compiler(&self, variant: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
+        let Variant { position, style } = Variant::parse(variant)?;
+        Ok(Some(match style.is_none().then(|| Context::open(position)) {
+            Some(Ok(context)) => context,
+            _ => Arc::new(driver::KeepSource),
+        }))
+    }
+
+    fn variants(&self) -> Vec<String> {
+        (1..context::devices().map_or(0, |devices| devices.len())).map(|position| position.to_string()).collect()
+    }
+}

@@ -1,0 +1,102 @@
+//! What a device reports, and the target that follows from it.
+
+use opencl3::device::{CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, CL_FP_FMA, Device};
+use opencl3::error_codes::ClError;
+
+use super::context::failed;
+use super::render::OpenClC;
+use crate::error::{Result, ensure};
+use crate::lower::Target;
+use crate::uop::{DType, Op, Scalar};
+
+/// On a CPU, locals are private arrays on the stack of one of the driver's threads.
+const MOST_PRIVATE_BYTES: u64 = 512 << 10;
+/// Room for the alignment of each local, and for what the driver keeps there.
+const LOCAL_SLACK: u64 = 1 << 10;
+
+/// How kernels are scheduled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Style {
+    /// Work groups of many items that share local memory, as on a GPU.
+    Groups,
+    /// One item in each group, which works on wide vectors, as on a CPU.
+    Vectors,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Limits {
+    /// The device and its driver.
+    pub name: String,
+    items: u64,
+    local_bytes: u64,
+    vector_bytes: u64,
+    has_fma: bool,
+    has_doubles: bool,
+    pub rounds_division: bool,
+}
+
+impl Limits {
+    /// What desktop and phone GPUs all have. Doubles are left to the driver to refuse.
+    pub fn portable() -> Self {
+        let name = String::new();
+        Self {
+            name,
+            items: 256,
+            local_bytes: 32 << 10,
+            vector_bytes: 16,
+            has_fma: true,
+            has_doubles: true,
+            rounds_division: false,
+        }
+    }
+
+    pub fn of(device: &Device) -> Result<(Self, Style)> {
+        let query = || -> Result<_, ClError> {
+            let floats = device.single_fp_config()?;
+            let first_axis = device.max_work_item_sizes()?.first().copied().unwrap_or(1);
+            let limits = Self {
+                name: format!("{}, {}, driver {}", device.name()?, device.version()?, device.driver_version()?),
+                items: device.max_work_group_size()?.min(first_axis) as u64,
+                local_bytes: device.local_mem_size()?,
+                vector_bytes: 4 * u64::from(device.native_vector_width_float()?).clamp(4, 16),
+                has_fma: floats & CL_FP_FMA != 0,
+                has_doubles: device.double_fp_config().is_ok_and(|config| config != 0),
+                rounds_division: floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0,
+            };
+            let style = if device.dev_type()? & CL_DEVICE_TYPE_CPU != 0 { Style::Vectors } else { Style::Groups };
+            Ok((limits, style, device.endian_little()?))
+        };
+        let (limits, style, little_endian) = query().map_err(failed("clGetDeviceInfo"))?;
+        ensure!(little_endian, Unsupported, "{} is big-endian", limits.name);
+        Ok((limits, style))
+    }
+}
+
+pub(super) fn target(style: Style, limits: &Limits) -> Target {
+    let Limits { items, local_bytes, vector_bytes, has_fma, has_doubles, .. } = *limits;
+    let lacks = move |op: Op, result: DType, operand: DType| {
+        let scalars = [result.scalar(), operand.scalar()];
+        match op {
+            // `vload_half` and `vstore_half` need no extension. A CPU's driver may do them lane by lane.
+            Op::Cast if scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32) => style == Style::Vectors,
+            _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
+            Op::Fma => !has_fma,
+            Op::Exp2 | Op::Log2 | Op::Sin => style == Style::Vectors,
+            _ => matches!(op, Op::FloorDiv | Op::FloorMod),
+        }
+    };
+    let renderer = OpenClC { has_doubles };
+    let target = match style {
+        Style::Groups => Target::new(&format!("opencl:groups,{items},{local_bytes}"), renderer)
+            .with_work_groups(items)
+            .with_vectors(16, 64)
+            .with_local_bytes(local_bytes.saturating_sub(LOCAL_SLACK))
+            .with_narrow_indices(),
+        Style::Vectors => Target::new(&format!("opencl:vectors,{vector_bytes},{local_bytes}"), renderer)
+            .with_threads()
+            .with_vectors(vector_bytes, if vector_bytes == 64 || cfg!(target_arch = "aarch64") { 32 } else { 16 })
+            .with_local_bytes(local_bytes.min(MOST_PRIVATE_BYTES))
+            .with_cache_bytes(local_bytes.clamp(256 << 10, 1 << 20)),
+    };
+    target.with_lacks(lacks)
+}
