@@ -7,6 +7,7 @@ mod check;
 mod devices;
 mod lower;
 mod output;
+mod queues;
 mod run;
 mod runnable;
 
@@ -36,6 +37,8 @@ enum Command {
     Bench(bench::Args),
     /// Print a program after a stage of lowering, or its source
     Lower(lower::Args),
+    /// Print a program's command buffer, annotated
+    Encode(queues::Args),
     /// Save a compiled program, to be replayed with no compiler
     Build(build::Args),
     /// List the devices, and say why one is unavailable
@@ -85,6 +88,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Check(args) => check::run(args, context),
         Command::Bench(args) => bench::run(args, context),
         Command::Lower(args) => lower::run(args, context),
+        Command::Encode(args) => queues::run(args, context),
         Command::Build(args) => build::run(args, context),
         Command::Devices => devices::run(context),
     };

@@ -1,0 +1,62 @@
+//! `uopc encode`, and the profile of `uopc run`.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use super::args::{LowerArgs, ProgramArg};
+use super::{Context, Failure, Outcome};
+use crate::frontend::files::write_atomically;
+use crate::{CompileOptions, Instance};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    program: ProgramArg,
+    /// The device, which need not be present
+    #[arg(long, short, value_name = "D", default_value = "cpu")]
+    device: String,
+    /// What to print
+    #[arg(long, value_enum, default_value_t = Stage::Buffer)]
+    stage: Stage,
+    /// Add the timestamps of a profile
+    #[arg(long)]
+    timestamps: bool,
+    #[command(flatten)]
+    lowering: LowerArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Stage {
+    /// A replay's queue commands, as .uop text
+    Queued,
+    /// The bytes and calls that the queue rules make of them, as .uop text
+    Rewritten,
+    /// The annotated command buffers
+    Buffer,
+}
+
+pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    let capture = args.program.load()?;
+    let options =
+        CompileOptions { lower: args.lowering.options()?, profile: args.timestamps, ..CompileOptions::default() };
+    let encoding = context.registry.encode(capture.program(), &args.device, &options);
+    let encoding = encoding.map_err(|error| error.context(args.program.path.display()))?;
+    let mut text = match args.stage {
+        Stage::Queued => encoding.replay.queued().to_string(),
+        Stage::Rewritten => encoding.replay.rewritten().to_string(),
+        Stage::Buffer => encoding.replay.command_buffer().to_string(),
+    };
+    for derivation in encoding.derivations.iter().filter(|_| matches!(args.stage, Stage::Buffer)) {
+        text += &format!("\n## Run once, when its weights are bound\n\n{}", derivation.command_buffer());
+    }
+    context.out.write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Writes the trace of the last replay, and prints its table.
+pub(super) fn report_profile(instance: &mut Instance, path: &Path, context: &mut Context) -> Result<(), Failure> {
+    let profile = instance.profile()?;
+    write_atomically(path, |file| file.write_all(profile.chrome_trace().as_bytes()))?;
+    Ok(write!(context.out, "{profile}")?)
+}
