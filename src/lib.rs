@@ -3,6 +3,7 @@
 pub mod backends;
 #[cfg(feature = "cli")]
 pub mod cli;
+pub mod conform;
 pub mod encode;
 mod error;
 pub mod exec;

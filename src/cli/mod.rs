@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod build;
 mod check;
+mod conform;
 mod devices;
 mod lower;
 mod output;
@@ -41,6 +42,8 @@ enum Command {
     Encode(queues::Args),
     /// Save a compiled program, to be replayed with no compiler
     Build(build::Args),
+    /// Hold a device against the reference evaluator, on every op, dtype and command
+    Conform(conform::Args),
     /// List the devices, and say why one is unavailable
     Devices,
 }
@@ -90,6 +93,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Lower(args) => lower::run(args, context),
         Command::Encode(args) => queues::run(args, context),
         Command::Build(args) => build::run(args, context),
+        Command::Conform(args) => conform::run(args, context),
         Command::Devices => devices::run(context),
     };
     match outcome.and_then(|status| Ok(context.out.flush().map(|()| status)?)) {

@@ -1,0 +1,164 @@
+//! Kernels of plain loops, one case each, which the device's own heuristic schedules.
+
+use super::batch::{Batch, Case, Input};
+use super::ops::scalars;
+use super::values::{self, Slack};
+use crate::uop::{Role, Scalar};
+
+struct Kernel<'a> {
+    group: &'a str,
+    name: String,
+    /// The dtypes and sizes of `a`, `b` and `c`.
+    inputs: &'a [(Scalar, usize)],
+    result: (Scalar, usize),
+}
+
+impl Kernel<'_> {
+    fn with_body(self, body: &str) -> Batch {
+        let input = |(stream, (name, &(dtype, size)))| Input::new(name, dtype, values::terms(dtype, stream, size));
+        let inputs = (0..).zip(["a", "b", "c"].into_iter().zip(self.inputs)).map(input).collect();
+        let (dtype, size) = self.result;
+        let case = Case { name: self.name, body: body.into(), dtype, size, slack: Slack::ZeroSign, operands: 0 };
+        Batch { name: self.group.into(), inputs, cases: vec![case], ..Batch::default() }
+    }
+}
+
+pub(super) fn batches() -> impl Iterator<Item = Batch> {
+    scalars().flat_map(reductions).chain(products()).chain(shapes()).chain(variables())
+}
+
+/// The three folds in one kernel, along memory and across it.
+fn reductions(dtype: Scalar) -> [Batch; 2] {
+    // Odd factors keep a product of integers from becoming 0.
+    let factor = match dtype {
+        Scalar::Bool => "term == false",
+        _ if dtype.is_int() => "term | 1",
+        _ => "term",
+    };
+    [("rows", "i * 37 + k"), ("columns", "k * 133 + i")].map(|(name, index)| {
+        let name = format!("{name}_{dtype}");
+        Kernel { group: "reduce", name, inputs: &[(dtype, 133 * 37)], result: (dtype, 3 * 133) }.with_body(&format!(
+            "k = range(37)\nfor fold in 3, i in 133 {{\nterm = a[{index}]\n\
+             others = where(fold == 1, reduce<mul>({factor}, k), reduce<max>(term, k))\n\
+             OUT[fold * 133 + i] = where(fold == 0, reduce<add>(term, k), others)\n}}"
+        ))
+    })
+}
+
+/// Matrix products whose sides are whole tiles, and ones whose sides are odd.
+fn products() -> Vec<Batch> {
+    use Scalar::{BF16, F16, F32, I8, I32, U8};
+    let mut batches = Vec::new();
+    for (left, right, sum) in [(F32, F32, F32), (F16, F16, F32), (BF16, BF16, F32), (U8, U8, I32), (U8, I8, I32)] {
+        for (kind, [rows, columns, depth]) in [("even", [64, 128, 64]), ("odd", [19, 133, 37]), ("packed", [9, 70, 50])]
+        {
+            let (name, inputs) = (format!("{left}_{right}_{kind}"), [(left, rows * depth), (right, depth * columns)]);
+            let index = if kind == "packed" { format!("j * {depth} + k") } else { format!("k * {columns} + j") };
+            let mut batch = Kernel { group: "product", name, inputs: &inputs, result: (sum, rows * columns) }
+                .with_body(&format!(
+                    "k = range({depth})\nfor i in {rows}, j in {columns} {{\nOUT[i * {columns} + j] = \
+                     reduce<add>(cast<{sum}>(a[i * {depth} + k]) * cast<{sum}>(b[{index}]), k)\n}}"
+                ));
+            batch.inputs[1].role = if kind == "packed" { Role::Weight } else { Role::Input };
+            batches.push(batch);
+        }
+    }
+    batches
+}
+
+fn shapes() -> Vec<Batch> {
+    use Scalar::{F32, I8, I32, U8};
+    let shape = |name: &str, inputs: &[(Scalar, usize)], result, body: &str| {
+        Kernel { group: "loops", name: name.into(), inputs, result }.with_body(body)
+    };
+    let padded = "(0 < y + u) & (y + u < 8) & (0 < x + v) & (x + v < 10)";
+    let window = |sum: Scalar, channels: &str, own: &str, other: &str| {
+        format!(
+            "u = range(3)\nv = range(3)\n{channels}for y in 7, x in 9, o in 130 {{\n\
+             pixel = a[((y + u - 1) * 9 + x + v - 1) * {own} if {padded}]\n\
+             OUT[(y * 9 + x) * 130 + o] = reduce<add>(cast<{sum}>(pixel) * cast<{sum}>(b[{other}]), {})\n}}",
+            if channels.is_empty() { "u, v" } else { "u, v, k" }
+        )
+    };
+    let convolution = |sum| window(sum, "k = range(5)\n", "5 + k", "((u * 3 + v) * 5 + k) * 130 + o");
+    let depthwise = window(I32, "", "130 + o", "(u * 3 + v) * 130 + o");
+    vec![
+        shape("one_element", &[(F32, 1)], (F32, 1), "OUT[0] = a[0] * 3.0"),
+        shape("tail", &[(F32, 70001), (F32, 70001)], (F32, 70001), "for i in 70001 { OUT[i] = a[i] * b[i] + 1.0 }"),
+        shape(
+            "transpose",
+            &[(F32, 67 * 131)],
+            (F32, 67 * 131),
+            "for i in 67, j in 131 { OUT[i * 131 + j] = a[j * 67 + i] }",
+        ),
+        shape("strided", &[(U8, 900)], (U8, 299), "for i in 299 { OUT[i] = a[i * 2] + a[i * 3 + 1] + a[899 - i] }"),
+        shape(
+            "broadcast",
+            &[(I32, 5), (I32, 131)],
+            (I32, 655),
+            "for i in 5, j in 131 { OUT[i * 131 + j] = a[i] - b[j] }",
+        ),
+        shape("lookup", &[(U8, 300), (F32, 200)], (F32, 300), "for i in 300 { OUT[i] = b[cast<index>(a[i]) - 20] }"),
+        shape("in_place", &[(I32, 300)], (I32, 300), "for i in 300 { OUT[i] = OUT[i] + a[i] }"),
+        shape(
+            "saturate",
+            &[(I32, 1000)],
+            (U8, 1000),
+            "for i in 1000 {\nv = max(a[i] >> 22, 0)\nOUT[i] = cast<u8>(where(255 < v, 255, v))\n}",
+        ),
+        shape("long_sum", &[(F32, 100003)], (F32, 1), "k = range(100003)\nOUT[0] = reduce<add>(a[k], k)"),
+        shape("long_max", &[(I32, 100003)], (I32, 1), "k = range(100003)\nOUT[0] = reduce<max>(a[k], k)"),
+        shape("empty_max", &[(F32, 4)], (F32, 4), "k = range(0)\nfor i in 4 { OUT[i] = reduce<max>(a[i + k], k) }"),
+        shape(
+            "nested",
+            &[(I32, 1309)],
+            (I32, 7),
+            "j = range(11)\nk = range(17)\nfor i in 7 { OUT[i] = reduce<max>(reduce<add>(a[i * 187 + j * 17 + k], k), j) }",
+        ),
+        shape("convolution_f32", &[(F32, 315), (F32, 5850)], (F32, 8190), &convolution(F32)),
+        shape("convolution_u8", &[(U8, 315), (I8, 5850)], (I32, 8190), &convolution(I32)),
+        shape("depthwise_u8", &[(U8, 8190), (I8, 1170)], (I32, 8190), &depthwise),
+        shape(
+            "serial",
+            &[(I32, 50)],
+            (I32, 51),
+            "for i in range<serial>(50) { OUT[i + 1] = load(after(OUT, i), i) + a[i] }",
+        ),
+        shape(
+            "local",
+            &[(I32, 96)],
+            (I32, 96),
+            "for i in 3 {\nrow = local<i32, size 32>(i)\nfilled = for j in 32 { row[j] = a[i * 32 + j] * 3 }\n\
+             for k in 32 { OUT[i * 32 + k] = load(after(row, filled), 31 - k) }\n}",
+        ),
+    ]
+}
+
+/// Each is replayed with several values of `n`.
+fn variables() -> Vec<Batch> {
+    use Scalar::{F32, I32, I64, U8};
+    let variable = |name: &str, input, result, counts: &[i64], body: &str| Batch {
+        counts: counts.into(),
+        ..Kernel { group: "variable", name: name.into(), inputs: &[input], result }.with_body(body)
+    };
+    let counts = [0, 1, 130, -3, 7, 256, 300];
+    vec![
+        variable("count", (U8, 300), (U8, 300), &counts, "for i in n { OUT[i] = OUT[i] + a[i] }"),
+        variable("offset", (F32, 300), (F32, 200), &counts, "for i in 200 { OUT[i] = a[i + n] }"),
+        variable("gate", (I32, 300), (I32, 300), &counts, "for i in 300 { OUT[i if i < n] = a[i] + cast<i32>(n) }"),
+        variable(
+            "sum",
+            (F32, 900),
+            (F32, 3),
+            &counts,
+            "k = range(n)\nfor i in 3 { OUT[i] = reduce<add>(a[i * 300 + k], k) }",
+        ),
+        variable(
+            "wide",
+            (I64, 4),
+            (I64, 4),
+            &[1 << 40, -(1 << 50), 5],
+            "for i in 4 { OUT[i] = a[i + n] + cast<i64>(n) }",
+        ),
+    ]
+}
