@@ -125,7 +125,7 @@ impl<C> Facts for Match<'_, C> {
     }
 }
 
-impl<C> Bindings for Match<'_, C> {
+impl<C> Bindings<'_> for Match<'_, C> {
     fn graph(&mut self) -> &mut Graph {
         self.graph
     }

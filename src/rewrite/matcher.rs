@@ -11,7 +11,7 @@ use super::driver::{self, Order};
 use super::parse::Compiler;
 use super::pattern::Registers;
 use super::{Helpers, Match, Observer, Rule};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::uop::text::DeclaredOps;
 use crate::uop::text::source::Source;
 use crate::uop::{Graph, Id, Op, OpDecl};
@@ -23,6 +23,21 @@ pub(super) struct Entry<C> {
     pub rule: Arc<Rule>,
     pub closure: Option<Closure<C>>,
     pub helpers: Option<Arc<Helpers<C>>>,
+}
+
+impl<C> Entry<C> {
+    /// What this rule alone gives for the node.
+    pub fn apply(&self, graph: &mut Graph, node: Id, context: &mut C) -> Result<Option<Id>> {
+        let mut registers = Registers::new();
+        for variant in &self.rule.variants {
+            if variant.run(graph, node, &mut registers)
+                && let Some(new) = Match::new(graph, context, node, self, &variant.slots, &registers).fire(&mut ())?
+            {
+                return Ok(Some(new));
+            }
+        }
+        Ok(None)
+    }
 }
 
 /// Rules in order, of which the first that applies wins. `C` is the context that their Rust parts get.
@@ -95,6 +110,20 @@ impl<C> PatternMatcher<C> {
     /// Its rules, in order.
     pub fn rules(&self) -> impl ExactSizeIterator<Item = &Rule> {
         self.0.entries.iter().map(|entry| &*entry.rule)
+    }
+
+    /// The first rule of this name.
+    pub fn rule(&self, name: &str) -> Result<&Rule> {
+        self.entry(name).map(|entry| &*entry.rule)
+    }
+
+    pub(super) fn entry(&self, name: &str) -> Result<&Entry<C>> {
+        let entry = self.entries().find(|entry| entry.rule.name == name);
+        entry.ok_or_else(|| Error::new(ErrorKind::Rewrite, format!("there is no rule `{}`", name.escape_debug())))
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry<C>> {
+        self.0.entries.iter().map(|entry| &**entry)
     }
 
     /// The ops that its texts declare.

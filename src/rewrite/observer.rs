@@ -35,3 +35,56 @@ pub trait Observer {
 }
 
 impl Observer for () {}
+
+impl<O: Observer + ?Sized> Observer for &mut O {
+    fn stage(&mut self, name: &str, graph: &Graph, root: Id) {
+        O::stage(self, name, graph, root);
+    }
+
+    fn allows(&mut self, rule: &Rule) -> bool {
+        O::allows(self, rule)
+    }
+
+    fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
+        O::fired(self, rule, graph, before, after)
+    }
+
+    fn watches_tries(&self) -> bool {
+        O::watches_tries(self)
+    }
+
+    fn visited(&mut self, graph: &Graph, node: Id) {
+        O::visited(self, graph, node);
+    }
+
+    fn tried(&mut self, rule: &Rule, time: Duration) {
+        O::tried(self, rule, time);
+    }
+}
+
+/// Several observers at once.
+impl<O: Observer> Observer for Vec<O> {
+    fn stage(&mut self, name: &str, graph: &Graph, root: Id) {
+        self.iter_mut().for_each(|observer| observer.stage(name, graph, root));
+    }
+
+    fn allows(&mut self, rule: &Rule) -> bool {
+        self.iter_mut().all(|observer| observer.allows(rule))
+    }
+
+    fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
+        self.iter_mut().try_for_each(|observer| observer.fired(rule, graph, before, after))
+    }
+
+    fn watches_tries(&self) -> bool {
+        self.iter().any(O::watches_tries)
+    }
+
+    fn visited(&mut self, graph: &Graph, node: Id) {
+        self.iter_mut().for_each(|observer| observer.visited(graph, node));
+    }
+
+    fn tried(&mut self, rule: &Rule, time: Duration) {
+        self.iter_mut().for_each(|observer| observer.tried(rule, time));
+    }
+}

@@ -27,11 +27,11 @@ pub(super) enum Hole {
 }
 
 /// What a result is built over. Where one of these gives `None`, the rule does not fire.
-pub(super) trait Bindings {
+pub(super) trait Bindings<'r> {
     fn graph(&mut self) -> &mut Graph;
     fn node(&self, slot: usize) -> Id;
     fn rest(&self, slot: usize) -> &[Id];
-    fn constant(&mut self, term: &Term, dtype: DType) -> Option<Id>;
+    fn constant(&mut self, term: &'r Term, dtype: DType) -> Option<Id>;
     fn call(&mut self, function: usize, arguments: &[Id]) -> Option<Id>;
 }
 
@@ -47,7 +47,7 @@ pub(super) fn encode(value: Datum, dtype: DType) -> Option<u64> {
 
 impl Template {
     /// The result, of which bare literals take `dtype`.
-    pub fn build(&self, bindings: &mut impl Bindings, dtype: DType) -> Parsed<Option<Id>> {
+    pub fn build<'r>(&'r self, bindings: &mut impl Bindings<'r>, dtype: DType) -> Parsed<Option<Id>> {
         if let [Expr { kind: Kind::Resolved(hole), .. }] = self.tree[..]
             && let Hole::Node(slot) = self.holes[hole]
         {
@@ -71,20 +71,20 @@ impl Template {
     }
 }
 
-struct Filler<'f, B> {
-    template: &'f Template,
+struct Filler<'f, 'r, B> {
+    template: &'r Template,
     bindings: &'f mut B,
     declined: bool,
 }
 
-impl<B: Bindings> Filler<'_, B> {
+impl<B> Filler<'_, '_, B> {
     fn or_decline(&mut self, expr: &Expr, node: Option<Id>) -> Parsed<Id> {
         self.declined = node.is_none();
         node.ok_or_else(|| expr.span.fault(""))
     }
 }
 
-impl<B: Bindings> Scope for Filler<'_, B> {
+impl<'r, B: Bindings<'r>> Scope for Filler<'_, 'r, B> {
     fn graph(&mut self) -> &mut Graph {
         self.bindings.graph()
     }
