@@ -1,0 +1,243 @@
+//! One typing of a rule as an SMT-LIB script, whose solutions are its counterexamples.
+
+use std::fmt::Write;
+
+use hashbrown::HashMap;
+
+use super::solver::Solver;
+use super::trial::Input;
+use crate::rewrite::instance::Instance;
+use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, scalar};
+
+/// How integers are encoded. Both are exact, wrap-around included.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Theory {
+    BitVectors,
+    Integers,
+}
+
+/// The value of one lane.
+#[derive(Clone)]
+pub(super) struct Lane {
+    pub term: String,
+    /// The bits of a float, where they are known; a NaN has no others.
+    pub bits: Option<String>,
+    /// An integer that is right only modulo its width.
+    pub may_wrap: bool,
+}
+
+impl From<String> for Lane {
+    fn from(term: String) -> Self {
+        Self { term, bits: None, may_wrap: false }
+    }
+}
+
+/// Wherever one of its methods gives `None`, the theory cannot express the rule.
+pub(super) struct Problem {
+    pub script: String,
+    pub theory: Theory,
+    /// Floats are reals.
+    pub over_reals: bool,
+    pub lanes: IdMap<Vec<Lane>>,
+    /// The least and greatest value that the compiler knows for a node.
+    pub bounds: IdMap<[String; 2]>,
+    /// Whether a leaf is a constant.
+    pub constants: IdMap<String>,
+    /// For each float `max`, whether it compares two zeros, of which it may give either.
+    pub ties: Vec<String>,
+    /// What has been named, by its definition.
+    known: HashMap<String, String>,
+}
+
+impl Problem {
+    pub fn new(instance: &Instance, result: Id, theory: Theory) -> Option<Self> {
+        let (script, lanes, bounds, constants, ties, known) = Default::default();
+        let over_reals = !instance.rule.freedoms.is_empty();
+        let mut problem = Self { script, theory, over_reals, lanes, bounds, constants, ties, known };
+        let graph = &instance.graph;
+        for var in instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1)) {
+            let lanes = (0..graph.dtype(var).lanes()).map(|_| problem.unknown(graph.dtype(var).scalar())).collect();
+            problem.lanes.insert(var, lanes);
+        }
+        let mut lanes = std::mem::take(&mut problem.lanes);
+        let before = problem.expression(graph, instance.root, &mut lanes)?;
+        let ties = problem.ties.join(" ");
+        let after = problem.expression(graph, result, &mut lanes)?;
+        problem.lanes = lanes;
+        problem.assume_guard(instance)?;
+        let kind = graph.dtype(result).scalar();
+        let mut agreements = String::new();
+        for (before, after) in before.iter().zip(&after) {
+            let (a, b) = (problem.settled(before, kind), problem.settled(after, kind));
+            let either_zero = if kind.is_float() && !over_reals { format!("(and (or false {ties}) (fp.eq {a} {b}))") } else { "false".into() };
+            write!(agreements, " (or (= {} {}) (= {a} {b}) {either_zero})", before.term, after.term).ok()?;
+        }
+        problem.assume(&format!("(not (and true{agreements}))"));
+        Some(problem)
+    }
+
+    pub fn assume(&mut self, fact: &str) {
+        let _ = writeln!(self.script, "(assert {fact})");
+    }
+
+    /// A new constant of this sort.
+    pub fn declare(&mut self, sort: &str) -> String {
+        let name = format!("t{}", self.script.len());
+        let _ = writeln!(self.script, "(declare-const {name} {sort})");
+        name
+    }
+
+    /// What `make` gives the first time that this key is asked for.
+    pub fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> String) -> String {
+        if let Some(name) = self.known.get(&key) {
+            return name.clone();
+        }
+        let name = make(self);
+        self.known.insert(key, name.clone());
+        name
+    }
+
+    /// A short name for a term.
+    pub fn define(&mut self, sort: &str, term: String) -> String {
+        self.once(term.clone(), |problem| {
+            let name = format!("t{}", problem.script.len());
+            let _ = writeln!(problem.script, "(define-fun {name} () {sort} {term})");
+            name
+        })
+    }
+
+    pub fn sort(&self, kind: Scalar) -> String {
+        match self.theory {
+            _ if kind == Scalar::Bool => "Bool".into(),
+            _ if kind.is_float() && self.over_reals => "Real".into(),
+            _ if kind.is_float() => format!("(_ FloatingPoint {})", super::floats::format(kind)),
+            Theory::BitVectors => format!("(_ BitVec {})", kind.bits()),
+            Theory::Integers => "Int".into(),
+        }
+    }
+
+    /// Any value of the type.
+    pub fn unknown(&mut self, kind: Scalar) -> Lane {
+        if kind.is_float() && !self.over_reals {
+            let bits = self.declare(&format!("(_ BitVec {})", kind.bits()));
+            return super::floats::from_bits(kind, bits);
+        }
+        let name = self.declare(&self.sort(kind));
+        if kind.is_int() && self.theory == Theory::Integers {
+            self.assume(&super::integers::in_range(kind, &name));
+        }
+        name.into()
+    }
+
+    pub fn constant(&self, kind: Scalar, lane: u64) -> Option<Lane> {
+        let value = scalar::to_int(kind, lane);
+        Some(match self.theory {
+            _ if kind == Scalar::Bool => (lane != 0).to_string().into(),
+            _ if kind.is_float() && self.over_reals => super::floats::real(scalar::to_float(kind, lane))?.into(),
+            _ if kind.is_float() => super::floats::from_bits(kind, super::bit_vectors::constant(value, kind.bits())),
+            Theory::BitVectors => super::bit_vectors::constant(value, kind.bits()).into(),
+            Theory::Integers => super::integers::constant(value).into(),
+        })
+    }
+
+    /// The lanes of `root`, given those of its variables.
+    fn expression(&mut self, graph: &Graph, root: Id, lanes: &mut IdMap<Vec<Lane>>) -> Option<Vec<Lane>> {
+        for id in graph.postorder(root) {
+            if !lanes.contains_key(&id) {
+                let sources: Vec<&[Lane]> = graph.sources(id).iter().map(|source| &lanes[source][..]).collect();
+                let value = self.node(graph, id, &sources)?;
+                lanes.insert(id, value);
+            }
+        }
+        lanes.get(&root).cloned()
+    }
+
+    fn node(&mut self, graph: &Graph, id: Id, sources: &[&[Lane]]) -> Option<Vec<Lane>> {
+        let (kind, count) = (graph.dtype(id).scalar(), usize::from(graph.dtype(id).lanes()));
+        let operand = graph.sources(id).last().map_or(DType::VOID, |&source| graph.dtype(source)).scalar();
+        match (graph.op(id), graph.arg(id)) {
+            (Op::Const, Arg::Bits(bits)) => Some(vec![self.constant(kind, *bits)?; count]),
+            (Op::Iota, _) => (0..count).map(|lane| self.constant(kind, scalar::wrap(kind, lane as u64))).collect(),
+            (Op::Splat, _) => Some(vec![sources[0][0].clone(); count]),
+            (Op::Concat, _) => Some(sources.concat()),
+            (Op::Bitcast, _) => self.bitcast(operand, kind, sources[0]),
+            (Op::Pick, Arg::Lanes(picked)) => Some(picked.iter().map(|&lane| sources[0][usize::from(lane)].clone()).collect()),
+            (Op::Across, Arg::Fold(fold)) => {
+                let fold_in = |total: Lane, lane: &Lane| self.lane(*fold, kind, kind, &[&total, lane]);
+                Some(vec![sources[0][1..].iter().try_fold(sources[0][0].clone(), fold_in)?])
+            }
+            (Op::Custom, Arg::Custom(decl)) => {
+                let meaning = decl.meaning.as_ref()?;
+                let mut lanes = meaning.operands.iter().zip(sources).map(|(&var, lanes)| (var, lanes.to_vec())).collect();
+                self.expression(&meaning.graph, meaning.result, &mut lanes)
+            }
+            (op, _) => {
+                op.lanewise_arity()?;
+                let across = |lane: usize| sources.iter().map(|source| &source[lane]).collect::<Vec<_>>();
+                (0..count).map(|lane| self.lane(op, kind, operand, &across(lane))).collect()
+            }
+        }
+    }
+
+    fn lane(&mut self, op: Op, kind: Scalar, operand: Scalar, sources: &[&Lane]) -> Option<Lane> {
+        let term = |position: usize| sources.get(position).map_or("", |lane| &lane.term);
+        let (a, b, c) = (term(0), term(1), term(2));
+        let lane = match op {
+            Op::Cast if kind == operand => return Some(sources[0].clone()),
+            Op::Where => Lane {
+                term: format!("(ite {a} {b} {c})"),
+                bits: sources[1].bits.as_ref().zip(sources[2].bits.as_ref()).map(|(b, c)| format!("(ite {a} {b} {c})")),
+                may_wrap: sources[1].may_wrap || sources[2].may_wrap,
+            },
+            Op::Cast if operand == Scalar::Bool => {
+                let [one, zero] = [1, 0].map(|value| self.constant(kind, scalar::from_int(kind, value)));
+                format!("(ite {a} {} {})", one?.term, zero?.term).into()
+            }
+            Op::Cast if kind == Scalar::Bool => {
+                return self.lane(Op::Ne, kind, operand, &[sources[0], &self.constant(operand, 0)?]);
+            }
+            Op::Add | Op::Or | Op::Max if operand == Scalar::Bool => format!("(or {a} {b})").into(),
+            Op::Mul | Op::And if operand == Scalar::Bool => format!("(and {a} {b})").into(),
+            Op::Xor | Op::Ne if operand == Scalar::Bool => format!("(xor {a} {b})").into(),
+            Op::Eq if operand == Scalar::Bool => format!("(= {a} {b})").into(),
+            Op::Lt if operand == Scalar::Bool => format!("(and (not {a}) {b})").into(),
+            _ if (kind.is_float() || operand.is_float()) && self.over_reals => self.real_op(op, kind, operand, sources)?.into(),
+            _ if kind.is_float() || operand.is_float() => self.float_op(op, kind, operand, sources)?,
+            _ if self.theory == Theory::Integers => self.integer_op(op, operand, sources)?,
+            _ => super::bit_vectors::op(op, kind, operand, a, b)?.into(),
+        };
+        Some(Lane { term: self.define(&self.sort(kind), lane.term), ..lane })
+    }
+
+    /// The inputs of the solution that the solver has found.
+    pub fn model(&self, instance: &Instance, solver: &mut Solver) -> Option<Vec<Input>> {
+        let input = |leaf: &crate::rewrite::instance::Leaf| {
+            let kind = instance.graph.dtype(leaf.var).scalar();
+            let mut read = |term: &str, kind| parse_value(kind, &solver.value(term)?);
+            let lanes = self.lanes[&leaf.var].iter().map(|lane| read(lane.bits.as_ref().unwrap_or(&lane.term), kind));
+            let lanes = lanes.collect::<Option<_>>()?;
+            let is_const = self.constants.get(&leaf.var).map_or(Some(0), |flag| read(flag, Scalar::Bool))? != 0;
+            let mut end = |term: &String| i64::try_from(scalar::to_int(kind, read(term, kind)?)).ok();
+            let range = self.bounds.get(&leaf.var).and_then(|[min, max]| end(min).zip(end(max)));
+            Some(Input { lanes, range, is_const: is_const || leaf.is_const })
+        };
+        instance.leaves.iter().map(input).collect()
+    }
+}
+
+/// A value as z3 prints it: `true`, `#x1f`, `#b1`, `(- 5)`, `(/ 1.0 3.0)`.
+fn parse_value(kind: Scalar, text: &str) -> Option<u64> {
+    if let Some((radix, digits)) = [(16, "#x"), (2, "#b")].into_iter().find_map(|(radix, tag)| Some((radix, text.strip_prefix(tag)?))) {
+        return u64::from_str_radix(digits, radix).ok().map(|bits| scalar::wrap(kind, bits));
+    }
+    let sign = if text.contains('-') { -1 } else { 1 };
+    let numbers: Vec<&str> = text.split(['(', ')', ' ', '-', '/']).filter(|part| !part.is_empty()).collect();
+    let real = |text: &str| text.parse::<f64>().ok();
+    match numbers[..] {
+        [truth @ ("true" | "false")] => Some((truth == "true").into()),
+        [whole] if kind.is_int() => Some(scalar::from_int(kind, sign * whole.parse::<i128>().ok()?)),
+        [whole] => Some(scalar::from_float(kind, sign as f64 * real(whole)?)),
+        [above, below] => Some(scalar::from_float(kind, sign as f64 * real(above)? / real(below)?)),
+        _ => None,
+    }
+}

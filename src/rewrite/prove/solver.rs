@@ -1,0 +1,85 @@
+//! A running `z3`, spoken to in SMT-LIB.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+/// How long z3 may overrun its own time-out, or take over a simple question, before it is stopped.
+const PATIENCE: Duration = Duration::from_secs(10);
+const END_OF_REPLY: &str = "end-of-reply";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Answer {
+    Sat,
+    Unsat,
+    Unknown,
+}
+
+pub(super) struct Solver {
+    program: PathBuf,
+    child: Child,
+    lines: Receiver<String>,
+}
+
+impl Solver {
+    pub fn start(program: PathBuf) -> Option<Self> {
+        let mut command = Command::new(&program);
+        command.args(["-in", "-memory:4096"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut child = command.spawn().ok()?;
+        let (output, (sender, lines)) = (BufReader::new(child.stdout.take()?), channel());
+        std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        let mut solver = Self { program, child, lines };
+        solver.ask("(push)", PATIENCE).map(|_| solver)
+    }
+
+    fn ask(&mut self, commands: &str, limit: Duration) -> Option<String> {
+        writeln!(self.child.stdin.as_mut()?, "{commands}\n(echo \"{END_OF_REPLY}\")").ok()?;
+        let (start, mut reply) = (Instant::now(), String::new());
+        loop {
+            match self.lines.recv_timeout(limit.saturating_sub(start.elapsed())).ok()? {
+                line if line.contains(END_OF_REPLY) => return Some(reply),
+                line => reply += &line,
+            }
+        }
+    }
+
+    /// Whether the assertions have a solution. Any reply but a clean `sat` or `unsat` is no answer.
+    pub fn check(&mut self, script: &str, timeout: Duration) -> Answer {
+        let millis = timeout.as_millis().clamp(1, i32::MAX as u128);
+        let commands = format!("(pop)\n(push)\n{script}(check-sat-using (try-for default {millis}))");
+        match self.ask(&commands, timeout.saturating_add(PATIENCE)).as_deref() {
+            Some("sat") => Answer::Sat,
+            Some("unsat") => Answer::Unsat,
+            Some(reply) => {
+                tracing::debug!(reply, script, "z3 gave no answer");
+                Answer::Unknown
+            }
+            None => {
+                // Left running, it would give its late answer to the next question.
+                self.stop();
+                if let Some(fresh) = Self::start(self.program.clone()) {
+                    *self = fresh;
+                }
+                Answer::Unknown
+            }
+        }
+    }
+
+    /// The value of a term in the last solution.
+    pub fn value(&mut self, term: &str) -> Option<String> {
+        self.ask(&format!("(eval {term} :completion true)"), PATIENCE)
+    }
+
+    fn stop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Solver {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
