@@ -11,8 +11,12 @@
 //! # Ok::<(), uopc::Error>(())
 //! ```
 
+mod check;
 mod decision;
+pub(crate) mod difference;
 mod driver;
+#[cfg(feature = "egraph")]
+mod egraph;
 mod firing;
 mod guard;
 mod helpers;
@@ -29,6 +33,9 @@ mod template;
 mod trace;
 mod why;
 
+pub use check::Checker;
+#[cfg(feature = "egraph")]
+pub use egraph::{Search, Stop};
 pub use firing::Match;
 pub use helpers::Helpers;
 pub use matcher::PatternMatcher;

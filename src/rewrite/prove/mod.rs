@@ -190,7 +190,7 @@ impl Prover {
         let timeout = if evidence.open == 0 { self.timeout } else { self.timeout / 20 };
         for problem in problems {
             let Some(solver) = &mut self.solver else { break };
-            let answer = if self.settled.contains(&problem.script) { Answer::Unsat } else { solver.check(&problem.script, timeout) };
+            let answer = if self.settled.contains(&problem.script) { Answer::Unsat } else { solver.check(&problem.script, problem.tactic(), timeout) };
             match answer {
                 Answer::Unsat => {
                     self.settled.insert(problem.script);

@@ -76,6 +76,14 @@ impl Problem {
         Some(problem)
     }
 
+    /// z3's default for nonlinear integers tries bit-blasting first, and overruns its time-out there.
+    pub fn tactic(&self) -> &'static str {
+        match self.theory {
+            Theory::Integers => "(then (using-params simplify :som true) propagate-values solve-eqs smt)",
+            Theory::BitVectors => "default",
+        }
+    }
+
     pub fn assume(&mut self, fact: &str) {
         let _ = writeln!(self.script, "(assert {fact})");
     }

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 /// How long z3 may overrun its own time-out, or take over a simple question, before it is stopped.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(5);
 const END_OF_REPLY: &str = "end-of-reply";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,9 +46,9 @@ impl Solver {
     }
 
     /// Whether the assertions have a solution. Any reply but a clean `sat` or `unsat` is no answer.
-    pub fn check(&mut self, script: &str, timeout: Duration) -> Answer {
+    pub fn check(&mut self, script: &str, tactic: &str, timeout: Duration) -> Answer {
         let millis = timeout.as_millis().clamp(1, i32::MAX as u128);
-        let commands = format!("(pop)\n(push)\n{script}(check-sat-using (try-for default {millis}))");
+        let commands = format!("(pop)\n(push)\n{script}(set-option :timeout {millis})\n(check-sat-using {tactic})");
         match self.ask(&commands, timeout.saturating_add(PATIENCE)).as_deref() {
             Some("sat") => Answer::Sat,
             Some("unsat") => Answer::Unsat,

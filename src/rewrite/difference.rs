@@ -1,0 +1,212 @@
+//! Runs two nodes on the same random inputs, and says how their results differ.
+
+use std::sync::Arc;
+
+use super::sample::{Random, show_lanes, tolerance, ulp_distance};
+use crate::error::Result;
+use crate::uop::eval::Evaluator;
+use crate::uop::{Arg, DType, Graph, Id, IdMap, IdSet, Op, Scalar, Sources, VarDecl, scalar};
+
+/// Params that are only read are folded onto this many elements: a prime, so that no stride hides a wrong index.
+const FOLDED_SIZE: u64 = 251;
+
+/// How close two floats must be.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Closeness {
+    /// On any input, NaN and signed zeros included.
+    Ulp(u64),
+    /// By the norm of the error, on standard normal inputs.
+    Norm,
+}
+
+/// The lanes that evaluating the node computes, at most.
+pub(crate) fn work(graph: &Graph, root: Id) -> u64 {
+    let outer = graph.open_ranges(root);
+    let points = |id: Id| {
+        let ranges = graph.open_ranges(id).iter().filter(|range| !outer.contains(range));
+        ranges.fold(graph.dtype(id).lanes().into(), |points: u64, &range| points.saturating_mul(graph.bounds(range).max() as u64 + 1))
+    };
+    graph.postorder(root).into_iter().map(points).fold(0, u64::saturating_add)
+}
+
+/// Two nodes that stand alone: the ranges that were open in them are variables.
+pub(crate) struct Pair {
+    graph: Graph,
+    roots: [Id; 2],
+    /// Whether those variables lie within their ranges' counts.
+    in_loops: Id,
+    /// What each variable is called in messages.
+    vars: Vec<(Id, String)>,
+    params: Vec<Id>,
+    /// The slots that either node writes.
+    written: Vec<u32>,
+    ulp_is_loose: bool,
+    zeros_are_alike: bool,
+    tolerance: f64,
+}
+
+impl Pair {
+    /// `None` where a buffer that is written has more than `most_elements`.
+    pub fn new(from: &Graph, roots: [Id; 2], most_elements: u64) -> Result<Option<Self>> {
+        let mut order = roots.map(|root| from.postorder(root)).concat();
+        order.sort_unstable();
+        order.dedup();
+        let is_param = |id: &Id| from.op(*id) == Op::Param;
+        let stored = order.iter().filter(|&&id| from.op(id) == Op::Store).map(|&id| from.storage(from.sources(id)[0]));
+        let stored: IdSet = stored.filter(is_param).collect();
+        // One store meets no other, so its buffer can be folded too.
+        let is_lone_store = roots.iter().all(|&root| from.op(root) == Op::Store);
+        if !is_lone_store && stored.iter().any(|&param| from.size(param) > most_elements) {
+            return Ok(None);
+        }
+        let is_folded = |id: Id| is_param(&id) && from.size(id) > FOLDED_SIZE && (is_lone_store || !stored.contains(&id));
+        let is_open = |id: Id| roots.iter().any(|&root| from.depends_on(root, id));
+        let mut graph = Graph::new();
+        let (mut new, mut in_loops, mut vars, mut params) = (IdMap::default(), graph.boolean(true), Vec::new(), Vec::new());
+        for &id in &order {
+            let (op, dtype, old) = (from.op(id), from.dtype(id), from.sources(id));
+            let is_listed = |source: Id| matches!(op, Op::Local | Op::After) && from.op(source) == Op::Range && is_open(source);
+            let mut sources: Sources = old.iter().filter(|&&source| !is_listed(source)).map(|source| new[source]).collect();
+            let node = match op {
+                Op::Range if is_open(id) => {
+                    let decl = VarDecl::new(format!("range {id:?}"), Some((0, from.bounds(id).max() as i64)));
+                    let var = graph.node(Op::Var, dtype, &[], Arg::Var(Arc::new(decl)));
+                    let inside = graph.apply(Op::Lt, &[var, sources[0]]);
+                    in_loops = graph.apply(Op::And, &[in_loops, inside]);
+                    var
+                }
+                Op::Param => {
+                    let size = if is_folded(id) { FOLDED_SIZE } else { from.size(id) };
+                    params.push(graph.param(dtype, from.slot(id).unwrap_or(0), size));
+                    params[params.len() - 1]
+                }
+                _ => {
+                    if matches!(op, Op::Load | Op::Store) && is_folded(from.storage(old[0])) {
+                        let lanes = from.dtype(if op == Op::Load { id } else { old[2] }).lanes();
+                        sources[1] = fold_index(&mut graph, sources[1], lanes, from.size(old[0]));
+                    }
+                    graph.node(op, dtype, &sources, from.arg(id).clone())
+                }
+            };
+            vars.extend((graph.op(node) == Op::Var).then(|| (node, from.brief(id).to_string())));
+            new.insert(id, node);
+        }
+        graph.take_error()?;
+        let has_float = |ops: &[Op]| order.iter().any(|&id| ops.contains(&from.op(id)) && from.dtype(id).is_float());
+        let folds_max = order.iter().any(|&id| from.fold_op(id) == Some(Op::Max));
+        Ok(Some(Self {
+            roots: roots.map(|root| new[&root]),
+            written: stored.iter().filter_map(|&param| from.slot(param)).collect(),
+            ulp_is_loose: has_float(&[Op::Reduce, Op::Across]),
+            zeros_are_alike: has_float(&[Op::Max]) || folds_max,
+            tolerance: order.iter().map(|&id| tolerance(from.dtype(id).scalar())).fold(0.0, f64::max),
+            graph,
+            in_loops,
+            vars,
+            params,
+        }))
+    }
+
+    /// The first of some random inputs on which the second node differs from the first.
+    pub fn difference(&self, closeness: Closeness, samples: usize, random: &mut Random) -> Result<Option<String>> {
+        let graph = &self.graph;
+        let mut evaluators = [Evaluator::new(graph, self.roots[0])?, Evaluator::new(graph, self.roots[1])?];
+        let mut in_loops = Evaluator::new(graph, self.in_loops)?;
+        let slots: Vec<usize> = (0..=self.params.iter().filter_map(|&param| graph.slot(param)).max().unwrap_or(0) as usize).collect();
+        for sample in 0..samples {
+            // Reductions may run in any order, which edge values would make plain.
+            let is_exact = closeness != Closeness::Norm && !self.ulp_is_loose;
+            let mut lane = |random: &mut Random, kind: Scalar| match sample % 2 == 0 && (is_exact || !kind.is_float()) {
+                true => random.edge(kind),
+                false => random.ordinary(kind),
+            };
+            let values: IdMap<Vec<u64>> = self.vars.iter().map(|&(var, _)| (var, self.var_lanes(var, random, &mut lane))).collect();
+            let value = |var: Id| values.get(&var).cloned();
+            let mut memory = vec![Vec::new(); slots.len()];
+            for &param in &self.params {
+                let kind = graph.dtype(param).scalar();
+                let bytes = (0..graph.size(param)).flat_map(|_| lane(random, kind).to_le_bytes().into_iter().take(kind.bytes()));
+                memory[graph.slot(param).unwrap_or(0) as usize] = bytes.collect();
+            }
+            let run = |evaluator: &mut Evaluator| {
+                let mut memory = memory.clone();
+                let mut buffers: Vec<&mut [u8]> = memory.iter_mut().map(Vec::as_mut_slice).collect();
+                evaluator.run(&mut buffers, &slots, value).map(<[u64]>::to_vec).map(|lanes| (lanes, memory))
+            };
+            if run(&mut in_loops)?.0 == [0] {
+                continue;
+            }
+            let (want, got) = (run(&mut evaluators[0])?, run(&mut evaluators[1])?);
+            let judge = Judge { ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None }, zeros_are_alike: self.zeros_are_alike, tolerance: self.tolerance };
+            let kind = graph.dtype(self.roots[0]).scalar();
+            let mut found = judge.worst(kind, &want.0, &got.0).map(|_| format!("{} became {}", show_lanes(kind, &want.0), show_lanes(kind, &got.0)));
+            for &param in &self.params {
+                let (slot, kind) = (graph.slot(param).unwrap_or(0), graph.dtype(param).scalar());
+                if found.is_none() && self.written.contains(&slot) {
+                    found = judge.compare_bytes(kind, &want.1[slot as usize], &got.1[slot as usize]).map(|text| format!("p{slot}{text}"));
+                }
+            }
+            if let Some(found) = found {
+                let inputs = self.vars.iter().map(|(var, name)| format!("{name} = {}", show_lanes(graph.dtype(*var).scalar(), &values[var])));
+                let inputs: Vec<String> = inputs.take(8).collect();
+                return Ok(Some(if inputs.is_empty() { found } else { format!("{found}, at {}", inputs.join(", ")) }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn var_lanes(&self, var: Id, random: &mut Random, lane: &mut impl FnMut(&mut Random, Scalar) -> u64) -> Vec<u64> {
+        let (dtype, bounds) = (self.graph.dtype(var), self.graph.bounds(var));
+        let has_range = matches!(self.graph.arg(var), Arg::Var(decl) if decl.range.is_some());
+        let mut next = || if has_range { scalar::from_int(dtype.scalar(), random.within(bounds)) } else { lane(random, dtype.scalar()) };
+        (0..dtype.lanes()).map(|_| next()).collect()
+    }
+}
+
+/// An index for each lane, which is inside the folded buffer just where the old one was inside the whole.
+fn fold_index(graph: &mut Graph, index: Id, lanes: u16, size: u64) -> Id {
+    let mut each = graph.splat(index, lanes);
+    if each != index {
+        let steps = graph.node(Op::Iota, DType::INDEX.with_lanes(lanes), &[], Arg::None);
+        each = graph.apply(Op::Add, &[each, steps]);
+    }
+    let (whole, folded) = (graph.apply_int(Op::FloorDiv, each, size), graph.apply_int(Op::FloorMod, each, FOLDED_SIZE));
+    let (inside, outside) = (graph.apply_int(Op::Eq, whole, 0), graph.int(graph.dtype(each), -1));
+    graph.apply(Op::Where, &[inside, folded, outside])
+}
+
+/// Decides whether two results are the same.
+pub(crate) struct Judge {
+    /// Without one, floats are judged by `tolerance`.
+    pub ulp: Option<u64>,
+    pub zeros_are_alike: bool,
+    pub tolerance: f64,
+}
+
+impl Judge {
+    /// The position of the lane that is most at fault, if they differ.
+    fn worst(&self, kind: Scalar, want: &[u64], got: &[u64]) -> Option<usize> {
+        let floats = |at: usize| [want[at], got[at]].map(|lane| scalar::to_float(kind, lane));
+        let by_norm = kind.is_float() && self.ulp.is_none();
+        let differs = |&at: &usize| match floats(at) {
+            [a, b] if kind.is_float() && (by_norm && a.is_finite() && b.is_finite() || self.zeros_are_alike && a == b) => false,
+            _ => ulp_distance(kind, want[at], got[at]) > self.ulp.unwrap_or(0).min(u64::MAX - 1),
+        };
+        (0..want.len()).find(differs).or_else(|| {
+            let finite = (0..want.len()).filter(|&at| by_norm && floats(at)[0].is_finite());
+            let error = |at: usize| (floats(at)[0] - floats(at)[1]).abs();
+            let (errors, norm) = finite.clone().fold((0.0, 0.0), |(errors, norm): (f64, f64), at| (errors.hypot(error(at)), norm.hypot(floats(at)[0])));
+            // A lone value may be small by cancellation, and is then measured against its inputs.
+            let scale = if want.len() < 64 { norm.max(1.0) } else { norm };
+            finite.max_by(|&a, &b| error(a).total_cmp(&error(b))).filter(|_| errors > self.tolerance * scale)
+        })
+    }
+
+    /// `[INDEX]: WANT became GOT`, if two buffers differ.
+    pub fn compare_bytes(&self, kind: Scalar, want: &[u8], got: &[u8]) -> Option<String> {
+        let lane = |bytes: &[u8]| scalar::wrap(kind, bytes.iter().rev().fold(0, |lane, &byte| lane << 8 | u64::from(byte)));
+        let [want, got] = [want, got].map(|bytes| bytes.chunks(kind.bytes()).map(lane).collect::<Vec<u64>>());
+        let at = self.worst(kind, &want, &got)?;
+        Some(format!("[{at}]: {} became {}", show_lanes(kind, &want[at..=at]), show_lanes(kind, &got[at..=at])))
+    }
+}
