@@ -116,7 +116,7 @@ impl Pair {
         for sample in 0..samples {
             // Reductions may run in any order, which edge values would make plain.
             let is_exact = closeness != Closeness::Norm && !self.ulp_is_loose;
-            let mut lane = |random: &mut Random, kind: Scalar| match sample % 2 == 0 && (is_exact || !kind.is_float()) {
+            let mut lane = |random: &mut Random, kind: Scalar| match sample % 4 != 1 && (is_exact || !kind.is_float()) {
                 true => random.edge(kind),
                 false => random.ordinary(kind),
             };

@@ -35,6 +35,7 @@ impl Random {
     /// A lane that is often one where arithmetic goes wrong: a limit, a zero, a power of two, a NaN, a subnormal.
     pub fn edge(&mut self, kind: Scalar) -> u64 {
         let (sign, near) = (if self.below(2) == 0 { 1 } else { -1 }, self.below(3) as i128 - 1);
+        let limit = if sign < 0 { Bounds::of(kind).min() } else { Bounds::of(kind).max() };
         match self.below(8) {
             _ if kind == Scalar::Bool => self.next() & 1,
             0 | 1 => scalar::wrap(kind, self.next()),
@@ -44,7 +45,8 @@ impl Random {
             }
             3 if kind.is_float() => self.ordinary(kind),
             _ if kind.is_float() => scalar::from_float(kind, FLOAT_EDGES[self.below(FLOAT_EDGES.len())] * sign as f64),
-            2 => scalar::from_int(kind, if sign < 0 { Bounds::of(kind).min() } else { Bounds::of(kind).max() } + near),
+            2 => scalar::from_int(kind, limit),
+            5 => scalar::from_int(kind, limit + near),
             3 => scalar::from_int(kind, sign * (1 << self.below(kind.bits() as usize)) + near),
             4 => scalar::from_int(kind, near),
             _ => scalar::from_int(kind, self.below(21) as i128 - 4),

@@ -60,7 +60,7 @@ impl Problem {
         if from == to {
             return Some(lanes.to_vec());
         }
-        if self.theory != Theory::BitVectors || self.over_reals && (from.is_float() || to.is_float()) {
+        if self.theory != Theory::BitVectors || self.over_reals() && (from.is_float() || to.is_float()) {
             return None;
         }
         let bits = |lane: &Lane| match &lane.bits {

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::bit_vectors;
-use super::problem::{Lane, Problem, Theory};
+use super::problem::{Floats, Lane, Problem, Theory};
 use crate::uop::{Bounds, Op, Scalar};
 
 /// The widths of the exponent and of the significand.
@@ -30,10 +30,15 @@ pub(super) fn real(value: f64) -> Option<String> {
 impl Problem {
     /// A function of which only this is known: equal arguments give equal results.
     fn opaque(&mut self, op: Op, kind: Scalar, arguments: &[&str]) -> String {
+        self.opaque_over(op, kind, &vec![self.sort(kind); arguments.len()].join(" "), arguments)
+    }
+
+    fn opaque_over(&mut self, op: Op, kind: Scalar, sorts: &str, arguments: &[&str]) -> String {
         let sort = self.sort(kind);
-        let name = format!("opaque_{op}_{}", if self.over_reals { "real" } else { kind.name() });
+        let signature: String = format!("{sorts}_{sort}_{}", kind.is_signed()).replace([' ', '(', ')'], "_");
+        let name = format!("opaque_{op}_{signature}");
         self.once(name.clone(), |problem| {
-            let _ = writeln!(problem.script, "(declare-fun {name} ({}) {sort})", vec![sort.as_str(); arguments.len()].join(" "));
+            let _ = writeln!(problem.script, "(declare-fun {name} ({sorts}) {sort})");
             String::new()
         });
         format!("({name} {})", arguments.join(" "))
@@ -45,6 +50,22 @@ impl Problem {
         let one = self.constant(operand, crate::uop::scalar::from_int(operand, 1))?.term;
         let term = match op {
             _ if self.theory != Theory::BitVectors => return None,
+            // Rounding to nearest treats both signs alike.
+            Op::Mul | Op::Div if self.floats == Floats::Sketched => {
+                let size = self.opaque(op, kind, &[&format!("(fp.abs {a})"), &format!("(fp.abs {b})")]);
+                let size = if op == Op::Div { format!("(ite (= (fp.abs {b}) {one}) (fp.abs {a}) {size})") } else { size };
+                let signed = format!("(ite (xor (fp.isNegative {a}) (fp.isNegative {b})) (fp.neg {size}) {size})");
+                format!("(ite (fp.isNaN {a}) {a} (ite (fp.isNaN {b}) {b} {signed}))")
+            }
+            // What a cast gives depends on the value of its source, and not on its type.
+            Op::Cast if self.floats == Floats::Sketched && operand.is_int() => {
+                let value = bit_vectors::resize(a, operand.bits(), 65, operand.is_signed());
+                self.opaque_over(op, kind, "(_ BitVec 65)", &[&value])
+            }
+            Op::Cast if self.floats == Floats::Sketched && kind.is_int() => {
+                let value = if operand == Scalar::F64 { a.into() } else { format!("((_ to_fp 11 53) RNE {a})") };
+                self.opaque_over(op, kind, &self.sort(Scalar::F64), &[&value])
+            }
             Op::Add | Op::Sub | Op::Mul | Op::Div | Op::Fma | Op::Sqrt => format!("(fp.{op} RNE {all})"),
             Op::Recip => format!("(fp.div RNE {one} {a})"),
             Op::Trunc => format!("(fp.roundToIntegral RTZ {a})"),

@@ -18,8 +18,8 @@ use hashbrown::HashSet;
 use super::instance::{self, Coverage, Instance};
 use super::matcher::Entry;
 use super::{PatternMatcher, Rule};
-use crate::uop::Op;
-use problem::{Problem, Theory};
+use crate::uop::{Id, Op};
+use problem::{Floats, Problem, Theory};
 use solver::{Answer, Solver};
 use trial::{Tally, Trial};
 
@@ -185,7 +185,7 @@ impl Prover {
         let mut trial = Trial::new(&instance, entry, context);
         trial.sample(QUICK_SAMPLES)?;
         evidence.lanes.extend(instance.leaves.iter().map(|leaf| instance.graph.dtype(leaf.var).lanes()));
-        let problems = theories(&instance).into_iter().filter_map(|theory| Problem::new(&instance, result?, theory));
+        let problems = encodings(&instance).into_iter().filter_map(|encoding| Problem::new(&instance, result?, encoding));
         // Once the verdict cannot be "proved", z3 is asked only in case it finds a counterexample at once.
         let timeout = if evidence.open == 0 { self.timeout } else { self.timeout / 20 };
         for problem in problems {
@@ -197,10 +197,7 @@ impl Prover {
                     evidence.proved += 1;
                     return Ok(());
                 }
-                Answer::Sat => {
-                    problem.model(&instance, solver).map_or(Ok(()), |inputs| trial.run(&inputs))?;
-                    break;
-                }
+                Answer::Sat => problem.model(&instance, solver).map_or(Ok(()), |inputs| trial.run(&inputs))?,
                 Answer::Unknown => evidence.has_timed_out = true,
             }
         }
@@ -214,11 +211,18 @@ impl Prover {
     }
 }
 
-/// Division is hard for z3 in bit-vectors, and bitwise ops have no meaning in its integers.
-fn theories(instance: &Instance) -> [Theory; 2] {
-    let divides = |id| matches!(instance.graph.op(id), Op::CDiv | Op::CMod | Op::FloorDiv | Op::FloorMod | Op::Mul);
-    let is_nonlinear = (0..instance.graph.len()).map(crate::uop::Id::from_index).any(divides);
-    if is_nonlinear { [Theory::Integers, Theory::BitVectors] } else { [Theory::BitVectors, Theory::Integers] }
+/// The encodings to try, in order. Division is hard for z3 in bit-vectors, and its integers have no bitwise ops.
+fn encodings(instance: &Instance) -> [(Theory, Floats); 2] {
+    let graph = &instance.graph;
+    let mut nodes = (0..graph.len()).map(Id::from_index);
+    let is_nonlinear = |id| matches!(graph.op(id), Op::CDiv | Op::CMod | Op::FloorDiv | Op::FloorMod | Op::Mul);
+    let floats = if instance.rule.freedoms.is_empty() { Floats::Exact } else { Floats::Reals };
+    let has_floats = nodes.clone().any(|id| graph.dtype(id).is_float());
+    match (floats, has_floats) {
+        (Floats::Exact, true) => [(Theory::BitVectors, Floats::Sketched), (Theory::BitVectors, Floats::Exact)],
+        _ if has_floats || nodes.any(is_nonlinear) => [(Theory::Integers, floats), (Theory::BitVectors, floats)],
+        _ => [(Theory::BitVectors, floats), (Theory::Integers, floats)],
+    }
 }
 
 impl Default for Prover {

@@ -16,6 +16,16 @@ pub(super) enum Theory {
     Integers,
 }
 
+/// How floats are encoded.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Floats {
+    /// As IEEE floats, but of products, quotients and rounding casts only their symmetries are known. That is far
+    /// easier for z3, and what it proves is true; a solution may be none.
+    Sketched,
+    Exact,
+    Reals,
+}
+
 /// The value of one lane.
 #[derive(Clone)]
 pub(super) struct Lane {
@@ -36,8 +46,7 @@ impl From<String> for Lane {
 pub(super) struct Problem {
     pub script: String,
     pub theory: Theory,
-    /// Floats are reals.
-    pub over_reals: bool,
+    pub floats: Floats,
     pub lanes: IdMap<Vec<Lane>>,
     /// The least and greatest value that the compiler knows for a node.
     pub bounds: IdMap<[String; 2]>,
@@ -50,10 +59,10 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub fn new(instance: &Instance, result: Id, theory: Theory) -> Option<Self> {
+    pub fn new(instance: &Instance, result: Id, (theory, floats): (Theory, Floats)) -> Option<Self> {
         let (script, lanes, bounds, constants, ties, known) = Default::default();
-        let over_reals = !instance.rule.freedoms.is_empty();
-        let mut problem = Self { script, theory, over_reals, lanes, bounds, constants, ties, known };
+        let over_reals = floats == Floats::Reals;
+        let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, known };
         let graph = &instance.graph;
         for var in instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1)) {
             let lanes = (0..graph.dtype(var).lanes()).map(|_| problem.unknown(graph.dtype(var).scalar())).collect();
@@ -80,8 +89,13 @@ impl Problem {
     pub fn tactic(&self) -> &'static str {
         match self.theory {
             Theory::Integers => "(then (using-params simplify :som true) propagate-values solve-eqs smt)",
-            Theory::BitVectors => "default",
+            Theory::BitVectors if self.script.contains("to_fp") => "(then simplify propagate-values solve-eqs fpa2bv simplify ackermannize_bv bit-blast smt)",
+            Theory::BitVectors => "(then simplify propagate-values solve-eqs smt)",
         }
+    }
+
+    pub fn over_reals(&self) -> bool {
+        self.floats == Floats::Reals
     }
 
     pub fn assume(&mut self, fact: &str) {
@@ -117,7 +131,7 @@ impl Problem {
     pub fn sort(&self, kind: Scalar) -> String {
         match self.theory {
             _ if kind == Scalar::Bool => "Bool".into(),
-            _ if kind.is_float() && self.over_reals => "Real".into(),
+            _ if kind.is_float() && self.over_reals() => "Real".into(),
             _ if kind.is_float() => format!("(_ FloatingPoint {})", super::floats::format(kind)),
             Theory::BitVectors => format!("(_ BitVec {})", kind.bits()),
             Theory::Integers => "Int".into(),
@@ -126,7 +140,7 @@ impl Problem {
 
     /// Any value of the type.
     pub fn unknown(&mut self, kind: Scalar) -> Lane {
-        if kind.is_float() && !self.over_reals {
+        if kind.is_float() && !self.over_reals() {
             let bits = self.declare(&format!("(_ BitVec {})", kind.bits()));
             return super::floats::from_bits(kind, bits);
         }
@@ -141,7 +155,7 @@ impl Problem {
         let value = scalar::to_int(kind, lane);
         Some(match self.theory {
             _ if kind == Scalar::Bool => (lane != 0).to_string().into(),
-            _ if kind.is_float() && self.over_reals => super::floats::real(scalar::to_float(kind, lane))?.into(),
+            _ if kind.is_float() && self.over_reals() => super::floats::real(scalar::to_float(kind, lane))?.into(),
             _ if kind.is_float() => super::floats::from_bits(kind, super::bit_vectors::constant(value, kind.bits())),
             Theory::BitVectors => super::bit_vectors::constant(value, kind.bits()).into(),
             Theory::Integers => super::integers::constant(value).into(),
@@ -209,7 +223,7 @@ impl Problem {
             Op::Xor | Op::Ne if operand == Scalar::Bool => format!("(xor {a} {b})").into(),
             Op::Eq if operand == Scalar::Bool => format!("(= {a} {b})").into(),
             Op::Lt if operand == Scalar::Bool => format!("(and (not {a}) {b})").into(),
-            _ if (kind.is_float() || operand.is_float()) && self.over_reals => self.real_op(op, kind, operand, sources)?.into(),
+            _ if (kind.is_float() || operand.is_float()) && self.over_reals() => self.real_op(op, kind, operand, sources)?.into(),
             _ if kind.is_float() || operand.is_float() => self.float_op(op, kind, operand, sources)?,
             _ if self.theory == Theory::Integers => self.integer_op(op, operand, sources)?,
             _ => super::bit_vectors::op(op, kind, operand, a, b)?.into(),

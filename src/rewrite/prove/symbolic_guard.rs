@@ -50,7 +50,7 @@ impl Problem {
     /// A computed value as a lane. Where it does not fit, the rule does not fire.
     fn encode(&mut self, symbol: Symbol, kind: Scalar) -> Option<String> {
         match symbol {
-            Symbol::Float(term, from) if kind == from || kind.is_float() && self.over_reals => Some(term),
+            Symbol::Float(term, from) if kind == from || kind.is_float() && self.over_reals() => Some(term),
             Symbol::Float(term, _) if kind.is_float() => Some(format!("((_ to_fp {}) RNE {term})", floats::format(kind))),
             Symbol::Truth(term) if kind == Scalar::Bool => Some(term),
             _ if !kind.is_int() => None,
@@ -202,7 +202,7 @@ impl Problem {
 
     fn unary(&mut self, op: Unary, symbol: Symbol) -> Option<Partial> {
         if let Symbol::Float(term, kind) = symbol {
-            let name = match (op, self.over_reals) {
+            let name = match (op, self.over_reals()) {
                 (Unary::Neg, false) => "fp.neg",
                 (Unary::Neg, true) => "-",
                 (Unary::Abs, false) => "fp.abs",
@@ -236,7 +236,7 @@ impl Problem {
     fn binary(&mut self, op: Binary, a: Symbol, b: Symbol) -> Option<Partial> {
         if matches!(a, Symbol::Float(..)) || matches!(b, Symbol::Float(..)) {
             let (a, b) = (self.double(a)?, self.double(b)?);
-            let [less, at_most, equal] = if self.over_reals { ["<", "<=", "="] } else { ["fp.lt", "fp.leq", "fp.eq"] };
+            let [less, at_most, equal] = if self.over_reals() { ["<", "<=", "="] } else { ["fp.lt", "fp.leq", "fp.eq"] };
             return Some(total(Symbol::Truth(match op {
                 Binary::AtMost => format!("({at_most} {a} {b})"),
                 Binary::Op(Op::Lt) => format!("({less} {a} {b})"),
@@ -254,7 +254,7 @@ impl Problem {
     }
 
     fn double(&mut self, symbol: Symbol) -> Option<String> {
-        match (symbol, self.theory, self.over_reals) {
+        match (symbol, self.theory, self.over_reals()) {
             (Symbol::Float(term, _), _, true) => Some(term),
             (Symbol::Int(term, _), Theory::Integers, true) => Some(format!("(to_real {term})")),
             (Symbol::Float(term, _) | Symbol::Int(term, _), Theory::BitVectors, false) => {
