@@ -4,6 +4,7 @@ pub mod backends;
 #[cfg(feature = "cli")]
 pub mod cli;
 pub mod conform;
+pub mod debug;
 pub mod encode;
 mod error;
 pub mod exec;

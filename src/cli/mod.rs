@@ -9,6 +9,7 @@ mod devices;
 mod lower;
 mod output;
 mod queues;
+mod rules;
 mod run;
 mod runnable;
 
@@ -46,6 +47,8 @@ enum Command {
     Conform(conform::Args),
     /// List the devices, and say why one is unavailable
     Devices,
+    #[command(flatten)]
+    Rules(rules::Command),
 }
 
 /// What every subcommand is given.
@@ -95,6 +98,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Build(args) => build::run(args, context),
         Command::Conform(args) => conform::run(args, context),
         Command::Devices => devices::run(context),
+        Command::Rules(command) => rules::run(command, context),
     };
     match outcome.and_then(|status| Ok(context.out.flush().map(|()| status)?)) {
         Ok(status) => return status,

@@ -89,7 +89,12 @@ fn compare(rule: &Rule, graph: &Graph, roots: [Id; 2]) -> Option<Option<String>>
 impl Observer for Checker {
     fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
         let Some(fault) = self.fault(rule, graph, before, after) else { return Ok(()) };
-        bail!(Rewrite, "rule {rule} changes a result: {fault}\n     {}\n  => {}", graph.brief(before), graph.brief(after))
+        bail!(
+            Rewrite,
+            "rule {rule} changes a result: {fault}\n     {}\n  => {}",
+            graph.brief(before),
+            graph.brief(after)
+        )
     }
 }
 

@@ -24,7 +24,9 @@ pub(crate) fn work(graph: &Graph, root: Id) -> u64 {
     let outer = graph.open_ranges(root);
     let points = |id: Id| {
         let ranges = graph.open_ranges(id).iter().filter(|range| !outer.contains(range));
-        ranges.fold(graph.dtype(id).lanes().into(), |points: u64, &range| points.saturating_mul(graph.bounds(range).max() as u64 + 1))
+        ranges.fold(graph.dtype(id).lanes().into(), |points: u64, &range| {
+            points.saturating_mul(graph.bounds(range).max() as u64 + 1)
+        })
     };
     graph.postorder(root).into_iter().map(points).fold(0, u64::saturating_add)
 }
@@ -59,14 +61,18 @@ impl Pair {
         if !is_lone_store && stored.iter().any(|&param| from.size(param) > most_elements) {
             return Ok(None);
         }
-        let is_folded = |id: Id| is_param(&id) && from.size(id) > FOLDED_SIZE && (is_lone_store || !stored.contains(&id));
+        let is_folded =
+            |id: Id| is_param(&id) && from.size(id) > FOLDED_SIZE && (is_lone_store || !stored.contains(&id));
         let is_open = |id: Id| roots.iter().any(|&root| from.depends_on(root, id));
         let mut graph = Graph::new();
-        let (mut new, mut in_loops, mut vars, mut params) = (IdMap::default(), graph.boolean(true), Vec::new(), Vec::new());
+        let (mut new, mut in_loops, mut vars, mut params) =
+            (IdMap::default(), graph.boolean(true), Vec::new(), Vec::new());
         for &id in &order {
             let (op, dtype, old) = (from.op(id), from.dtype(id), from.sources(id));
-            let is_listed = |source: Id| matches!(op, Op::Local | Op::After) && from.op(source) == Op::Range && is_open(source);
-            let mut sources: Sources = old.iter().filter(|&&source| !is_listed(source)).map(|source| new[source]).collect();
+            let is_listed =
+                |source: Id| matches!(op, Op::Local | Op::After) && from.op(source) == Op::Range && is_open(source);
+            let mut sources: Sources =
+                old.iter().filter(|&&source| !is_listed(source)).map(|source| new[source]).collect();
             let node = match op {
                 Op::Range if is_open(id) => {
                     let decl = VarDecl::new(format!("range {id:?}"), Some((0, from.bounds(id).max() as i64)));
@@ -112,7 +118,8 @@ impl Pair {
         let graph = &self.graph;
         let mut evaluators = [Evaluator::new(graph, self.roots[0])?, Evaluator::new(graph, self.roots[1])?];
         let mut in_loops = Evaluator::new(graph, self.in_loops)?;
-        let slots: Vec<usize> = (0..=self.params.iter().filter_map(|&param| graph.slot(param)).max().unwrap_or(0) as usize).collect();
+        let slots: Vec<usize> =
+            (0..=self.params.iter().filter_map(|&param| graph.slot(param)).max().unwrap_or(0) as usize).collect();
         for sample in 0..samples {
             // Reductions may run in any order, which edge values would make plain.
             let is_exact = closeness != Closeness::Norm && !self.ulp_is_loose;
@@ -120,12 +127,14 @@ impl Pair {
                 true => random.edge(kind),
                 false => random.ordinary(kind),
             };
-            let values: IdMap<Vec<u64>> = self.vars.iter().map(|&(var, _)| (var, self.var_lanes(var, random, &mut lane))).collect();
+            let values: IdMap<Vec<u64>> =
+                self.vars.iter().map(|&(var, _)| (var, self.var_lanes(var, random, &mut lane))).collect();
             let value = |var: Id| values.get(&var).cloned();
             let mut memory = vec![Vec::new(); slots.len()];
             for &param in &self.params {
                 let kind = graph.dtype(param).scalar();
-                let bytes = (0..graph.size(param)).flat_map(|_| lane(random, kind).to_le_bytes().into_iter().take(kind.bytes()));
+                let bytes = (0..graph.size(param))
+                    .flat_map(|_| lane(random, kind).to_le_bytes().into_iter().take(kind.bytes()));
                 memory[graph.slot(param).unwrap_or(0) as usize] = bytes.collect();
             }
             let run = |evaluator: &mut Evaluator| {
@@ -137,17 +146,28 @@ impl Pair {
                 continue;
             }
             let (want, got) = (run(&mut evaluators[0])?, run(&mut evaluators[1])?);
-            let judge = Judge { ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None }, zeros_are_alike: self.zeros_are_alike, tolerance: self.tolerance };
+            let judge = Judge {
+                ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None },
+                zeros_are_alike: self.zeros_are_alike,
+                tolerance: self.tolerance,
+            };
             let kind = graph.dtype(self.roots[0]).scalar();
-            let mut found = judge.worst(kind, &want.0, &got.0).map(|_| format!("{} became {}", show_lanes(kind, &want.0), show_lanes(kind, &got.0)));
+            let mut found = judge
+                .worst(kind, &want.0, &got.0)
+                .map(|_| format!("{} became {}", show_lanes(kind, &want.0), show_lanes(kind, &got.0)));
             for &param in &self.params {
                 let (slot, kind) = (graph.slot(param).unwrap_or(0), graph.dtype(param).scalar());
                 if found.is_none() && self.written.contains(&slot) {
-                    found = judge.compare_bytes(kind, &want.1[slot as usize], &got.1[slot as usize]).map(|text| format!("p{slot}{text}"));
+                    found = judge
+                        .compare_bytes(kind, &want.1[slot as usize], &got.1[slot as usize])
+                        .map(|text| format!("p{slot}{text}"));
                 }
             }
             if let Some(found) = found {
-                let inputs = self.vars.iter().map(|(var, name)| format!("{name} = {}", show_lanes(graph.dtype(*var).scalar(), &values[var])));
+                let inputs = self
+                    .vars
+                    .iter()
+                    .map(|(var, name)| format!("{name} = {}", show_lanes(graph.dtype(*var).scalar(), &values[var])));
                 let inputs: Vec<String> = inputs.take(8).collect();
                 return Ok(Some(if inputs.is_empty() { found } else { format!("{found}, at {}", inputs.join(", ")) }));
             }
@@ -158,7 +178,13 @@ impl Pair {
     fn var_lanes(&self, var: Id, random: &mut Random, lane: &mut impl FnMut(&mut Random, Scalar) -> u64) -> Vec<u64> {
         let (dtype, bounds) = (self.graph.dtype(var), self.graph.bounds(var));
         let has_range = matches!(self.graph.arg(var), Arg::Var(decl) if decl.range.is_some());
-        let mut next = || if has_range { scalar::from_int(dtype.scalar(), random.within(bounds)) } else { lane(random, dtype.scalar()) };
+        let mut next = || {
+            if has_range {
+                scalar::from_int(dtype.scalar(), random.within(bounds))
+            } else {
+                lane(random, dtype.scalar())
+            }
+        };
         (0..dtype.lanes()).map(|_| next()).collect()
     }
 }
@@ -189,13 +215,19 @@ impl Judge {
         let floats = |at: usize| [want[at], got[at]].map(|lane| scalar::to_float(kind, lane));
         let by_norm = kind.is_float() && self.ulp.is_none();
         let differs = |&at: &usize| match floats(at) {
-            [a, b] if kind.is_float() && (by_norm && a.is_finite() && b.is_finite() || self.zeros_are_alike && a == b) => false,
+            [a, b]
+                if kind.is_float() && (by_norm && a.is_finite() && b.is_finite() || self.zeros_are_alike && a == b) =>
+            {
+                false
+            }
             _ => ulp_distance(kind, want[at], got[at]) > self.ulp.unwrap_or(0).min(u64::MAX - 1),
         };
         (0..want.len()).find(differs).or_else(|| {
             let finite = (0..want.len()).filter(|&at| by_norm && floats(at)[0].is_finite());
             let error = |at: usize| (floats(at)[0] - floats(at)[1]).abs();
-            let (errors, norm) = finite.clone().fold((0.0, 0.0), |(errors, norm): (f64, f64), at| (errors.hypot(error(at)), norm.hypot(floats(at)[0])));
+            let (errors, norm) = finite.clone().fold((0.0, 0.0), |(errors, norm): (f64, f64), at| {
+                (errors.hypot(error(at)), norm.hypot(floats(at)[0]))
+            });
             // A lone value may be small by cancellation, and is then measured against its inputs.
             let scale = if want.len() < 64 { norm.max(1.0) } else { norm };
             finite.max_by(|&a, &b| error(a).total_cmp(&error(b))).filter(|_| errors > self.tolerance * scale)
@@ -204,7 +236,8 @@ impl Judge {
 
     /// `[INDEX]: WANT became GOT`, if two buffers differ.
     pub fn compare_bytes(&self, kind: Scalar, want: &[u8], got: &[u8]) -> Option<String> {
-        let lane = |bytes: &[u8]| scalar::wrap(kind, bytes.iter().rev().fold(0, |lane, &byte| lane << 8 | u64::from(byte)));
+        let lane =
+            |bytes: &[u8]| scalar::wrap(kind, bytes.iter().rev().fold(0, |lane, &byte| lane << 8 | u64::from(byte)));
         let [want, got] = [want, got].map(|bytes| bytes.chunks(kind.bytes()).map(lane).collect::<Vec<u64>>());
         let at = self.worst(kind, &want, &got)?;
         Some(format!("[{at}]: {} became {}", show_lanes(kind, &want[at..=at]), show_lanes(kind, &got[at..=at])))

@@ -85,7 +85,8 @@ fn lane_counts(rule: &Rule) -> Vec<u16> {
         }
         _ => Vec::new(),
     };
-    let of_op = |op| if matches!(op, Op::Splat | Op::Iota | Op::Concat | Op::Pick | Op::Across) { &[2, 4][..] } else { &[] };
+    let of_op =
+        |op| if matches!(op, Op::Splat | Op::Iota | Op::Concat | Op::Pick | Op::Across) { &[2, 4][..] } else { &[] };
     for check in rule.variants.iter().filter(|variant| !variant.pattern.swapped).flat_map(|variant| &variant.checks) {
         match &check.test {
             Test::Op { op, .. } => counts.extend(of_op(*op)),
@@ -126,11 +127,14 @@ pub(super) fn for_each<'r>(rule: &'r Rule, mut visit: impl FnMut(Instance<'r>) -
         loop {
             let (graph, nodes, root) = (Graph::new(), vec![None; rule.names.len()], Id::from_index(0));
             let instance = Instance { rule, graph, root, leaves: Vec::new(), nodes, computed: Vec::new() };
-            let mut maker = Maker { instance, choices: &mut choices, lanes: &lanes, coverage: &mut coverage, likes: Vec::new() };
+            let mut maker =
+                Maker { instance, choices: &mut choices, lanes: &lanes, coverage: &mut coverage, likes: Vec::new() };
             let dtype = maker.any_dtype();
             let root = maker.make(&variant.pattern, dtype, None);
             let Maker { instance, likes, .. } = maker;
-            let is_like = |&(slot, dtype): &(usize, DType)| instance.nodes[slot].is_some_and(|id| instance.graph.dtype(id) == dtype);
+            let is_like = |&(slot, dtype): &(usize, DType)| {
+                instance.nodes[slot].is_some_and(|id| instance.graph.dtype(id) == dtype)
+            };
             if let Some(root) = root
                 && likes.iter().all(is_like)
                 && rule.guard.iter().all(|condition| condition.term.may_hold(&instance))
@@ -240,7 +244,9 @@ impl Instance<'_> {
         let (Some(template), dtype) = (&self.rule.template, self.graph.dtype(self.root)) else { return Ok(None) };
         let result = template.build(self, dtype)?;
         match result.map(|id| self.graph.dtype(id)) {
-            Some(found) if found != dtype => Err(template.span().fault(format!("the result is {found}, and the pattern {dtype}"))),
+            Some(found) if found != dtype => {
+                Err(template.span().fault(format!("the result is {found}, and the pattern {dtype}")))
+            }
             _ => Ok(result),
         }
     }

@@ -44,7 +44,9 @@ fn check_types(rule: &Rule) -> Result<Option<String>> {
     match misfit {
         Some(error) if !any_fits && is_complete => Err(error),
         Some(error) => Ok(Some(error.to_string())),
-        None if !any_fits && is_complete => Ok(Some(format!("rule {rule} never fires: no dtypes fit its pattern and guard"))),
+        None if !any_fits && is_complete => {
+            Ok(Some(format!("rule {rule} never fires: no dtypes fit its pattern and guard")))
+        }
         None => Ok(None),
     }
 }
@@ -80,7 +82,8 @@ fn subsumes<'p>(general: &Pattern, special: &'p Pattern, bound: &mut [Option<&'p
     match (&general.shape, layers(special).last()) {
         (Shape::Any, _) => true,
         (Shape::Bind(slot, inner), _) => {
-            let agrees = bound[*slot].replace(special).is_none_or(|first| name(first).is_some() && name(first) == name(special));
+            let agrees =
+                bound[*slot].replace(special).is_none_or(|first| name(first).is_some() && name(first) == name(special));
             agrees && subsumes(inner, special, bound)
         }
         (Shape::Typed(dtype, inner), _) => {
@@ -90,7 +93,11 @@ fn subsumes<'p>(general: &Pattern, special: &'p Pattern, bound: &mut [Option<&'p
         (Shape::Literal(a), Some(Shape::Literal(b))) => a.to_string() == b.to_string(),
         (Shape::Node(node, _), Some(Shape::Literal(_))) => node.op == Op::Const && node.arg.is_none(),
         (Shape::Node(a, general), Some(Shape::Node(b, special))) => {
-            let counts_fit = if a.rest.is_some() { general.len() <= special.len() } else { b.rest.is_none() && general.len() == special.len() };
+            let counts_fit = if a.rest.is_some() {
+                general.len() <= special.len()
+            } else {
+                b.rest.is_none() && general.len() == special.len()
+            };
             a.op == b.op
                 && counts_fit
                 && (a.arg.is_none() || a.arg == b.arg)
@@ -122,7 +129,8 @@ fn follows(term: &Term, bound: &[Option<&Pattern>], later: &Rule) -> bool {
         later.guard.iter().all(|condition| match &condition.term {
             Term::Is(other, classes) if Some(*other) == renamed(*slot) => {
                 // Only a few ops and lane counts are tried, so a class that names others admits all.
-                let is_narrower = |class: &Class| matches!(class, Class::Op(_)) || matches!(class, Class::Dtype(d) if d.is_vector());
+                let is_narrower =
+                    |class: &Class| matches!(class, Class::Op(_)) || matches!(class, Class::Dtype(d) if d.is_vector());
                 has(classes, op, dtype) || classes.iter().any(is_narrower)
             }
             _ => true,

@@ -5,8 +5,24 @@ use crate::uop::{Bounds, Scalar, scalar};
 /// SplitMix64. Checks must give the same answer on every machine and in every release.
 pub(crate) struct Random(pub u64);
 
-const FLOAT_EDGES: &[f64] =
-    &[0.0, 1.0, f64::INFINITY, f64::NAN, 2.0, 0.5, 3.0, 1.5, 0.1, 127.0, 255.5, 256.0, 65504.0, 2147483648.0, 1e19, 1e-7];
+const FLOAT_EDGES: &[f64] = &[
+    0.0,
+    1.0,
+    f64::INFINITY,
+    f64::NAN,
+    2.0,
+    0.5,
+    3.0,
+    1.5,
+    0.1,
+    127.0,
+    255.5,
+    256.0,
+    65504.0,
+    2147483648.0,
+    1e19,
+    1e-7,
+];
 
 impl Random {
     pub fn next(&mut self) -> u64 {

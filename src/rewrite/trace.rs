@@ -38,7 +38,8 @@ impl Observer for Trace {
     fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
         self.firings += 1;
         let shown: &dyn fmt::Display = if self.hides_places { &rule.name } else { rule };
-        let _ = writeln!(self.text, "{}. {shown}\n     {}\n  => {}", self.firings, graph.brief(before), graph.brief(after));
+        let _ =
+            writeln!(self.text, "{}. {shown}\n     {}\n  => {}", self.firings, graph.brief(before), graph.brief(after));
         Ok(())
     }
 }

@@ -67,11 +67,15 @@ impl Why {
                 Test::Dtype(_) | Test::Like(_) | Test::Literal(_) => format!(" (it is {})", graph.dtype(node)),
                 _ => String::new(),
             };
-            return (registers.len(), Some(format!("the pattern fails: `{}` does not match `{wanted}`{detail}", graph.brief(node))));
+            return (
+                registers.len(),
+                Some(format!("the pattern fails: `{}` does not match `{wanted}`{detail}", graph.brief(node))),
+            );
         }
         let bound = Bound { graph, root, slots: &variant.slots, registers: &registers };
         let calls_rust = |term: &Term| term.parts().iter().any(|part| matches!(part, Term::Predicate(..)));
-        let failed = self.rule.guard.iter().position(|condition| !calls_rust(&condition.term) && !condition.term.holds(&bound));
+        let failed =
+            self.rule.guard.iter().position(|condition| !calls_rust(&condition.term) && !condition.term.holds(&bound));
         let progress = registers.len() + failed.unwrap_or(self.rule.guard.len());
         (progress, failed.map(|position| self.failed_guard(&self.rule.guard[position], &bound)))
     }
@@ -100,12 +104,14 @@ impl Observer for Why {
     }
 
     fn visited(&mut self, graph: &Graph, node: Id) {
-        let variants = self.rule.variants.iter().filter(|variant| variant.root_op().is_none_or(|op| op == graph.op(node)));
+        let variants =
+            self.rule.variants.iter().filter(|variant| variant.root_op().is_none_or(|op| op == graph.op(node)));
         let attempts = variants.map(|variant| self.attempt(variant, graph, node));
         let best = attempts.min_by_key(|(progress, failure)| (failure.is_some(), usize::MAX - progress));
         self.is_open = matches!(best, Some((_, None)));
         if let Some((progress, failure)) = best {
-            let outcome = failure.unwrap_or_else(|| "it matches, but its Rust code declines, or its result changes nothing".into());
+            let outcome = failure
+                .unwrap_or_else(|| "it matches, but its Rust code declines, or its result changes nothing".into());
             self.notes.push(Note { progress, node: graph.brief(node).to_string(), outcome });
         }
     }
@@ -130,6 +136,10 @@ impl fmt::Display for Why {
         let mut notes: Vec<&Note> = self.notes.iter().collect();
         notes.sort_by_key(|note| usize::MAX - note.progress);
         notes.iter().take(SHOWN).try_for_each(|note| writeln!(f, "  at `{}`\n    {}", note.node, note.outcome))?;
-        if notes.len() > SHOWN { writeln!(f, "  and {} more nodes, where it came no nearer", notes.len() - SHOWN) } else { Ok(()) }
+        if notes.len() > SHOWN {
+            writeln!(f, "  and {} more nodes, where it came no nearer", notes.len() - SHOWN)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -1,1 +1,10 @@
-//! The snapshot kit.
+//! Snapshot tests of rewrites, stages, source and command buffers, on insta. `docs/snapshots.md` is the guide.
+
+mod file_tests;
+mod snapshot;
+
+#[doc(hidden)]
+pub use file_tests::run_file_tests;
+#[doc(hidden)]
+pub use insta;
+pub use snapshot::Setup;

@@ -1,11 +1,54 @@
-//! Rules, the matcher and the tools around them.
-use uopc::{rewrite::*};
-#[test]
-fn smoke() {
-    let a = PatternMatcher::<()>::parse("a", include_str!("../../src/lower/rules/algebra.rules")).unwrap();
-    let a = a + PatternMatcher::parse("f", include_str!("../../src/lower/rules/fast_math.rules")).unwrap();
-    let a = a + Search::index_rules().unwrap(); let only = std::env::var("ONLY").unwrap_or_default(); let a = a.filter(|r| only.split(',').any(|o| r.name().contains(o) || r.file() == o));
-    let mut t = std::time::Instant::now();
-    let mut t = t;
-    for f in Prover::new().with_timeout(std::time::Duration::from_secs(2)).prove(&a, &mut ()) { println!("{f} {:?}", t.elapsed()); t = std::time::Instant::now(); }
+//! Rules, the matcher, and the tools around them.
+
+mod built_in;
+mod cli;
+mod docs;
+mod errors;
+mod matching;
+mod proofs;
+mod search;
+#[path = "../support/mod.rs"]
+mod support;
+mod tools;
+
+use std::process::ExitCode;
+
+use uopc::rewrite::PatternMatcher;
+use uopc::uop::Graph;
+
+const VARS: &str = "var a: i32; var b: i32; var u: u8; var x: f32; var y: f32; var v: f32x4; var c: bool; var d: bool
+    var i in 0..=9; var j in 10..=19; var n; var w in -5..=5\n";
+
+/// Rules that look right and are not, each with an expression of `a`, `u` or `x` that it matches.
+const WRONG_RULES: [(&str, &str); 5] = [
+    ("rule wrong: x * 0.0 => 0.0", "x * 0.0"),
+    ("rule wrong: x + 0.0 => x", "x + 0.0"),
+    ("rule wrong: (x * 4) // 4 => x if x: u8", "(u * 4) // 4"),
+    ("rule wrong: cdiv(x, 8) => x >> 3 if x: i32", "cdiv(a, 8)"),
+    ("rule wrong: x + 1 < x => false if x: i32", "a + 1 < a"),
+];
+
+fn rules(text: &str) -> PatternMatcher {
+    PatternMatcher::parse("test.rules", text).unwrap()
+}
+
+/// An expression over [`VARS`].
+fn expression(text: &str) -> (Graph, uopc::uop::Id) {
+    Graph::parse("test.uop", &format!("{VARS}{text}")).unwrap()
+}
+
+fn rewritten(rules: &PatternMatcher, text: &str) -> uopc::Result<String> {
+    let (mut graph, root) = expression(text);
+    rules.bottom_up(&mut graph, root, &mut (), &mut ()).map(|result| graph.brief(result).to_string())
+}
+
+#[track_caller]
+fn assert_has(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    parts.iter().for_each(|part| assert!(text.contains(part), "no `{part}` in:\n{text}"));
+}
+
+fn main() -> ExitCode {
+    let areas = [built_in::all, cli::all, docs::all, errors::all, matching::all, proofs::all, search::all, tools::all];
+    support::run(areas.into_iter().flat_map(|all| all()))
 }

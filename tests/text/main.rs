@@ -65,7 +65,9 @@ fn literals_take_the_dtype_that_is_needed() {
 #[test]
 fn every_half_precision_constant_survives() {
     let mut graph = Graph::new();
-    for (dtype, bits) in [DType::F16, DType::BF16].into_iter().flat_map(|dtype| (0..=0xffff).map(move |bits| (dtype, bits))) {
+    for (dtype, bits) in
+        [DType::F16, DType::BF16].into_iter().flat_map(|dtype| (0..=0xffff).map(move |bits| (dtype, bits)))
+    {
         let constant = graph.constant(dtype, bits);
         let text = graph.display(constant).to_string();
         assert_eq!(graph.read("constant", &text), Ok(constant));

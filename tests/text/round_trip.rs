@@ -10,8 +10,29 @@ use uopc::uop::{
 };
 
 const NAMES: &[&str] = &[
-    "x", "v0", "r0", "p0", "s0", "k0", "x_2", "add", "f32", "for", "nan", "_", "var", "uop", "a.b", "a.", "7", "",
-    "two words", "\"\\\n\r\t\0", "ünï\u{202e}", "#", "on",
+    "x",
+    "v0",
+    "r0",
+    "p0",
+    "s0",
+    "k0",
+    "x_2",
+    "add",
+    "f32",
+    "for",
+    "nan",
+    "_",
+    "var",
+    "uop",
+    "a.b",
+    "a.",
+    "7",
+    "",
+    "two words",
+    "\"\\\n\r\t\0",
+    "ünï\u{202e}",
+    "#",
+    "on",
 ];
 
 struct Maker {
@@ -37,7 +58,10 @@ impl Maker {
     fn arg(&mut self, dtype: DType, sources: &[Id]) -> Arg {
         let small = self.below(4) as u64;
         match self.below(16) {
-            0 => Arg::Bits(scalar::wrap(dtype.scalar(), self.random.next_u64() | self.pick(&[0, 0x7ff << 52, 0xff << 23]))),
+            0 => Arg::Bits(scalar::wrap(
+                dtype.scalar(),
+                self.random.next_u64() | self.pick(&[0, 0x7ff << 52, 0xff << 23]),
+            )),
             1 => Arg::Bits(scalar::from_int(dtype.scalar(), i128::from(small) - 1)),
             2 => Arg::Var(Arc::new(VarDecl::new(self.name(), self.pick(&[None, Some((0, 1)), Some((i64::MIN, -3))])))),
             3 => Arg::Axis {
@@ -50,7 +74,11 @@ impl Maker {
             7 => Arg::Name(self.name().into()),
             8 => Arg::Code(Arc::new(Code::new(self.name(), self.name(), vec![Access::ReadWrite; small as usize]))),
             9 => {
-                let mut buffer = BufferDecl::new(self.name(), self.pick(&[Role::Input, Role::Derived]), &[2, 3][..small as usize % 3]);
+                let mut buffer = BufferDecl::new(
+                    self.name(),
+                    self.pick(&[Role::Input, Role::Derived]),
+                    &[2, 3][..small as usize % 3],
+                );
                 buffer.device = (small == 3).then(|| self.name());
                 Arg::Buffer(Arc::new(buffer))
             }
@@ -113,6 +141,7 @@ fn random_graphs_read_back_as_the_same_nodes() {
             seen.insert(graph.op(id));
         }
     }
-    let missed: Vec<Op> = Op::all().filter(|op| !matches!(op, Op::Invalid | Op::Command(_)) && !seen.contains(op)).collect();
+    let missed: Vec<Op> =
+        Op::all().filter(|op| !matches!(op, Op::Invalid | Op::Command(_)) && !seen.contains(op)).collect();
     assert_eq!(missed, []);
 }

@@ -81,7 +81,9 @@ impl Known {
     fn new(dtype: DType, bounds: Bounds, constant: Option<u64>) -> Self {
         let kind = dtype.scalar();
         match constant.or(bounds.value().filter(|_| !kind.is_float()).map(|value| scalar::from_int(kind, value))) {
-            Some(bits) if !kind.is_float() => Self { dtype, bounds: Bounds::point(scalar::to_int(kind, bits)), constant: Some(bits) },
+            Some(bits) if !kind.is_float() => {
+                Self { dtype, bounds: Bounds::point(scalar::to_int(kind, bits)), constant: Some(bits) }
+            }
             constant => Self { dtype, bounds, constant },
         }
     }
@@ -100,7 +102,11 @@ impl Analysis<Term> for Ranges {
         let sources: SmallVec<[Known; 3]> = term.sources.iter().map(|&source| egraph[source].data).collect();
         let operand = sources[sources.len() - 1].dtype.scalar();
         let lanes = [0, 1, 2].map(|position| sources.get(position).map_or(Some(0), |source| source.constant));
-        let constant = if let [Some(a), Some(b), Some(c)] = lanes { scalar::apply(op, dtype.scalar(), operand, [a, b, c]) } else { None };
+        let constant = if let [Some(a), Some(b), Some(c)] = lanes {
+            scalar::apply(op, dtype.scalar(), operand, [a, b, c])
+        } else {
+            None
+        };
         let bounds: SmallVec<[Bounds; 3]> = sources.iter().map(|source| source.bounds).collect();
         let is_float = dtype.is_float() || operand.is_float();
         Known::new(dtype, if is_float { all } else { Bounds::of_op(op, dtype.scalar(), &bounds) }, constant)

@@ -101,7 +101,8 @@ impl Search {
     pub fn improve_divisions(&self, graph: &mut Graph, root: Id) -> Result<(Id, Stop)> {
         self.improve_where(graph, root, |graph, parts| {
             let has_kind = |id: Id, kinds: &[Scalar]| kinds.contains(&graph.dtype(id).scalar());
-            let divides = |&id: &Id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod) && has_kind(id, &[Scalar::Index]);
+            let divides =
+                |&id: &Id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod) && has_kind(id, &[Scalar::Index]);
             has_kind(parts[parts.len() - 1], &[Scalar::Index, Scalar::Bool]) && parts.iter().any(divides)
         })
     }
@@ -127,7 +128,8 @@ impl Search {
             |_, _| true,
             |graph, id, sources| {
                 let is_inner = is_arithmetic(graph, id);
-                let sources: Sources = sources.iter().map(|&source| if is_inner { source } else { best(graph, source) }).collect();
+                let sources: Sources =
+                    sources.iter().map(|&source| if is_inner { source } else { best(graph, source) }).collect();
                 graph.with_sources(id, &sources)
             },
         );
@@ -162,7 +164,9 @@ impl Search {
     /// The steps from one expression to another, one rule a line; or why the search has stopped without finding any.
     pub fn explain(&self, graph: &mut Graph, from: Id, to: Id) -> Result<Result<String, Stop>> {
         let mut egraph = EGraph::new(Ranges).with_explanations_enabled();
-        let mut class = |root| Some(add(&mut egraph, graph, &self.parts(graph, root).filter(|parts| is_small_tree(graph, parts))?, root));
+        let mut class = |root| {
+            Some(add(&mut egraph, graph, &self.parts(graph, root).filter(|parts| is_small_tree(graph, parts))?, root))
+        };
         let (Some(start), Some(goal)) = (class(from), class(to)) else { return Ok(Err(Stop::Terms)) };
         let are_equal = |egraph: &EGraph| egraph.find(start) == egraph.find(goal);
         let stop = self.saturate(&mut egraph, are_equal)?;

@@ -43,7 +43,9 @@ impl StandIns {
     fn of_match(&mut self, egraph: &EGraph, checks: &[Check], registers: &[Register], at: usize) -> Id {
         let (_, Some(term)) = registers[at] else { return self.of_class(egraph, registers[at].0) };
         let source = |(position, &source): (usize, &Class)| {
-            let is_there = |&other: &usize| checks[other].place == Some((at as u16, position as u16)) && registers[other].1.is_some();
+            let is_there = |&other: &usize| {
+                checks[other].place == Some((at as u16, position as u16)) && registers[other].1.is_some()
+            };
             match (at + 1..checks.len()).find(is_there) {
                 Some(inner) => self.of_match(egraph, checks, registers, inner),
                 None => self.of_class(egraph, source),
@@ -76,7 +78,9 @@ fn each_match<'e>(
     let Some(check) = checks.get(registers.len()) else { return found(registers) };
     let Some(left) = allowance.checked_sub(1) else { return };
     *allowance = left;
-    let below = |(user, position): (u16, u16)| registers[usize::from(user)].1.map_or(root, |term| term.sources[usize::from(position)]);
+    let below = |(user, position): (u16, u16)| {
+        registers[usize::from(user)].1.map_or(root, |term| term.sources[usize::from(position)])
+    };
     let class = check.place.map_or(root, below);
     let Known { dtype, constant, .. } = egraph[class].data;
     let passes = match check.test {
@@ -107,7 +111,8 @@ impl Search {
     /// Grows the e-graph until nothing new follows, the budget is spent, or `is_done`.
     pub(super) fn saturate(&self, egraph: &mut EGraph, is_done: impl Fn(&EGraph) -> bool) -> Result<Stop> {
         let (mut stand_ins, mut tried) = (StandIns::default(), HashSet::new());
-        let (entries, mut allowance) = (Vec::from_iter(self.rules.entries()), self.terms.saturating_mul(CHECKS_PER_TERM));
+        let (entries, mut allowance) =
+            (Vec::from_iter(self.rules.entries()), self.terms.saturating_mul(CHECKS_PER_TERM));
         egraph.rebuild();
         for _ in 0..self.rounds {
             let mut classes: Vec<Class> = egraph.classes().map(|class| class.id).collect();

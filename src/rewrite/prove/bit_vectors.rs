@@ -47,8 +47,12 @@ pub(super) fn same_width_op(op: Op, width: u32, is_signed: bool, a: &str, b: &st
         Op::CMod => format!("(ite (= {b} {zero}) {a} {})", by_sign("bvsrem", "bvurem")),
         Op::FloorMod => format!("(ite (= {b} {zero}) {a} {})", by_sign("bvsmod", "bvurem")),
         Op::FloorDiv if is_signed => {
-            let rounded_up = format!("(and (distinct (bvsrem {a} {b}) {zero}) (xor (bvslt {a} {zero}) (bvslt {b} {zero})))");
-            format!("(ite (= {b} {zero}) {zero} (bvsub (bvsdiv {a} {b}) (ite {rounded_up} {} {zero})))", constant(1, width))
+            let rounded_up =
+                format!("(and (distinct (bvsrem {a} {b}) {zero}) (xor (bvslt {a} {zero}) (bvslt {b} {zero})))");
+            format!(
+                "(ite (= {b} {zero}) {zero} (bvsub (bvsdiv {a} {b}) (ite {rounded_up} {} {zero})))",
+                constant(1, width)
+            )
         }
         Op::CDiv | Op::FloorDiv => format!("(ite (= {b} {zero}) {zero} {})", by_sign("bvsdiv", "bvudiv")),
         _ => return None,

@@ -53,7 +53,8 @@ impl Problem {
             // Rounding to nearest treats both signs alike.
             Op::Mul | Op::Div if self.floats == Floats::Sketched => {
                 let size = self.opaque(op, kind, &[&format!("(fp.abs {a})"), &format!("(fp.abs {b})")]);
-                let size = if op == Op::Div { format!("(ite (= (fp.abs {b}) {one}) (fp.abs {a}) {size})") } else { size };
+                let size =
+                    if op == Op::Div { format!("(ite (= (fp.abs {b}) {one}) (fp.abs {a}) {size})") } else { size };
                 let signed = format!("(ite (xor (fp.isNegative {a}) (fp.isNegative {b})) (fp.neg {size}) {size})");
                 format!("(ite (fp.isNaN {a}) {a} (ite (fp.isNaN {b}) {b} {signed}))")
             }
@@ -96,7 +97,9 @@ impl Problem {
         let (a, b) = (sources[0].term.as_str(), sources[sources.len() - 1].term.as_str());
         Some(match op {
             Op::Cast if kind.is_float() && operand.is_float() => a.into(),
-            Op::Cast if kind.is_float() && self.theory == Theory::Integers => format!("(to_real {})", self.settled(sources[0], operand)),
+            Op::Cast if kind.is_float() && self.theory == Theory::Integers => {
+                format!("(to_real {})", self.settled(sources[0], operand))
+            }
             Op::Cast => return None,
             Op::Fma => format!("(+ (* {a} {}) {b})", sources[1].term),
             Op::Div | Op::Recip => {
@@ -130,11 +133,12 @@ impl Problem {
 /// A float as an integer. Both limits are compared as `f64`, which holds every float and each power of two exactly.
 fn saturate(kind: Scalar, float: &str) -> String {
     let (limits, width) = (Bounds::of(kind), kind.bits());
-    let [least, past] = [limits.min(), limits.max() + 1].map(|end| {
-        from_bits(Scalar::F64, bit_vectors::constant((end as f64).to_bits().into(), 64)).term
-    });
+    let [least, past] = [limits.min(), limits.max() + 1]
+        .map(|end| from_bits(Scalar::F64, bit_vectors::constant((end as f64).to_bits().into(), 64)).term);
     let [min, max, zero] = [limits.min(), limits.max(), 0].map(|value| bit_vectors::constant(value, width));
     let wide = format!("((_ to_fp 11 53) RNE {float})");
     let truncated = format!("((_ fp.to_{}bv {width}) RTZ {float})", if kind.is_signed() { 's' } else { 'u' });
-    format!("(ite (fp.isNaN {float}) {zero} (ite (fp.leq {wide} {least}) {min} (ite (fp.geq {wide} {past}) {max} {truncated})))")
+    format!(
+        "(ite (fp.isNaN {float}) {zero} (ite (fp.leq {wide} {least}) {min} (ite (fp.geq {wide} {past}) {max} {truncated})))"
+    )
 }

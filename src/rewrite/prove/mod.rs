@@ -156,10 +156,16 @@ impl Prover {
             (Some(counterexample), _) => (Verdict::Refuted, counterexample),
             (_, Coverage::Complete) if *open == 0 && *proved > 0 => {
                 let verdict = if entry.rule.freedoms.is_empty() { Verdict::Proved } else { Verdict::ProvedOverReals };
-                let widths = if lanes.last() > Some(&1) { format!(", with lanes {:?}", Vec::from_iter(lanes)) } else { String::new() };
+                let widths = if lanes.last() > Some(&1) {
+                    format!(", with lanes {:?}", Vec::from_iter(lanes))
+                } else {
+                    String::new()
+                };
                 (verdict, format!(" in {proved} {}{widths}", if *proved == 1 { "case" } else { "cases" }))
             }
-            (_, Coverage::Foreign(op)) => (Verdict::Unchecked, format!(": a pattern with this `{op}` is beyond the prover")),
+            (_, Coverage::Foreign(op)) => {
+                (Verdict::Unchecked, format!(": a pattern with this `{op}` is beyond the prover"))
+            }
             _ if tally.fired == 0 => (Verdict::Unchecked, ": it fired on no value that was tried".into()),
             _ => {
                 let closeness = match tally.worst_ulp {
@@ -179,18 +185,29 @@ impl Prover {
     }
 
     /// The error is a counterexample.
-    fn examine<C>(&mut self, mut instance: Instance, entry: &Entry<C>, context: &mut C, evidence: &mut Evidence) -> Result<(), String> {
+    fn examine<C>(
+        &mut self,
+        mut instance: Instance,
+        entry: &Entry<C>,
+        context: &mut C,
+        evidence: &mut Evidence,
+    ) -> Result<(), String> {
         // A typing for which the result is ill-typed is an error when it is met, and never a wrong value.
         let Ok(result) = instance.result() else { return Ok(()) };
         let mut trial = Trial::new(&instance, entry, context);
         trial.sample(QUICK_SAMPLES)?;
         evidence.lanes.extend(instance.leaves.iter().map(|leaf| instance.graph.dtype(leaf.var).lanes()));
-        let problems = encodings(&instance).into_iter().filter_map(|encoding| Problem::new(&instance, result?, encoding));
+        let problems =
+            encodings(&instance).into_iter().filter_map(|encoding| Problem::new(&instance, result?, encoding));
         // Once the verdict cannot be "proved", z3 is asked only in case it finds a counterexample at once.
         let timeout = if evidence.open == 0 { self.timeout } else { self.timeout / 20 };
         for problem in problems {
             let Some(solver) = &mut self.solver else { break };
-            let answer = if self.settled.contains(&problem.script) { Answer::Unsat } else { solver.check(&problem.script, problem.tactic(), timeout) };
+            let answer = if self.settled.contains(&problem.script) {
+                Answer::Unsat
+            } else {
+                solver.check(&problem.script, problem.tactic(), timeout)
+            };
             match answer {
                 Answer::Unsat => {
                     self.settled.insert(problem.script);
@@ -211,7 +228,7 @@ impl Prover {
     }
 }
 
-/// The encodings to try, in order. Division is hard for z3 in bit-vectors, and its integers have no bitwise ops.
+/// The encodings to try, in order. Division is hard for z3 in bit-vectors, and its integers know little of bitwise ops.
 fn encodings(instance: &Instance) -> [(Theory, Floats); 2] {
     let graph = &instance.graph;
     let mut nodes = (0..graph.len()).map(Id::from_index);

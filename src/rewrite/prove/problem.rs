@@ -9,7 +9,7 @@ use super::trial::Input;
 use crate::rewrite::instance::Instance;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, scalar};
 
-/// How integers are encoded. Both are exact, wrap-around included.
+/// How integers are encoded. Both know of wrap-around.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Theory {
     BitVectors,
@@ -64,7 +64,9 @@ impl Problem {
         let over_reals = floats == Floats::Reals;
         let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, known };
         let graph = &instance.graph;
-        for var in instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1)) {
+        for var in
+            instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1))
+        {
             let lanes = (0..graph.dtype(var).lanes()).map(|_| problem.unknown(graph.dtype(var).scalar())).collect();
             problem.lanes.insert(var, lanes);
         }
@@ -78,7 +80,11 @@ impl Problem {
         let mut agreements = String::new();
         for (before, after) in before.iter().zip(&after) {
             let (a, b) = (problem.settled(before, kind), problem.settled(after, kind));
-            let either_zero = if kind.is_float() && !over_reals { format!("(and (or false {ties}) (fp.eq {a} {b}))") } else { "false".into() };
+            let either_zero = if kind.is_float() && !over_reals {
+                format!("(and (or false {ties}) (fp.eq {a} {b}))")
+            } else {
+                "false".into()
+            };
             write!(agreements, " (or (= {} {}) (= {a} {b}) {either_zero})", before.term, after.term).ok()?;
         }
         problem.assume(&format!("(not (and true{agreements}))"));
@@ -89,7 +95,9 @@ impl Problem {
     pub fn tactic(&self) -> &'static str {
         match self.theory {
             Theory::Integers => "(then (using-params simplify :som true) propagate-values solve-eqs smt)",
-            Theory::BitVectors if self.script.contains("to_fp") => "(then simplify propagate-values solve-eqs fpa2bv simplify ackermannize_bv bit-blast smt)",
+            Theory::BitVectors if self.script.contains("to_fp") => {
+                "(then simplify propagate-values solve-eqs fpa2bv simplify ackermannize_bv bit-blast smt)"
+            }
             Theory::BitVectors => "(then simplify propagate-values solve-eqs smt)",
         }
     }
@@ -183,14 +191,17 @@ impl Problem {
             (Op::Splat, _) => Some(vec![sources[0][0].clone(); count]),
             (Op::Concat, _) => Some(sources.concat()),
             (Op::Bitcast, _) => self.bitcast(operand, kind, sources[0]),
-            (Op::Pick, Arg::Lanes(picked)) => Some(picked.iter().map(|&lane| sources[0][usize::from(lane)].clone()).collect()),
+            (Op::Pick, Arg::Lanes(picked)) => {
+                Some(picked.iter().map(|&lane| sources[0][usize::from(lane)].clone()).collect())
+            }
             (Op::Across, Arg::Fold(fold)) => {
                 let fold_in = |total: Lane, lane: &Lane| self.lane(*fold, kind, kind, &[&total, lane]);
                 Some(vec![sources[0][1..].iter().try_fold(sources[0][0].clone(), fold_in)?])
             }
             (Op::Custom, Arg::Custom(decl)) => {
                 let meaning = decl.meaning.as_ref()?;
-                let mut lanes = meaning.operands.iter().zip(sources).map(|(&var, lanes)| (var, lanes.to_vec())).collect();
+                let mut lanes =
+                    meaning.operands.iter().zip(sources).map(|(&var, lanes)| (var, lanes.to_vec())).collect();
                 self.expression(&meaning.graph, meaning.result, &mut lanes)
             }
             (op, _) => {
@@ -223,7 +234,9 @@ impl Problem {
             Op::Xor | Op::Ne if operand == Scalar::Bool => format!("(xor {a} {b})").into(),
             Op::Eq if operand == Scalar::Bool => format!("(= {a} {b})").into(),
             Op::Lt if operand == Scalar::Bool => format!("(and (not {a}) {b})").into(),
-            _ if (kind.is_float() || operand.is_float()) && self.over_reals() => self.real_op(op, kind, operand, sources)?.into(),
+            _ if (kind.is_float() || operand.is_float()) && self.over_reals() => {
+                self.real_op(op, kind, operand, sources)?.into()
+            }
             _ if kind.is_float() || operand.is_float() => self.float_op(op, kind, operand, sources)?,
             _ if self.theory == Theory::Integers => self.integer_op(op, operand, sources)?,
             _ => super::bit_vectors::op(op, kind, operand, a, b)?.into(),
@@ -249,7 +262,9 @@ impl Problem {
 
 /// A value as z3 prints it: `true`, `#x1f`, `#b1`, `(- 5)`, `(/ 1.0 3.0)`.
 fn parse_value(kind: Scalar, text: &str) -> Option<u64> {
-    if let Some((radix, digits)) = [(16, "#x"), (2, "#b")].into_iter().find_map(|(radix, tag)| Some((radix, text.strip_prefix(tag)?))) {
+    if let Some((radix, digits)) =
+        [(16, "#x"), (2, "#b")].into_iter().find_map(|(radix, tag)| Some((radix, text.strip_prefix(tag)?)))
+    {
         return u64::from_str_radix(digits, radix).ok().map(|bits| scalar::wrap(kind, bits));
     }
     let sign = if text.contains('-') { -1 } else { 1 };

@@ -51,12 +51,15 @@ impl Problem {
     fn encode(&mut self, symbol: Symbol, kind: Scalar) -> Option<String> {
         match symbol {
             Symbol::Float(term, from) if kind == from || kind.is_float() && self.over_reals() => Some(term),
-            Symbol::Float(term, _) if kind.is_float() => Some(format!("((_ to_fp {}) RNE {term})", floats::format(kind))),
+            Symbol::Float(term, _) if kind.is_float() => {
+                Some(format!("((_ to_fp {}) RNE {term})", floats::format(kind)))
+            }
             Symbol::Truth(term) if kind == Scalar::Bool => Some(term),
             _ if !kind.is_int() => None,
             _ => {
                 let value = self.integer(symbol)?;
-                let [least, most] = [Bounds::of(kind.to_int(true)).min(), Bounds::of(kind).max()].map(|end| self.number(end));
+                let [least, most] =
+                    [Bounds::of(kind.to_int(true)).min(), Bounds::of(kind).max()].map(|end| self.number(end));
                 let outside = [self.compare(Op::Lt, &value, &least)?, self.compare(Op::Lt, &most, &value)?];
                 self.assume(&format!("(not (or {}))", outside.join(" ")));
                 Some(match self.theory {
@@ -82,7 +85,14 @@ impl Problem {
 
     fn number(&self, value: i128) -> (String, u32) {
         let width = 129 - (value ^ value >> 127).leading_zeros();
-        (if self.theory == Theory::Integers { integers::constant(value) } else { bit_vectors::constant(value, width) }, width)
+        (
+            if self.theory == Theory::Integers {
+                integers::constant(value)
+            } else {
+                bit_vectors::constant(value, width)
+            },
+            width,
+        )
     }
 
     fn widened(&self, (term, from): &(String, u32), to: u32) -> String {
@@ -92,14 +102,20 @@ impl Problem {
     fn integer(&self, symbol: Symbol) -> Option<(String, u32)> {
         match symbol {
             Symbol::Int(term, width) => Some((term, width)),
-            Symbol::Truth(term) => Some((format!("(ite {term} {} {})", self.number(1).0, self.widened(&self.number(0), 2)), 2)),
+            Symbol::Truth(term) => {
+                Some((format!("(ite {term} {} {})", self.number(1).0, self.widened(&self.number(0), 2)), 2))
+            }
             Symbol::Float(..) => None,
         }
     }
 
     fn arithmetic(&mut self, op: Op, a: &(String, u32), b: &(String, u32), width: u32) -> Option<String> {
         let (a, b) = (self.widened(a, width), self.widened(b, width));
-        if self.theory == Theory::Integers { self.exact_op(op, &a, &b) } else { bit_vectors::same_width_op(op, width, true, &a, &b) }
+        if self.theory == Theory::Integers {
+            self.exact_op(op, &a, &b)
+        } else {
+            bit_vectors::same_width_op(op, width, true, &a, &b)
+        }
     }
 
     fn compare(&mut self, op: Op, a: &(String, u32), b: &(String, u32)) -> Option<String> {
@@ -111,7 +127,9 @@ impl Problem {
         match self.theory {
             _ if kind == Scalar::Bool => Symbol::Truth(term),
             _ if kind.is_float() => Symbol::Float(term, kind),
-            Theory::BitVectors if kind.is_unsigned() => Symbol::Int(format!("((_ zero_extend 1) {term})"), kind.bits() + 1),
+            Theory::BitVectors if kind.is_unsigned() => {
+                Symbol::Int(format!("((_ zero_extend 1) {term})"), kind.bits() + 1)
+            }
             _ => Symbol::Int(term, kind.bits() + u32::from(kind.is_unsigned())),
         }
     }
@@ -156,18 +174,28 @@ impl Problem {
         let symbol = match *term {
             _ if term.is_static() => match term.evaluate(instance) {
                 Some(Datum::Int(value)) => Symbol::Int(self.number(value).0, self.number(value).1),
-                Some(Datum::Float(value)) => Symbol::Float(self.constant(Scalar::F64, value.to_bits())?.term, Scalar::F64),
+                Some(Datum::Float(value)) => {
+                    Symbol::Float(self.constant(Scalar::F64, value.to_bits())?.term, Scalar::F64)
+                }
                 Some(Datum::Dtype(_)) => return None,
                 None => return Some(never()),
             },
             Term::Value(slot) => {
                 let value = self.settled(&self.lanes[&instance.node(slot)][0].clone(), kind(slot));
-                return Some(Partial { symbol: self.of_lane(value, kind(slot)), defined: self.is_const(instance, instance.node(slot)) });
+                return Some(Partial {
+                    symbol: self.of_lane(value, kind(slot)),
+                    defined: self.is_const(instance, instance.node(slot)),
+                });
             }
-            Term::Is(..) if term.holds(instance) && !matches!(term, Term::Is(_, classes) if classes.contains(&Class::Op(Op::Var))) => {
+            Term::Is(..)
+                if term.holds(instance)
+                    && !matches!(term, Term::Is(_, classes) if classes.contains(&Class::Op(Op::Var))) =>
+            {
                 Symbol::Truth("true".into())
             }
-            Term::Is(slot, ref classes) if classes[..] == [Class::Op(Op::Const)] => Symbol::Truth(self.is_const(instance, instance.node(slot))),
+            Term::Is(slot, ref classes) if classes[..] == [Class::Op(Op::Const)] => {
+                Symbol::Truth(self.is_const(instance, instance.node(slot)))
+            }
             Term::Query(Query::Min | Query::Max, [slot, _]) if kind(slot).is_float() => return Some(never()),
             Term::Query(query @ (Query::Min | Query::Max), [slot, _]) => {
                 let [min, max] = self.bounds_of(instance, instance.node(slot))?;
@@ -175,8 +203,13 @@ impl Problem {
             }
             Term::Query(Query::Same, slots) => {
                 let ([a, b], same) = (slots.map(|slot| instance.node(slot)), self.declare("Bool"));
-                let pairs = self.lanes[&a].iter().zip(&self.lanes[&b]).map(|(a, b)| format!(" (= {} {})", a.term, b.term));
-                let equal = if instance.graph.dtype(a) == instance.graph.dtype(b) { pairs.collect() } else { " false".to_string() };
+                let pairs =
+                    self.lanes[&a].iter().zip(&self.lanes[&b]).map(|(a, b)| format!(" (= {} {})", a.term, b.term));
+                let equal = if instance.graph.dtype(a) == instance.graph.dtype(b) {
+                    pairs.collect()
+                } else {
+                    " false".to_string()
+                };
                 self.assume(&format!("(=> {same} (and true{equal}))"));
                 Symbol::Truth(same)
             }
@@ -192,7 +225,10 @@ impl Problem {
             Term::Binary(op, ref terms) => {
                 let (a, b) = (self.symbol(instance, &terms[0])?, self.symbol(instance, &terms[1])?);
                 let result = self.binary(op, a.symbol, b.symbol)?;
-                return Some(Partial { defined: format!("(and {} {} {})", a.defined, b.defined, result.defined), ..result });
+                return Some(Partial {
+                    defined: format!("(and {} {} {})", a.defined, b.defined, result.defined),
+                    ..result
+                });
             }
             // Whatever else the guard asks, the answer may be either.
             _ => Symbol::Truth(self.declare("Bool")),
@@ -220,13 +256,18 @@ impl Problem {
                 Some(Partial { defined: negated.defined, ..result })
             }
             Unary::IsPow2 => {
-                let cases = powers.iter().map(|power| self.compare(Op::Eq, &value, power)).collect::<Option<Vec<_>>>()?;
+                let cases =
+                    powers.iter().map(|power| self.compare(Op::Eq, &value, power)).collect::<Option<Vec<_>>>()?;
                 Some(total(Symbol::Truth(format!("(or false {})", cases.join(" ")))))
             }
             Unary::Log2 => {
                 let mut log = self.widened(&zero, 8);
                 for (count, power) in powers.iter().enumerate() {
-                    log = format!("(ite {} {log} {})", self.compare(Op::Lt, &value, power)?, self.widened(&self.number(count as i128), 8));
+                    log = format!(
+                        "(ite {} {log} {})",
+                        self.compare(Op::Lt, &value, power)?,
+                        self.widened(&self.number(count as i128), 8)
+                    );
                 }
                 Some(Partial { symbol: Symbol::Int(log, 8), defined: self.compare(Op::Lt, &zero, &value)? })
             }
@@ -236,7 +277,8 @@ impl Problem {
     fn binary(&mut self, op: Binary, a: Symbol, b: Symbol) -> Option<Partial> {
         if matches!(a, Symbol::Float(..)) || matches!(b, Symbol::Float(..)) {
             let (a, b) = (self.double(a)?, self.double(b)?);
-            let [less, at_most, equal] = if self.over_reals() { ["<", "<=", "="] } else { ["fp.lt", "fp.leq", "fp.eq"] };
+            let [less, at_most, equal] =
+                if self.over_reals() { ["<", "<=", "="] } else { ["fp.lt", "fp.leq", "fp.eq"] };
             return Some(total(Symbol::Truth(match op {
                 Binary::AtMost => format!("({at_most} {a} {b})"),
                 Binary::Op(Op::Lt) => format!("({less} {a} {b})"),
@@ -271,14 +313,18 @@ impl Problem {
             Op::Mul => (a.1 + b.1, "true".into()),
             Op::FloorDiv | Op::FloorMod => (widest + 1, self.compare(Op::Ne, &b, &zero)?),
             Op::Shl | Op::Shr => {
-                let (negative, small) = (self.compare(Op::Lt, &b, &zero)?, self.compare(Op::Lt, &b, &self.number(127))?);
+                let (negative, small) =
+                    (self.compare(Op::Lt, &b, &zero)?, self.compare(Op::Lt, &b, &self.number(127))?);
                 (widest + if op == Op::Shl { GUARD_BITS } else { 0 }, format!("(and (not {negative}) {small})"))
             }
             _ => (widest, "true".into()),
         };
         let mut value = (self.arithmetic(op, &a, &b, width)?, width);
         if width > GUARD_BITS {
-            let outside = [self.compare(Op::Lt, &value, &self.number(i128::MIN))?, self.compare(Op::Lt, &self.number(i128::MAX), &value)?];
+            let outside = [
+                self.compare(Op::Lt, &value, &self.number(i128::MIN))?,
+                self.compare(Op::Lt, &self.number(i128::MAX), &value)?,
+            ];
             defined = format!("(and {defined} (not (or {})))", outside.join(" "));
             value = (self.widened(&value, GUARD_BITS), GUARD_BITS);
         }

@@ -56,22 +56,40 @@ pub(super) struct Trial<'t, C> {
 
 impl<'t, C> Trial<'t, C> {
     pub fn new(instance: &'t Instance<'t>, entry: &'t Entry<C>, context: &'t mut C) -> Self {
-        let terms = instance.rule.guard.iter().map(|condition| &condition.term).chain(instance.computed.iter().map(|pair| pair.0));
+        let terms = instance
+            .rule
+            .guard
+            .iter()
+            .map(|condition| &condition.term)
+            .chain(instance.computed.iter().map(|pair| pair.0));
         let terms: Vec<&Term> = terms.flat_map(Term::parts).collect();
         let asks_rust = !instance.rule.is_text() || terms.iter().any(|term| matches!(term, Term::Predicate(..)));
         let interest = |leaf: &Leaf| Interest {
             value: asks_rust
                 || terms.iter().any(|term| match term {
                     Term::Value(slot) => instance.node(*slot) == leaf.var,
-                    Term::Is(slot, classes) => instance.node(*slot) == leaf.var && classes.contains(&Class::Op(Op::Const)),
+                    Term::Is(slot, classes) => {
+                        instance.node(*slot) == leaf.var && classes.contains(&Class::Op(Op::Const))
+                    }
                     _ => false,
                 }),
             bounds: asks_rust || terms.iter().any(|term| matches!(term, Term::Query(Query::Min | Query::Max, _))),
         };
         let graph = instance.graph.clone();
-        let zeros_are_alike = graph.postorder(instance.root).into_iter().any(|id| graph.op(id) == Op::Max && graph.dtype(id).is_float());
+        let zeros_are_alike =
+            graph.postorder(instance.root).into_iter().any(|id| graph.op(id) == Op::Max && graph.dtype(id).is_float());
         let interests = instance.leaves.iter().map(interest).collect();
-        Self { instance, entry, context, graph, random: Random(1), interests, zeros_are_alike, last: None, tally: Tally::default() }
+        Self {
+            instance,
+            entry,
+            context,
+            graph,
+            random: Random(1),
+            interests,
+            zeros_are_alike,
+            last: None,
+            tally: Tally::default(),
+        }
     }
 
     /// Tries every input, if there are few enough.
@@ -131,7 +149,10 @@ impl<'t, C> Trial<'t, C> {
             let (dtype, name) = (self.graph.dtype(leaf.var), self.instance.graph.name(leaf.var).unwrap_or_default());
             pairs.push(match input.is_const {
                 true => (leaf.var, self.graph.constant(dtype, input.lanes[0])),
-                false => (leaf.var, self.graph.node(Op::Var, dtype, &[], Arg::Var(Arc::new(VarDecl::new(name, input.range))))),
+                false => (
+                    leaf.var,
+                    self.graph.node(Op::Var, dtype, &[], Arg::Var(Arc::new(VarDecl::new(name, input.range)))),
+                ),
             });
         }
         let before = self.graph.replace(self.instance.root, &pairs);
@@ -142,7 +163,9 @@ impl<'t, C> Trial<'t, C> {
         }
         let Some((_, Some((after, evaluators)))) = &mut self.last else { return Ok(()) };
         let lanes = |var| Some(inputs[pairs.iter().position(|pair| pair.1 == var)?].lanes.clone());
-        let [Ok(want), Ok(got)] = evaluators.each_mut().map(|evaluator| evaluator.run(&mut [], &[], lanes).map(<[u64]>::to_vec)) else {
+        let [Ok(want), Ok(got)] =
+            evaluators.each_mut().map(|evaluator| evaluator.run(&mut [], &[], lanes).map(<[u64]>::to_vec))
+        else {
             return Ok(());
         };
         let (after, kind) = (*after, self.graph.dtype(before).scalar());
@@ -154,7 +177,11 @@ impl<'t, C> Trial<'t, C> {
         for (leaf, input) in self.instance.leaves.iter().zip(inputs) {
             let (name, dtype) = (self.graph.brief(leaf.var), self.graph.dtype(leaf.var));
             let range = input.range.filter(|_| !input.is_const).map(|(min, max)| format!(" in {min}..={max}"));
-            text += &format!("\n    {name}: {dtype}{} = {}", range.unwrap_or_default(), show_lanes(dtype.scalar(), &input.lanes));
+            text += &format!(
+                "\n    {name}: {dtype}{} = {}",
+                range.unwrap_or_default(),
+                show_lanes(dtype.scalar(), &input.lanes)
+            );
         }
         for (node, lanes) in [(before, want), (after, got)] {
             text += &format!("\n    `{}` evaluates to {}", self.graph.brief(node), show_lanes(kind, &lanes));
@@ -171,9 +198,12 @@ impl<'t, C> Trial<'t, C> {
                 scale = input.lanes.iter().fold(scale, |scale, &lane| scale.max(scalar::to_float(kind, lane).abs()));
                 allowed = allowed.max(tolerance(kind));
             }
-            return !a.is_finite() || !b.is_finite() && self.passes_infinity(inputs) || (a - b).abs() <= 4.0 * allowed * scale;
+            return !a.is_finite()
+                || !b.is_finite() && self.passes_infinity(inputs)
+                || (a - b).abs() <= 4.0 * allowed * scale;
         }
-        let distance = if kind.is_float() && self.zeros_are_alike && a == b { 0 } else { ulp_distance(kind, want, got) };
+        let distance =
+            if kind.is_float() && self.zeros_are_alike && a == b { 0 } else { ulp_distance(kind, want, got) };
         self.tally.worst_ulp = self.tally.worst_ulp.max(distance);
         distance <= self.instance.rule.ulp && distance != u64::MAX
     }

@@ -1,0 +1,210 @@
+//! `uopc rewrite`.
+
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use crate::cli::{Context, Outcome};
+use crate::error::Result;
+use crate::frontend::Capture;
+use crate::frontend::files::read_text;
+use crate::lower::{Options, simplifier};
+use crate::rewrite::{Checker, Observer, PatternMatcher, Stats, Trace, Why};
+use crate::uop::{Graph, Id};
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Args {
+    /// A .uop file with a program, a kernel or an expression, or a capture
+    file: PathBuf,
+    /// Apply these rules instead of the built-in simplifier
+    #[arg(long, value_name = "FILE.rules")]
+    rules: Vec<PathBuf>,
+    /// Apply the built-in simplifier too, after the given rules
+    #[arg(long)]
+    simplify: bool,
+    /// Add the built-in rules that are wrong for NaN, infinities and signed zeros
+    #[arg(long)]
+    fast_math: bool,
+    /// Leave out the rule of this name
+    #[arg(long, value_name = "NAME")]
+    disable: Vec<String>,
+    /// The order in which nodes are tried
+    #[arg(long, value_enum, default_value = "bottom-up")]
+    order: Order,
+    /// Show each firing
+    #[arg(long)]
+    trace: bool,
+    /// Say where this rule's pattern or guard fails
+    #[arg(long, value_name = "RULE")]
+    why: Option<String>,
+    /// Show tries, hits and time by rule
+    #[arg(long)]
+    stats: bool,
+    /// Compare each firing with the evaluator, and fail at the first that changes a result
+    #[arg(long)]
+    check: bool,
+    #[cfg(feature = "egraph")]
+    #[command(flatten)]
+    search: search::Args,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Order {
+    BottomUp,
+    TopDown,
+    SinglePass,
+}
+
+fn read(path: &Path) -> Result<(Graph, Id)> {
+    let text = read_text(path)?;
+    if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+        return Ok(Capture::parse(path, &text)?.into_program().into_parts());
+    }
+    Graph::parse(&path.to_string_lossy(), &text)
+}
+
+/// Reports go before the graph as comments, so that the output can be read back.
+fn comment(out: &mut impl Write, report: &dyn std::fmt::Display) -> std::io::Result<()> {
+    report.to_string().lines().try_for_each(|line| writeln!(out, "# {line}"))
+}
+
+pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    let mut greedy = super::load(&args.rules)?;
+    if args.rules.is_empty() || args.simplify || args.fast_math {
+        greedy = greedy + simplifier(&Options::default().with_fast_math(args.fast_math))?;
+    }
+    #[cfg(feature = "egraph")]
+    let all = args.search.rules(&greedy, args.rules.is_empty() || args.simplify)?;
+    #[cfg(not(feature = "egraph"))]
+    let all = greedy.clone();
+    args.disable.iter().try_for_each(|name| all.rule(name).map(drop))?;
+    let enabled = |rules: &PatternMatcher| rules.filter(|rule| args.disable.iter().all(|name| name != rule.name()));
+    let (mut graph, mut root) = read(&args.file)?;
+    let out = &mut BufWriter::new(&mut context.out);
+    #[cfg(feature = "egraph")]
+    if args.search.is_asked() {
+        if let Some(other) = &args.search.equals {
+            return args.search.explain(&enabled(&all), &mut graph, root, other, out);
+        }
+        // Rules for a search may undo one another, so only the built-in ones also run greedily.
+        if args.rules.is_empty() {
+            root = rewrite(&args, &enabled(&greedy), &mut graph, root, out)?;
+        }
+        root = args.search.improve(&enabled(&all), &mut graph, root, args.trace, out)?;
+        return print(&graph, root, out);
+    }
+    root = rewrite(&args, &enabled(&greedy), &mut graph, root, out)?;
+    print(&graph, root, out)
+}
+
+fn print(graph: &Graph, root: Id, out: &mut impl Write) -> Outcome {
+    write!(out, "{}", graph.display(root))?;
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn rewrite(
+    args: &Args,
+    rules: &PatternMatcher,
+    graph: &mut Graph,
+    root: Id,
+    out: &mut impl Write,
+) -> Result<Id, crate::cli::Failure> {
+    let mut trace = args.trace.then(Trace::new);
+    let mut why = args.why.as_ref().map(|name| Why::new(rules, name)).transpose()?;
+    let (mut stats, mut checker) = (args.stats.then(Stats::new), args.check.then(Checker::new));
+    let mut observers: Vec<&mut dyn Observer> = Vec::new();
+    observers.extend(trace.as_mut().map(|trace| trace as &mut dyn Observer));
+    observers.extend(why.as_mut().map(|why| why as &mut dyn Observer));
+    observers.extend(stats.as_mut().map(|stats| stats as &mut dyn Observer));
+    observers.extend(checker.as_mut().map(|checker| checker as &mut dyn Observer));
+    let driver = match args.order {
+        Order::BottomUp => PatternMatcher::bottom_up,
+        Order::TopDown => PatternMatcher::top_down,
+        Order::SinglePass => PatternMatcher::single_pass,
+    };
+    let result = driver(rules, graph, root, &mut (), &mut observers);
+    // What led to an error is what is wanted most.
+    trace.map_or(Ok(()), |trace| comment(out, &trace))?;
+    why.map_or(Ok(()), |why| comment(out, &why))?;
+    stats.map_or(Ok(()), |stats| comment(out, &stats))?;
+    checker.filter(|_| result.is_ok()).map_or(Ok(()), |checker| comment(out, &checker))?;
+    Ok(result?)
+}
+
+#[cfg(feature = "egraph")]
+mod search {
+    use super::*;
+    use crate::cli::Failure;
+    use crate::rewrite::Search;
+
+    #[derive(clap::Args)]
+    #[group(id = "search")]
+    pub(super) struct Args {
+        /// Search for the cheapest form with an e-graph; --trace then explains an expression's steps
+        #[arg(long)]
+        egraph: bool,
+        /// Explain why the expression equals the one in this file; the status is 1 if no reason is found
+        #[arg(long, value_name = "FILE")]
+        pub equals: Option<PathBuf>,
+        /// The most terms in the e-graph of one expression
+        #[arg(long, value_name = "N", default_value = "2000")]
+        terms: usize,
+        /// The most rounds of the search
+        #[arg(long, value_name = "N", default_value = "8")]
+        rounds: usize,
+    }
+
+    impl Args {
+        pub fn is_asked(&self) -> bool {
+            self.egraph || self.equals.is_some()
+        }
+
+        pub fn rules(&self, greedy: &PatternMatcher, with_built_in: bool) -> Result<PatternMatcher> {
+            Ok(if self.is_asked() && with_built_in { greedy + &Search::index_rules()? } else { greedy.clone() })
+        }
+
+        fn search(&self, rules: &PatternMatcher) -> Search {
+            Search::new(rules).with_budget(self.terms, self.rounds)
+        }
+
+        pub fn improve(
+            &self,
+            rules: &PatternMatcher,
+            graph: &mut Graph,
+            root: Id,
+            explains: bool,
+            out: &mut impl Write,
+        ) -> Result<Id, Failure> {
+            let search = self.search(rules);
+            let (best, stop) = search.improve(graph, root)?;
+            if explains
+                && best != root
+                && let Ok(steps) = search.explain(graph, root, best)?
+            {
+                comment(out, &steps)?;
+            }
+            writeln!(out, "# cost {} to {}; {stop}", Search::cost(graph, root), Search::cost(graph, best))?;
+            Ok(best)
+        }
+
+        pub fn explain(
+            &self,
+            rules: &PatternMatcher,
+            graph: &mut Graph,
+            root: Id,
+            other: &Path,
+            out: &mut impl Write,
+        ) -> Outcome {
+            let (other_graph, other_root) = read(other)?;
+            let other = graph.import(&other_graph, other_root);
+            let found = self.search(rules).explain(graph, root, other)?;
+            match &found {
+                Ok(steps) => write!(out, "{steps}")?,
+                Err(stop) => writeln!(out, "not shown to be equal: {stop}")?,
+            }
+            out.flush()?;
+            Ok(if found.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        }
+    }
+}

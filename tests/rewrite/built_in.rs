@@ -1,0 +1,3 @@
+pub fn all() -> Vec<crate::support::Trial> {
+    vec![]
+}

@@ -1,0 +1,65 @@
+//! The flags of the subcommands that `docs/rules.md` does not show.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::assert_has;
+use crate::support::{Trial, tests};
+
+pub fn all() -> Vec<Trial> {
+    tests![rewrite_takes_its_flags, prove_says_that_z3_is_missing, bisect_and_viz_write_files]
+}
+
+/// The exit status, and standard error followed by standard output.
+pub fn uopc(folder: &Path, arguments: &str) -> (Option<i32>, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_uopc"));
+    let output = command.args(arguments.split_whitespace()).current_dir(folder).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stderr, output.stdout].concat()).unwrap())
+}
+
+#[track_caller]
+fn expect(arguments: &str, status: i32, parts: &[&str]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in [
+        ("value.uop", "var a: i8\n(a * 1) ^ 0"),
+        ("other.uop", "var a: i8\na + 1"),
+        (
+            "program.uop",
+            "input x: f32[4]; output y: f32[4]\nkernel k(a: f32[4], b: f32[4]) { for i in 4 { a[i] = b[i] * 0 } }\nk(y, x)",
+        ),
+        ("wrong.rules", "rule wrong: x * 0.0 => 0.0\nrule hidden: y * 0.0 => y"),
+    ] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let (found, text) = uopc(folder.path(), arguments);
+    assert_eq!(found, Some(status), "{text}");
+    assert_has(text, parts);
+    folder
+}
+
+fn rewrite_takes_its_flags() {
+    expect("rewrite value.uop", 0, &["var a: i8\na\n"]);
+    expect("rewrite value.uop --disable or_zero --order top-down", 0, &["\na ^ 0\n"]);
+    expect("rewrite value.uop --disable nothing", 1, &["error: there is no rule `nothing`"]);
+    expect("rewrite value.uop --stats --check", 0, &["tries", "mul_one (algebra.rules:", "2 firings agree"]);
+    expect("rewrite value.uop --equals other.uop", 1, &["not shown to be equal"]);
+    expect("rewrite program.uop --fast-math", 0, &["] = 0.0"]);
+    expect("rewrite program.uop --rules wrong.rules --check", 1, &["warning: rule hidden", "changes a result"]);
+    expect("rewrite missing.uop", 1, &["error: missing.uop"]);
+}
+
+fn prove_says_that_z3_is_missing() {
+    expect("prove --z3 ./missing --only mul_one", 0, &["cannot run ./missing", "tested exactly", "1 rule, 1 tested"]);
+    expect("prove --z3 ./missing wrong.rules --only wrong", 1, &["1 rule, 1 refuted"]);
+    expect("prove --only nothing", 1, &["there is no text rule `nothing`"]);
+}
+
+fn bisect_and_viz_write_files() {
+    for (arguments, status, file, content) in [
+        ("bisect program.uop --rules wrong.rules --no-cache -o small.uop", 1, "small.uop", "* 0.0"),
+        ("viz program.uop -o page.html", 0, "page.html", "<!doctype html>"),
+        ("viz program.uop --stage simplify -o graph.dot", 0, "graph.dot", "digraph"),
+    ] {
+        assert_has(std::fs::read_to_string(expect(arguments, status, &[]).path().join(file)).unwrap(), &[content]);
+    }
+}
