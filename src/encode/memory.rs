@@ -60,11 +60,12 @@ pub(super) fn plan(workload: &mut Workload) -> Result<()> {
         work.spans.iter().for_each(|span| last_use[span.storage] = position);
     }
     let room = |storage: &Storage| storage.bytes.next_multiple_of(places[storage.place].model.alignment.max(8));
+    let is_pooled = |storage: &Storage| storage.temporary && places[storage.place].model.pools_memory;
     let mut arenas: Vec<Arena> = places.iter().map(|_| Arena::default()).collect();
     let mut offsets: Vec<Option<u64>> = vec![None; storages.len()];
     for (position, work) in work.iter_mut().enumerate() {
         let mut ending = Vec::new();
-        for span in work.spans.iter_mut().filter(|span| storages[span.storage].temporary) {
+        for span in work.spans.iter_mut().filter(|span| is_pooled(&storages[span.storage])) {
             let (storage, place) = (&storages[span.storage], storages[span.storage].place);
             let offset = *offsets[span.storage].get_or_insert_with(|| arenas[place].take(room(storage)));
             ensure!(
@@ -74,7 +75,7 @@ pub(super) fn plan(workload: &mut Workload) -> Result<()> {
                 places[place].name,
                 limits::ELEMENTS
             );
-            if last_use[span.storage] == position && places[place].model.share_temporaries {
+            if last_use[span.storage] == position {
                 // Given back once, even if it fills several slots.
                 last_use[span.storage] = usize::MAX;
                 ending.push((place, offset, room(storage)));

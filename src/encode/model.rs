@@ -65,8 +65,9 @@ pub struct QueueModel {
     /// Devices with the same name here copy from each other's memory and wait on each other's timelines directly.
     /// For all others, copies go through host memory and the host does the waiting.
     pub peer_group: Option<String>,
-    /// Temporaries whose lifetimes do not overlap share memory.
-    pub share_temporaries: bool,
+    /// Temporaries share an arena, and freed memory is kept for reuse. Otherwise every buffer is an allocation of its
+    /// exact size, so that a tool can find stray accesses.
+    pub pools_memory: bool,
     /// The alignment of each temporary, in bytes; at least 8.
     pub alignment: u64,
 }
@@ -91,7 +92,7 @@ impl QueueModel {
             host_memory: true,
             blocking: false,
             peer_group: None,
-            share_temporaries: true,
+            pools_memory: true,
             alignment: 64,
         }
     }

@@ -1,5 +1,7 @@
 //! Puts each call and copy on a queue, and names the bytes that it touches.
 
+use std::collections::hash_map::Entry;
+
 use smallvec::{SmallVec, smallvec};
 
 use super::{CopyQueue, Models, QueueKind, QueueModel};
@@ -73,13 +75,13 @@ impl Signatures {
         if let Arg::Code(code) = graph.arg(callee) {
             return Ok(&code.params);
         }
-        if !self.0.contains_key(&callee) {
+        if let Entry::Vacant(unknown) = self.0.entry(callee) {
             let mut slots = Vec::new();
             for (param, access) in verify_kernel(graph, callee)? {
                 slots.resize(graph.slot(param).unwrap_or(0) as usize, Access::Read);
                 slots.push(access);
             }
-            self.0.insert(callee, slots);
+            unknown.insert(slots);
         }
         Ok(self.0.get(&callee).map_or(&[], Vec::as_slice))
     }

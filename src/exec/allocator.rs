@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use super::{Driver, Memory, lock};
+use crate::encode::QueueModel;
 use crate::error::{ErrorKind, Result};
 
 const MOST_BLOCKS: usize = 256;
@@ -29,13 +30,18 @@ fn size_class(bytes: usize) -> usize {
 
 impl Allocator {
     /// The host's own allocator is quick, and its memory is wanted by all else, so less of it is kept.
-    pub fn new(driver: Arc<dyn Driver>, host_memory: bool) -> Self {
-        Self { cache: Mutex::default(), limit: if host_memory { 32 << 20 } else { 256 << 20 }, driver }
+    pub fn new(driver: Arc<dyn Driver>, model: &QueueModel) -> Self {
+        let limit = match model {
+            QueueModel { pools_memory: false, .. } => 0,
+            QueueModel { host_memory: true, .. } => 32 << 20,
+            _ => 256 << 20,
+        };
+        Self { cache: Mutex::default(), limit, driver }
     }
 
     /// At least this many bytes, and whether they are known to be zeros.
     pub fn take(&self, bytes: usize) -> Result<(Box<dyn Memory>, bool)> {
-        let class = size_class(bytes);
+        let class = if self.limit == 0 { bytes.max(1) } else { size_class(bytes) };
         {
             let mut cache = lock(&self.cache);
             let position =

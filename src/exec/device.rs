@@ -28,7 +28,7 @@ pub(super) struct OpenDevice {
 impl Device {
     pub(super) fn new(name: &str, driver: Arc<dyn Driver>, registry: Registry) -> Self {
         let description = driver.description();
-        let allocator = Allocator::new(driver.clone(), description.queues.host_memory);
+        let allocator = Allocator::new(driver.clone(), &description.queues);
         Self(Arc::new(OpenDevice { name: name.into(), description, allocator, driver, registry }))
     }
 

@@ -10,11 +10,13 @@ use crate::error::{Result, bail};
 use crate::lower::Target;
 use crate::uop::Program;
 
+type OpenDevices = Vec<(String, Weak<OpenDevice>)>;
+
 /// The backends that device names refer to. A name is opened once, for as long as its [`Device`] is in use.
 #[derive(Clone)]
 pub struct Registry {
     backends: Vec<Arc<dyn Backend>>,
-    open: Arc<Mutex<Vec<(String, Weak<OpenDevice>)>>>,
+    open: Arc<Mutex<OpenDevices>>,
 }
 
 /// A line of [`Registry::devices`].

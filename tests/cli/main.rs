@@ -1,6 +1,7 @@
 //! The command line, run as a user runs it.
 
 mod check;
+mod queues;
 mod reports;
 mod run;
 mod saved;

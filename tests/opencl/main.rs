@@ -6,6 +6,7 @@ mod images;
 mod queues;
 #[path = "../runtime/random.rs"]
 mod random;
+mod soak;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -27,5 +28,5 @@ fn with_device(path: &str, body: fn(Registry)) -> Trial {
 }
 
 fn main() -> std::process::ExitCode {
-    support::run([images::trials(), queues::trials()].into_iter().flatten())
+    support::run([images::trials(), queues::trials(), soak::trials()].into_iter().flatten())
 }

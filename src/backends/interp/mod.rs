@@ -26,7 +26,7 @@ unsafe impl Backend for Interp {
         let rules = PatternMatcher::parse("interp/queue.rules", include_str!("queue.rules"))? + HostQueue::rules()?;
         let mut queues = QueueModel::on_host(rules);
         // Others are judged against this device, so it does not lean on the memory plan.
-        queues.share_temporaries = false;
+        queues.pools_memory = false;
         Ok(Description::new("the reference evaluator", None, queues))
     }
 
@@ -104,11 +104,10 @@ unsafe extern "C" fn evaluate(
         places.iter().map(|(place, written)| if *written { Vec::new() } else { read(place).to_vec() }).collect();
     let mut memory: Vec<&mut [u8]> = Vec::new();
     for ((place, written), copy) in places.iter().zip(&mut copies) {
-        // SAFETY: a region that is written overlaps no other, and nothing else uses it during the launch.
-        memory.push(if *written {
-            unsafe { std::slice::from_raw_parts_mut(place.start as *mut u8, place.len()) }
-        } else {
-            copy
+        memory.push(match written {
+            // SAFETY: a region that is written overlaps no other, and nothing else uses it during the launch.
+            true => unsafe { std::slice::from_raw_parts_mut(place.start as *mut u8, place.len()) },
+            false => copy,
         });
     }
     let variable = |id| Some(vec![values[kernel.variables.iter().position(|&known| known == id)?]]);

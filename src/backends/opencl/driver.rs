@@ -19,7 +19,6 @@ use crate::uop::Code;
 
 /// Starts a binary that is really source.
 const SOURCE_TAG: &[u8] = b"// uopc: OpenCL C\n";
-const FILL_BYTES: usize = 64;
 
 /// Leaves compiling to whichever driver loads the kernel.
 pub(super) struct KeepSource;
@@ -53,15 +52,15 @@ impl Driver for OpenClDriver {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        let (zeros, room) = ([0u8; FILL_BYTES], bytes.next_multiple_of(FILL_BYTES));
+        let zeros = &[0u8; 64][..1 << bytes.trailing_zeros().min(6)];
         let blame = |error: Error| error.context(format!("cannot allocate {bytes} bytes"));
         // SAFETY: the context is live, and no host pointer is passed.
-        let buffer = unsafe { create_buffer(self.context.raw.get(), CL_MEM_READ_WRITE, room, null_mut()) };
+        let buffer = unsafe { create_buffer(self.context.raw.get(), CL_MEM_READ_WRITE, bytes, null_mut()) };
         let object = MemObject(buffer.map_err(failed("clCreateBuffer")).map_err(blame)?);
         // Drivers find memory only at its first use. Filling it makes that now, where running out can be handled.
         // SAFETY: the range is the buffer's, and the pattern is copied before the call returns.
         let filled = unsafe {
-            enqueue_fill_buffer(self.transfers.0, object.0, zeros.as_ptr().cast(), FILL_BYTES, 0, room, 0, null())
+            enqueue_fill_buffer(self.transfers.0, object.0, zeros.as_ptr().cast(), zeros.len(), 0, bytes, 0, null())
         };
         finish("clEnqueueFillBuffer", filled).map_err(blame)?;
         Ok(Box::new(DeviceMemory { object, bytes, transfers: self.transfers.clone() }))

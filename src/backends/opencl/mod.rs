@@ -19,11 +19,12 @@ use target::{Limits, Style};
 
 pub(super) struct OpenCl;
 
-/// `N`, `STYLE` or `N,STYLE`.
+/// Any of a device's number, `groups` or `vectors`, and `exact`, with commas between them.
 #[derive(Clone, Copy, Default)]
 struct Variant {
     position: usize,
     style: Option<Style>,
+    exact: bool,
 }
 
 impl Variant {
@@ -34,17 +35,18 @@ impl Variant {
                 (_, Ok(position)) => variant.position = position,
                 ("groups", _) => variant.style = Some(Style::Groups),
                 ("vectors", _) => variant.style = Some(Style::Vectors),
-                _ => bail!(Device, "{part:?} is neither a device's number, nor `groups` or `vectors`"),
+                ("exact", _) => variant.exact = true,
+                _ => bail!(Device, "{part:?} is neither a device's number, nor `groups`, `vectors` or `exact`"),
             }
         }
         Ok(variant)
     }
-}
 
-fn describe(summary: String, style: Style, limits: &Limits) -> Result<Description> {
-    let mut queues = QueueModel::new(rules::queue_rules()?);
-    (queues.copy_queue, queues.alignment) = (CopyQueue::External, 256);
-    Ok(Description::new(summary, Some(target::target(style, limits)), queues))
+    fn describe(self, summary: &str, style: Style, limits: &Limits) -> Result<Description> {
+        let mut queues = QueueModel::new(rules::queue_rules()?);
+        (queues.copy_queue, queues.alignment, queues.pools_memory) = (CopyQueue::External, 256, !self.exact);
+        Ok(Description::new(summary, Some(target::target(self.style.unwrap_or(style), limits)), queues))
+    }
 }
 
 // SAFETY: the rules follow the signatures of OpenCL 1.2 and of the functions in `queue` and `image`, and the lowering
@@ -56,23 +58,22 @@ unsafe impl Backend for OpenCl {
 
     /// The device itself if it is there and no style is named, and otherwise limits that every device has.
     fn describe(&self, variant: Option<&str>) -> Result<Description> {
-        let Variant { position, style } = Variant::parse(variant)?;
-        match style.is_none().then(|| context::find(position).and_then(|device| Limits::of(&device))) {
-            Some(Ok((limits, style))) => describe(limits.name.clone(), style, &limits),
-            _ => describe("any OpenCL 1.2 device".into(), style.unwrap_or(Style::Groups), &Limits::portable()),
+        let variant = Variant::parse(variant)?;
+        match variant.style.is_none().then(|| context::find(variant.position).and_then(|device| Limits::of(&device))) {
+            Some(Ok((limits, style))) => variant.describe(&limits.name, style, &limits),
+            _ => variant.describe("any OpenCL 1.2 device", Style::Groups, &Limits::portable()),
         }
     }
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
-        let Variant { position, style } = Variant::parse(variant)?;
-        let context = Context::open(position)?;
-        let style = style.unwrap_or(context.style);
-        let description = describe(context.limits.name.clone(), style, &context.limits)?;
+        let variant = Variant::parse(variant)?;
+        let context = Context::open(variant.position)?;
+        let description = variant.describe(&context.limits.name, context.style, &context.limits)?;
         Ok(Arc::new(driver::OpenClDriver::new(context, description)?))
     }
 
     fn image_compiler(&self, variant: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
-        let Variant { position, style } = Variant::parse(variant)?;
+        let Variant { position, style, .. } = Variant::parse(variant)?;
         Ok(Some(match style.is_none().then(|| Context::open(position)) {
             Some(Ok(context)) => context,
             _ => Arc::new(driver::KeepSource),

@@ -124,10 +124,9 @@ impl OpenClQueue {
     unsafe extern "C" fn wait_on(waiter: cl_command_queue, other: &Self, value: u64) -> i32 {
         let events = other.events();
         let signal = events.pending.iter().find(|signal| signal.value >= value).filter(|_| events.reached < value);
+        let Some(signal) = signal else { return 0 };
         // SAFETY: the queue and the event are live, and belong to one context.
-        signal.map_or(0, |signal| {
-            status_of(unsafe { enqueue_barrier_with_wait_list(waiter, 1, &signal.event.get()) }.map(Event::new))
-        })
+        status_of(unsafe { enqueue_barrier_with_wait_list(waiter, 1, &signal.event.get()) }.map(Event::new))
     }
 
     extern "C" fn timestamp(&self, index: usize) -> i32 {

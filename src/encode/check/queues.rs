@@ -1,6 +1,7 @@
 //! Plays two replays of a program of commands with vector clocks, to find races and deadlocks.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use hashbrown::HashMap;
@@ -192,8 +193,8 @@ impl Checker<'_> {
             }
             Op::Command(Command::Exec) if graph.op(sources[2]) == Op::Command(Command::Entry) => {
                 let callee = graph.sources(sources[2])[1];
-                if !self.written_slots.contains_key(&callee) {
-                    self.written_slots.insert(callee, written_slots(graph, callee)?);
+                if let Entry::Vacant(unknown) = self.written_slots.entry(callee) {
+                    unknown.insert(written_slots(graph, callee)?);
                 }
                 (graph.sources(sources[3]), &self.written_slots[&callee][..])
             }

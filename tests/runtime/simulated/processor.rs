@@ -139,10 +139,10 @@ impl Registers {
                     packets.0 += 8 * (kind + 1);
                 }
                 3 => {}
-                // SAFETY: the symbol `timeline` is a `HostTimeline`.
                 4 => {
-                    _ = unsafe { &*(packets.word() as *const HostTimeline) }
-                        .wait(packets.word(), Duration::from_secs(600))
+                    // SAFETY: the symbol `timeline` is a `HostTimeline`.
+                    let timeline = unsafe { &*(packets.word() as *const HostTimeline) };
+                    timeline.wait(packets.word(), Duration::from_secs(600));
                 }
                 5 => signalled = Some(packets.word()),
                 6 => run_tasks(packets.list()),

@@ -1,0 +1,39 @@
+//! `uopc encode`, `uopc run --profile`, and OpenCL where there is none.
+
+use super::Folder;
+
+#[test]
+fn encode_prints_commands_and_patches() {
+    let folder = Folder::new();
+    let listing = folder.uopc("encode accumulate.json --device cpu:avx2 --no-fuse").succeeds();
+    for expected in ["queue cpu:avx2/compute", "signal +1", r#"var("n"), on a change of "n""#, "host_signal("] {
+        assert!(listing.contains(expected), "{listing}");
+    }
+    assert!(folder.uopc("encode accumulate.json --stage queued").succeeds().contains("exec("));
+    assert!(folder.uopc("encode accumulate.json --stage rewritten --timestamps").succeeds().contains("host_timestamp"));
+    folder.uopc("encode accumulate.json --device tpu").fails(1, "unknown device");
+}
+
+#[test]
+fn a_profile_is_a_trace_and_a_table() {
+    let folder = Folder::new();
+    let table =
+        folder.uopc("run accumulate.json --data in.safetensors --var n=3 --no-fuse --profile t.json").succeeds();
+    assert!(table.contains("GFLOP/s") && table.contains("show"), "{table}");
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.path("t.json")).unwrap()).unwrap();
+    let kinds: Vec<_> = trace["traceEvents"].as_array().unwrap().iter().map(|event| &event["ph"]).collect();
+    assert_eq!(kinds, ["M", "X", "X"]);
+}
+
+#[test]
+#[cfg(all(feature = "opencl", target_os = "linux"))]
+fn without_an_opencl_driver_the_rest_works() {
+    let folder = Folder::new();
+    std::fs::create_dir(folder.path("no_vendors")).unwrap();
+    let uopc = |line: &str| super::finish(folder.command(line).env("OCL_ICD_VENDORS", folder.path("no_vendors")));
+    let run = "run accumulate.json --data in.safetensors --var n=3";
+    uopc(&format!("{run} --device opencl")).fails(1, "pocl-opencl-icd");
+    uopc(run).succeeds();
+    assert!(uopc("devices").succeeds().contains("there is no OpenCL"));
+    assert!(uopc("encode accumulate.json --device opencl").succeeds().contains("check clEnqueueNDRangeKernel"));
+}
