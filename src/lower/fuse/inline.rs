@@ -109,17 +109,17 @@ impl Fuser<'_> {
         let passes = self.devices.passes(graph, consumer);
         let value =
             (pays(graph, &made, &used, load) == Some(true)).then(|| value_at(graph, producer.body, moved_to, load));
-        let Some(value) = value.flatten() else { return Ok(None) };
+        let Some((value, is_reshaped)) = value.flatten() else { return Ok(None) };
         let fused = graph.replace(consumer.body, &[(load, value)]);
         graph.take_error()?;
         let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
-        let is_as_affine = divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
+        let is_as_affine = !is_reshaped || divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
         Ok(is_as_affine.then(|| compacted(graph, fused)))
     }
 }
 
-/// What `load` would read of the producer's buffer.
-fn value_at(graph: &mut Graph, producer: Id, moved_to: &Slots, load: Id) -> Option<Id> {
+/// What `load` would read of the producer's buffer, and whether finding the element takes divisions.
+fn value_at(graph: &mut Graph, producer: Id, moved_to: &Slots, load: Id) -> Option<(Id, bool)> {
     let copy = fresh_copy(graph, producer);
     let nest = Shape::of(graph, copy).nest?;
     let layout = nest.layout?;
@@ -128,5 +128,6 @@ fn value_at(graph: &mut Graph, producer: Id, moved_to: &Slots, load: Id) -> Opti
     let value = move_slots(graph, graph.sources(nest.store)[2], |slot| moved_to[slot as usize]);
     let value = substitute(graph, value, &point)?;
     let zero = graph.constant(graph.dtype(load), 0);
-    Some(graph.gate(load).map_or(value, |gate| graph.apply(Op::Where, &[gate, value, zero])))
+    let is_reshaped = point.iter().any(|&(_, coordinate)| divisions(graph, coordinate) > 0);
+    Some((graph.gate(load).map_or(value, |gate| graph.apply(Op::Where, &[gate, value, zero])), is_reshaped))
 }

@@ -98,7 +98,9 @@ impl Scheduler<'_> {
             }
             let products = depth as f64 / (2 * lanes) as f64 * columns.next_multiple_of(lanes) as f64 / columns as f64;
             let is_gathered = runs[side].len() > 1 && !is_fixed;
-            let packing = if is_fixed { 0.0 } else { depth as f64 / rows as f64 * if is_gathered { 4.0 } else { 0.5 } };
+            let shared_by = graph.open_ranges(factors[1 - side]).iter().filter(|&&range| !graph.depends_on(factors[side], range));
+            let uses = if self.reads_a_local(factors[side]) { rows } else { points(graph, &shared_by.copied().collect::<Sources>()) };
+            let packing = if is_fixed { 0.0 } else { depth as f64 / uses as f64 * if is_gathered { 4.0 } else { 0.5 } };
             let is_transposed = runs[side].last().is_none_or(|&range| stride(graph, nest.store, range) != Some(1));
             Some((products + packing + f64::from(is_transposed), side))
         };

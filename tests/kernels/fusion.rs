@@ -1,0 +1,84 @@
+//! What fusion merges, and what it must leave.
+
+use uopc::backends::cpu;
+use uopc::lower::{self, Options, Stage};
+use uopc::uop::{Op, Program, Role};
+
+use crate::harness::{Case, count, parse};
+
+fn fused(text: &str) -> Program {
+    let case = Case::new(text, 3);
+    case.check(&cpu::target(), Stage::Guard);
+    case.check(&cpu::target(), Stage::Fuse)
+}
+
+fn buffers(program: &Program, role: Role) -> usize {
+    program.buffers().filter(|&id| program.graph().buffer_decl(id).unwrap().role == role).count()
+}
+
+const SCALE: &str = "kernel scale(to: f32[64], from: f32[64]) { for i in 64 { to[i] = from[63 - i] * 2.0 } }\n";
+
+#[test]
+fn a_chain_is_one_call_unless_fusion_is_off() {
+    let text = format!("input x: f32[64]\ntemp a: f32[64]\ntemp b: f32[64]\noutput y: f32[64]\n{SCALE}scale(a, x)\nscale(b, a)\nscale(y, b)");
+    assert_eq!(fused(&text).steps().len(), 1);
+    assert_eq!(lower::lower(&parse(&text), &cpu::target(), &Options::default().with_fuse(false)).unwrap().steps().len(), 3);
+}
+
+#[test]
+fn a_producer_does_not_cross_a_write_to_what_it_reads() {
+    let text = format!("input x: f32[64]\nstate s: f32[64]\ntemp a: f32[64]\noutput y: f32[64]\n{SCALE}scale(a, s)\nscale(s, x)\nscale(y, a)");
+    assert_eq!(fused(&text).steps().len(), 3);
+    assert_eq!(fused(&format!("state s: f32[64]\ntemp a: f32[64]\n{SCALE}scale(a, s)\nscale(s, a)")).steps().len(), 2);
+}
+
+#[test]
+fn dead_and_repeated_calls_go() {
+    let text = format!(
+        "input x: f32[64]\ntemp a: f32[64]\ntemp b: f32[64]\ntemp unread: f32[64]\noutput y: f32[4096]\n{SCALE}\
+         kernel outer(to: f32[4096], p: f32[64], q: f32[64]) {{ i = range(64); j = range(64); for i, j {{ to[i * 64 + j] = p[i] * q[j] }} }}\n\
+         scale(a, x)\nscale(unread, x)\nscale(b, x)\nouter(y, a, b)"
+    );
+    assert_eq!(count(&fused(&text), Op::Store), 2);
+}
+
+#[test]
+fn work_on_weights_alone_leaves_the_replay() {
+    let text = format!(
+        "weight w: f32[64]\ninput x: f32[64]\ntemp a: f32[64]\noutput y: f32[4096]\n{SCALE}\
+         kernel outer(to: f32[4096], p: f32[64], q: f32[64]) {{ i = range(64); j = range(64); for i, j {{ to[i * 64 + j] = p[i] * q[j] }} }}\n\
+         scale(a, w)\nouter(y, x, a)"
+    );
+    assert_eq!(buffers(&fused(&text), Role::Derived), 1);
+}
+
+#[test]
+fn a_lookup_split_in_two_sums_is_one_load() {
+    let lowered = fused(
+        "input tokens: i32[4]\nweight table: f32[120]\ntemp parts: f32[96]\noutput y: f32[32]\n\
+         kernel first(to: f32[96], t: i32[4], w: f32[120]) { i = range(4); j = range(8); p = range(3); k = range(5)\n\
+           for i, j, p { to[i * 24 + j * 3 + p] = reduce<add>(where(t[i] != cast<i32>(p * 5 + k), 0.0, w[(p * 5 + k) * 8 + j]), k) } }\n\
+         kernel second(to: f32[32], from: f32[96]) { p = range(3); i = range(4); j = range(8)\n\
+           for i, j { to[i * 8 + j] = reduce<add>(from[i * 24 + j * 3 + p], p) } }\n\
+         first(parts, tokens, table)\nsecond(y, parts)",
+    );
+    assert_eq!((lowered.steps().len(), count(&lowered, Op::Reduce), count(&lowered, Op::Load)), (1, 0, 2), "{lowered}");
+}
+
+#[test]
+fn attention_keeps_no_score_matrix_and_takes_each_power_once() {
+    let lowered = fused(
+        "input q: f32[2, 40, 8]\ninput k: f32[2, 40, 8]\ninput v: f32[2, 40, 8]\noutput y: f32[2, 40, 8]\n\
+         temp s: f32[3200]\ntemp m: f32[80]\ntemp z: f32[80]\n\
+         kernel scores(to: f32[3200], a: f32[640], b: f32[640]) { h = range(2); i = range(40); j = range(40); d = range(8)\n\
+           for h, i, j { to[h * 1600 + i * 40 + j] = reduce<add>(a[h * 320 + i * 8 + d] * b[h * 320 + j * 8 + d], d) } }\n\
+         kernel most(to: f32[80], a: f32[3200]) { h = range(2); i = range(40); j = range(40)\n\
+           for h, i { to[h * 40 + i] = reduce<max>(a[h * 1600 + i * 40 + j], j) } }\n\
+         kernel total(to: f32[80], a: f32[3200], b: f32[80]) { h = range(2); i = range(40); j = range(40)\n\
+           for h, i { to[h * 40 + i] = reduce<add>(exp2(a[h * 1600 + i * 40 + j] - b[h * 40 + i]), j) } }\n\
+         kernel mix(to: f32[640], a: f32[3200], b: f32[80], c: f32[80], e: f32[640]) { h = range(2); i = range(40); j = range(40); d = range(8)\n\
+           for h, i, d { to[h * 320 + i * 8 + d] = reduce<add>(exp2(a[h * 1600 + i * 40 + j] - b[h * 40 + i]) * recip(c[h * 40 + i]) * e[h * 320 + j * 8 + d], j) } }\n\
+         scores(s, q, k)\nmost(m, s)\ntotal(z, s, m)\nmix(y, s, m, z, v)",
+    );
+    assert_eq!((lowered.steps().len(), buffers(&lowered, Role::Temp), count(&lowered, Op::Exp2)), (1, 0, 1), "{lowered}");
+}

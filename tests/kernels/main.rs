@@ -1,0 +1,10 @@
+//! Lowering against the evaluator. `UOPC_SEEDS=first..end` replaces each random test's own seeds.
+
+mod fusion;
+mod harness;
+mod loops;
+mod math;
+mod networks;
+mod random;
+mod schedules;
+mod simplify;

@@ -1,0 +1,84 @@
+//! Schedules written by hand, steps that do not fit, and what the heuristic promises.
+
+use uopc::backends::cpu;
+use uopc::lower::{self, Options, Schedule, Stage, Target};
+use uopc::uop::{Graph, Id, Op};
+
+use crate::harness::{Case, parse, targets};
+use crate::networks;
+
+const PRODUCT: &str = "input a: f32[30, 20]\nweight b: f32[20, 21]\noutput c: f32[30, 21]\n\
+    kernel product(to: f32[630], p: f32[600], q: f32[420]) { i = range(30); j = range(21); k = range(20)\n\
+      for i, j { to[i * 21 + j] = reduce<add>(p[i * 20 + k] * q[k * 21 + j], k) } }\nproduct(c, a, b)";
+
+fn scheduled(text: &str) -> Target {
+    let schedule: Schedule = text.parse().unwrap();
+    cpu::target().with_heuristic(move |scheduler| schedule.steps().iter().try_for_each(|step| scheduler.apply(step.clone())))
+}
+
+#[test]
+fn a_schedule_by_hand_runs() {
+    let steps = "split r1 8 mask; vector r3; split r0 4 clamp; unroll r4; hoist right r2 over r1 r2 r3; thread r0";
+    assert_eq!(Case::new(PRODUCT, 0).check(&scheduled(steps), Stage::Source).steps().len(), 2);
+}
+
+#[test]
+fn a_step_that_does_not_fit_says_why() {
+    for (steps, cause) in [
+        ("vector r9", "no axis r9"),
+        ("split r0 0 mask", "must be positive"),
+        ("thread r2", "belongs to a reduction"),
+        ("merge r0 r2", "not two axes of one loop nest"),
+        ("reorder r0 r0", "not different axes"),
+        ("vector r0; vector r1", "another axis of the same values is a vector"),
+        ("split r0 7 shrink; unroll r3", "not constant"),
+        ("unroll r0; unroll r1", "more than the limit"),
+        ("item r0", "no work groups"),
+        ("hoist left r2 over r2", "r0 must be among the dimensions"),
+        ("stage left r2 over r0*2+r2", "does not slide"),
+        ("stage left r0 over r2", "does not belong to a reduction"),
+        ("partial r2", "no axis that can stay inside"),
+    ] {
+        let error = lower::lower(&parse(PRODUCT), &scheduled(steps), &Options::default()).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("product"), "{steps}: {error}");
+    }
+    assert!("split r0 mask".parse::<Schedule>().unwrap_err().to_string().contains("not a schedule step"));
+}
+
+#[test]
+fn the_heuristic_finishes_every_schedule_that_it_starts() {
+    for (seed, target) in crate::harness::seeds(0..300).zip(targets().into_iter().cycle()) {
+        let (strict, program) = (target.with_heuristic(|scheduler| scheduler.by_default()), parse(&networks::program(seed)));
+        let lowered = lower::lower_to(&program, &strict, &Options::default(), Stage::Schedule);
+        assert!(lowered.is_ok(), "seed {seed}: {}\n{program}", lowered.unwrap_err());
+    }
+}
+
+#[test]
+fn threads_do_not_change_the_source() {
+    for seed in 0..20 {
+        let source = |parallel| lower::listing(&parse(&networks::program(seed)), &targets()[0], &Options::default().with_parallel(parallel), Stage::Source);
+        assert_eq!(source(true).unwrap(), source(false).unwrap());
+    }
+}
+
+#[test]
+fn the_inner_loops_of_a_padded_convolution_have_no_gate_and_no_division() {
+    let program = parse(
+        "input x: f32[16, 14, 14]\nweight w: f32[32, 16, 3, 3]\noutput y: f32[32, 7, 7]\n\
+         kernel conv(to: f32[1568], p: f32[3136], q: f32[4608]) { o = range(32); i = range(7); j = range(7); c = range(16); u = range(3); v = range(3)\n\
+           for o, i, j { to[o * 49 + i * 7 + j] = reduce<add>(\
+             p[c * 196 + (i * 2 + u + 13) % 14 * 14 + (j * 2 + v + 13) % 14 if !(i + u < 1) & !(j + v < 1)] * q[o * 144 + c * 9 + u * 3 + v], c, u, v) } }\n\
+         conv(y, x, w)",
+    );
+    let lowered = lower::lower_to(&program, &targets()[0], &Options::default(), Stage::Guard).unwrap();
+    let graph: &Graph = lowered.graph();
+    let all = graph.postorder(lowered.root());
+    let summed: Vec<Id> = all.iter().filter(|&&id| graph.op(id) == Op::Reduce).flat_map(|&id| graph.sources(id)[1..].to_vec()).collect();
+    let inside: Vec<Id> = all.into_iter().filter(|&id| summed.iter().any(|&range| graph.depends_on(id, range))).collect();
+    assert!(inside.iter().any(|&id| graph.dtype(id).is_vector()));
+    for id in inside {
+        let divides = matches!(graph.op(id), Op::CDiv | Op::CMod | Op::FloorDiv | Op::FloorMod);
+        assert!(!divides && (graph.op(id) != Op::Load || graph.gate(id).is_none()), "{}", graph.brief(id));
+    }
+}
