@@ -21,6 +21,7 @@ pub struct Target {
     renderer: Arc<dyn Renderer>,
     vector_bytes: u64,
     vector_registers: u64,
+    most_lanes: u64,
     has_threads: bool,
     work_group_items: u64,
     local_bytes: u64,
@@ -39,6 +40,7 @@ impl Target {
             renderer: Arc::new(renderer),
             vector_bytes: 0,
             vector_registers: 16,
+            most_lanes: u64::MAX,
             has_threads: false,
             work_group_items: 1,
             local_bytes: 32 << 10,
@@ -58,6 +60,12 @@ impl Target {
             vector_registers: registers,
             ..self
         }
+    }
+
+    /// Its language has no vectors of more lanes than this power of two, however narrow they are.
+    #[must_use]
+    pub fn with_most_lanes(self, most_lanes: u64) -> Self {
+        Self { most_lanes, ..self }
     }
 
     /// A launch can run many tasks side by side.
@@ -120,6 +128,11 @@ impl Target {
     /// The size of a vector register; 0 if it has none.
     pub fn vector_bytes(&self) -> u64 {
         self.vector_bytes
+    }
+
+    /// The most lanes in a vector.
+    pub fn most_lanes(&self) -> u64 {
+        self.most_lanes
     }
 
     /// The number of vector registers.

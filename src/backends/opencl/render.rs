@@ -4,7 +4,7 @@ use crate::error::{Result, ensure};
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::uop::{Access, DType, Op, Scalar};
 
-const MOST_LANES: u16 = 16;
+pub(super) const MOST_LANES: u16 = 16;
 
 /// Each buffer is a pointer and an offset in bytes, since a `cl_mem` cannot point into the middle of an allocation.
 /// The variables follow, as `long`.

@@ -4,7 +4,7 @@ use opencl3::device::{CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, C
 use opencl3::error_codes::ClError;
 
 use super::context::failed;
-use super::render::OpenClC;
+use super::render::{MOST_LANES, OpenClC};
 use crate::error::{Result, ensure};
 use crate::lower::Target;
 use crate::uop::{DType, Op, Scalar};
@@ -98,5 +98,5 @@ pub(super) fn target(style: Style, limits: &Limits) -> Target {
             .with_local_bytes(local_bytes.min(MOST_PRIVATE_BYTES))
             .with_cache_bytes(local_bytes.clamp(256 << 10, 1 << 20)),
     };
-    target.with_lacks(lacks)
+    target.with_most_lanes(MOST_LANES.into()).with_lacks(lacks)
 }

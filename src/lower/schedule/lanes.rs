@@ -37,6 +37,7 @@ impl Scheduler<'_> {
         };
         let widest = nest.nodes.iter().filter(|&&id| graph.depends_on(id, range)).map(width).max()?;
         let count = (self.target().vector_bytes() / if widest == 0 { 4 } else { widest })
+            .min(self.target().most_lanes())
             .min(extent(graph, range).checked_next_power_of_two()?);
         let is_count = nest.with_op(graph, Op::Range).any(|other| other != range && graph.depends_on(other, range));
         (count > 1 && extent(graph, range) > 2 && !is_count && kind(graph, range) == AxisKind::Loop)
