@@ -13,7 +13,9 @@ pub mod lower;
 pub mod rewrite;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod tune;
 pub mod uop;
 
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Buffer, CompileOptions, Compiled, Device, DeviceStatus, Element, Instance, Registry};
+pub use tune::{Improvement, Tuned, tune};

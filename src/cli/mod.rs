@@ -12,6 +12,7 @@ mod queues;
 mod rules;
 mod run;
 mod runnable;
+mod tune;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -43,6 +44,8 @@ enum Command {
     Encode(queues::Args),
     /// Save a compiled program, to be replayed with no compiler
     Build(build::Args),
+    /// Search for faster schedules, and keep them for later compiles
+    Tune(tune::Args),
     /// Hold a device against the reference evaluator, on every op, dtype and command
     Conform(conform::Args),
     /// List the devices, and say why one is unavailable
@@ -92,6 +95,7 @@ pub fn main(registry: Registry) -> ExitCode {
     let outcome = match command {
         Command::Run(args) => run::run(args, context),
         Command::Check(args) => check::run(args, context),
+        Command::Tune(args) => tune::run(args, context),
         Command::Bench(args) => bench::run(args, context),
         Command::Lower(args) => lower::run(args, context),
         Command::Encode(args) => queues::run(args, context),

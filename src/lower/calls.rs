@@ -125,6 +125,11 @@ impl Calls {
         self.graph.buffer_decl(buffer).map_or(Role::Temp, |decl| decl.role)
     }
 
+    /// Whether its contents are known once the weights are bound.
+    pub fn is_fixed(&self, buffer: Id) -> bool {
+        matches!(self.role(buffer), Role::Weight | Role::Derived)
+    }
+
     /// The device of a call's buffers; `None` is the program's own.
     pub fn device<'g>(graph: &'g Graph, call: &Call) -> Option<&'g str> {
         call.args.iter().find_map(|&buffer| graph.buffer_decl(buffer)?.device.as_deref())

@@ -1,6 +1,6 @@
 //! Rewrites what a target lacks into what it has.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use super::Target;
 use super::symbolic::evaluate;
@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::rewrite::{Helpers, Match, PatternMatcher};
 use crate::uop::{Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources};
 
-/// An expression in one scalar variable.
+/// An expression in the scalar variables `x` and, if it has two, `y`.
 struct Formula {
     graph: Graph,
     order: Vec<Id>,
@@ -20,13 +20,13 @@ impl Formula {
         Ok(Self { order: graph.postorder(root), graph })
     }
 
-    /// The formula on each lane of `argument`.
-    fn apply(&self, graph: &mut Graph, argument: Id) -> Id {
-        let (lanes, mut new, mut last) = (graph.dtype(argument).lanes(), IdMap::<Id>::default(), argument);
+    /// The formula on each lane of the arguments.
+    fn apply(&self, graph: &mut Graph, arguments: &[Id]) -> Id {
+        let (lanes, mut new, mut last) = (graph.dtype(arguments[0]).lanes(), IdMap::<Id>::default(), arguments[0]);
         for &id in &self.order {
             let sources: Sources = self.graph.sources(id).iter().map(|source| new[source]).collect();
             last = match self.graph.op(id) {
-                Op::Var => argument,
+                Op::Var => arguments[usize::from(self.graph.name(id) == Some("y"))],
                 op => graph.node(op, self.graph.dtype(id).with_lanes(lanes), &sources, self.graph.arg(id).clone()),
             };
             new.insert(id, last);
@@ -46,10 +46,10 @@ fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
 }
 
 /// Arithmetic on halves in a wider type, rounded once: `f32` has digits enough for that, except for `fma`.
-fn half_arithmetic(found: &mut Match<Target>) -> Option<Id> {
+fn half_arithmetic(found: &mut Match<Target>, sum_to_odd: &Formula) -> Option<Id> {
     let (id, graph) = (found.root(), &mut *found.graph);
     let (op, dtype) = (graph.op(id), graph.dtype(id));
-    if !is_half(graph.dtype(graph.sources(id)[0])) || !lacks(graph, found.context, id) {
+    if !lacks(graph, found.context, id) {
         return None;
     }
     let wide = if op == Op::Fma { DType::F64 } else { DType::F32 };
@@ -57,7 +57,13 @@ fn half_arithmetic(found: &mut Match<Target>) -> Option<Id> {
     for source in &mut sources {
         *source = if is_half(graph.dtype(*source)) { graph.cast(*source, wide) } else { *source };
     }
-    let result = graph.apply_with(op, &sources, graph.arg(id).clone());
+    let result = match sources[..] {
+        [a, b, c] if op == Op::Fma => {
+            let product = graph.apply(Op::Mul, &[a, b]);
+            sum_to_odd.apply(graph, &[product, c])
+        }
+        _ => graph.apply_with(op, &sources, graph.arg(id).clone()),
+    };
     Some(graph.cast(result, dtype))
 }
 
@@ -79,7 +85,7 @@ fn half_cast(found: &mut Match<Target>, to_odd: &Formula) -> Option<Id> {
             value = fit_in_f64(graph, value);
         }
         let wide = graph.cast(value, DType::F64);
-        value = to_odd.apply(graph, wide);
+        value = to_odd.apply(graph, &[wide]);
     }
     let single = graph.cast(value, DType::F32);
     Some(graph.cast(single, to))
@@ -110,7 +116,7 @@ fn helpers() -> Result<Helpers<Target>> {
         .with_predicate("varies_like", |graph, _, nodes| graph.open_ranges(nodes[0]) == graph.open_ranges(nodes[1]));
     for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16") {
         let formula = Formula::parse(name, text)?;
-        helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes[0])));
+        helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes)));
     }
     Ok(helpers)
 }
@@ -128,13 +134,16 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
                 && (op.lanewise_arity().is_some() || matches!(op, Op::Reduce | Op::Across))
         };
         let arithmetic = Op::all().filter(computes).map(|op| format!("{op}(x, ...)")).collect::<Vec<_>>().join(" || ");
-        let to_odd = Arc::new(Formula::parse("to_odd_f32.uop", include_str!("formulas/to_odd_f32.uop"))?);
+        let to_odd = Formula::parse("to_odd_f32.uop", include_str!("formulas/to_odd_f32.uop"))?;
+        let sum_to_odd = Formula::parse("sum_to_odd.uop", include_str!("formulas/sum_to_odd.uop"))?;
         let halves = PatternMatcher::default()
             .with_rule("widen_constant", "cast(const(c))", |found: &mut Match<Target>| {
                 let root = found.root();
                 evaluate(found.graph, root)
             })?
-            .with_rule("half_arithmetic", &format!("{arithmetic} if x: f16|bf16"), half_arithmetic)?
+            .with_rule("half_arithmetic", &format!("{arithmetic} if x: f16|bf16 using reorder"), move |found| {
+                half_arithmetic(found, &sum_to_odd)
+            })?
             .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?;
         Ok(Decompositions {
             ops: halves

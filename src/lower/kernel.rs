@@ -5,7 +5,8 @@ use super::decompose::decompositions;
 use super::loops::points;
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
-use super::{Schedule, Scheduler, Stage, guard, launch, narrow, render, strided, vectorise};
+use super::symbolic::{divisions, search_divisions};
+use super::{Scheduled, Stage, Tuning, guard, launch, narrow, render, strided, vectorise};
 use crate::error::Result;
 use crate::rewrite::Observer;
 use crate::uop::{Access, Code, DType, Graph, Id, Nest, Op, Role, Scalar, verify_kernel};
@@ -19,6 +20,7 @@ pub(super) struct Job<'a> {
     /// The role of the buffer in each slot.
     pub roles: &'a [Role],
     pub passes: &'a Passes,
+    pub tuning: &'a Tuning,
 }
 
 /// A buffer that the schedule added, in the slot after those before it.
@@ -42,14 +44,18 @@ pub(super) struct Piece {
 
 pub(super) struct Lowered {
     pub graph: Graph,
-    pub schedule: Schedule,
+    pub scheduled: Scheduled,
     pub scratch: Vec<Scratch>,
     pub pieces: Vec<Piece>,
 }
 
 impl Job<'_> {
     pub fn run(mut self, last: Stage, observer: &mut dyn Observer) -> Result<Lowered> {
-        let (body, schedule) = self.schedule()?;
+        let (mut scheduled, body) =
+            Scheduled::new(&self.name, &mut self.graph, self.body, self.roles, &self.passes.target, self.tuning)?;
+        if last == Stage::Schedule {
+            scheduled.keep_source(&self.graph, self.body, self.roles);
+        }
         let body = self.passes.rewrite(Stage::Schedule, &mut self.graph, body, observer)?;
         let first_scratch = self.roles.len() as u32;
         let bodies = extract_hoisted(&mut self.graph, body, first_scratch);
@@ -65,20 +71,7 @@ impl Job<'_> {
             }
             pieces.push(Piece { node, slots, fills, fingerprint: self.graph.fingerprint(body) });
         }
-        Ok(Lowered { graph: self.graph, schedule, scratch, pieces })
-    }
-
-    fn schedule(&mut self) -> Result<(Id, Schedule)> {
-        let target = &self.passes.target;
-        let mut scheduler = Scheduler::new(&mut self.graph, self.body, target, self.roles);
-        match target.heuristic() {
-            Some(heuristic) => heuristic(&mut scheduler)?,
-            // Every step keeps the kernel's meaning, so the steps before one that did not fit still stand.
-            None => scheduler
-                .by_default()
-                .unwrap_or_else(|error| tracing::debug!(kernel = self.name, %error, "the schedule stops early")),
-        }
-        Ok(scheduler.finish())
+        Ok(Lowered { graph: self.graph, scheduled, scratch, pieces })
     }
 
     /// Notes the buffer that a hoisted stage fills, and returns its slot.
@@ -125,7 +118,7 @@ impl Job<'_> {
     }
 
     fn stage(&mut self, stage: Stage, body: Id, observer: &mut dyn Observer) -> Result<Id> {
-        let Self { graph, passes, .. } = self;
+        let Self { graph, passes, body: unscheduled, .. } = self;
         let mut target = passes.target.clone();
         match stage {
             Stage::Vectorise => {
@@ -135,7 +128,11 @@ impl Job<'_> {
                 passes.rewrite(stage, graph, shuffled, observer)
             }
             Stage::Decompose => {
-                let body = passes.rewrite(stage, graph, body, observer)?;
+                let mut body = passes.rewrite(stage, graph, body, observer)?;
+                // The divisions that a schedule makes are outside the inner loops, and as simple as they can be.
+                if divisions(graph, *unscheduled) > 0 {
+                    body = search_divisions(graph, body)?;
+                }
                 decompositions()?.ops.bottom_up(graph, body, &mut target, observer)
             }
             Stage::Guard => {

@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use super::{Schedule, Stage};
+use super::{Scheduled, Stage};
 use crate::error::Result;
 use crate::uop::{Arg, Graph, Id, Nest, Op, Program, StepKind};
 
-pub(super) fn listing(program: &Program, schedules: &[(String, Schedule)], stage: Stage) -> Result<String> {
+pub(super) fn listing(program: &Program, schedules: &[Scheduled], stage: Stage) -> Result<String> {
     let (graph, mut text) = (program.graph(), String::new());
     let callees = graph.postorder_where(program.root(), |id| {
         graph.dtype(id) == crate::uop::DType::VOID && !graph.op(id).is_statement()
@@ -26,8 +26,8 @@ pub(super) fn listing(program: &Program, schedules: &[(String, Schedule)], stage
                 .collect();
         }
         Stage::Schedule => {
-            for (name, schedule) in schedules {
-                _ = writeln!(text, "# {name}: {}", schedule.to_string().trim_end().replace('\n', "; "));
+            for Scheduled { name, schedule, .. } in schedules {
+                _ = writeln!(text, "# {name}: {schedule}");
             }
         }
         _ => {}

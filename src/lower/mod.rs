@@ -17,11 +17,13 @@ mod schedule;
 mod strided;
 mod symbolic;
 mod target;
+mod tuning;
 mod vectorise;
 
 pub use options::{Options, Stage};
-pub use schedule::{Dimension, Schedule, Scheduler, Site, Step, Tail};
+pub use schedule::{Dimension, Schedule, Scheduled, Scheduler, Site, Step, Tail};
 pub use target::Target;
+pub use tuning::Tuning;
 
 use crate::error::Result;
 use crate::rewrite::{Observer, PatternMatcher};
@@ -63,6 +65,11 @@ pub fn listing(program: &Program, target: &Target, options: &Options, stage: Sta
     listing::listing(&lowered, &schedules, stage)
 }
 
+/// Each kernel that is left after fusion, with its schedule.
+pub fn schedules(program: &Program, target: &Target, options: &Options) -> Result<Vec<Scheduled>> {
+    Ok(pipeline::run(program, &|_| Ok(target.clone()), options, Stage::Schedule, None)?.1)
+}
+
 /// The built-in simplifier, with the rules of fast math if the options allow it.
 pub fn simplifier(options: &Options) -> Result<PatternMatcher> {
     let rules = symbolic::simplifiers()?;
@@ -72,8 +79,4 @@ pub fn simplifier(options: &Options) -> Result<PatternMatcher> {
 /// The built-in rules that rewrite what a target lacks; their context is that target.
 pub fn decompositions() -> Result<PatternMatcher<Target>> {
     decompose::decompositions().map(|rules| &rules.ops + &rules.floor)
-}
-
-pub(crate) fn tuning_hack(name: &str, default: u64) -> u64 {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use super::Tuning;
 use crate::error::{Error, Result, bail};
 use crate::rewrite::PatternMatcher;
 
@@ -83,12 +85,13 @@ pub struct Options {
     pub(super) fast_math: bool,
     pub(super) tf32: bool,
     pub(super) parallel: bool,
+    pub(super) tuning: Arc<Tuning>,
     pub(super) rules: Vec<(Stage, PatternMatcher)>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fuse: true, fast_math: false, tf32: false, parallel: true, rules: Vec::new() }
+        Self { fuse: true, fast_math: false, tf32: false, parallel: true, tuning: Arc::default(), rules: Vec::new() }
     }
 }
 
@@ -115,6 +118,12 @@ impl Options {
     #[must_use]
     pub fn with_parallel(self, parallel: bool) -> Self {
         Self { parallel, ..self }
+    }
+
+    /// Uses these schedules for the kernels that they are for.
+    #[must_use]
+    pub fn with_tuning(self, tuning: Tuning) -> Self {
+        Self { tuning: Arc::new(tuning), ..self }
     }
 
     /// Applies these rules to every kernel at a stage, ahead of the target's and the built-in ones.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::calls::{Call, Calls, Entry};
 use super::kernel::{Job, Lowered};
 use super::passes::Passes;
-use super::{Options, Schedule, Stage, Target, fuse};
+use super::{Options, Scheduled, Stage, Target, fuse};
 use crate::error::Result;
 use crate::rewrite::Observer;
 use crate::uop::{Graph, Id, Op, Program, Role, Sources};
@@ -40,14 +40,14 @@ impl Devices {
     }
 }
 
-/// The program after `last`, and each kernel's name and schedule once there are any.
+/// The program after `last`, and each kernel's schedule once there are any.
 pub(super) fn run(
     program: &Program,
     targets: Targets<'_>,
     options: &Options,
     last: Stage,
     mut observer: Option<&mut dyn Observer>,
-) -> Result<(Program, Vec<(String, Schedule)>)> {
+) -> Result<(Program, Vec<Scheduled>)> {
     let mut calls = Calls::new(program);
     let devices = Devices::new(&mut calls, targets, options)?;
     for stage in [Stage::Input, Stage::Simplify, Stage::Fuse].into_iter().filter(|&stage| stage <= last) {
@@ -85,7 +85,7 @@ struct Variant {
 
 fn variant(calls: &Calls, devices: &Devices, call: &Call) -> Variant {
     let role = |&buffer: &Id| {
-        if matches!(calls.role(buffer), Role::Weight | Role::Derived) { Role::Weight } else { Role::Temp }
+        if calls.is_fixed(buffer) { Role::Weight } else { Role::Temp }
     };
     Variant {
         body: call.body,
@@ -111,7 +111,7 @@ fn lower_kernels(
     options: &Options,
     last: Stage,
     observer: Option<&mut dyn Observer>,
-) -> Result<Vec<(String, Schedule)>> {
+) -> Result<Vec<Scheduled>> {
     let entries = std::mem::take(&mut calls.entries);
     let (mut positions, mut work) = (HashMap::new(), Vec::new());
     let fixed = entries
@@ -130,8 +130,14 @@ fn lower_kernels(
     let lower = |(variant, symbol, name): &(Variant, String, std::sync::Arc<str>), observer: &mut dyn Observer| {
         let mut graph = Graph::with_capacity(1024);
         let body = graph.import(&calls.graph, variant.body);
-        let job =
-            Job { graph, body, name: symbol.clone(), roles: &variant.roles, passes: &devices.0[variant.device].1 };
+        let job = Job {
+            graph,
+            body,
+            name: symbol.clone(),
+            roles: &variant.roles,
+            passes: &devices.0[variant.device].1,
+            tuning: &options.tuning,
+        };
         job.run(last, observer).map_err(|error| error.context(format!("kernel {name:?}")))
     };
     let results: Vec<Result<Lowered>> = match observer {
@@ -150,7 +156,7 @@ fn lower_kernels(
             fixed => calls.entries.push(fixed),
         }
     }
-    Ok(work.into_iter().zip(lowered).map(|((_, symbol, _), lowered)| (symbol, lowered.schedule)).collect())
+    Ok(lowered.into_iter().map(|lowered| lowered.scheduled).collect())
 }
 
 /// Appends the calls that stand for `call`. `derived` has the buffers that earlier calls made of weights.

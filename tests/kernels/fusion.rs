@@ -20,14 +20,21 @@ const SCALE: &str = "kernel scale(to: f32[64], from: f32[64]) { for i in 64 { to
 
 #[test]
 fn a_chain_is_one_call_unless_fusion_is_off() {
-    let text = format!("input x: f32[64]\ntemp a: f32[64]\ntemp b: f32[64]\noutput y: f32[64]\n{SCALE}scale(a, x)\nscale(b, a)\nscale(y, b)");
+    let text = format!(
+        "input x: f32[64]\ntemp a: f32[64]\ntemp b: f32[64]\noutput y: f32[64]\n{SCALE}scale(a, x)\nscale(b, a)\nscale(y, b)"
+    );
     assert_eq!(fused(&text).steps().len(), 1);
-    assert_eq!(lower::lower(&parse(&text), &cpu::target(), &Options::default().with_fuse(false)).unwrap().steps().len(), 3);
+    assert_eq!(
+        lower::lower(&parse(&text), &cpu::target(), &Options::default().with_fuse(false)).unwrap().steps().len(),
+        3
+    );
 }
 
 #[test]
 fn a_producer_does_not_cross_a_write_to_what_it_reads() {
-    let text = format!("input x: f32[64]\nstate s: f32[64]\ntemp a: f32[64]\noutput y: f32[64]\n{SCALE}scale(a, s)\nscale(s, x)\nscale(y, a)");
+    let text = format!(
+        "input x: f32[64]\nstate s: f32[64]\ntemp a: f32[64]\noutput y: f32[64]\n{SCALE}scale(a, s)\nscale(s, x)\nscale(y, a)"
+    );
     assert_eq!(fused(&text).steps().len(), 3);
     assert_eq!(fused(&format!("state s: f32[64]\ntemp a: f32[64]\n{SCALE}scale(a, s)\nscale(s, a)")).steps().len(), 2);
 }
@@ -80,5 +87,9 @@ fn attention_keeps_no_score_matrix_and_takes_each_power_once() {
            for h, i, d { to[h * 320 + i * 8 + d] = reduce<add>(exp2(a[h * 1600 + i * 40 + j] - b[h * 40 + i]) * recip(c[h * 40 + i]) * e[h * 320 + j * 8 + d], j) } }\n\
          scores(s, q, k)\nmost(m, s)\ntotal(z, s, m)\nmix(y, s, m, z, v)",
     );
-    assert_eq!((lowered.steps().len(), buffers(&lowered, Role::Temp), count(&lowered, Op::Exp2)), (1, 0, 1), "{lowered}");
+    assert_eq!(
+        (lowered.steps().len(), buffers(&lowered, Role::Temp), count(&lowered, Op::Exp2)),
+        (1, 0, 1),
+        "{lowered}"
+    );
 }

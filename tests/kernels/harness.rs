@@ -63,7 +63,8 @@ pub fn results(program: &Program, device: &str, seed: u64) -> Vec<(String, HostT
         let bounds = graph.bounds(var);
         instance.set_var(graph.name(var).unwrap(), dice.between(bounds.min() as i64, bounds.max() as i64)).unwrap();
     }
-    let with_roles = |roles: &'static [Role]| program.buffers().filter(|&id| roles.contains(&graph.buffer_decl(id).unwrap().role));
+    let with_roles =
+        |roles: &'static [Role]| program.buffers().filter(|&id| roles.contains(&graph.buffer_decl(id).unwrap().role));
     for buffer in with_roles(&[Role::Input, Role::Weight, Role::State]) {
         let kind = graph.dtype(buffer).scalar();
         let mut lane = || match kind.is_float() {
@@ -71,13 +72,18 @@ pub fn results(program: &Program, device: &str, seed: u64) -> Vec<(String, HostT
             false if dice.one_in(8) => scalar::from_int(kind, dice.bits().into()),
             false => scalar::from_int(kind, dice.between(-3, 12).into()),
         };
-        let bytes: Vec<u8> = (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect();
+        let bytes: Vec<u8> =
+            (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect();
         instance.write_bytes(graph.name(buffer).unwrap(), &bytes).unwrap();
     }
     instance.run().unwrap();
     let read = |buffer| {
         let name = graph.name(buffer).unwrap();
-        (name.into(), HostTensor::new(graph.dtype(buffer).scalar(), &[graph.size(buffer)], instance.read_bytes(name).unwrap()).unwrap())
+        (
+            name.into(),
+            HostTensor::new(graph.dtype(buffer).scalar(), &[graph.size(buffer)], instance.read_bytes(name).unwrap())
+                .unwrap(),
+        )
     };
     with_roles(&[Role::Output, Role::State]).map(read).collect()
 }
@@ -117,7 +123,12 @@ impl Case {
     pub fn check_with_text(&self, target: &Target, stage: Stage) {
         let lowered = self.check(target, stage);
         let again = parse(&lowered.to_string());
-        assert_eq!(again.graph().fingerprint(again.root()), lowered.graph().fingerprint(lowered.root()), "seed {}", self.seed);
+        assert_eq!(
+            again.graph().fingerprint(again.root()),
+            lowered.graph().fingerprint(lowered.root()),
+            "seed {}",
+            self.seed
+        );
     }
 }
 

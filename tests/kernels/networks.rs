@@ -52,18 +52,26 @@ impl Network {
         let to = self.buffer(role, shape);
         let mut all: Vec<&Matrix> = [&to].into_iter().chain(reads.iter().copied()).collect();
         all.dedup_by_key(|matrix| matrix.name.clone());
-        let params: Vec<String> = all.iter().map(|matrix| format!("{}_: f32[{}]", matrix.name, matrix.shape.iter().product::<i64>())).collect();
+        let params: Vec<String> = all
+            .iter()
+            .map(|matrix| format!("{}_: f32[{}]", matrix.name, matrix.shape.iter().product::<i64>()))
+            .collect();
         let args: Vec<&str> = all.iter().map(|matrix| matrix.name.as_str()).collect();
         let rows = if self.rows == Some(shape[1]) { "n".into() } else { shape[1].to_string() };
         let loops = format!("b = range({}); i = range({rows}); j = range({}); {ranges}", shape[0], shape[2]);
         let (name, store) = (format!("fill_{}", to.name), to.get("b", "i", "j"));
-        self.text += &format!("kernel {name}({}) {{ {loops}\n  for b, i, j {{ {store} = {value} }} }}\n{name}({})\n", params.join(", "), args.join(", "));
+        self.text += &format!(
+            "kernel {name}({}) {{ {loops}\n  for b, i, j {{ {store} = {value} }} }}\n{name}({})\n",
+            params.join(", "),
+            args.join(", ")
+        );
         to
     }
 
     fn product(&mut self, x: &Matrix) -> Matrix {
         let ([batches, rows, depth], columns, is_shared) = (x.shape, self.side(), self.dice.one_in(2));
-        let (w, bias) = (self.operand([if is_shared { 1 } else { batches }, depth, columns]), self.operand([1, 1, columns]));
+        let (w, bias) =
+            (self.operand([if is_shared { 1 } else { batches }, depth, columns]), self.operand([1, 1, columns]));
         let mut factors = [x.get("b", "i", "k"), w.get(if is_shared { "0" } else { "b" }, "k", "j")];
         factors.rotate_left(self.dice.pick(&[0, 1]));
         let value = format!("reduce<add>({}, k) * 0.25 + {}", factors.join(" * "), bias.get("0", "0", "j"));
@@ -75,21 +83,27 @@ impl Network {
         let along = format!("k = range({columns})");
         let most = self.layer("temp", [batches, rows, 1], &[x], &along, &format!("reduce<max>({term}, k)"));
         let power = |term: &str| format!("exp2({term} - {})", most.get("b", "i", "0"));
-        let sum = self.layer("temp", [batches, rows, 1], &[x, &most], &along, &format!("reduce<add>({}, k)", power(&term)));
+        let sum =
+            self.layer("temp", [batches, rows, 1], &[x, &most], &along, &format!("reduce<add>({}, k)", power(&term)));
         let value = format!("{} * recip({})", power(&x.get("b", "i", "j")), sum.get("b", "i", "0"));
         self.layer("temp", x.shape, &[x, &most, &sum], "", &value)
     }
 
     /// The batch is the channels; each result reads all of them, or only its own.
     fn convolution(&mut self, x: &Matrix) -> Matrix {
-        let ([channels, rows, columns], size, stride) = (x.shape, self.dice.pick(&[1, 2, 3, 3]), self.dice.pick(&[1, 1, 2]));
+        let ([channels, rows, columns], size, stride) =
+            (x.shape, self.dice.pick(&[1, 2, 3, 3]), self.dice.pick(&[1, 1, 2]));
         let (pad, is_depthwise) = (size / 2, self.dice.one_in(3));
         let outputs = if is_depthwise { channels } else { self.dice.pick(&[4, 9, 16]) };
         let (read, channel) = if is_depthwise { (1, "b") } else { (channels, "c") };
         let w = self.operand([outputs, read, size * size]);
         let (y, z) = (format!("i * {stride} + u - {pad}"), format!("j * {stride} + v - {pad}"));
-        let pixel = format!("{} if !({y} < 0) & ({y} < {rows}) & !({z} < 0) & ({z} < {columns})]", x.at(channel, &y, &z));
-        let value = format!("max(reduce<add>({pixel} * {}, c, u, v) * 0.25, -1.0)", w.get("b", "c", &format!("u * {size} + v")));
+        let pixel =
+            format!("{} if !({y} < 0) & ({y} < {rows}) & !({z} < 0) & ({z} < {columns})]", x.at(channel, &y, &z));
+        let value = format!(
+            "max(reduce<add>({pixel} * {}, c, u, v) * 0.25, -1.0)",
+            w.get("b", "c", &format!("u * {size} + v"))
+        );
         let shape = [outputs, (rows + stride - 1) / stride, (columns + stride - 1) / stride];
         self.layer("temp", shape, &[x, &w], &format!("c = range({read}); u = range({size}); v = range({size})"), &value)
     }
@@ -101,7 +115,13 @@ impl Network {
             2 => self.softmax(x),
             3 => {
                 let other = self.operand(x.shape);
-                self.layer("temp", x.shape, &[x, &other], "", &format!("max({}, 0.5) - {}", x.get("b", "i", "j"), other.get("b", "i", "j")))
+                self.layer(
+                    "temp",
+                    x.shape,
+                    &[x, &other],
+                    "",
+                    &format!("max({}, 0.5) - {}", x.get("b", "i", "j"), other.get("b", "i", "j")),
+                )
             }
             4 => {
                 let scores = self.product(x);
@@ -109,7 +129,13 @@ impl Network {
                 self.product(&weights)
             }
             5 => self.layer("temp", [batches, columns, rows], &[x], "", &x.get("b", "j", "i")),
-            6 => self.layer("temp", [batches, 1, columns], &[x], &format!("k = range({rows})"), &format!("reduce<add>({}, k) * 0.125", x.get("b", "k", "j"))),
+            6 => self.layer(
+                "temp",
+                [batches, 1, columns],
+                &[x],
+                &format!("k = range({rows})"),
+                &format!("reduce<add>({}, k) * 0.125", x.get("b", "k", "j")),
+            ),
             _ => self.convolution(x),
         }
     }

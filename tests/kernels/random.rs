@@ -10,7 +10,8 @@ use uopc::uop::{AxisKind, Id};
 use crate::harness::{Case, Dice, seeds, targets};
 use crate::{loops, networks};
 
-const STAGES: [Stage; 6] = [Stage::Simplify, Stage::Fuse, Stage::Schedule, Stage::Vectorise, Stage::Decompose, Stage::Guard];
+const STAGES: [Stage; 6] =
+    [Stage::Simplify, Stage::Fuse, Stage::Schedule, Stage::Vectorise, Stage::Decompose, Stage::Guard];
 
 fn random_step(scheduler: &Scheduler<'_>, dice: &mut Dice) -> Step {
     let (graph, axes) = (scheduler.graph(), i64::from(scheduler.next_axis()).max(1));
@@ -20,13 +21,20 @@ fn random_step(scheduler: &Scheduler<'_>, dice: &mut Dice) -> Step {
     let mut siblings = closer.map_or(vec![axis], |closer| numbers(&graph.sources(closer)[1..]));
     let site = dice.pick(&[Site::Left(axis), Site::Right(axis), Site::Result(axis)]);
     match dice.between(0, 13) {
-        0..=2 => Step::Split(axis, dice.pick(&[1, 2, 3, 4, 4, 8, 8]), dice.pick(&[Tail::Mask, Tail::Mask, Tail::Clamp, Tail::Shrink])),
+        0..=2 => Step::Split(
+            axis,
+            dice.pick(&[1, 2, 3, 4, 4, 8, 8]),
+            dice.pick(&[Tail::Mask, Tail::Mask, Tail::Clamp, Tail::Shrink]),
+        ),
         3 => Step::Merge(axis, dice.pick(&siblings)),
         4 => {
             siblings.sort_by_cached_key(|_| dice.bits());
             Step::Reorder(siblings)
         }
-        5..=8 => Step::Mark(axis, dice.pick(&[AxisKind::Vector, AxisKind::Vector, AxisKind::Unroll, AxisKind::Thread, AxisKind::Item])),
+        5..=8 => Step::Mark(
+            axis,
+            dice.pick(&[AxisKind::Vector, AxisKind::Vector, AxisKind::Unroll, AxisKind::Thread, AxisKind::Item]),
+        ),
         9..=11 => {
             let mut open = closer.map_or(Vec::new(), |closer| numbers(graph.open_ranges(closer)));
             open.extend(siblings.into_iter().filter(|_| site != Site::Result(axis)));
@@ -37,7 +45,7 @@ fn random_step(scheduler: &Scheduler<'_>, dice: &mut Dice) -> Step {
             if hoists { Step::Hoist(site, dimensions) } else { Step::Stage(site, dimensions) }
         }
         12 => dice.pick(&[Step::Partial(axis), Step::Spread(axis)]),
-        _ => Step::Prefetch(site, 64),
+        _ => Step::Prefetch(site, dice.between(0, axes - 1) as u32),
     }
 }
 
@@ -68,7 +76,8 @@ fn kernels_keep_their_meaning_through_every_stage() {
 fn networks_keep_their_meaning_on_every_target() {
     let targets = targets();
     for seed in seeds(0..150) {
-        Case::new(&networks::program(seed), seed).check_with_text(&targets[seed as usize % targets.len()], Stage::Guard);
+        Case::new(&networks::program(seed), seed)
+            .check_with_text(&targets[seed as usize % targets.len()], Stage::Guard);
     }
 }
 

@@ -13,7 +13,8 @@ const PRODUCT: &str = "input a: f32[30, 20]\nweight b: f32[20, 21]\noutput c: f3
 
 fn scheduled(text: &str) -> Target {
     let schedule: Schedule = text.parse().unwrap();
-    cpu::target().with_heuristic(move |scheduler| schedule.steps().iter().try_for_each(|step| scheduler.apply(step.clone())))
+    cpu::target()
+        .with_heuristic(move |scheduler| schedule.steps().iter().try_for_each(|step| scheduler.apply(step.clone())))
 }
 
 #[test]
@@ -48,7 +49,8 @@ fn a_step_that_does_not_fit_says_why() {
 #[test]
 fn the_heuristic_finishes_every_schedule_that_it_starts() {
     for (seed, target) in crate::harness::seeds(0..300).zip(targets().into_iter().cycle()) {
-        let (strict, program) = (target.with_heuristic(|scheduler| scheduler.by_default()), parse(&networks::program(seed)));
+        let (strict, program) =
+            (target.with_heuristic(|scheduler| scheduler.by_default()), parse(&networks::program(seed)));
         let lowered = lower::lower_to(&program, &strict, &Options::default(), Stage::Schedule);
         assert!(lowered.is_ok(), "seed {seed}: {}\n{program}", lowered.unwrap_err());
     }
@@ -57,7 +59,14 @@ fn the_heuristic_finishes_every_schedule_that_it_starts() {
 #[test]
 fn threads_do_not_change_the_source() {
     for seed in 0..20 {
-        let source = |parallel| lower::listing(&parse(&networks::program(seed)), &targets()[0], &Options::default().with_parallel(parallel), Stage::Source);
+        let source = |parallel| {
+            lower::listing(
+                &parse(&networks::program(seed)),
+                &targets()[0],
+                &Options::default().with_parallel(parallel),
+                Stage::Source,
+            )
+        };
         assert_eq!(source(true).unwrap(), source(false).unwrap());
     }
 }
@@ -74,8 +83,10 @@ fn the_inner_loops_of_a_padded_convolution_have_no_gate_and_no_division() {
     let lowered = lower::lower_to(&program, &targets()[0], &Options::default(), Stage::Guard).unwrap();
     let graph: &Graph = lowered.graph();
     let all = graph.postorder(lowered.root());
-    let summed: Vec<Id> = all.iter().filter(|&&id| graph.op(id) == Op::Reduce).flat_map(|&id| graph.sources(id)[1..].to_vec()).collect();
-    let inside: Vec<Id> = all.into_iter().filter(|&id| summed.iter().any(|&range| graph.depends_on(id, range))).collect();
+    let summed: Vec<Id> =
+        all.iter().filter(|&&id| graph.op(id) == Op::Reduce).flat_map(|&id| graph.sources(id)[1..].to_vec()).collect();
+    let inside: Vec<Id> =
+        all.into_iter().filter(|&id| summed.iter().any(|&range| graph.depends_on(id, range))).collect();
     assert!(inside.iter().any(|&id| graph.dtype(id).is_vector()));
     for id in inside {
         let divides = matches!(graph.op(id), Op::CDiv | Op::CMod | Op::FloorDiv | Op::FloorMod);

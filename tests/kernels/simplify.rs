@@ -26,10 +26,17 @@ fn random_index_expressions_keep_every_value_within_their_bounds() {
         let (graph, before, after) = simplified(&text);
         let mut sides = [before, after].map(|root| Evaluator::new(&graph, root).unwrap());
         for (n, a, b) in (0..=3).flat_map(|n| (low..=high).flat_map(move |a| (0..=11).map(move |b| (n, a, b)))) {
-            let var = |id| Some(vec![[("n", n), ("a", a), ("b", b)].iter().find(|(name, _)| graph.name(id) == Some(name))?.1 as u64]);
+            let var = |id| {
+                Some(vec![
+                    [("n", n), ("a", a), ("b", b)].iter().find(|(name, _)| graph.name(id) == Some(name))?.1 as u64,
+                ])
+            };
             let [want, got] = sides.each_mut().map(|side| side.run(&mut [], &[], var).unwrap()[0] as i64);
             assert_eq!(got, want, "seed {seed} at n={n} a={a} b={b}:\n{text}\n=>\n{}", graph.display(after));
-            assert!(graph.bounds(before).contains(want.into()) && graph.bounds(after).contains(want.into()), "seed {seed}");
+            assert!(
+                graph.bounds(before).contains(want.into()) && graph.bounds(after).contains(want.into()),
+                "seed {seed}"
+            );
         }
     }
 }
@@ -69,7 +76,13 @@ fn index_arithmetic_folds() {
 
 #[test]
 fn what_might_wrap_stays() {
-    for text in ["var x: u8\n(x * 4) // 4", "var x: i32\ncdiv(x, 8)", "var x: i32\nx + 1 < x", "var x: u8\ncast<i8>(x) < 0", "var x: f32\nx * 0.0"] {
+    for text in [
+        "var x: u8\n(x * 4) // 4",
+        "var x: i32\ncdiv(x, 8)",
+        "var x: i32\nx + 1 < x",
+        "var x: u8\ncast<i8>(x) < 0",
+        "var x: f32\nx * 0.0",
+    ] {
         let (graph, before, after) = simplified(text);
         assert_eq!(before, after, "{text} became {}", graph.brief(after));
     }
@@ -86,7 +99,9 @@ fn kernel(value: &str) -> uopc::uop::Program {
 
 #[test]
 fn a_gate_makes_a_strided_window_affine() {
-    let lowered = kernel("reduce<add>(from[(i * 2 + j + 55) % 56 + (((j + 1) // 2 + i + 27) // 28 + 63) % 64 * 56 if !(i + j < 1)], j)");
+    let lowered = kernel(
+        "reduce<add>(from[(i * 2 + j + 55) % 56 + (((j + 1) // 2 + i + 27) // 28 + 63) % 64 * 56 if !(i + j < 1)], j)",
+    );
     assert_eq!(count(&lowered, Op::FloorDiv) + count(&lowered, Op::FloorMod), 0, "{lowered}");
 }
 
@@ -109,7 +124,10 @@ fn sums_over_masks_and_lines_lose_their_loops() {
 #[test]
 fn a_long_chain_lowers_without_recursion() {
     let steps: String = (1..20_000).map(|at| format!("v{at} = (v{} ^ {at}) * 3 + 1\n", at - 1)).collect();
-    let program = parse(&format!("state y: i32[4]\nkernel f(p: i32[4]) {{ for i in 4 {{ v0 = p[i]\n{steps} p[i] = v19999 }} }}\nf(y)"));
-    let lower = move || lower::lower(&program, &cpu::target(), &Options::default()).map(|lowered| count(&lowered, Op::Code));
+    let program = parse(&format!(
+        "state y: i32[4]\nkernel f(p: i32[4]) {{ for i in 4 {{ v0 = p[i]\n{steps} p[i] = v19999 }} }}\nf(y)"
+    ));
+    let lower =
+        move || lower::lower(&program, &cpu::target(), &Options::default()).map(|lowered| count(&lowered, Op::Code));
     assert_eq!(std::thread::Builder::new().stack_size(512 << 10).spawn(lower).unwrap().join().unwrap(), Ok(1));
 }

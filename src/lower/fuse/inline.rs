@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::lower::Stage;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::loops::{fresh_copy, points, substitute};
+use crate::lower::symbolic::divisions;
 use crate::uop::{Graph, Id, IdMap, Op};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
@@ -15,10 +16,6 @@ const LARGEST: usize = 256;
 
 /// The fused kernel for a consumer, the slot that it reads, a producer, and where the producer's slots go.
 type Memo = HashMap<(Id, usize, Id, Slots, usize), Option<(Id, Slots)>>;
-
-fn divisions(graph: &Graph, body: Id) -> usize {
-    graph.postorder(body).into_iter().filter(|&id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod)).count()
-}
 
 /// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
 fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id) -> Option<bool> {
@@ -113,7 +110,8 @@ impl Fuser<'_> {
         let fused = graph.replace(consumer.body, &[(load, value)]);
         graph.take_error()?;
         let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
-        let is_as_affine = !is_reshaped || divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
+        let is_as_affine = !is_reshaped
+            || divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
         Ok(is_as_affine.then(|| compacted(graph, fused)))
     }
 }

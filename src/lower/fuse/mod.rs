@@ -1,6 +1,8 @@
 //! Fusion across calls. It knows targets only by their description.
 
 mod inline;
+mod layout;
+mod precompute;
 mod redundant;
 mod rows;
 mod shape;
@@ -20,6 +22,8 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     fuser.drop_repeated_calls();
     fuser.inline_producers()?;
     fuser.derive_from_weights();
+    fuser.precompute_from_weights();
+    fuser.choose_layouts();
     fuser.fuse_rows()?;
     fuser.calls.graph.take_error()
 }
@@ -96,6 +100,25 @@ impl Fuser<'_> {
         let usage = usage.get(&buffer).filter(|usage| !usage.is_opaque && self.calls.role(buffer) == Role::Temp)?;
         let &[writer] = usage.writers.as_slice() else { return None };
         usage.readers.iter().all(|&reader| reader > writer).then_some(writer)
+    }
+
+    /// The slot and the buffer that a call fills, if that is a temporary of its own and all that it writes.
+    fn own_result(&mut self, usage: &IdMap<Usage>, position: usize) -> Option<(usize, Id)> {
+        let call = self.call(position)?.clone();
+        let shape = self.shape(call.body);
+        let slot = shape.written_slot().filter(|_| shape.nest.is_some())?;
+        (self.producer(usage, call.args[slot]) == Some(position)).then_some((slot, call.args[slot]))
+    }
+
+    /// Whether a value of a call's kernel reads weights, and nothing else.
+    fn is_fixed(&self, call: &Call, value: Id) -> bool {
+        let graph = &self.calls.graph;
+        let slots = graph
+            .postorder(value)
+            .into_iter()
+            .filter(|&id| graph.op(id) == Op::Param)
+            .filter_map(|param| graph.slot(param));
+        slots.map(|slot| self.calls.is_fixed(call.args[slot as usize])).reduce(|a, b| a && b) == Some(true)
     }
 
     /// Whether a call gives the same if it runs as part of the later one at `to`.

@@ -32,14 +32,6 @@ impl Fuser<'_> {
         self.remove(&is_dead);
     }
 
-    /// The slot and the buffer that a call fills, if that is a temporary of its own and all that it writes.
-    fn own_result(&mut self, usage: &IdMap<super::Usage>, position: usize) -> Option<(usize, Id)> {
-        let call = self.call(position)?.clone();
-        let shape = self.shape(call.body);
-        let slot = shape.written_slot().filter(|_| shape.nest.is_some())?;
-        (self.producer(usage, call.args[slot]) == Some(position)).then_some((slot, call.args[slot]))
-    }
-
     fn rename(&mut self, position: usize, renamed: &IdMap<Id>) {
         if let Entry::Call(call) = &mut self.calls.entries[position] {
             call.args.iter_mut().for_each(|buffer| *buffer = *renamed.get(buffer).unwrap_or(buffer));
@@ -75,8 +67,7 @@ impl Fuser<'_> {
             let result = self.own_result(&usage, position);
             self.rename(position, &renamed);
             let (Some((_, result)), Some(call)) = (result, self.call(position).cloned()) else { continue };
-            let is_fixed =
-                |&buffer: &Id| buffer == result || matches!(self.calls.role(buffer), Role::Weight | Role::Derived);
+            let is_fixed = |&buffer: &Id| buffer == result || self.calls.is_fixed(buffer);
             if call.args.iter().all(is_fixed) && !self.shape(call.body).has_vars {
                 let graph = &self.calls.graph;
                 let (dtype, size, device) =

@@ -13,7 +13,7 @@ use super::{Fuser, Usage, joined_name};
 use crate::error::Result;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::loops::{count, extent, fresh_copy, points, row_major, substitute};
-use crate::uop::{AxisKind, Graph, Id, IdMap, Op, Role, Sources};
+use crate::uop::{AxisKind, Graph, Id, IdMap, Op, Sources};
 
 const MOST_STAGES: usize = 12;
 /// Work that one thread does about as fast as several.
@@ -136,14 +136,6 @@ impl Fuser<'_> {
                 (work.saturating_add(shape.work), row_bytes.saturating_add(if member == last { 0 } else { bytes }));
             for (reduce, factors) in shape.contractions(graph) {
                 // Weights are better read once for all rows, and a long sum hardly feels the cost of storing its results.
-                let reads_weights = |factor: Id| {
-                    graph.postorder(factor).into_iter().any(|id| {
-                        graph.op(id) == Op::Param
-                            && graph.slot(id).is_some_and(|slot| {
-                                matches!(self.calls.role(call.args[slot as usize]), Role::Weight | Role::Derived)
-                            })
-                    })
-                };
                 let size = |factor: Id| {
                     points(
                         graph,
@@ -159,7 +151,7 @@ impl Fuser<'_> {
                     && points(graph, &graph.sources(reduce)[1..]) > 2 * points(graph, &rest).min(SHARED_FACTOR);
                 if is_long
                     || rest.len() != 1
-                    || factors.iter().any(|&factor| reads_weights(factor) || size(factor) > SHARED_FACTOR)
+                    || factors.iter().any(|&factor| self.is_fixed(&call, factor) || size(factor) > SHARED_FACTOR)
                 {
                     return Some(false);
                 }

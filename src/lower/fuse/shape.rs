@@ -99,6 +99,11 @@ impl Layout {
         is_plain.then(|| Self { digits: index.terms.to_vec(), offset: index.constant })
     }
 
+    /// The number of points.
+    pub fn size(&self, graph: &Graph) -> u64 {
+        self.digits.iter().fold(1, |size, &(range, _)| size.saturating_mul(extent(graph, range)))
+    }
+
     /// For each digit, its value at the element that a load reads, if that element is sure to be one of the layout's.
     pub fn coordinates(&self, graph: &mut Graph, load: Id) -> Option<Sources> {
         let (facts, size) = (Facts::under(graph, graph.gate(load)), graph.size(graph.sources(load)[0]) as i64);

@@ -36,6 +36,7 @@ impl<D: Dialect> Renderer for CLike<D> {
             body: String::with_capacity(48 * steps.len()),
             depth: 1,
             item_loop: None,
+            last_prefetch: None,
         };
         let signature = self.0.signature(&mut writer.prelude, kernel);
         for (position, is_needed) in writer.needed_steps().into_iter().enumerate() {
@@ -80,6 +81,7 @@ pub(super) struct Writer<'a> {
     depth: usize,
     /// The step that opened the item loop that is being written.
     item_loop: Option<usize>,
+    pub last_prefetch: Option<[u32; 2]>,
 }
 
 impl<'a> Writer<'a> {

@@ -130,7 +130,9 @@ impl Writer<'_> {
     pub fn prefetch(&mut self, operands: &[u32]) -> String {
         let arguments = self.arguments(operands);
         let pointer = format!("({} + {})", arguments[1].text, arguments[2].text);
-        if let Some(hint) = self.intrinsic(Intrinsic::Prefetch, arguments[1].dtype, &[&pointer]) {
+        // Each copy of an unrolled load carries the same hint.
+        let is_new = self.last_prefetch.replace([operands[1], operands[2]]) != Some([operands[1], operands[2]]);
+        if let Some(hint) = self.intrinsic(Intrinsic::Prefetch, arguments[1].dtype, &[&pointer]).filter(|_| is_new) {
             self.line(&[&hint, ";"]);
         }
         arguments[0].text.clone()

@@ -34,16 +34,19 @@ struct Factors {
     result: Site,
 }
 
-/// The rows and the vectors of the register tile that takes the fewest cycles.
-fn tile_shape(rows: u64, columns: u64, lanes: u64, registers: u64) -> (u64, u64) {
-    let shapes = (1..=MOST_TILE_ROWS.min(rows)).flat_map(|height| (1..=8).map(move |width| (height, width)));
+/// The rows and the vectors of the few register tiles that take the fewest cycles, best first.
+fn tile_shapes(rows: u64, columns: u64, lanes: u64, registers: u64) -> Vec<(u64, u64)> {
+    let shapes = (1..=rows.clamp(1, MOST_TILE_ROWS)).flat_map(|height| (1..=8).map(move |width| (height, width)));
     let cycles = |&(height, width): &(u64, u64)| {
         // Two multiply-adds and two loads a cycle, four cycles of latency, and panels that come from the second cache.
         let step = (8 * height * width).max(8 * (height + width)).max(64).max(24 * width) + height + 2 * width;
         u128::from(rows.div_ceil(height)) * u128::from(columns.div_ceil(width * lanes)) * u128::from(step)
     };
     let fits = |&(height, width): &(u64, u64)| height * width + if height > 1 { width + 1 } else { 2 } <= registers;
-    shapes.filter(fits).min_by_key(cycles).unwrap_or((1, 1))
+    let mut best: Vec<(u64, u64)> = shapes.filter(|shape| fits(shape) || *shape == (1, 1)).collect();
+    best.sort_by_key(cycles);
+    best.truncate(4);
+    best
 }
 
 impl Scheduler<'_> {
@@ -98,8 +101,13 @@ impl Scheduler<'_> {
             }
             let products = depth as f64 / (2 * lanes) as f64 * columns.next_multiple_of(lanes) as f64 / columns as f64;
             let is_gathered = runs[side].len() > 1 && !is_fixed;
-            let shared_by = graph.open_ranges(factors[1 - side]).iter().filter(|&&range| !graph.depends_on(factors[side], range));
-            let uses = if self.reads_a_local(factors[side]) { rows } else { points(graph, &shared_by.copied().collect::<Sources>()) };
+            let shared_by =
+                graph.open_ranges(factors[1 - side]).iter().filter(|&&range| !graph.depends_on(factors[side], range));
+            let uses = if self.reads_a_local(factors[side]) {
+                rows
+            } else {
+                points(graph, &shared_by.copied().collect::<Sources>())
+            };
             let packing = if is_fixed { 0.0 } else { depth as f64 / uses as f64 * if is_gathered { 4.0 } else { 0.5 } };
             let is_transposed = runs[side].last().is_none_or(|&range| stride(graph, nest.store, range) != Some(1));
             Some((products + packing + f64::from(is_transposed), side))
@@ -146,13 +154,15 @@ impl Scheduler<'_> {
         }
         let (row, Some(column)) = (self.merged(&shape.rows)?, self.merged(&shape.columns)?) else { return Ok(()) };
         let (rows, columns) = (row.map_or(1, |row| self.extent(row)), self.extent(column));
-        let (height, width) = tile_shape(rows, columns, shape.lanes, self.target().vector_registers());
+        let tiles = tile_shapes(rows, columns, shape.lanes, self.target().vector_registers());
+        let (height, width) = self.choose(tiles[0], &tiles[1..]);
         let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
         let mut order: Vec<u32> =
             free.into_iter().filter(|axis| !shape.rows.contains(axis) && !shape.columns.contains(axis)).collect();
         let most_rows =
             (self.target().cache_bytes() / 2 / depth_bytes.max(1)).clamp(*BLOCK_ROWS.start(), *BLOCK_ROWS.end());
-        let most_rows = crate::lower::tuning_hack("MB", most_rows);
+        let most_rows = self.choose(most_rows, &[most_rows * 2, most_rows / 2, most_rows * 4]);
+        let (prefetches, is_by_columns) = (self.choose(true, &[false]), self.choose(false, &[true]));
         let in_block = match row {
             Some(row) if rows > most_rows => {
                 order.push(row);
@@ -164,16 +174,20 @@ impl Scheduler<'_> {
             row => row,
         };
         let block: Vec<u32> = in_block.into_iter().chain([in_panel]).collect();
-        order.push(column);
+        order.insert(order.len() - usize::from(is_by_columns && in_block != row), column);
         self.reorder(&[order, block.clone()].concat())?;
         for sum in sums {
-            self.pack_panels(sum.by_column, column, in_panel, rows)?;
+            let is_far = self.pack_panels(sum.by_column, column, in_panel, rows)?;
             let tile = self.stage(sum.result, block.iter().map(|&axis| Dimension::Axis(axis)).collect(), false)?;
             let vectors = tile[tile.len() - 1];
             self.split_as(vectors, shape.lanes, Tail::Mask, AxisKind::Vector)?;
             self.apply(Step::Mark(vectors, AxisKind::Unroll))?;
             if let [row, _] = tile[..] {
                 self.split_as(row, height, Tail::Clamp, AxisKind::Unroll)?;
+                // The first tile would wait for each panel, unless the tiles before have shared the work of fetching it.
+                if prefetches && is_far && self.extent(row) > 1 {
+                    self.apply(Step::Prefetch(sum.by_column, row))?;
+                }
             }
         }
         self.vectorise(key, &block)
@@ -234,14 +248,15 @@ impl Scheduler<'_> {
         self.reorder(&self.numbers(&summed)).map(|()| bytes.min(1 << 40))
     }
 
-    fn pack_panels(&mut self, site: Site, panel: u32, in_panel: u32, rows: u64) -> Result<()> {
+    /// Returns whether there are packed panels, and more of them than a core's cache keeps.
+    fn pack_panels(&mut self, site: Site, panel: u32, in_panel: u32, rows: u64) -> Result<bool> {
         let (reduce, value) = self.site(site)?;
         let (graph, summed, is_local) = (&*self.graph, self.axes_of(reduce), self.reads_a_local(value));
         let is_contiguous = graph.op(value) == Op::Load
             && graph.gate(value).is_none()
             && stride(graph, value, self.range(in_panel)?) == Some(1);
         if is_contiguous && (is_local || (rows < 16 && !self.is_fixed(value))) {
-            return Ok(());
+            return Ok(false);
         }
         let mut outer = self.numbers(graph.open_ranges(value));
         outer.retain(|axis| !is_local && !summed.contains(axis) && *axis != in_panel);
@@ -250,12 +265,10 @@ impl Scheduler<'_> {
             self.range(axis).is_ok_and(|range| graph.depends_on(value, range) && extent(graph, range) > 0)
         };
         let dimensions = outer.into_iter().chain(summed.into_iter().filter(is_open)).chain([in_panel]);
-        self.stage_if_room(site, dimensions.map(Dimension::Axis).collect(), !is_local)?;
-        let ahead = crate::lower::tuning_hack("PF", 0);
-        if ahead > 0 {
-            self.apply(Step::Prefetch(site, ahead as u32))?;
-        }
-        Ok(())
+        let dimensions: Vec<Dimension> = dimensions.map(Dimension::Axis).collect();
+        let is_large = self.stage_size(&dimensions).saturating_mul(4) > self.target().cache_bytes() / 4;
+        self.stage_if_room(site, dimensions, !is_local)?;
+        Ok(is_large && !is_local && self.site(site)?.1 != value)
     }
 }
 

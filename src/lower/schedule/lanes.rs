@@ -10,8 +10,8 @@ use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 const ACCUMULATORS: u64 = 4;
 /// Nodes above which copies of a nest cost more in code than they gain.
 const SMALL_NEST: usize = 120;
-/// Vectors along each side of a block that is transposed.
-const TRANSPOSED_BLOCK: u64 = 4;
+/// The tiles of a block that is transposed: along the stores, and along the loads.
+const TRANSPOSED_BLOCK: (u64, u64) = (2, 8);
 
 /// An axis to split into lanes.
 #[derive(Clone, Copy)]
@@ -206,14 +206,12 @@ impl Scheduler<'_> {
     fn transpose(&mut self, along: u32, across: u32, lanes: u64) -> Result<()> {
         self.split_as(along, lanes, Tail::Mask, AxisKind::Vector)?;
         self.split_as(across, lanes, Tail::Mask, AxisKind::Unroll)?;
-        let block = crate::lower::tuning_hack("TB", TRANSPOSED_BLOCK);
-        if self.extent(along).min(self.extent(across)) < 8 * block {
+        let (wide, tall) = self.choose(TRANSPOSED_BLOCK, &[(8, 64), (4, 4), (16, 16), (2, 32)]);
+        if self.extent(along) <= wide || self.extent(across) < 2 * tall {
             return Ok(());
         }
-        let (along_block, across_block) = (
-            self.split(along, crate::lower::tuning_hack("TA", block), Tail::Shrink)?,
-            self.split(across, block, Tail::Shrink)?,
-        );
+        let (along_block, across_block) =
+            (self.split(along, wide, Tail::Shrink)?, self.split(across, tall, Tail::Shrink)?);
         self.reorder(&[across, along, across_block, along_block])
     }
 

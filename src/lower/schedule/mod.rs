@@ -5,6 +5,7 @@ mod contraction;
 mod hoisted;
 mod lanes;
 mod nests;
+mod scheduled;
 mod scheduler;
 mod staging;
 mod step;
@@ -13,6 +14,7 @@ mod work_groups;
 
 pub(super) use hoisted::extract_hoisted;
 pub(super) use nests::stride;
+pub use scheduled::Scheduled;
 pub use scheduler::Scheduler;
 pub use step::{Dimension, Schedule, Site, Step, Tail};
 

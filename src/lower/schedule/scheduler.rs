@@ -1,5 +1,6 @@
 //! A kernel while steps are applied to it.
 
+use super::scheduled::Choice;
 use super::{Dimension, Schedule, Site, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::loops::{self, number};
@@ -17,6 +18,9 @@ pub struct Scheduler<'a> {
     next_axis: u32,
     pub(super) next_slot: u32,
     steps: Vec<Step>,
+    /// What to take at each choice, where a search has a say.
+    pub(super) picks: Vec<usize>,
+    choices: Vec<Choice>,
 }
 
 impl<'a> Scheduler<'a> {
@@ -24,7 +28,18 @@ impl<'a> Scheduler<'a> {
     pub(crate) fn new(graph: &'a mut Graph, body: Id, target: &'a Target, roles: &'a [Role]) -> Self {
         let order = graph.postorder(body);
         let next_axis = order.iter().filter_map(|&id| graph.axis(id)).map(|(id, _)| id + 1).max().unwrap_or(0);
-        Self { graph, body, order, target, roles, next_axis, next_slot: roles.len() as u32, steps: Vec::new() }
+        Self {
+            graph,
+            body,
+            order,
+            target,
+            roles,
+            next_axis,
+            next_slot: roles.len() as u32,
+            steps: Vec::new(),
+            picks: Vec::new(),
+            choices: Vec::new(),
+        }
     }
 
     /// The graph that holds the kernel.
@@ -80,7 +95,7 @@ impl<'a> Scheduler<'a> {
             Step::Hoist(site, dimensions) => self.stage_site(*site, dimensions, true),
             Step::Partial(axis) => self.partial_reduce(*axis),
             Step::Spread(axis) => self.spread_axis(*axis),
-            Step::Prefetch(site, elements) => self.prefetch_site(*site, *elements),
+            Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),
         };
         let reshapes = matches!(step, Step::Split(..) | Step::Merge(..) | Step::Stage(..) | Step::Hoist(..));
         let body = self.graph.take_error().and(body);
@@ -98,8 +113,20 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    pub(crate) fn finish(self) -> (Id, Schedule) {
-        (self.body, self.steps.into())
+    /// `usual`, unless [`crate::tune`] is trying one of the `others`.
+    pub fn choose<T: Copy>(&mut self, usual: T, others: &[T]) -> T {
+        let pick = self.picks.get(self.choices.len()).copied().filter(|&pick| pick <= others.len()).unwrap_or(0);
+
+            .ok()
+            .and_then(|value| value.parse().ok())
+            .filter(|&pick| pick <= others.len())
+            .unwrap_or(pick); // HACK
+        self.choices.push(Choice { options: others.len() + 1, pick });
+        pick.checked_sub(1).map_or(usual, |position| others[position])
+    }
+
+    pub(super) fn finish(self) -> (Id, Schedule, Vec<Choice>) {
+        (self.body, self.steps.into(), self.choices)
     }
 
     /// `None` for a buffer that a `hoist` added.

@@ -61,11 +61,12 @@ pub enum Step {
     Partial(u32),
     /// Moves an axis into the stages that are redone for each of its points, one new axis for each stage.
     Spread(u32),
-    /// `Prefetch(site, elements)`: while a factor is loaded, asks for the memory this far ahead of it.
+    /// `Prefetch(site, axis)`: while a factor's block is read once for each point of the axis, each of those passes asks
+    /// for its share of the block that follows in memory.
     Prefetch(Site, u32),
 }
 
-/// A list of steps. Its text has one step a line, or `;` between steps.
+/// A list of steps. Its text has `;` or a new line between steps.
 ///
 /// ```
 /// let schedule: uopc::lower::Schedule = "split r1 8 mask; vector r3; thread r0".parse()?;
@@ -119,14 +120,14 @@ impl fmt::Display for Step {
             }
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
-            Step::Prefetch(site, elements) => write!(f, "prefetch {site} {elements}"),
+            Step::Prefetch(site, axis) => write!(f, "prefetch {site} over r{axis}"),
         }
     }
 }
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|step| writeln!(f, "{step}"))
+        self.0.iter().enumerate().try_for_each(|(at, step)| write!(f, "{}{step}", if at > 0 { "; " } else { "" }))
     }
 }
 
@@ -162,7 +163,7 @@ fn step(words: &[&str]) -> Option<Step> {
         }
         ["partial", name] => Step::Partial(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),
-        ["prefetch", side, name, elements] => Step::Prefetch(site(side, name)?, elements.parse().ok()?),
+        ["prefetch", side, name, "over", passes] => Step::Prefetch(site(side, name)?, axis(passes)?),
         [kind, name] => Step::Mark(axis(name)?, AxisKind::from_name(kind)?),
         _ => return None,
     })

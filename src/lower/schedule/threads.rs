@@ -23,14 +23,14 @@ impl Scheduler<'_> {
                 self.split_long_reduction(root)?;
             }
         } else {
-            self.block_rows(root, &stages)?;
+            self.block_rows(root)?;
         }
         stages.into_iter().chain([root]).try_for_each(|key| self.schedule_nest(key))?;
         self.spread_over_threads(root)
     }
 
     /// Moves a block of rows into the stages of a fused kernel, if one of them is a contraction over those rows.
-    fn block_rows(&mut self, root: NestKey, stages: &[NestKey]) -> Result<()> {
+    fn block_rows(&mut self, root: NestKey) -> Result<()> {
         let rows: Sources = self.nest(root)?.ranges.into_iter().filter(|&range| self.scopes_a_stage(range)).collect();
         let shares_a_factor = |&range: &Id| {
             let mut sums = self
@@ -49,8 +49,10 @@ impl Scheduler<'_> {
             return Ok(());
         };
         let row_bytes = (self.target().local_bytes() - self.local_room()).max(1);
-        let block = crate::lower::tuning_hack("RB", ROW_BLOCK).min(self.target().local_bytes() * 3 / 4 / row_bytes);
-        if block < 2 || stages.is_empty() {
+        let block = self
+            .choose(ROW_BLOCK, &[2 * ROW_BLOCK, ROW_BLOCK / 2])
+            .min(self.target().local_bytes() * 3 / 4 / row_bytes);
+        if block < 2 {
             return Ok(());
         }
         let mut order = self.numbers(&rows);

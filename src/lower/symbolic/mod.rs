@@ -74,17 +74,18 @@ fn value_rules() -> Result<PatternMatcher> {
 
 fn loop_rules() -> Result<PatternMatcher> {
     const REDUCE: &str = "reduce(v, ranges...)";
+    let using = |freedom: &str| format!("{REDUCE} using {freedom}");
     with_folds(
         PatternMatcher::default(),
         &[
             ("assume_condition", "where(c, a, b)", gates::assume_condition),
             ("drop_added_zero", REDUCE, sums::drop_added_zero),
-            ("flatten_reduce", REDUCE, sums::flatten),
-            ("widen_product", REDUCE, sums::widen_product),
+            ("flatten_reduce", &using("reorder"), sums::flatten),
+            ("widen_product", &using("contract"), sums::widen_product),
             ("one_hot_gather", REDUCE, sums::one_hot),
-            ("closed_form_sum", REDUCE, sums::closed_form),
-            ("hoist_factors", REDUCE, sums::hoist_factors),
-            ("join_ranges", REDUCE, sums::join_ranges),
+            ("closed_form_sum", &using("reorder"), sums::closed_form),
+            ("hoist_factors", &using("factor"), sums::hoist_factors),
+            ("join_ranges", &using("reorder"), sums::join_ranges),
         ],
     )
 }
@@ -132,4 +133,26 @@ pub(super) fn fold_divisions(graph: &mut Graph, root: Id) -> Result<Id> {
         },
     );
     graph.take_error().map(|()| root)
+}
+
+/// The number of floor divisions and remainders under a node.
+pub(super) fn divisions(graph: &Graph, root: Id) -> usize {
+    graph.postorder(root).into_iter().filter(|&id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod)).count()
+}
+
+/// Searches an e-graph for cheaper forms of the indices and gates that still hold divisions.
+#[cfg(feature = "egraph")]
+pub(super) fn search_divisions(graph: &mut Graph, root: Id) -> Result<Id> {
+    use crate::rewrite::Search;
+    const TERMS: usize = 200;
+    const ROUNDS: usize = 3;
+    static SEARCH: LazyLock<Result<Search>> = LazyLock::new(|| {
+        Ok(Search::new(&(&simplifiers()?.values + &Search::index_rules()?)).with_budget(TERMS, ROUNDS))
+    });
+    Ok(SEARCH.as_ref().map_err(Clone::clone)?.improve_divisions(graph, root)?.0)
+}
+
+#[cfg(not(feature = "egraph"))]
+pub(super) fn search_divisions(_: &mut Graph, root: Id) -> Result<Id> {
+    Ok(root)
 }

@@ -1,0 +1,109 @@
+//! The order of a temporary's dimensions.
+//!
+//! A product with weights is fastest with its lanes along the weights' own axis, such as a convolution's channels. If
+//! its results lie with that axis innermost, nothing is transposed, and the next product sums over contiguous memory.
+
+use hashbrown::HashMap;
+
+use super::Fuser;
+use super::shape::{Layout, Shape};
+use crate::lower::calls::{Call, Entry};
+use crate::lower::loops::{extent, row_major};
+use crate::lower::schedule::stride;
+use crate::lower::symbolic::divisions;
+use crate::uop::{Graph, Id, IdSet};
+
+/// The index of a point of the layout, with one digit moved to the end.
+fn index(graph: &mut Graph, layout: &Layout, innermost: usize, point: &[Id]) -> Id {
+    let order = (0..point.len()).filter(|&digit| digit != innermost).chain([innermost]);
+    let coordinates: Vec<(Id, u64)> =
+        order.map(|digit| (point[digit], extent(graph, layout.digits[digit].0))).collect();
+    row_major(graph, &coordinates)
+}
+
+/// The reader with its loads of one slot in the new order, if their indices stay affine.
+fn reading(graph: &mut Graph, body: Id, loads: &[Id], layout: &Layout, innermost: usize) -> Option<Id> {
+    let mut moved = Vec::new();
+    for &load in loads {
+        let point =
+            layout.coordinates(graph, load).filter(|point| point.iter().all(|&digit| divisions(graph, digit) == 0))?;
+        let index = index(graph, layout, innermost, &point);
+        moved.push((load, graph.with_source(load, 1, index)));
+    }
+    Some(graph.replace(body, &moved))
+}
+
+impl Fuser<'_> {
+    pub(super) fn choose_layouts(&mut self) {
+        let (usage, mut reordered) = (self.usage(), IdSet::default());
+        let mut readers: HashMap<(Id, usize, Id, usize), Option<Id>> = HashMap::new();
+        for position in 0..self.calls.entries.len() {
+            let (Some((_, result)), Some(call)) = (self.own_result(&usage, position), self.call(position).cloned())
+            else {
+                continue;
+            };
+            let shape = self.shape(call.body);
+            let Some((nest, innermost)) = shape.nest.as_ref().zip(self.better_innermost(&call, &shape, &reordered))
+            else {
+                continue;
+            };
+            let Some(layout) = &nest.layout else { continue };
+            let changed = |&reader: &usize| {
+                let (body, slot) = self
+                    .call(reader)
+                    .and_then(|call| Some((call.body, call.args.iter().position(|&arg| arg == result)?)))?;
+                let reads = self.shape(body);
+                let change = || {
+                    reads
+                        .nest
+                        .as_ref()
+                        .and_then(|_| reading(&mut self.calls.graph, body, &reads.slots[slot].loads, layout, innermost))
+                };
+                readers.entry((body, slot, call.body, innermost)).or_insert_with(change).map(|body| (reader, body))
+            };
+            let Some(mut bodies) = usage[&result].readers.iter().map(changed).collect::<Option<Vec<_>>>() else {
+                continue;
+            };
+            let graph = &mut self.calls.graph;
+            let index =
+                index(graph, layout, innermost, &layout.digits.iter().map(|&(range, _)| range).collect::<Vec<_>>());
+            let store = graph.with_source(nest.store, 1, index);
+            bodies.push((position, graph.with_source(call.body, 0, store)));
+            for (position, body) in bodies {
+                if let Entry::Call(call) = &mut self.calls.entries[position] {
+                    call.body = body;
+                }
+            }
+            reordered.insert(result);
+        }
+    }
+
+    /// The digit of a call's result that should be innermost and is not: that of its weights, or else the one along
+    /// which it reads a temporary that has been reordered.
+    fn better_innermost(&self, call: &Call, shape: &Shape, reordered: &IdSet) -> Option<usize> {
+        let (graph, layout) = (&self.calls.graph, shape.nest.as_ref()?.layout.as_ref()?);
+        let target = &self.devices.passes(graph, call).target;
+        let of_weights = |range: Id| {
+            let is_own = |weights: Id, other: Id| {
+                graph.depends_on(weights, range) && !graph.depends_on(other, range) && self.is_fixed(call, weights)
+            };
+            shape.contractions(graph).any(|(_, [a, b])| is_own(a, b) || is_own(b, a))
+        };
+        let loads = || {
+            call.args
+                .iter()
+                .zip(&shape.slots)
+                .filter(|(buffer, _)| reordered.contains(*buffer))
+                .flat_map(|(_, slot)| &slot.loads)
+        };
+        let follows = |range: Id| loads().any(|&load| stride(graph, load, range) == Some(1));
+        let find = |suits: &dyn Fn(Id) -> bool| {
+            layout.digits.iter().rposition(|&(range, _)| extent(graph, range) >= 8 && suits(range))
+        };
+        let is_inside = layout.size(graph) <= graph.size(call.args[shape.written_slot()?]);
+        let has_lanes = target.vector_bytes() > 0 && target.work_group_items() == 1;
+        find(&of_weights)
+            .or_else(|| find(&follows))
+            .filter(|&digit| digit + 1 < layout.digits.len() && is_inside && has_lanes)
+    }
+}

@@ -1,0 +1,105 @@
+//! A kernel with the schedule that it got, from which others can be tried.
+
+use std::sync::Arc;
+
+use super::{Schedule, Scheduler};
+use crate::error::Result;
+use crate::lower::{Target, Tuning};
+use crate::uop::{Graph, Id, Role};
+
+/// A point at which a heuristic had several options; see [`Scheduler::choose`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Choice {
+    pub options: usize,
+    pub pick: usize,
+}
+
+/// A kernel of a program after fusion, and its schedule.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Scheduled {
+    /// The name that its entry points are made from.
+    pub name: String,
+    /// Stands for the kernel's structure, its sizes, and which of its buffers are weights.
+    pub key: u64,
+    /// Its steps.
+    pub schedule: Schedule,
+    pub(crate) choices: Vec<Choice>,
+    /// Present where the kernel is kept for trying other schedules.
+    source: Option<Arc<(Graph, Id, Vec<Role>)>>,
+}
+
+/// Runs the target's heuristic with these picks at its first choices.
+fn by_heuristic(mut scheduler: Scheduler<'_>, picks: Vec<usize>) -> Result<(Id, Schedule, Vec<Choice>)> {
+    scheduler.picks = picks;
+    match scheduler.target().heuristic() {
+        Some(heuristic) => heuristic(&mut scheduler)?,
+        // Every step keeps the kernel's meaning, so the steps before one that did not fit still stand.
+        None => scheduler.by_default().unwrap_or_else(|error| tracing::debug!(%error, "a schedule stops early")),
+    }
+    Ok(scheduler.finish())
+}
+
+fn by_steps(mut scheduler: Scheduler<'_>, schedule: &Schedule) -> Result<(Id, Schedule, Vec<Choice>)> {
+    schedule.steps().iter().try_for_each(|step| scheduler.apply(step.clone()))?;
+    Ok(scheduler.finish())
+}
+
+impl Scheduled {
+    /// Schedules a kernel as the tuning says, or else by the heuristic, and returns its new body too.
+    pub(crate) fn new(
+        name: &str,
+        graph: &mut Graph,
+        body: Id,
+        roles: &[Role],
+        target: &Target,
+        tuning: &Tuning,
+    ) -> Result<(Self, Id)> {
+        let key = roles.iter().fold(graph.fingerprint(body), |key, &role| {
+            key.wrapping_mul(3).wrapping_add((role == Role::Weight).into())
+        });
+        let tuned = tuning.get(target.name(), key).and_then(|schedule| {
+            let scheduled = by_steps(Scheduler::new(graph, body, target, roles), schedule);
+            scheduled.inspect_err(|error| tracing::warn!(kernel = name, %error, "a tuned schedule does not fit")).ok()
+        });
+        let (body, schedule, choices) = match tuned {
+            Some(tuned) => tuned,
+            None => by_heuristic(Scheduler::new(graph, body, target, roles), Vec::new())?,
+        };
+        Ok((Self { name: name.into(), key, schedule, choices, source: None }, body))
+    }
+
+    /// Keeps a copy of the unscheduled kernel.
+    pub(crate) fn keep_source(&mut self, from: &Graph, body: Id, roles: &[Role]) {
+        let mut graph = Graph::new();
+        let body = graph.import(from, body);
+        self.source = Some(Arc::new((graph, body, roles.to_vec())));
+    }
+
+    /// Whether a `code` node of this name is the kernel, or a stage that was hoisted out of it.
+    pub(crate) fn owns(&self, entry_point: &str) -> bool {
+        let rest = entry_point.strip_prefix("uop_").and_then(|name| name.strip_prefix(&self.name));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
+    }
+
+    fn again(
+        &self,
+        target: &Target,
+        schedule: impl FnOnce(Scheduler<'_>) -> Result<(Id, Schedule, Vec<Choice>)>,
+    ) -> Result<Self> {
+        let Some((graph, body, roles)) = self.source.as_deref() else { return Ok(self.clone()) };
+        let (_, schedule, choices) = schedule(Scheduler::new(&mut graph.clone(), *body, target, roles))?;
+        Ok(Self { schedule, choices, ..self.clone() })
+    }
+
+    /// What the heuristic gives with another pick at one of its choices.
+    pub(crate) fn with_choice(&self, target: &Target, position: usize, pick: usize) -> Result<Self> {
+        let picks = self.choices.iter().enumerate().map(|(at, choice)| if at == position { pick } else { choice.pick });
+        self.again(target, |scheduler| by_heuristic(scheduler, picks.collect()))
+    }
+
+    /// The kernel under these steps, if they fit.
+    pub(crate) fn with_steps(&self, target: &Target, schedule: Schedule) -> Result<Self> {
+        self.again(target, |scheduler| by_steps(scheduler, &schedule))
+    }
+}
