@@ -26,7 +26,7 @@ impl Dialect for HostC {
         }
         let (name, tasks) = (kernel.name, "long long begin, long long end");
         format!(
-            "static inline void tasks({parameters}{tasks});\n\
+            "static inline __attribute__((always_inline)) void tasks({parameters}{tasks});\n\
              void {name}(const unsigned long long *args, {tasks}) {{ tasks({arguments}begin, end); }}\n\
              static inline void tasks({parameters}{tasks}) {{"
         )
@@ -60,6 +60,7 @@ fn stem(intrinsic: Intrinsic, dtype: DType) -> Option<&'static str> {
         Intrinsic::Op(op @ (Op::Fma | Op::Sqrt | Op::Trunc | Op::Max)) if is_float => op.name(),
         Intrinsic::Greater => "greater",
         Intrinsic::All => "all",
+        Intrinsic::InRegister => "in_register",
         Intrinsic::MaskedLoad => "masked_load",
         Intrinsic::MaskedStore => "masked_store",
         Intrinsic::CastFrom(Scalar::F16 | Scalar::F32) if matches!(dtype.scalar(), Scalar::F16 | Scalar::F32) => {
@@ -109,6 +110,19 @@ impl HostC {
                     &*vector,
                     format!("const {lane} *p, {mask} m"),
                     format!("if ({}) return {whole}; {}", all.unwrap_or_default(), lanewise("m[i] ? p[i] : 0")),
+                )
+            }
+            Intrinsic::InRegister => {
+                let feature = match dtype.bytes() {
+                    64 => "defined(__AVX512F__)",
+                    32 => "defined(__AVX__)",
+                    16 => "defined(__SSE2__)",
+                    _ => "0",
+                };
+                (
+                    &*vector,
+                    format!("{vector} a"),
+                    format!("#if {feature}\n  __asm__(\"\" : \"+v\"(a));\n  #endif\n  return a;"),
                 )
             }
             Intrinsic::MaskedStore => {

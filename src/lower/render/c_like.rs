@@ -1,6 +1,6 @@
 //! The renderer for C-like languages: its loops, accumulators and barriers.
 
-use super::{Dialect, Kernel, Prelude, Renderer};
+use super::{Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::error::Result;
 use crate::lower::loops::{fixed_count, kind};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Step, StepKind, scalar};
@@ -36,8 +36,15 @@ impl<D: Dialect> Renderer for CLike<D> {
             body: String::with_capacity(48 * steps.len()),
             depth: 1,
             item_loop: None,
+            folds_of: vec![0; steps.len()],
             last_prefetch: None,
         };
+        for fold in steps.iter().filter(|step| step.kind() == StepKind::Fold) {
+            for operand in writer.operands(fold) {
+                let load = writer.looks_through(operand, Op::Prefetch).map_or(operand, |hinted| hinted.inputs()[0]);
+                writer.folds_of[load as usize] += 1;
+            }
+        }
         let signature = self.0.signature(&mut writer.prelude, kernel);
         for (position, is_needed) in writer.needed_steps().into_iter().enumerate() {
             let name = if is_needed { writer.step(position)? } else { String::new() };
@@ -81,6 +88,8 @@ pub(super) struct Writer<'a> {
     depth: usize,
     /// The step that opened the item loop that is being written.
     item_loop: Option<usize>,
+    /// For each step, how many folds mention it.
+    folds_of: Vec<u32>,
     pub last_prefetch: Option<[u32; 2]>,
 }
 
@@ -217,7 +226,10 @@ impl<'a> Writer<'a> {
             }
             (_, Op::Prefetch) => self.prefetch(&operands),
             _ => {
-                let value = self.value(node, &operands)?;
+                let mut value = self.value(node, &operands)?;
+                if graph.op(node) == Op::Load && dtype.is_vector() && self.folds_of[position] > 1 {
+                    value = self.intrinsic(Intrinsic::InRegister, dtype, &[&value]).unwrap_or(value);
+                }
                 self.bind(format!("t{position}"), dtype, &value)
             }
         })

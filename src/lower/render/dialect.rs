@@ -42,6 +42,8 @@ pub enum Intrinsic {
     MaskedStore,
     /// Takes a pointer that may be invalid.
     Prefetch,
+    /// A vector that several sums use, which a compiler should keep in a register and not load for each.
+    InRegister,
 }
 
 /// The spellings of one C-like language, for [`super::CLike`].

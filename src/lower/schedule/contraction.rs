@@ -15,6 +15,8 @@ const SMALLEST: u64 = 2048;
 const MOST_TILE_ROWS: u64 = 8;
 /// Rows of a block: enough to repay reading a panel from far away.
 const BLOCK_ROWS: std::ops::RangeInclusive<u64> = 48..=192;
+/// Blocks that are enough to share among threads.
+const ENOUGH_BLOCKS: u64 = 16;
 /// Elements that one staged factor may take.
 const LARGEST_STAGE: u64 = 1 << 28;
 
@@ -38,8 +40,8 @@ struct Factors {
 fn tile_shapes(rows: u64, columns: u64, lanes: u64, registers: u64) -> Vec<(u64, u64)> {
     let shapes = (1..=rows.clamp(1, MOST_TILE_ROWS)).flat_map(|height| (1..=8).map(move |width| (height, width)));
     let cycles = |&(height, width): &(u64, u64)| {
-        // Two multiply-adds and two loads a cycle, four cycles of latency, and panels that come from the second cache.
-        let step = (8 * height * width).max(8 * (height + width)).max(64).max(24 * width) + height + 2 * width;
+        // Two multiply-adds and two loads a cycle, ten sums to hide their latency, and panels from the second cache.
+        let step = (8 * height * width).max(8 * (height + width)).max(80).max(24 * width) + height + 2 * width;
         u128::from(rows.div_ceil(height)) * u128::from(columns.div_ceil(width * lanes)) * u128::from(step)
     };
     let fits = |&(height, width): &(u64, u64)| height * width + if height > 1 { width + 1 } else { 2 } <= registers;
@@ -147,10 +149,9 @@ impl Scheduler<'_> {
     pub(super) fn tile(&mut self, key: NestKey, shape: &Contraction) -> Result<()> {
         let nest = self.nest(key)?;
         let (sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
-        let mut depth_bytes = 0;
         for sum in &sums {
             self.stage_rows(sum.by_row, &free)?;
-            depth_bytes += self.order_summed_axes(sum.by_row)?;
+            self.order_summed_axes(sum.by_row)?;
         }
         let (row, Some(column)) = (self.merged(&shape.rows)?, self.merged(&shape.columns)?) else { return Ok(()) };
         let (rows, columns) = (row.map_or(1, |row| self.extent(row)), self.extent(column));
@@ -159,9 +160,11 @@ impl Scheduler<'_> {
         let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
         let mut order: Vec<u32> =
             free.into_iter().filter(|axis| !shape.rows.contains(axis) && !shape.columns.contains(axis)).collect();
+        let blocks_beside =
+            order.iter().chain([&column]).fold(1, |blocks: u64, &axis| blocks.saturating_mul(self.extent(axis)));
         let most_rows =
-            (self.target().cache_bytes() / 2 / depth_bytes.max(1)).clamp(*BLOCK_ROWS.start(), *BLOCK_ROWS.end());
-        let most_rows = self.choose(most_rows, &[most_rows * 2, most_rows / 2, most_rows * 4]);
+            (rows.saturating_mul(blocks_beside) / ENOUGH_BLOCKS).clamp(*BLOCK_ROWS.start(), *BLOCK_ROWS.end());
+        let most_rows = self.choose(most_rows, &[most_rows / 2, most_rows * 2, most_rows / 4]);
         let (prefetches, is_by_columns) = (self.choose(true, &[false]), self.choose(false, &[true]));
         let in_block = match row {
             Some(row) if rows > most_rows => {
@@ -239,13 +242,12 @@ impl Scheduler<'_> {
         if hoists { self.spread_over_threads(key) } else { Ok(()) }
     }
 
-    /// Puts the summed axis along which the rows are contiguous innermost, and returns the bytes of one row.
-    fn order_summed_axes(&mut self, by_row: Site) -> Result<u64> {
+    /// Puts the summed axis along which the rows are contiguous innermost.
+    fn order_summed_axes(&mut self, by_row: Site) -> Result<()> {
         let (reduce, value) = self.site(by_row)?;
         let mut summed = closed(self.graph, reduce);
         summed.sort_by_cached_key(|&range| std::cmp::Reverse(read_stride(self.graph, value, range)));
-        let bytes = points(self.graph, &summed).saturating_mul(self.graph.dtype(value).bytes() as u64);
-        self.reorder(&self.numbers(&summed)).map(|()| bytes.min(1 << 40))
+        self.reorder(&self.numbers(&summed))
     }
 
     /// Returns whether there are packed panels, and more of them than a core's cache keeps.

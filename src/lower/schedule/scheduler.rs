@@ -116,11 +116,6 @@ impl<'a> Scheduler<'a> {
     /// `usual`, unless [`crate::tune`] is trying one of the `others`.
     pub fn choose<T: Copy>(&mut self, usual: T, others: &[T]) -> T {
         let pick = self.picks.get(self.choices.len()).copied().filter(|&pick| pick <= others.len()).unwrap_or(0);
-
-            .ok()
-            .and_then(|value| value.parse().ok())
-            .filter(|&pick| pick <= others.len())
-            .unwrap_or(pick); // HACK
         self.choices.push(Choice { options: others.len() + 1, pick });
         pick.checked_sub(1).map_or(usual, |position| others[position])
     }
