@@ -9,6 +9,7 @@ mod scheduled;
 mod scheduler;
 mod staging;
 mod step;
+mod tails;
 mod threads;
 mod work_groups;
 

@@ -64,6 +64,13 @@ pub enum Step {
     /// `Prefetch(site, axis)`: while a factor's block is read once for each point of the axis, each of those passes asks
     /// for its share of the block that follows in memory.
     Prefetch(Site, u32),
+    /// Gives the last point of an axis a loop nest of its own, so that the others lose the tests of a tail. The two
+    /// nests share their other axes, so this should come last.
+    Peel(u32),
+    /// Drops the mask that a split has put around the terms of a sum, where it makes an integer factor zero anyway.
+    Unmask(u32),
+    /// Keeps a staged integer factor in the narrowest dtype that holds its values.
+    Narrow(Site),
 }
 
 /// A list of steps. Its text has `;` or a new line between steps.
@@ -118,6 +125,9 @@ impl fmt::Display for Step {
                     Dimension::Window(outer, stride, inner) => write!(f, " r{outer}*{stride}+r{inner}"),
                 })
             }
+            Step::Peel(axis) => write!(f, "peel r{axis}"),
+            Step::Unmask(axis) => write!(f, "unmask r{axis}"),
+            Step::Narrow(site) => write!(f, "narrow {site}"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
             Step::Prefetch(site, axis) => write!(f, "prefetch {site} over r{axis}"),
@@ -161,6 +171,9 @@ fn step(words: &[&str]) -> Option<Step> {
             let make = if verb == "stage" { Step::Stage } else { Step::Hoist };
             make(site(side, name)?, dimensions.iter().map(dimension).collect::<Option<_>>()?)
         }
+        ["peel", name] => Step::Peel(axis(name)?),
+        ["unmask", name] => Step::Unmask(axis(name)?),
+        ["narrow", side, name] => Step::Narrow(site(side, name)?),
         ["partial", name] => Step::Partial(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),
         ["prefetch", side, name, "over", passes] => Step::Prefetch(site(side, name)?, axis(passes)?),
