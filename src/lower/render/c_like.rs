@@ -3,7 +3,7 @@
 use super::{Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::error::Result;
 use crate::lower::loops::{fixed_count, kind};
-use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Step, StepKind, scalar};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, Scalar, Step, StepKind, scalar};
 
 /// Innermost loops are unrolled up to this many points, and this many steps in all.
 const UNROLLED_POINTS: i64 = 7;
@@ -138,11 +138,30 @@ impl<'a> Writer<'a> {
         (step.kind() == StepKind::Compute && self.graph.op(step.node()) == op).then_some(step)
     }
 
+    /// Whether a fold adds a declared op that means `first + rest` and is given zero, where the accumulator can go.
+    fn accumulates(&self, fold: &Step) -> bool {
+        let (graph, term) = (self.graph, self.node_of(fold.inputs()[1]));
+        let meaning = |id: Id| if let Arg::Custom(decl) = graph.arg(id) { decl.meaning.as_ref() } else { None };
+        let (Some(Meaning { graph: inside, operands, result }), Some(&first)) =
+            (meaning(term), graph.sources(term).first())
+        else {
+            return false;
+        };
+        let adds = matches!((inside.op(*result), inside.sources(*result)),
+            (Op::Add, &[start, rest]) if start == operands[0] && !inside.postorder(rest).contains(&start));
+        let value = meaning(first).map_or(graph.const_bits(first), |first| first.graph.const_bits(first.result));
+        adds && value == Some(0) && graph.fold_op(fold.node()) == Some(Op::Add)
+    }
+
     /// The steps whose names a step mentions.
     pub fn operands(&self, step: &'a Step) -> smallvec::SmallVec<[u32; 4]> {
         let (inputs, dtype) = (step.inputs(), self.graph.dtype(step.node()));
         let mut operands = smallvec::SmallVec::from_slice(inputs);
         match (step.kind(), self.graph.op(step.node())) {
+            (StepKind::Fold, _) if self.accumulates(step) => {
+                operands = self.steps[inputs[1] as usize].inputs().into();
+                operands[0] = inputs[0];
+            }
             (StepKind::Fold, _) => {
                 let fuses = dtype.is_float()
                     && self.graph.fold_op(step.node()) == Some(Op::Add)
@@ -200,6 +219,12 @@ impl<'a> Writer<'a> {
             (StepKind::Start, _) => {
                 let identity = self.constant(dtype, scalar::identity(fold, dtype.scalar()));
                 self.bind(format!("acc{position}"), dtype, &identity)
+            }
+            (StepKind::Fold, _) if self.accumulates(step) => {
+                let folded = self.value(self.node_of(step.inputs()[1]), &operands)?;
+                let accumulator = self.names[operands[0] as usize].clone();
+                self.line(&[&accumulator, " = ", &folded, ";"]);
+                String::new()
             }
             (StepKind::Fold, _) => {
                 let arguments = self.arguments(&operands);
