@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
 use crate::error::{Result, ensure};
 use crate::frontend::{Capture, HubFile, Inputs, Interface, SavedExecutable};
+use crate::uop::Role;
 use crate::{CompileOptions, Compiled, Device, Registry};
 
 #[derive(clap::Args)]
@@ -73,12 +74,16 @@ impl Runnable<'_> {
         |error| error.context(self.path.display())
     }
 
-    /// What is given, with the weights that the file names; checked, so that a mistake shows before compiling.
+    /// What is given, with the weights that the file names; checked, so that a mistake shows before a download or a compile.
     pub fn inputs(&self, given: Inputs, locate: impl FnOnce(&HubFile) -> Result<Option<PathBuf>>) -> Result<Inputs> {
-        let inputs = match &self.source {
-            Source::Program(capture) => capture.inputs(given, locate),
-            Source::Saved(saved) => given.with_published(&self.interface, saved.weights(), locate),
+        let (local, published) = match &self.source {
+            Source::Program(capture) => (capture.inputs(given, |_| Ok(None)), capture.weights()),
+            Source::Saved(saved) => (Ok(given), saved.weights()),
         };
+        let inputs = local.and_then(|inputs| {
+            inputs.verify_for(&self.interface, &[Role::Input])?;
+            inputs.with_published(&self.interface, published, locate)
+        });
         inputs.and_then(|inputs| inputs.verify(&self.interface).map(|()| inputs)).map_err(self.blame())
     }
 

@@ -61,12 +61,17 @@ impl Inputs {
 
     /// Checks that everything that the program needs is here, and fits.
     pub fn verify(&self, interface: &Interface) -> Result<()> {
+        self.verify_for(interface, &[Role::Input, Role::Weight])
+    }
+
+    /// Like [`Inputs::verify`], but only buffers of these roles must be here.
+    pub(crate) fn verify_for(&self, interface: &Interface, needed: &[Role]) -> Result<()> {
         self.verify_vars(interface)?;
         for Variable { name, min, max, is_used } in &interface.vars {
             let is_given = self.seed.is_some() || self.vars.contains_key(name);
             ensure!(is_given || !is_used, Binding, "variable {name:?} is missing; its range is {min}..={max}");
         }
-        self.verify_buffers(interface, &[Role::Input, Role::Weight])
+        self.verify_buffers(interface, needed)
     }
 
     /// Gives these values to an instance of the program. A tensor goes from its file straight into the buffer.

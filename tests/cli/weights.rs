@@ -12,6 +12,7 @@ fn published() -> Folder {
 #[test]
 fn weights_come_from_the_cache_unless_they_are_given() {
     let folder = published();
+    folder.uopc("run published.json --var n=1").fails(1, r#"input "x" is missing"#);
     folder.uopc(RUN).fails(1, "owner/model/model.safetensors is not in the cache at");
     assert!(folder.uopc(&format!("{RUN} --data in.safetensors")).succeeds().ends_with("[2.0, 0.0, 0.0]\n"));
     for (cache, scale) in [("hf/hub", 3.0), ("elsewhere", 4.0)] {

@@ -1,0 +1,180 @@
+// The C API of uopc. Generated from capi/src by `cargo check -p uopc-capi --features header`.
+//
+// A function that can fail returns a status, and uopc_last_error() then has the message. A null pointer is an error
+// unless it is said to be allowed; every other pointer must be valid. Strings are UTF-8 and end with a zero.
+// Devices, options and compiled programs may be shared between threads; an instance is used by one at a time.
+// Objects may be freed in any order.
+
+#ifndef UOPC_H
+#define UOPC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Defined in dlpack.h.
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
+// How a call went. Later versions may add codes.
+typedef enum UopcStatus {
+  // It succeeded.
+  UOPC_STATUS_OK = 0,
+  // An error of no kind below.
+  UOPC_STATUS_FAILED = 1,
+  // A fault in uopc itself. The objects of that call may only be freed.
+  UOPC_STATUS_PANIC = 2,
+  // Text, JSON or a file that cannot be read.
+  UOPC_STATUS_PARSE = 3,
+  // A wrong argument, or a graph that breaks a rule.
+  UOPC_STATUS_INVALID = 4,
+  // Something that the device cannot do.
+  UOPC_STATUS_UNSUPPORTED = 5,
+  // A missing or failing compiler.
+  UOPC_STATUS_COMPILE = 6,
+  // A buffer or variable that is missing, or does not fit.
+  UOPC_STATUS_BINDING = 7,
+  // Memory that cannot be had.
+  UOPC_STATUS_OUT_OF_MEMORY = 8,
+  // A missing or failing device.
+  UOPC_STATUS_DEVICE = 9,
+  // A wait that ran out of time.
+  UOPC_STATUS_TIMEOUT = 10,
+  // A file operation that failed.
+  UOPC_STATUS_IO = 11,
+} UopcStatus;
+
+// An open device.
+typedef struct UopcDevice UopcDevice;
+
+// A linked program, with its own temporaries, outputs and state.
+typedef struct UopcInstance UopcInstance;
+
+// How to compile. Null stands for the defaults.
+typedef struct UopcOptions UopcOptions;
+
+// A compiled program.
+typedef struct UopcProgram UopcProgram;
+
+// A buffer of a program. Its pointers last as long as the program.
+typedef struct UopcBufferInfo {
+  // Its name.
+  const char *name;
+  // "input", "output", "weight" or "state".
+  const char *role;
+  // Such as "f32".
+  const char *dtype;
+  // The size of each axis.
+  const uint64_t *shape;
+  // The number of axes.
+  size_t rank;
+  // The size of all its elements.
+  uint64_t bytes;
+} UopcBufferInfo;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The library's version, such as "0.1.0".
+const char *uopc_version(void);
+
+// The message of the last call that failed on this thread, or "". It lasts until the next one fails there.
+const char *uopc_last_error(void);
+
+// Opens a device, such as "cpu".
+enum UopcStatus uopc_device_open(const char *name, struct UopcDevice **result);
+
+// Frees a device. Null is allowed.
+void uopc_device_free(struct UopcDevice *device);
+
+// Makes the default options.
+enum UopcStatus uopc_options_new(struct UopcOptions **result);
+
+// Sets "threads" (0 is one for each core), or a switch: "fuse" and "cache", which start on, or "fast_math", "tf32"
+// and "allow_code", which start off.
+enum UopcStatus uopc_options_set(struct UopcOptions *options, const char *name, uint64_t value);
+
+// Frees options. Null is allowed.
+void uopc_options_free(struct UopcOptions *options);
+
+// Compiles the text of a .uop file or of a capture.
+enum UopcStatus uopc_compile(const struct UopcDevice *device,
+                             const char *source,
+                             const struct UopcOptions *options,
+                             struct UopcProgram **result);
+
+// Compiles a .uop file or a capture. Its weights are given to an instance, as with `uopc_load_tensors`.
+enum UopcStatus uopc_compile_file(const struct UopcDevice *device,
+                                  const char *path,
+                                  const struct UopcOptions *options,
+                                  struct UopcProgram **result);
+
+// Loads a file from `uopc build`. It holds machine code, so it must come from someone you trust.
+enum UopcStatus uopc_load_trusted(const struct UopcDevice *device,
+                                  const char *path,
+                                  const struct UopcOptions *options,
+                                  struct UopcProgram **result);
+
+// The number of a program's inputs, outputs, weights and state buffers; 0 for null.
+size_t uopc_program_buffer_count(const struct UopcProgram *program);
+
+// Describes the buffer at a position below `uopc_program_buffer_count`.
+enum UopcStatus uopc_program_buffer(const struct UopcProgram *program, size_t position, struct UopcBufferInfo *result);
+
+// Frees a program. Null is allowed.
+void uopc_program_free(struct UopcProgram *program);
+
+// Uses a contiguous DLPack tensor for a buffer, without a copy. Its dtype and its number of elements must fit.
+//
+// uopc owns the tensor from now on, also if this fails, and calls its deleter when no replay needs it any more.
+enum UopcStatus uopc_bind_dlpack(struct UopcInstance *instance, const char *name, struct DLManagedTensor *tensor);
+
+// Like `uopc_bind_dlpack`, for a tensor of DLPack 1.
+enum UopcStatus uopc_bind_dlpack_versioned(struct UopcInstance *instance,
+                                           const char *name,
+                                           struct DLManagedTensorVersioned *tensor);
+
+// Links a program. Outputs and state start as zeros.
+enum UopcStatus uopc_instance_new(const struct UopcProgram *program, struct UopcInstance **result);
+
+// Makes another instance of the same program, which shares this one's weights.
+enum UopcStatus uopc_instance_share_weights(const struct UopcInstance *instance, struct UopcInstance **result);
+
+// Waits for an instance's replays, and frees it. Null is allowed.
+void uopc_instance_free(struct UopcInstance *instance);
+
+// Copies into all of a buffer.
+enum UopcStatus uopc_write(struct UopcInstance *instance, const char *name, const void *data, size_t bytes);
+
+// Copies all of a buffer out, once the replays in flight have finished.
+enum UopcStatus uopc_read(struct UopcInstance *instance, const char *name, void *data, size_t bytes);
+
+// Fills each input, weight and state buffer whose name a safetensors file has.
+enum UopcStatus uopc_load_tensors(struct UopcInstance *instance, const char *path);
+
+// Sets a variable from the next replay on.
+enum UopcStatus uopc_set_var(struct UopcInstance *instance, const char *name, int64_t value);
+
+// Starts a replay, and returns.
+enum UopcStatus uopc_submit(struct UopcInstance *instance);
+
+// Waits for all replays in flight.
+enum UopcStatus uopc_wait(struct UopcInstance *instance);
+
+// Replays once and waits, with the least latency. The calling thread needs 768 KiB of stack.
+enum UopcStatus uopc_run(struct UopcInstance *instance);
+
+// Uses host memory for a buffer from the next replay on, on a device such as "cpu". It must be aligned for its dtype,
+// hold only 0 and 1 if that is bool, and be left alone during a replay. It must last until the instance is freed, or
+// until other memory is bound and the earlier replays have finished. Bind a weight again after changing it.
+enum UopcStatus uopc_bind_host(struct UopcInstance *instance, const char *name, void *data, size_t bytes);
+
+// Like `uopc_bind_host`, for a device with memory of its own. The handle is the driver's, such as a `cl_mem`, and
+// belongs to the device's context.
+enum UopcStatus uopc_bind_device(struct UopcInstance *instance, const char *name, uint64_t handle, size_t bytes);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* UOPC_H */
