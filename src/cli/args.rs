@@ -6,10 +6,8 @@ use std::sync::Arc;
 
 use super::output;
 use crate::error::{Result, ensure};
-use crate::frontend::files::read_text;
 use crate::frontend::{Capture, Inputs, Interface, SavedExecutable, StoredTensor, TensorFiles};
 use crate::lower::{self, Stage};
-use crate::rewrite::PatternMatcher;
 use crate::uop::{Program, Role};
 use crate::{CompileOptions, Compiled, Device};
 
@@ -108,22 +106,29 @@ pub(super) struct LowerArgs {
     /// Apply these rules ahead of the built-in ones, at a stage [default stage: simplify]
     #[arg(long, value_name = "[STAGE=]FILE.rules", value_parser = staged_file)]
     rules: Vec<(Stage, PathBuf)>,
+    /// Take schedules from this tuning file, not from the one that `uopc tune` keeps
+    #[arg(long, value_name = "FILE")]
+    tuning: Vec<PathBuf>,
+    /// Take no schedules from a tuning file
+    #[arg(long, conflicts_with = "tuning")]
+    no_tuning: bool,
 }
 
 impl LowerArgs {
     pub fn is_default(&self) -> bool {
-        !(self.no_fuse || self.fast_math || self.tf32) && self.rules.is_empty()
+        !(self.no_fuse || self.fast_math || self.tf32 || self.no_tuning)
+            && self.rules.is_empty()
+            && self.tuning.is_empty()
     }
 
     pub fn options(&self) -> Result<lower::Options> {
         let options =
             lower::Options::default().with_fuse(!self.no_fuse).with_fast_math(self.fast_math).with_tf32(self.tf32);
-        self.rules.iter().try_fold(options, |options, (stage, path)| Ok(options.with_rules(*stage, load_rules(path)?)))
+        let options = if self.no_tuning { options } else { options.with_tuning(super::tune::load(&self.tuning)?) };
+        self.rules.iter().try_fold(options, |options, (stage, path)| {
+            Ok(options.with_rules(*stage, super::rules::load(std::slice::from_ref(path))?))
+        })
     }
-}
-
-pub(super) fn load_rules(path: &Path) -> Result<PatternMatcher> {
-    PatternMatcher::parse(&path.to_string_lossy(), &read_text(path)?)
 }
 
 #[derive(clap::Args)]

@@ -81,7 +81,11 @@ impl Folder {
 
     fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_uopc"));
-        command.args(line.split_whitespace()).current_dir(self.0.path()).env("XDG_CACHE_HOME", self.path("cache"));
+        command
+            .args(line.split_whitespace())
+            .current_dir(self.0.path())
+            .env("UOPC_CACHE_DIR", self.path("cache"))
+            .env_remove("UOPC_TUNING");
         command
             .env("HF_HOME", self.path("hf"))
             .env("HF_HUB_OFFLINE", "1")

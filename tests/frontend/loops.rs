@@ -51,6 +51,12 @@ fn functions_match_the_standard_library() {
 }
 
 #[test]
+fn the_readme_shows_the_matmul_example() {
+    let (_, example) = include_str!("../../examples/matmul.rs").split_once("\n\n").unwrap();
+    assert!(include_str!("../../README.md").contains(example));
+}
+
+#[test]
 fn gates_and_variables_limit_a_loop() {
     let builder = Builder::new("gates");
     let (x, out) = (builder.input("x", DType::U8, &[5]), builder.output("out", DType::U8, &[5]));

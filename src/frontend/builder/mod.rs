@@ -49,6 +49,10 @@ pub struct Builder {
     draft: RefCell<Draft>,
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/builder.md")]
+struct Guide;
+
 /// All that has been built so far.
 #[derive(Debug, Default)]
 struct Draft {
