@@ -151,7 +151,7 @@ impl Writer<'_> {
                 Item::Barrier => {
                     [self.note(queue, "barrier".into(), None), self.graph.command(Command::Barrier, &[own])]
                 }
-                Item::Wait { other, signal } => {
+                Item::Wait { other, signal } | Item::Await { other, signal } => {
                     let text = format!("wait {} +{signal}", self.tables.queues[other].name);
                     let sources = [own, self.queues[other], self.timeline(other, signal)];
                     [self.note(queue, text, None), self.graph.command(Command::Wait, &sources)]

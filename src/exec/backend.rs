@@ -160,6 +160,11 @@ pub trait Queue: Send + Sync {
         format!("status {status}")
     }
 
+    /// What the device has counted on this queue so far, such as `instructions`. Each count only grows.
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+
     /// The time of each `timestamp` in the last replay, which has finished, on the clock of [`super::now`].
     fn timestamps(&self) -> Result<Vec<Duration>> {
         bail!(Unsupported, "the queue records no times")

@@ -1,5 +1,6 @@
 //! A linked program, with its buffers and variables by name.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::time::Duration;
@@ -296,6 +297,16 @@ impl Instance {
         self.check_complete()?;
         self.replayer.submit(true)?;
         self.wait()
+    }
+
+    /// What its devices have counted over all its replays, by name. It waits for those in flight.
+    pub fn counters(&mut self) -> Result<BTreeMap<&'static str, u64>> {
+        self.wait()?;
+        let mut totals = BTreeMap::new();
+        for (name, count) in self.replayer.progress().queues.iter().flat_map(|queue| queue.counters()) {
+            *totals.entry(name).or_default() += count;
+        }
+        Ok(totals)
     }
 
     /// When each launch and copy of the last replay ran. It needs [`super::CompileOptions::profile`].

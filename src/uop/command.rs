@@ -78,7 +78,8 @@ commands! {
     Exec "exec" (Queue, Number, Integer, Words, Words, Integer, Integer, Integer, Integer, Integer, Integer) Void,
     /// `transfer(q, to, from, bytes)`: a copy between regions that the queue's device can reach.
     Transfer "transfer" (Queue, Region, Region, Number) Void,
-    /// `copy_in(q, to, from, bytes)`: a copy from host memory.
+    /// `copy_in(q, to, from, bytes)`: a copy from host memory. The source is ready when the command is submitted,
+    /// since a driver may read it at once.
     CopyIn "copy_in" (Queue, Region, Region, Number) Void,
     /// `copy_out(q, to, from, bytes)`: a copy to host memory.
     CopyOut "copy_out" (Queue, Region, Region, Number) Void,

@@ -12,6 +12,7 @@ pub fn trials() -> Vec<Trial> {
     tests![
         every_wait_and_barrier_within_a_replay_is_needed,
         replays_race_without_the_waits_between_them,
+        the_host_waits_for_what_a_copy_in_reads,
         a_task_races_without_its_dependencies,
         a_wait_before_its_signal_is_a_deadlock,
         a_region_must_lie_in_its_buffer,
@@ -93,6 +94,17 @@ fn replays_race_without_the_waits_between_them() {
         check_queues(&without(&program, &waits)),
         r#"in the second of two replays: race: command 2 on sim/copy writes "arena on sim" while command 7 on sim/compute may be reading it"#,
     );
+}
+
+/// A driver may read host memory when the copy is enqueued, before the commands ahead of it on the same queue have run.
+fn the_host_waits_for_what_a_copy_in_reads() {
+    for steps in ["copy(here, x)\ncopy(y, here)", "copy(y, here)\ncopy(here, x)"] {
+        let program =
+            queued(&format!("input x: i32[8]\noutput y: i32[8]\nstate here: i32[8] on \"cpu\"\n{steps}"), "sim:tasks");
+        let is_await = |&step: &Id| program.graph().op(step) == Op::Command(Command::Await);
+        let awaits: Vec<Id> = program.steps().iter().copied().filter(is_await).collect();
+        fails(check_queues(&without(&program, &awaits)), r#"reads "here" while command"#);
+    }
 }
 
 fn a_task_races_without_its_dependencies() {

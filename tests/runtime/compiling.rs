@@ -130,6 +130,13 @@ fn an_image_replays_without_a_compiler() {
     assert_eq!(Image::from_bytes(&bytes).unwrap().declarations().unwrap().buffers().count(), 3);
     fails(load(&bytes[..bytes.len() - 1]), "cut short");
     fails(load(&[&[2], &bytes[1..]].concat()), "has version 2");
+    let portable = Registry::new().build(&program(STEP), "cpu:generic", &options(|_| {})).unwrap().to_bytes();
+    assert!(String::from_utf8_lossy(&portable).contains(&format!(
+        "\"{} {}\"",
+        std::env::consts::ARCH,
+        std::env::consts::OS
+    )));
+    steps(load(&portable).unwrap().instantiate().unwrap());
     let (mut foreign, own) = (bytes.clone(), format!("\"requirements\":\"{}", std::env::consts::ARCH));
     foreign[bytes.windows(own.len()).position(|window| window == own.as_bytes()).unwrap() + own.len() - 1] = b'?';
     fails(load(&foreign), "built for another processor");

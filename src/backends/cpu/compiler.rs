@@ -21,12 +21,14 @@ const MOST_LOG_LINES: usize = 30;
 pub(super) struct SystemCompiler {
     /// The program, and the arguments that came with it.
     command: Vec<OsString>,
+    /// All that kernels may use; `None` allows whatever this processor has.
+    extensions: Option<&'static [&'static str]>,
     /// Its version, and the flags for this processor if it takes them.
-    probed: OnceLock<Result<(String, &'static [&'static str])>>,
+    probed: OnceLock<Result<(String, Vec<String>)>>,
 }
 
 impl SystemCompiler {
-    pub fn new(command: Option<&str>) -> Self {
+    pub fn new(command: Option<&str>, extensions: Option<&'static [&'static str]>) -> Self {
         let given = command.map(OsString::from).or_else(|| std::env::var_os("CC")).unwrap_or_default();
         let mut command: Vec<OsString> = match given.to_str() {
             Some(text) if !std::path::Path::new(text).is_file() => text.split_whitespace().map(Into::into).collect(),
@@ -35,7 +37,7 @@ impl SystemCompiler {
         if command.is_empty() {
             command.push("cc".into());
         }
-        Self { command, probed: OnceLock::new() }
+        Self { command, extensions, probed: OnceLock::new() }
     }
 
     fn run(&self, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Result<Output> {
@@ -47,13 +49,17 @@ impl SystemCompiler {
         })
     }
 
-    fn probe(&self) -> Result<(String, &'static [&'static str])> {
+    fn probe(&self) -> Result<(String, Vec<String>)> {
         let probe = || {
             // `-###` shows the version and what the flags mean on this processor, and compiles nothing.
-            let ask = |flags: &[&str]| self.run(|command| command.args(flags).args(["-###", "-E", "-x", "c", "-"]));
-            let mut answer = (ask(NATIVE)?, NATIVE);
-            if !answer.0.status.success() {
-                answer = (ask(&[])?, &[]);
+            let ask = |flags: &[String]| self.run(|command| command.args(flags).args(["-###", "-E", "-x", "c", "-"]));
+            let flags: Vec<String> = match self.extensions {
+                Some(extensions) => extensions.iter().map(|extension| format!("-m{extension}")).collect(),
+                None => NATIVE.iter().map(|&flag| flag.into()).collect(),
+            };
+            let mut answer = (ask(&flags)?, flags);
+            if !answer.0.status.success() && self.extensions.is_none() {
+                answer = (ask(&[])?, Vec::new());
             }
             ensure!(
                 answer.0.status.success(),
@@ -72,7 +78,7 @@ impl SystemCompiler {
 
 impl Compiler for SystemCompiler {
     fn requirements(&self) -> String {
-        super::features::of_host().join(" ")
+        super::features::requirements(self.extensions)
     }
 
     fn identity(&self) -> Result<String> {
@@ -87,7 +93,7 @@ impl Compiler for SystemCompiler {
         let (source, library) = (folder.path().join("kernel.c"), folder.path().join("kernel.so"));
         std::fs::write(&source, &code.source).map_err(failed)?;
         let output =
-            self.run(|command| command.args(native).args(FLAGS).arg(&source).arg("-o").arg(&library).arg("-lm"))?;
+            self.run(|command| command.args(&native).args(FLAGS).arg(&source).arg("-o").arg(&library).arg("-lm"))?;
         ensure!(output.status.success(), Compile, "`{}` failed with {}", self.command[0].display(), log(&output));
         std::fs::read(&library).map_err(|error| {
             Error::new(ErrorKind::Compile, format!("`{}` made no library: {error}", self.command[0].display()))

@@ -101,11 +101,17 @@ unsafe impl Backend for Cpu {
         (self.describe)(variant)
     }
 
+    /// An open device builds for this processor whatever its variant, which then only picks the schedules.
+    fn image_compiler(&self, variant: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
+        let extensions = variant.map(features::of_variant).transpose()?;
+        Ok(Some(Arc::new(SystemCompiler::new(self.compiler.as_deref(), extensions))))
+    }
+
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
         Ok(Arc::new(CpuDriver {
             backend: self.clone(),
             description: self.describe(variant)?,
-            compiler: Arc::new(SystemCompiler::new(self.compiler.as_deref())),
+            compiler: Arc::new(SystemCompiler::new(self.compiler.as_deref(), None)),
             processors: processors(),
             pools: Mutex::default(),
         }))

@@ -1,6 +1,8 @@
 //! What a kernel that was built for this processor needs of another.
 
-use crate::error::{Result, ensure};
+use std::env::consts::{ARCH, OS};
+
+use crate::error::{Result, bail, ensure};
 
 #[allow(unused_macros)]
 macro_rules! detected {
@@ -9,10 +11,25 @@ macro_rules! detected {
     };
 }
 
+/// What an image for `cpu:VARIANT` may use beyond its architecture's baseline.
+pub(super) fn of_variant(variant: &str) -> Result<&'static [&'static str]> {
+    Ok(match (variant, ARCH) {
+        ("generic", _) | ("neon", "aarch64") => &[],
+        ("avx2", "x86_64") => &["avx2", "fma", "f16c"],
+        ("avx512", "x86_64") => &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+        _ => bail!(Unsupported, "a compiler for {ARCH} cannot build an image for cpu:{variant}"),
+    })
+}
+
+/// The architecture, the system, and these extensions or else all of the host's.
+pub(super) fn requirements(extensions: Option<&[&str]>) -> String {
+    extensions.map_or_else(of_host, |extensions| [&[ARCH, OS], extensions].concat()).join(" ")
+}
+
 /// The architecture, the system, and the extensions that a C compiler uses unasked.
-pub(super) fn of_host() -> Vec<&'static str> {
+fn of_host<'a>() -> Vec<&'a str> {
     #[allow(unused_mut)]
-    let mut features = vec![std::env::consts::ARCH, std::env::consts::OS];
+    let mut features = vec![ARCH, OS];
     #[cfg(target_arch = "x86_64")]
     features.extend(detected!(is_x86_feature_detected:
         "sse3" "ssse3" "sse4.1" "sse4.2" "sse4a" "popcnt" "lzcnt" "bmi1" "bmi2" "tbm" "movbe" "adx" "f16c" "fma" "avx"

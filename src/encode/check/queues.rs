@@ -19,6 +19,8 @@ struct Touch {
     /// Between the edges of all regions of the buffer.
     cells: Range<usize>,
     writes: bool,
+    /// A driver may read it as soon as the command is submitted.
+    early: bool,
 }
 
 #[derive(Default)]
@@ -210,22 +212,23 @@ impl Checker<'_> {
                 buffer,
                 cells: cell(bytes.start)..cell(bytes.end),
                 writes,
+                early: slot == 1 && graph.op(command) == Op::Command(Command::CopyIn),
             }));
         }
         Ok(touches)
     }
 
     fn run(&mut self, own: usize, label: u64, touches: &[Touch]) -> Result<()> {
-        let (graph, ordered) =
-            (self.graph, number(self.graph, self.graph.sources(self.queues[own])[0]) != order::BARRIERS);
+        let (graph, kind) = (self.graph, number(self.graph, self.graph.sources(self.queues[own])[0]));
         self.states[own].issued.push(label);
         let count = self.states[own].issued.len();
         for (touch, other) in touches.iter().flat_map(|touch| (0..self.queues.len()).map(move |other| (touch, other))) {
             for wrote in [true, false].into_iter().filter(|&wrote| wrote || touch.writes) {
                 let history = self.histories.get(&(touch.buffer, other, wrote));
                 let last = history.map_or(0, |history| history.greatest(&touch.cells));
+                let known = if touch.early && kind != order::BLOCKING { &self.host } else { &self.states[own].clock };
                 ensure!(
-                    last <= self.states[own].clock[other],
+                    last <= known[other],
                     Invalid,
                     "race: command {label} on {} {} {:?} while command {} on {} may be {} it",
                     name(graph, self.queues[own]),
@@ -237,12 +240,11 @@ impl Checker<'_> {
                 );
             }
         }
-        // A lone queue that runs in order cannot race with itself.
-        for touch in touches.iter().filter(|_| !ordered || self.queues.len() > 1) {
+        for touch in touches {
             let history = self.histories.entry((touch.buffer, own, touch.writes));
             history.or_insert_with(|| Latest::new(self.edges[&touch.buffer].len())).raise(&touch.cells, count);
         }
-        if ordered {
+        if kind != order::BARRIERS {
             self.states[own].clock[own] = count;
         }
         Ok(())
@@ -265,14 +267,13 @@ impl Checker<'_> {
                 follows.iter_mut().zip(&earlier[before].2).for_each(|(own, other)| *own |= other);
                 follows[before / 64] |= 1 << (before % 64);
             }
-            for (other, theirs, _) in
-                (0..earlier.len()).filter(|at| follows[at / 64] >> (at % 64) & 1 == 0).map(|at| &earlier[at])
-            {
+            let (is_followed, has_early) =
+                (|at: usize| follows[at / 64] >> (at % 64) & 1 == 1, touches.iter().any(|touch| touch.early));
+            for at in (0..earlier.len()).filter(|&at| has_early || !is_followed(at)) {
+                let (other, theirs, _) = &earlier[at];
                 let clash = |a: &Touch, b: &Touch| {
-                    a.buffer == b.buffer
-                        && (a.writes || b.writes)
-                        && a.cells.start < b.cells.end
-                        && b.cells.start < a.cells.end
+                    let overlap = a.buffer == b.buffer && a.cells.start < b.cells.end && b.cells.start < a.cells.end;
+                    overlap && (a.writes || b.writes) && (a.early || !is_followed(at))
                 };
                 if let Some(touch) = touches.iter().find(|a| theirs.iter().any(|b| clash(a, b))) {
                     bail!(
