@@ -2,6 +2,8 @@
 
 pub mod cpu;
 mod disk;
+#[cfg(feature = "dsp")]
+mod dsp;
 mod interp;
 #[cfg(feature = "opencl")]
 mod opencl;
@@ -17,6 +19,8 @@ impl Registry {
         registry.register(interp::Interp);
         #[cfg(feature = "opencl")]
         registry.register(opencl::OpenCl);
+        #[cfg(feature = "dsp")]
+        registry.register(dsp::Dsp);
         registry.register(disk::Disk);
         registry
     }

@@ -1,0 +1,142 @@
+//! C for clang's Hexagon target. There is no C library: `c/` has the helpers.
+
+use std::fmt::Write;
+
+use super::target::VECTOR_BYTES;
+use crate::lower::render::{Dialect, Intrinsic, Kernel, Prelude};
+use crate::uop::{Access, DType, Op, Scalar};
+
+/// A masked load reads whole registers, and so this far to either side of its open lanes. All memory has such margins.
+pub(super) const MARGIN: usize = 512;
+
+/// `void name(const unsigned long long *args)`, where `args` holds the buffers' addresses, then the variables.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HexagonC;
+
+impl Dialect for HexagonC {
+    fn signature(&self, _: &mut Prelude, kernel: &Kernel<'_>) -> String {
+        let (mut parameters, mut arguments) = (Vec::new(), Vec::new());
+        for (position, &(param, access)) in kernel.params.iter().enumerate() {
+            let constant = if access == Access::Read { "const " } else { "" };
+            let element = self.scalar_type(kernel.graph.dtype(param).scalar());
+            parameters.push(format!("{constant}{element} *restrict p{position}"));
+            arguments.push(format!("(void *)(unsigned)args[{position}]"));
+        }
+        for position in 0..kernel.vars.len() {
+            parameters.push(format!("long long v{position}"));
+            arguments.push(format!("args[{}]", kernel.params.len() + position));
+        }
+        let (name, parameters, arguments) = (kernel.name, parameters.join(", "), arguments.join(", "));
+        format!(
+            "static inline void body({parameters});\n\
+             void {name}(const unsigned long long *args) {{ body({arguments}); }}\n\
+             static inline void body({parameters}) {{"
+        )
+    }
+
+    /// The compiler's flags define `LOCAL`: as nothing, or as `static` where stacks are small.
+    fn local(&self, name: &str, element: Scalar, size: u64, _: bool) -> String {
+        format!("LOCAL {} {name}[{size}] __attribute__((aligned({VECTOR_BYTES})));", self.scalar_type(element))
+    }
+
+    fn splat(&self, prelude: &mut Prelude, dtype: DType, scalar: &str) -> String {
+        let (vector, name) = (self.vector_type(prelude, dtype), format!("splat_{dtype}"));
+        let (lane, lanes) = (self.scalar_type(dtype.scalar()), dtype.lanes());
+        prelude.declare(&name, |_| {
+            format!(
+                "static inline {vector} {name}({lane} x) {{\n  \
+                 return ({vector})({lane} __attribute__((ext_vector_type({lanes}))))x;\n}}"
+            )
+        });
+        format!("{name}({scalar})")
+    }
+
+    fn function(&self, prelude: &mut Prelude, op: Op, scalar: Scalar) -> String {
+        if (op, scalar) == (Op::Fma, Scalar::F32) {
+            return "__builtin_fmaf".into();
+        }
+        let (name, lane) = (format!("uopc_{op}_{scalar}"), self.scalar_type(scalar));
+        let parameters = vec![lane; op.lanewise_arity().unwrap_or(1)].join(", ");
+        prelude.declare(&name, |_| format!("__attribute__((const)) {lane} {name}({parameters});"));
+        name
+    }
+
+    fn intrinsic(
+        &self,
+        prelude: &mut Prelude,
+        intrinsic: Intrinsic,
+        dtype: DType,
+        arguments: &[&str],
+    ) -> Option<String> {
+        let name = match intrinsic {
+            Intrinsic::Prefetch => return Some(format!("__builtin_prefetch({})", arguments[0])),
+            _ if !dtype.is_vector() => return None,
+            Intrinsic::Op(Op::Max) if dtype.is_int() => "__builtin_elementwise_max".into(),
+            Intrinsic::All => "__builtin_reduce_and".into(),
+            Intrinsic::MaskedLoad | Intrinsic::MaskedStore => self.masked(prelude, intrinsic, dtype),
+            _ => return None,
+        };
+        Some(format!("{name}({})", arguments.join(", ")))
+    }
+}
+
+/// Stores the open bytes of a register at any address, as two aligned stores under predicates.
+const STORE_BYTES: &str = "\
+static inline void store_bytes(char *p, i32x32 mask, i32x32 value) {
+  i32x32 none = {0}, turned = __builtin_HEXAGON_V6_vlalignb_128B(value, value, (int)p);
+  i32x32 first = __builtin_HEXAGON_V6_vlalignb_128B(mask, none, (int)p);
+  i32x32 second = __builtin_HEXAGON_V6_vlalignb_128B(none, mask, (int)p);
+  __builtin_HEXAGON_V6_vS32b_qpred_ai_128B(__builtin_HEXAGON_V6_vandvrt_128B(first, -1), p, turned);
+  __builtin_HEXAGON_V6_vS32b_qpred_ai_128B(__builtin_HEXAGON_V6_vandvrt_128B(second, -1), p + 128, turned);
+}";
+
+impl HexagonC {
+    /// Declares a masked load or store. The tests on the mask cost nothing where it is constant, as in a peeled tail.
+    fn masked(&self, prelude: &mut Prelude, intrinsic: Intrinsic, dtype: DType) -> String {
+        let is_load = intrinsic == Intrinsic::MaskedLoad;
+        let name = format!("masked_{}_{dtype}", if is_load { "load" } else { "store" });
+        prelude.declare(&name, |prelude| {
+            let (vector, lane) = (self.vector_type(prelude, dtype), self.scalar_type(dtype.scalar()));
+            let mask = self.vector_type(prelude, dtype.with_scalar(dtype.scalar().to_int(true)));
+            let fills_registers = (VECTOR_BYTES as usize..=MARGIN).contains(&dtype.bytes())
+                && dtype.is_int()
+                && dtype.scalar().bytes() <= 4;
+            let each = format!("for (int i = 0; i < {}; i++) if (mask[i])", dtype.lanes());
+            let body = match (is_load, fills_registers) {
+                (true, false) => format!("{vector} value = {{0}};\n  {each} value[i] = p[i];\n  return value;"),
+                (false, false) => format!("{each} p[i] = value[i];"),
+                // The empty statement hides from clang that the read may pass the end of an array.
+                (true, true) => format!(
+                    "if (!__builtin_reduce_or(mask)) return ({vector})mask;\n  \
+                     __asm__(\"\" : \"+r\"(p));\n  return {} & ({vector})mask;",
+                    self.load(prelude, dtype, "p")
+                ),
+                (false, true) => self.store_registers(prelude, dtype),
+            };
+            let head = match is_load {
+                true => format!("{vector} {name}(const {lane} *p, {mask} mask)"),
+                false => format!("void {name}({lane} *p, {mask} mask, {vector} value)"),
+            };
+            let inlining = if fills_registers { "inline __attribute__((always_inline))" } else { "" };
+            format!("static {inlining} {head} {{\n  {body}\n}}")
+        });
+        name
+    }
+
+    fn store_registers(&self, prelude: &mut Prelude, dtype: DType) -> String {
+        let register = self.vector_type(prelude, DType::I32.with_lanes(32));
+        prelude.declare("store_bytes", |_| STORE_BYTES.into());
+        let lanes = VECTOR_BYTES as u16 / dtype.scalar().bytes() as u16;
+        let mut body = String::from("__asm__(\"\" : \"+r\"(p));");
+        for first in (0..dtype.lanes()).step_by(lanes.into()) {
+            let own: Vec<u16> = (first..first + lanes).collect();
+            let [mask, value] = ["mask", "value"].map(|whole| self.shuffle(prelude, dtype, [whole; 2], &own));
+            _ = write!(
+                body,
+                "\n  {register} mask{first} = ({register}){mask};\n  if (__builtin_reduce_or(mask{first}))\n    \
+                 store_bytes((char *)(p + {first}), mask{first}, ({register}){value});"
+            );
+        }
+        body
+    }
+}

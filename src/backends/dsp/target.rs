@@ -1,0 +1,84 @@
+//! What kernels are lowered for: Hexagon V65, with HVX at 128 bytes.
+
+use std::sync::LazyLock;
+
+use super::dialect::HexagonC;
+use super::schedule;
+use crate::error::Result;
+use crate::lower::render::CLike;
+use crate::lower::{Stage, Target};
+use crate::rewrite::{Helpers, Match, PatternMatcher};
+use crate::uop::{Arg, DType, Graph, Id, Op, Scalar};
+
+/// The size of an HVX register.
+pub(super) const VECTOR_BYTES: u64 = 128;
+
+pub(super) fn target() -> Result<Target> {
+    static TARGET: LazyLock<Result<Target>> = LazyLock::new(describe);
+    TARGET.clone()
+}
+
+fn describe() -> Result<Target> {
+    let intrinsics = PatternMatcher::<()>::parse("dsp/intrinsics.rules", include_str!("rules/intrinsics.rules"))?;
+    let parse = |name, text| {
+        PatternMatcher::parse_with(name, text, Helpers::new().with_ops(intrinsics.declared_ops().iter().cloned()))
+    };
+    let idioms = parse("dsp/idioms.rules", include_str!("rules/idioms.rules"))?.with_rule(
+        "load_quad",
+        "concat(load(p, i), load(p, j), load(p, k), load(p, l)) if p: u8|i8, i: scalar",
+        load_quad,
+    )?;
+    let registers = parse("dsp/registers.rules", include_str!("rules/registers.rules"))?.with_rule(
+        "part_of_concat",
+        "pick(concat(a, b)) if a: vector",
+        part_of_concat,
+    )?;
+    Ok(Target::new("dsp", CLike::new(HexagonC))
+        .with_vectors(VECTOR_BYTES, 32)
+        .with_local_bytes(1 << 20)
+        .with_narrow_indices()
+        .with_lacks(lacks)
+        .with_heuristic(schedule::heuristic)
+        .with_rules(Stage::Schedule, parse("dsp/clamps.rules", include_str!("rules/clamps.rules"))?)
+        .with_rules(Stage::Vectorise, idioms)
+        .with_rules(Stage::Decompose, registers))
+}
+
+fn lacks(op: Op, result: DType, operand: DType) -> bool {
+    match op {
+        _ if [result, operand].iter().any(|dtype| matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)) => true,
+        Op::Fma => result.scalar() == Scalar::F64,
+        _ => matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
+    }
+}
+
+/// An index as what varies in it, and its constant.
+fn base_and_offset(graph: &Graph, index: Id) -> (Option<Id>, i128) {
+    match (graph.op(index), graph.sources(index)) {
+        (Op::Const, _) => (None, graph.const_int(index).unwrap_or(0)),
+        (Op::Add, &[base, offset]) => graph.const_int(offset).map_or((Some(index), 0), |offset| (Some(base), offset)),
+        _ => (Some(index), 0),
+    }
+}
+
+/// Four neighbouring bytes as one load.
+fn load_quad(found: &mut Match) -> Option<Id> {
+    let (root, sources) = (found.root(), [found.get("p"), found.get("i")]);
+    let places = ["i", "j", "k", "l"].map(|name| base_and_offset(found.graph, found.get(name)));
+    let follow = places.windows(2).all(|pair| pair[1] == (pair[0].0, pair[0].1 + 1));
+    let dtype = found.graph.dtype(root);
+    (follow && dtype.lanes() == 4).then(|| found.graph.node(Op::Load, dtype, &sources, Arg::None))
+}
+
+/// Lanes that all lie in one part, taken from that part.
+fn part_of_concat(found: &mut Match) -> Option<Id> {
+    let (root, low, high, graph) = (found.root(), found.get("a"), found.get("b"), &mut *found.graph);
+    let Arg::Lanes(lanes) = graph.arg(root).clone() else { return None };
+    let (part, first) = if lanes[0] < graph.dtype(low).lanes() { (low, 0) } else { (high, graph.dtype(low).lanes()) };
+    let own = first..first + graph.dtype(part).lanes();
+    match lanes.iter().all(|lane| own.contains(lane)) {
+        true if lanes.iter().copied().eq(own) => Some(part),
+        true => Some(graph.pick(part, lanes.iter().map(|lane| lane - first))),
+        false => None,
+    }
+}

@@ -1,0 +1,153 @@
+//! Builds kernels into shared objects for Hexagon, with clang and lld.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use tempfile::TempDir;
+
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::exec::Compiler;
+use crate::uop::Code;
+
+const FLAGS: &str = "--target=hexagon -mcpu=hexagonv65 -mhvx=v65 -mhvx-length=128b -O2 -G0 -ffreestanding \
+    -fno-strict-aliasing -ffp-contract=off -fno-stack-protector -fno-vectorize -fno-slp-vectorize \
+    -ffunction-sections -fdata-sections -fvisibility=hidden -fPIC -w";
+const WIDE: &str = include_str!("c/wide.h");
+/// What kernels may call. Each needs only those before it, and is compiled when a kernel first needs it.
+const HELPERS: [&str; 3] = [include_str!("c/integers.c"), include_str!("c/floats.c"), include_str!("c/functions.c")];
+const ENTRY_STUB: &str = include_str!("c/entry.c");
+const LINKER_SCRIPT: &str = include_str!("c/library.ld");
+const MOST_LOG_LINES: usize = 30;
+
+/// An outside program: the one that an environment variable names, or else the first of some names on the `PATH`.
+pub(super) struct Tool {
+    pub variable: &'static str,
+    pub names: &'static [&'static str],
+    pub package: &'static str,
+}
+
+const CLANG: Tool = Tool { variable: "UOPC_HEXAGON_CLANG", names: &["clang-19", "clang"], package: "clang-19" };
+const LINKER: Tool = Tool { variable: "UOPC_HEXAGON_LD", names: &["ld.lld-19", "ld.lld"], package: "lld-19" };
+
+impl Tool {
+    pub fn find(&self) -> Result<OsString> {
+        let Self { variable, names, package } = self;
+        let folders: Vec<PathBuf> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
+        let mut candidates = names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
+        let named = std::env::var_os(variable).filter(|name| !name.is_empty());
+        named.or_else(|| candidates.find(|path| path.is_file()).map(Into::into)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Device,
+                format!("{} is missing; install {package}, or name it in {variable}", names[0]),
+            )
+        })
+    }
+
+    /// Runs it to its end, and returns what it has printed.
+    fn run(&self, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Result<String> {
+        let program = self.find()?;
+        let output = prepare(&mut Command::new(&program)).stdin(Stdio::null()).output();
+        let output =
+            output.map_err(|error| Error::new(ErrorKind::Compile, format!("cannot run {program:?}: {error}")))?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        let log: Vec<&str> = log.lines().take(MOST_LOG_LINES).collect();
+        ensure!(output.status.success(), Compile, "{program:?} failed with {}\n{}", output.status, log.join("\n"));
+        Ok(String::from_utf8_lossy(&output.stdout).into())
+    }
+}
+
+pub(super) fn io_error(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot use a temporary file: {error}"))
+}
+
+fn new_folder() -> Result<TempDir> {
+    tempfile::Builder::new().prefix("uopc-").tempdir().map_err(io_error)
+}
+
+/// A new folder with `source` compiled to `unit.o`.
+fn object(source: &str, definitions: &[String]) -> Result<TempDir> {
+    let folder = new_folder()?;
+    let (input, output) = (folder.path().join("unit.c"), folder.path().join("unit.o"));
+    std::fs::write(&input, source).map_err(io_error)?;
+    std::fs::write(folder.path().join("wide.h"), WIDE).map_err(io_error)?;
+    CLANG.run(|clang| clang.args(FLAGS.split(' ')).args(definitions).arg("-c").arg(input).arg("-o").arg(output))?;
+    Ok(folder)
+}
+
+/// A new folder with `source` built into the static program `program`.
+pub(super) fn program(source: &str) -> Result<TempDir> {
+    let folder = object(source, &[])?;
+    let (input, output) = (folder.path().join("unit.o"), folder.path().join("program"));
+    LINKER.run(|linker| linker.arg("-static").arg(input).arg("-o").arg(output))?;
+    Ok(folder)
+}
+
+pub(super) struct Toolchain {
+    /// Whether libraries get the `entry` stub that FastRPC calls.
+    for_hardware: bool,
+    identity: OnceLock<Result<String>>,
+    helpers: [OnceLock<Result<TempDir>>; HELPERS.len()],
+}
+
+impl Toolchain {
+    pub fn new(for_hardware: bool) -> Self {
+        Self { for_hardware, identity: OnceLock::new(), helpers: Default::default() }
+    }
+
+    /// What a library must be built for to run on the emulator, or on the hardware.
+    pub fn requirement(for_hardware: bool) -> &'static str {
+        if for_hardware { "Hexagon V65 over FastRPC" } else { "Hexagon V65 under QEMU" }
+    }
+
+    fn link(&self, code: &Code, folder: &Path, objects: &[PathBuf]) -> Result<Vec<u8>> {
+        let (library, script) = (folder.join("kernel.so"), folder.join("library.ld"));
+        std::fs::write(&script, LINKER_SCRIPT).map_err(io_error)?;
+        LINKER.run(|linker| {
+            linker.args(["-shared", "--gc-sections", "-z", "max-page-size=4096"]).args(objects).arg("-o").arg(&library);
+            match self.for_hardware {
+                true => linker.arg("-T").arg(&script),
+                false => linker.args(["-z", "defs", "-e", &code.name]),
+            }
+        })?;
+        std::fs::read(library).map_err(io_error)
+    }
+}
+
+impl Compiler for Toolchain {
+    fn requirements(&self) -> String {
+        Self::requirement(self.for_hardware).into()
+    }
+
+    fn identity(&self) -> Result<String> {
+        let ask = || {
+            let [clang, linker] = [CLANG, LINKER].map(|tool| tool.run(|command| command.arg("--version")));
+            let sources = [&[FLAGS, WIDE, ENTRY_STUB, LINKER_SCRIPT], &HELPERS[..]].concat().concat();
+            Ok(format!("{}\n{}{}{sources}", self.requirements(), clang?, linker?))
+        };
+        self.identity.get_or_init(ask).clone()
+    }
+
+    fn compile(&self, code: &Code) -> Result<Vec<u8>> {
+        let folder = match self.for_hardware {
+            true => {
+                let definitions = ["-DLOCAL=static".into(), format!("-DKERNEL={}", code.name)];
+                object(&format!("{}\n{ENTRY_STUB}", code.source), &definitions)?
+            }
+            false => object(&code.source, &["-DLOCAL=".into()])?,
+        };
+        let mut objects = vec![folder.path().join("unit.o")];
+        for (source, built) in HELPERS.iter().zip(&self.helpers) {
+            // The hardware's loader supplies some symbols, so there a link succeeds whatever is missing.
+            if !self.for_hardware
+                && let Ok(library) = self.link(code, folder.path(), &objects)
+            {
+                return Ok(library);
+            }
+            let built = built.get_or_init(|| object(source, &[])).as_ref().map_err(Clone::clone)?;
+            objects.push(built.path().join("unit.o"));
+        }
+        self.link(code, folder.path(), &objects)
+    }
+}
