@@ -13,20 +13,27 @@ if ((FULL)); then
   uopc check --device opencl "$UOPC_CORPUS/models"
 fi
 
-# Oclgrind exits with 0 whatever it finds, so its log is what counts. It cannot run two kernels at once.
+# Oclgrind exits with 0 whatever it finds, so its log is what counts. It cannot run two kernels at once, so each
+# capture gets a process of its own.
 work="$CARGO_TARGET_DIR/ci/oclgrind"
 mkdir -p "$work/vendors"
 echo /usr/lib/oclgrind/liboclgrind-rt-icd.so >"$work/vendors/oclgrind.icd"
-export OCL_ICD_VENDORS="$work/vendors" OCLGRIND_DATA_RACES=1 OCLGRIND_LOG="$work/log" RAYON_NUM_THREADS=1
+export OCL_ICD_VENDORS="$work/vendors" OCLGRIND_DATA_RACES=1 OCLGRIND_LOG="$work/log"
+# It misreads some optimised code: a vector comparison widens to 255 instead of 1.
+export OCLGRIND_BUILD_OPTIONS=-cl-opt-disable
 
-uopc run --trusted --device opencl:exact tests/opencl/stray.uop >/dev/null
+uopc run --no-cache --trusted --device opencl:exact tests/opencl/stray.uop >/dev/null
 grep -q 'Invalid write' "$OCLGRIND_LOG" || { echo "Oclgrind has missed a stray write" >&2; exit 1; }
 
 for style in groups vectors; do
   mapfile -t captures < <(sample edge 1 1 0 && sample onnx 20 4 "${#style}")
-  uopc check --device "opencl:$style,exact" "${captures[@]}" | grep -v '^ok '
-  if [[ -s "$OCLGRIND_LOG" ]]; then
-    head -n 100 "$OCLGRIND_LOG" >&2
-    exit 1
-  fi
+  for capture in "${captures[@]}"; do
+    uopc check --no-cache --device "opencl:$style,exact" "$capture" >"$work/out" || { cat "$work/out" >&2; exit 1; }
+    if [[ -s "$OCLGRIND_LOG" ]]; then
+      echo "Oclgrind objects to $capture with $style:" >&2
+      head -n 100 "$OCLGRIND_LOG" >&2
+      exit 1
+    fi
+  done
+  echo "Oclgrind's log is empty for ${#captures[@]} captures with $style"
 done

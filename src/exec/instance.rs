@@ -246,7 +246,8 @@ impl Instance {
         Ok(())
     }
 
-    /// Sets how long a wait may take before it fails; five minutes at first. The replay goes on after a time-out.
+    /// Sets how long a wait may take before it fails; five minutes at first. The replay goes on after a time-out,
+    /// unless the host was waiting in the middle of it.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.replayer.progress().set_timeout(timeout);
     }

@@ -94,7 +94,7 @@ pub(super) fn target(style: Style, limits: &Limits) -> Target {
             .with_narrow_indices(),
         Style::Vectors => Target::new(&format!("opencl:vectors,{vector_bytes},{local_bytes}"), renderer)
             .with_threads()
-            .with_vectors(vector_bytes, if vector_bytes == 64 || cfg!(target_arch = "aarch64") { 32 } else { 16 })
+            .with_vectors(vector_bytes, if vector_bytes == 64 { 32 } else { 16 })
             .with_local_bytes(local_bytes.min(MOST_PRIVATE_BYTES))
             .with_cache_bytes(local_bytes.clamp(256 << 10, 1 << 20)),
     };
