@@ -26,6 +26,7 @@ struct Network {
     dice: Dice,
     text: String,
     buffers: usize,
+    sides: &'static [i64],
     /// The number of rows that are used: a constant, or the variable `n`.
     rows: Option<i64>,
 }
@@ -44,7 +45,7 @@ impl Network {
     }
 
     fn side(&mut self) -> i64 {
-        self.dice.pick(&[1, 3, 8, 13, 16, 24, 29, 40, 64])
+        self.dice.pick(self.sides)
     }
 
     /// `value` may use the loops `b`, `i` and `j`, and the ranges that `ranges` defines.
@@ -142,10 +143,19 @@ impl Network {
 }
 
 pub fn program(seed: u64) -> String {
-    let mut network = Network { dice: Dice::new(seed), text: String::new(), buffers: 0, rows: None };
+    with_sides(seed, &[1, 3, 8, 13, 16, 24, 29, 40, 64], &[7, 50, 200])
+}
+
+/// For schedules that may compute every stage again at each point.
+pub fn small_program(seed: u64) -> String {
+    with_sides(seed, &[1, 3, 4, 7, 8], &[7])
+}
+
+fn with_sides(seed: u64, sides: &'static [i64], variable_rows: &[i64]) -> String {
+    let mut network = Network { dice: Dice::new(seed), text: String::new(), buffers: 0, sides, rows: None };
     let mut shape = [network.dice.pick(&[1, 1, 2, 5]), network.side(), network.side()];
     if network.dice.one_in(5) {
-        shape[1] = network.dice.pick(&[7, 50, 200]);
+        shape[1] = network.dice.pick(variable_rows);
         shape[0] = shape[0].min(2);
         (network.rows, network.text) = (Some(shape[1]), format!("var n in 0..={}\n", shape[1]));
     }

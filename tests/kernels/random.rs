@@ -85,7 +85,7 @@ fn networks_keep_their_meaning_on_every_target() {
 fn random_schedules_keep_the_meaning() {
     let (targets, applied) = (targets(), Arc::default());
     for seed in seeds(0..600) {
-        let text = if seed % 8 == 0 { networks::program(seed) } else { loops::program(seed) };
+        let text = if seed % 4 == 0 { networks::small_program(seed) } else { loops::program(seed) };
         Case::new(&text, seed).check(&at_random(&targets[seed as usize % targets.len()], seed, &applied), Stage::Guard);
     }
     assert!(applied.load(Ordering::Relaxed) >= 3 * seeds(0..600).count(), "too few random steps fit");
