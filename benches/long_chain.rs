@@ -20,7 +20,8 @@ fn main() -> uopc::Result<()> {
         for nodes in [100_000, 1_000_000] {
             let mut text = format!("var x: {dtype}\nv0 = x\n");
             for at in 1..=nodes / 2 {
-                text += &format!("v{at} = {}\n", link.replace('@', &format!("v{}", at - 1)).replace('#', &at.to_string()));
+                text +=
+                    &format!("v{at} = {}\n", link.replace('@', &format!("v{}", at - 1)).replace('#', &at.to_string()));
             }
             text += &format!("v{}", nodes / 2);
             let start = Instant::now();
@@ -28,7 +29,9 @@ fn main() -> uopc::Result<()> {
             let simplified = rules.bottom_up(&mut graph, root, &mut (), &mut ())?;
             let (printed, seconds) = (graph.display(simplified).to_string().len(), start.elapsed().as_secs_f64());
             let peak = peak_megabytes().unwrap_or(0);
-            println!("{dtype:<6} {link:<12} {nodes:>8} nodes {seconds:>6.3} s, {printed:>9} bytes printed, peak so far {peak} MB");
+            println!(
+                "{dtype:<6} {link:<12} {nodes:>8} nodes {seconds:>6.3} s, {printed:>9} bytes printed, peak so far {peak} MB"
+            );
         }
     }
     Ok(())

@@ -149,12 +149,13 @@ impl Scheduler<'_> {
     pub(super) fn tile(&mut self, key: NestKey, shape: &Contraction) -> Result<()> {
         let nest = self.nest(key)?;
         let (sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
+        let columns = shape.columns.iter().fold(1, |columns: u64, &axis| columns.saturating_mul(self.extent(axis)));
         for sum in &sums {
-            self.stage_rows(sum.by_row, &free)?;
+            self.stage_rows(sum.by_row, &free, columns)?;
             self.order_summed_axes(sum.by_row)?;
         }
         let (row, Some(column)) = (self.merged(&shape.rows)?, self.merged(&shape.columns)?) else { return Ok(()) };
-        let (rows, columns) = (row.map_or(1, |row| self.extent(row)), self.extent(column));
+        let rows = row.map_or(1, |row| self.extent(row));
         let tiles = tile_shapes(rows, columns, shape.lanes, self.target().vector_registers());
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
         let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
@@ -197,15 +198,21 @@ impl Scheduler<'_> {
     }
 
     /// Computes a factor that is more than a load once, ahead of the tiles: with its padding, say.
-    fn stage_rows(&mut self, site: Site, free: &[u32]) -> Result<()> {
+    /// A factor that is summed across its rows is turned, or each tile would use a sliver of a cache line for each term.
+    fn stage_rows(&mut self, site: Site, free: &[u32], columns: u64) -> Result<()> {
         let (reduce, value) = self.site(site)?;
-        if self.graph.op(value) == Op::Load && self.graph.gate(value).is_none() {
+        let (graph, summed) = (&*self.graph, self.axes_of(reduce));
+        let is_near = |&range: &Id| read_stride(graph, value, range) < 64;
+        let is_long = points(graph, &closed(graph, reduce)) >= 128;
+        let turns = is_long && columns >= 48 && !graph.sources(reduce)[1..].iter().any(is_near);
+        if graph.op(value) == Op::Load && graph.gate(value).is_none() && !turns {
             return Ok(());
         }
         let mut dimensions = self.footprint(reduce, value);
+        dimensions
+            .sort_by_key(|dimension| turns && matches!(dimension, Dimension::Axis(axis) if summed.contains(axis)));
         let is_local = self.reads_a_local(value);
         if is_local {
-            let summed = self.axes_of(reduce);
             dimensions.retain(|&(Dimension::Axis(axis) | Dimension::Window(_, _, axis))| {
                 free.contains(&axis) || summed.contains(&axis)
             });
@@ -213,7 +220,7 @@ impl Scheduler<'_> {
         self.stage_if_room(site, dimensions, !is_local)
     }
 
-    fn reads_a_local(&self, value: Id) -> bool {
+    pub(super) fn reads_a_local(&self, value: Id) -> bool {
         self.graph.postorder(value).into_iter().any(|id| self.graph.op(id) == Op::Local)
     }
 

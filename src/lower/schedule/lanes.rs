@@ -161,6 +161,7 @@ impl Scheduler<'_> {
     /// Lanes along an axis of the results, each lane folding its own reduction.
     fn vectorise_folds(&mut self, key: NestKey, axes: &[u32], axis: u32, lanes: u64, is_small: bool) -> Result<()> {
         self.pad_windows(key, axes, axis)?;
+        self.turn_reused_factors(key, axis)?;
         self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?;
         if !is_small || self.unroll_evenly(axis, 2 * ACCUMULATORS, 1)? > 1 {
             return Ok(());
@@ -176,6 +177,26 @@ impl Scheduler<'_> {
             Some(other) => self.unroll_evenly(other, ACCUMULATORS, 1).map(drop),
             None => Ok(()),
         }
+    }
+
+    /// Copies a much-used factor that is strided along the lanes, such as a depthwise filter, with that axis innermost.
+    fn turn_reused_factors(&mut self, key: NestKey, lanes_axis: u32) -> Result<()> {
+        const REUSE: u64 = 8;
+        for side in 0..2 {
+            let (nest, lanes) = (self.nest(key)?, self.range(lanes_axis)?);
+            let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
+            let Some(factors) = self.factors(reduce) else { return Ok(()) };
+            let (graph, factor) = (&*self.graph, factors[side]);
+            let [own, all] = [factor, graph.sources(reduce)[0]].map(|value| points(graph, graph.open_ranges(value)));
+            let is_strided = graph.depends_on(factor, lanes) && read_stride(graph, factor, lanes) > 2;
+            if is_strided && own.saturating_mul(REUSE) <= all && !self.reads_a_local(factor) {
+                let mut axes = self.numbers(graph.open_ranges(factor));
+                axes.sort_by_key(|&axis| (axis == lanes_axis, axis));
+                let site = [Site::Left, Site::Right][side](self.axes_of(reduce)[0]);
+                self.stage_if_room(site, axes.into_iter().map(Dimension::Axis).collect(), true)?;
+            }
+        }
+        Ok(())
     }
 
     /// Copies a gated factor that slides along the lanes into a padded local, so that the inner loops need no masks.
@@ -221,7 +242,12 @@ impl Scheduler<'_> {
         const PARTS: u64 = 256;
         let nest = self.nest(key)?;
         let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
-        let (graph, value) = (&*self.graph, self.graph.sources(reduce)[0]);
+        let graph = &*self.graph;
+        // The largest operand decides how memory is walked.
+        let Some(value) = nest.with_op(graph, Op::Load).max_by_key(|&load| points(graph, graph.open_ranges(load)))
+        else {
+            return Ok(());
+        };
         let (summed, results) = (closed(graph, reduce), self.free_ranges(&nest));
         let (depth, count) = (points(graph, &summed), points(graph, &results));
         let Some(&longest) =
