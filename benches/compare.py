@@ -67,8 +67,12 @@ class Comparison:
     def measure(self) -> None:
         options, tuning, peaks = self.options, self.scratch / "models.tuning", self.scratch / "peaks"
         flags = ["-O2", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-tree-loop-distribute-patterns"]
-        subprocess.run(["gcc", *flags, "--param=avoid-fma-max-bits=0", ROOT / "benches/peaks.c", "-o", peaks], check=True)
-        self.record("torch", [options.torch, ROOT / "benches/agree_with_torch.py", options.uopc, options.corpus, options.peers])
+        subprocess.run(
+            ["gcc", *flags, "--param=avoid-fma-max-bits=0", ROOT / "benches/peaks.c", "-o", peaks], check=True
+        )
+        self.record(
+            "torch", [options.torch, ROOT / "benches/agree_with_torch.py", options.uopc, options.corpus, options.peers]
+        )
         for name in MODELS:
             tune = [*self.uopc("tune", name), "--budget", options.tune_seconds, "-o", tuning]
             subprocess.run([str(word) for word in tune], check=True, stdout=sys.stderr)
@@ -81,7 +85,9 @@ class Comparison:
                 self.record("torch", [options.torch, options.peers / "time_torch.py", suite, *names])
             for name in MODELS:
                 self.record("tuned", [*self.uopc("bench", name), "--json", "--tuning", tuning])
-                self.record("onnx", [options.torch, ROOT / "benches/time_onnxruntime.py", self.capture(name), options.threads])
+                self.record(
+                    "onnx", [options.torch, ROOT / "benches/time_onnxruntime.py", self.capture(name), options.threads]
+                )
         for suite in ("cpu", "models"):
             self.record("tinygrad", [options.tinygrad, options.peers / "time_tinygrad.py", suite], DEV="CPU", HCQ2="1")
 
@@ -89,7 +95,7 @@ class Comparison:
         return self.best[who, name]["replay_us"]
 
     def beside(self, who: str, name: str, own: str = "uopc") -> str:
-        return f"{self.time(who, name):,.0f} ({self.time(who, name) / self.time(own, name):.2f}×)"
+        return f"{self.time(who, name):,.0f} ({self.time(who, name) / self.time(own, name):.2f}x)"
 
     def share(self, name: str) -> str:
         peaks, took = self.best["machine", "peaks"], self.time("uopc", name)
@@ -100,7 +106,9 @@ class Comparison:
 
     def tables(self) -> str:
         def mean(names: list[str]) -> float:
-            return math.exp(statistics.mean(math.log(self.time("torch", name) / self.time("uopc", name)) for name in names))
+            return math.exp(
+                statistics.mean(math.log(self.time("torch", name) / self.time("uopc", name)) for name in names)
+            )
 
         def table(header: str, rows: list[list[str]]) -> str:
             lines = [header, "|".join(["---"] * len(rows[0])), *(" | ".join(row) for row in rows)]
@@ -109,15 +117,33 @@ class Comparison:
         def kernel(name: str) -> list[str]:
             share = self.share(name) if name in KERNELS else "one launch for each call"
             error = f"{self.best['torch', name]['error']:.0e}" if name in KERNELS else ""
-            return [name, f"{self.time('uopc', name):,.1f}", share, self.beside("torch", name), self.beside("tinygrad", name), error]
+            return [
+                name,
+                f"{self.time('uopc', name):,.1f}",
+                share,
+                self.beside("torch", name),
+                self.beside("tinygrad", name),
+                error,
+            ]
 
         def model(name: str) -> list[str]:
             own = [f"{self.time(who, name):,.0f}" for who in ("uopc", "tuned")]
-            return [name, *own, self.beside("torch", name), self.beside("onnx", name, "tuned"), self.beside("tinygrad", name)]
+            return [
+                name,
+                *own,
+                self.beside("torch", name),
+                self.beside("onnx", name, "tuned"),
+                self.beside("tinygrad", name),
+            ]
 
         def lowering(name: str) -> list[str]:
             own, theirs = self.best["uopc", name], self.best["tinygrad", name]["lower_ms"]
-            return [name, f"{own['lower_ms']:.1f}", f"{theirs:,.0f} ({theirs / own['lower_ms']:.0f}×)", f"{own['link_ms']:.0f}"]
+            return [
+                name,
+                f"{own['lower_ms']:.1f}",
+                f"{theirs:,.0f} ({theirs / own['lower_ms']:.0f}x)",
+                f"{own['link_ms']:.0f}",
+            ]
 
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return "\n".join(
@@ -128,8 +154,8 @@ class Comparison:
                     "Kernel | uopc, µs | Share of the peak | PyTorch | tinygrad | Difference from PyTorch",
                     [kernel(name) for name in [*KERNELS, "chain1000"]],
                 ),
-                f"The geometric mean against PyTorch is {mean(list(OPERATIONS)):.2f}× over the first four kernels, "
-                f"and {mean(KERNELS):.2f}× over all but `chain1000`.\n",
+                f"The geometric mean against PyTorch is {mean(list(OPERATIONS)):.2f}x over the first four kernels, "
+                f"and {mean(KERNELS):.2f}x over all but `chain1000`.\n",
                 table(
                     "Model | uopc, µs | Tuned | PyTorch | ONNX Runtime, against tuned | tinygrad",
                     [model(name) for name in MODELS],
@@ -147,8 +173,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--uopc", type=path, default=ROOT / "target/release/uopc", help="the program")
     parser.add_argument("--corpus", type=path, default=corpus, help="the folder of captures")
-    parser.add_argument("--peers", type=path, default=corpus / "../peers", help="has time_torch.py and time_tinygrad.py")
-    parser.add_argument("--torch", default=sys.executable, help="a Python with torch, safetensors, onnx and onnxruntime")
+    parser.add_argument(
+        "--peers", type=path, default=corpus / "../peers", help="has time_torch.py and time_tinygrad.py"
+    )
+    parser.add_argument(
+        "--torch", default=sys.executable, help="a Python with torch, safetensors, onnx and onnxruntime"
+    )
     parser.add_argument("--tinygrad", default=sys.executable, help="a Python with tinygrad 0.14.0")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every program")
     parser.add_argument("--rounds", type=int, default=3, help="how often each is timed, except tinygrad")

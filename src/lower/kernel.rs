@@ -5,7 +5,7 @@ use super::decompose::decompositions;
 use super::loops::points;
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
-use super::symbolic::{divisions, search_divisions};
+use super::symbolic::search_divisions;
 use super::{Scheduled, Stage, Tuning, guard, launch, narrow, render, strided, vectorise};
 use crate::error::Result;
 use crate::rewrite::Observer;
@@ -130,7 +130,7 @@ impl Job<'_> {
             Stage::Decompose => {
                 let mut body = passes.rewrite(stage, graph, body, observer)?;
                 // The divisions that a schedule makes are outside the inner loops, and as simple as they can be.
-                if divisions(graph, *unscheduled) > 0 {
+                if divides_in_a_loop(graph, *unscheduled) {
                     body = search_divisions(graph, body)?;
                 }
                 decompositions()?.ops.bottom_up(graph, body, &mut target, observer)
@@ -171,6 +171,11 @@ impl Job<'_> {
         let sources = [&[groups, one, one, items, one, one], &vars[..]].concat();
         graph.try_node(Op::Code, DType::VOID, &sources, crate::uop::Arg::Code(code.into()))
     }
+}
+
+fn divides_in_a_loop(graph: &Graph, body: Id) -> bool {
+    let divides = |id: Id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod) && !graph.open_ranges(id).is_empty();
+    graph.postorder(body).into_iter().any(divides)
 }
 
 /// The arithmetic on data that one launch does.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use uopc::backends::cpu;
 use uopc::frontend::{HostTensor, Tolerance};
 use uopc::lower::{self, Options, Stage, Target};
-use uopc::uop::{Program, Role, scalar};
+use uopc::uop::{Id, Program, Role, scalar};
 use uopc::{CompileOptions, Device};
 
 pub fn seeds(own: Range<u64>) -> Range<u64> {
@@ -52,68 +52,83 @@ pub fn targets() -> Vec<Target> {
     cpus.into_iter().chain([groups]).collect()
 }
 
-/// The outputs and the state after one replay. Floats are small multiples of 1/4, so that most sums are exact.
-pub fn results(program: &Program, device: &str, seed: u64) -> Vec<(String, HostTensor)> {
+fn buffers<'a>(program: &'a Program, roles: &'a [Role]) -> impl Iterator<Item = Id> {
+    program.buffers().filter(|&id| roles.contains(&program.graph().buffer_decl(id).unwrap().role))
+}
+
+/// What a replay is given. Floats are small multiples of 1/4, so that most sums are exact.
+pub struct Data {
+    pub vars: Vec<(Id, i64)>,
+    pub buffers: Vec<(Id, Vec<u8>)>,
+}
+
+impl Data {
+    pub fn new(program: &Program, seed: u64) -> Self {
+        let (graph, mut dice) = (program.graph(), Dice::new(seed));
+        let value = |var| (var, dice.between(graph.bounds(var).min() as i64, graph.bounds(var).max() as i64));
+        let vars = program.vars().map(value).collect();
+        let contents = |buffer| {
+            let kind = graph.dtype(buffer).scalar();
+            let mut lane = || match kind.is_float() {
+                true => scalar::from_float(kind, dice.between(-8, 8) as f64 / 4.0),
+                false if dice.one_in(8) => scalar::from_int(kind, dice.bits().into()),
+                false => scalar::from_int(kind, dice.between(-3, 12).into()),
+            };
+            (buffer, (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect())
+        };
+        Self { vars, buffers: buffers(program, &[Role::Input, Role::Weight, Role::State]).map(contents).collect() }
+    }
+}
+
+/// The outputs and the state, from a function that gives a buffer's bytes.
+pub fn collect(program: &Program, mut bytes: impl FnMut(Id) -> Vec<u8>) -> Vec<HostTensor> {
+    let graph = program.graph();
+    let tensor = |buffer| HostTensor::new(graph.dtype(buffer).scalar(), &[graph.size(buffer)], bytes(buffer)).unwrap();
+    buffers(program, &[Role::Output, Role::State]).map(tensor).collect()
+}
+
+fn replay(program: &Program, device: &str, seed: u64) -> Vec<HostTensor> {
     let mut options = CompileOptions::default();
     (options.allow_code, options.cache) = (true, false);
     let compiled = Device::open(device).unwrap().compile_with(program, &options);
     let mut instance = compiled.unwrap_or_else(|error| panic!("seed {seed}: {error}")).instantiate().unwrap();
-    let (graph, mut dice) = (program.graph(), Dice::new(seed));
-    for var in program.vars() {
-        let bounds = graph.bounds(var);
-        instance.set_var(graph.name(var).unwrap(), dice.between(bounds.min() as i64, bounds.max() as i64)).unwrap();
-    }
-    let with_roles =
-        |roles: &'static [Role]| program.buffers().filter(|&id| roles.contains(&graph.buffer_decl(id).unwrap().role));
-    for buffer in with_roles(&[Role::Input, Role::Weight, Role::State]) {
-        let kind = graph.dtype(buffer).scalar();
-        let mut lane = || match kind.is_float() {
-            true => scalar::from_float(kind, dice.between(-8, 8) as f64 / 4.0),
-            false if dice.one_in(8) => scalar::from_int(kind, dice.bits().into()),
-            false => scalar::from_int(kind, dice.between(-3, 12).into()),
-        };
-        let bytes: Vec<u8> =
-            (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect();
-        instance.write_bytes(graph.name(buffer).unwrap(), &bytes).unwrap();
-    }
+    let (data, name) = (Data::new(program, seed), |id| program.graph().name(id).unwrap());
+    data.vars.iter().for_each(|&(var, value)| instance.set_var(name(var), value).unwrap());
+    data.buffers.iter().for_each(|(buffer, bytes)| instance.write_bytes(name(*buffer), bytes).unwrap());
     instance.run().unwrap();
-    let read = |buffer| {
-        let name = graph.name(buffer).unwrap();
-        (
-            name.into(),
-            HostTensor::new(graph.dtype(buffer).scalar(), &[graph.size(buffer)], instance.read_bytes(name).unwrap())
-                .unwrap(),
-        )
-    };
-    with_roles(&[Role::Output, Role::State]).map(read).collect()
+    collect(program, |buffer| instance.read_bytes(name(buffer)).unwrap())
 }
 
 /// A program, and what the evaluator makes of it.
 pub struct Case {
     pub program: Program,
     seed: u64,
-    expected: Vec<(String, HostTensor)>,
+    expected: Vec<HostTensor>,
 }
 
 impl Case {
     pub fn new(text: &str, seed: u64) -> Self {
         let program = parse(text);
-        Self { expected: results(&program, "interp", seed), program, seed }
+        Self { expected: replay(&program, "interp", seed), program, seed }
     }
 
     /// Lowers up to a stage, and runs that on the evaluator; or on the CPU, if the stage is `source`.
     pub fn check(&self, target: &Target, stage: Stage) -> Program {
+        self.check_by(target, stage, |lowered| replay(lowered, if stage == Stage::Source { "cpu" } else { "interp" }, self.seed))
+    }
+
+    pub fn check_by(&self, target: &Target, stage: Stage, run: impl FnOnce(&Program) -> Vec<HostTensor>) -> Program {
         let (options, seed) = (Options::default().with_parallel(false), self.seed);
         let fail = |cause: &dyn std::fmt::Display| -> ! {
             let schedule = lower::listing(&self.program, target, &options, Stage::Schedule).unwrap_or_default();
             panic!("seed {seed}, {}, stage {stage}: {cause}\n{}\n{schedule}", target.name(), self.program)
         };
         let lowered = lower::lower_to(&self.program, target, &options, stage).unwrap_or_else(|error| fail(&error));
-        let got = results(&lowered, if stage == Stage::Source { "cpu" } else { "interp" }, seed);
-        assert_eq!(got.len(), self.expected.len());
-        for ((name, got), (_, want)) in got.iter().zip(&self.expected) {
+        let got = run(&lowered);
+assert_eq!(got.len(), self.expected.len());
+        for (got, want) in got.iter().zip(&self.expected) {
             if let Some(difference) = Tolerance::for_program(&self.program).difference(got, want) {
-                fail(&format!("{name}: {difference}"));
+                fail(&difference);
             }
         }
         lowered

@@ -8,3 +8,4 @@ mod networks;
 mod random;
 mod schedules;
 mod simplify;
+mod tuning;

@@ -7,7 +7,7 @@ use uopc::uop::{Graph, Id, Op};
 use crate::harness::{Case, parse, targets};
 use crate::networks;
 
-const PRODUCT: &str = "input a: f32[30, 20]\nweight b: f32[20, 21]\noutput c: f32[30, 21]\n\
+pub const PRODUCT: &str = "input a: f32[30, 20]\nweight b: f32[20, 21]\noutput c: f32[30, 21]\n\
     kernel product(to: f32[630], p: f32[600], q: f32[420]) { i = range(30); j = range(21); k = range(20)\n\
       for i, j { to[i * 21 + j] = reduce<add>(p[i * 20 + k] * q[k * 21 + j], k) } }\nproduct(c, a, b)";
 

@@ -1,0 +1,103 @@
+//! The C for other processors than the host's: NEON runs under an emulator, and AVX-512 is compiled.
+
+// Only a part of each shared module is used here.
+#[allow(dead_code)]
+#[path = "../kernels/harness.rs"]
+mod harness;
+#[allow(dead_code)]
+#[path = "../kernels/loops.rs"]
+mod loops;
+#[allow(dead_code)]
+#[path = "../kernels/networks.rs"]
+mod networks;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use harness::{Case, Data, seeds};
+use uopc::backends::cpu;
+use uopc::frontend::HostTensor;
+use uopc::lower::{self, Options, Stage};
+use uopc::uop::{Arg, Id, Program, eval};
+
+const FLAGS: [&str; 4] = ["-O2", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"];
+
+fn text(seed: u64) -> String {
+    if seed.is_multiple_of(3) { loops::program(seed) } else { networks::program(seed) }
+}
+
+fn succeed(command: &mut Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn write_kernels(lowered: &Program, folder: &Path) -> Vec<PathBuf> {
+    let graph = lowered.graph();
+    let write = |id| {
+        let Arg::Code(code) = graph.arg(id) else { return None };
+        let path = folder.join(format!("{}.c", code.name));
+        std::fs::write(&path, &code.source).unwrap();
+        Some(path)
+    };
+    graph.postorder(lowered.root()).into_iter().filter_map(write).collect()
+}
+
+/// A `main` that reads each buffer from the file of its name, makes the calls, and writes the buffers back.
+fn driver(lowered: &Program, data: &Data) -> String {
+    let (graph, mut text) = (lowered.graph(), "#include <stdio.h>\nint main(void) {\nFILE *file;\n".to_owned());
+    let name = |id: Id| graph.name(id).unwrap();
+    let value = |id: Id| eval::value(graph, id, |var| data.vars.iter().find(|(known, _)| *known == var).map(|&(_, value)| vec![value as u64])).unwrap()[0];
+    for buffer in lowered.buffers() {
+        let (name, bytes) = (name(buffer), graph.size(buffer) as usize * graph.dtype(buffer).bytes());
+        writeln!(text, "static _Alignas(8) char {name}[{bytes}]; if ((file = fopen(\"{name}\", \"r\"))) fread({name}, 1, {bytes}, file);").unwrap();
+    }
+    for &call in lowered.steps() {
+        let (&code, buffers) = graph.sources(call).split_first().unwrap();
+        let buffers = buffers.iter().map(|&buffer| format!("(long){}", name(buffer)));
+        let arguments: Vec<String> = buffers.chain(graph.sources(code)[6..].iter().map(|&var| value(var).to_string())).collect();
+        let (kernel, tasks) = (name(code), value(graph.sources(code)[0]) as i64);
+        writeln!(text, "void {kernel}(long *, long, long); {kernel}((long[]){{{}}}, 0, {tasks});", arguments.join(", ")).unwrap();
+    }
+    lowered.buffers().map(name).for_each(|name| writeln!(text, "fwrite({name}, 1, sizeof {name}, fopen(\"{name}\", \"w\"));").unwrap());
+    text + "}\n"
+}
+
+fn emulate(lowered: &Program, seed: u64, compiler: &Path, emulator: &Path) -> Vec<HostTensor> {
+    let (folder, data) = (tempfile::tempdir().unwrap(), Data::new(lowered, seed));
+    let file = |id: Id| folder.path().join(lowered.graph().name(id).unwrap());
+    data.buffers.iter().for_each(|(buffer, bytes)| std::fs::write(file(*buffer), bytes).unwrap());
+    std::fs::write(folder.path().join("main.c"), driver(lowered, &data)).unwrap();
+    let kernels = write_kernels(lowered, folder.path());
+    succeed(Command::new(compiler).current_dir(&folder).args(FLAGS).args(kernels).args(["main.c", "-static", "-lm", "-o", "main"]));
+    succeed(Command::new(emulator).current_dir(&folder).arg("./main"));
+    harness::collect(lowered, |buffer| std::fs::read(file(buffer)).unwrap())
+}
+
+fn neon_agrees_with_the_evaluator((compiler, emulator): (PathBuf, PathBuf)) {
+    for seed in seeds(0..18) {
+        let run = |lowered: &Program| emulate(lowered, seed, &compiler, &emulator);
+        Case::new(&text(seed), seed).check_by(&cpu::variant("neon").unwrap(), Stage::Source, run);
+    }
+}
+
+fn avx512_compiles_to_wide_multiply_adds(compiler: PathBuf) {
+    let (folder, mut assembly) = (tempfile::tempdir().unwrap(), String::new());
+    for seed in seeds(0..9) {
+        let lowered = lower::lower(&harness::parse(&text(seed)), &cpu::variant("avx512").unwrap(), &Options::default());
+        for kernel in write_kernels(&lowered.unwrap(), folder.path()) {
+            succeed(Command::new(&compiler).current_dir(&folder).args(FLAGS).args(["-march=skylake-avx512", "-S"]).arg(&kernel));
+            assembly += &std::fs::read_to_string(kernel.with_extension("s")).unwrap();
+        }
+    }
+    assert!(assembly.lines().any(|line| line.contains("vfmadd") && line.contains("zmm")));
+}
+
+fn main() -> ExitCode {
+    let arm = support::program(&["aarch64-linux-gnu-gcc"]).and_then(|compiler| Ok((compiler, support::program(&["qemu-aarch64"])?)));
+    let x86 = |name: &str| if cfg!(target_arch = "x86_64") { support::program(&[name]) } else { Err("the host is not x86-64".into()) };
+    let wide = ["gcc", "clang"].map(|name| support::test_with(format!("avx512_compiles_with_{name}"), x86(name), avx512_compiles_to_wide_multiply_adds));
+    support::run(wide.into_iter().chain([support::test_with("neon_agrees_with_the_evaluator", arm, neon_agrees_with_the_evaluator)]))
+}
