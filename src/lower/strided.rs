@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 use super::symbolic::Linear;
-use crate::uop::{Arg, DType, Graph, Id, Op, Sources};
+use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Sources, limits};
 
 /// The first index and the stride of `splat(first) + iota * stride`.
 fn spacing(graph: &Graph, index: Id) -> Option<(Linear, i64)> {
@@ -63,7 +63,7 @@ impl Family {
                 graph.pick(forward, (0..lanes).rev())
             }
             // The second load overlaps the first, so that it ends on the last element that is needed.
-            2 if lanes <= crate::uop::limits::LANES / 2 => {
+            2 if lanes <= limits::LANES / 2 => {
                 let halves = [offset, offset + i64::from(lanes) - 1].map(|offset| self.load(graph, self.dtype, offset));
                 let both = graph.apply(Op::Concat, &halves);
                 graph.pick(both, (0..lanes).map(|lane| 2 * lane + u16::from(2 * lane >= lanes)))
@@ -100,7 +100,7 @@ pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id) -> Id {
         return root;
     }
     // A family's memory and base may hold other strided loads, so each is rebuilt from its new sources.
-    let plans: crate::uop::IdMap<(Family, i64, Option<i64>)> = families.into_iter().flat_map(plan).collect();
+    let plans: IdMap<Plan> = families.into_iter().flat_map(plan).collect();
     let mut blocks: HashMap<(Family, i64), Vec<Id>> = HashMap::new();
     graph.transform(
         root,
@@ -119,8 +119,10 @@ pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id) -> Id {
     )
 }
 
-/// For each load, its offset and the first offset of the square block that it lies in, if any.
-fn plan((family, mut loads): (Family, Vec<(i64, Id)>)) -> Vec<(Id, (Family, i64, Option<i64>))> {
+/// A load's family, its offset, and the first offset of the square block that it lies in, if any.
+type Plan = (Family, i64, Option<i64>);
+
+fn plan((family, mut loads): (Family, Vec<(i64, Id)>)) -> Vec<(Id, Plan)> {
     loads.sort_unstable();
     let lanes = usize::from(family.dtype.lanes());
     let (mut planned, mut rest) = (Vec::new(), loads.as_slice());

@@ -29,4 +29,5 @@ pub use op::Op;
 pub use program::Program;
 pub use tensor::TensorOp;
 pub use verify::verify_kernel;
+pub(crate) use walk::Replacements;
 pub use walk::{IdMap, IdSet, Sources};

@@ -95,7 +95,7 @@ fn shared_loops(graph: &Graph, root: Id) -> (IdMap<std::rc::Rc<[Id]>>, usize) {
     let order = graph.postorder(root);
     // Reductions with equally long chains of loops under them cannot need each other.
     let mut level: IdMap<u32> = IdMap::default();
-    let mut groups: HashMap<(&[Id], &[Id], u32), Vec<Id>> = HashMap::new();
+    let mut groups: HashMap<_, Vec<Id>> = HashMap::new();
     for &id in &order {
         let below = graph.sources(id).iter().filter_map(|source| level.get(source)).max().copied().unwrap_or(0);
         if graph.op(id) == Op::Reduce {

@@ -48,15 +48,14 @@ impl Graph {
         mut rebuild: impl FnMut(&mut Graph, Id, &[Id]) -> Id,
     ) -> Id {
         let order = self.postorder_where(root, |id| enter(self, id));
-        let mut new = IdMap::with_capacity_and_hasher(order.len(), Default::default());
+        let mut new = Replacements::of(&order);
+        let mut sources = Sources::new();
         for id in order {
-            let sources: Sources = self.sources(id).iter().map(|source| *new.get(source).unwrap_or(source)).collect();
-            let rebuilt = rebuild(self, id, &sources);
-            if rebuilt != id {
-                new.insert(id, rebuilt);
-            }
+            sources.clear();
+            sources.extend(self.sources(id).iter().map(|&source| new.get(source)));
+            new.set(id, rebuild(self, id, &sources));
         }
-        *new.get(&root).unwrap_or(&root)
+        new.get(root)
     }
 
     /// `root` with each first node of `pairs` replaced by the second. Replacements are not looked into.
@@ -73,12 +72,47 @@ impl Graph {
     /// Copies `root` and everything under it from another graph.
     pub fn import(&mut self, from: &Graph, root: Id) -> Id {
         let order = from.postorder(root);
-        let mut new = IdMap::with_capacity_and_hasher(order.len(), Default::default());
+        let mut new = Replacements::of(&order);
         for id in order {
-            let sources: Sources = from.sources(id).iter().map(|source| new[source]).collect();
-            new.insert(id, self.node(from.op(id), from.dtype(id), &sources, from.arg(id).clone()));
+            let sources: Sources = from.sources(id).iter().map(|&source| new.get(source)).collect();
+            new.set(id, self.node(from.op(id), from.dtype(id), &sources, from.arg(id).clone()));
         }
-        new[&root]
+        new.get(root)
+    }
+}
+
+/// What some nodes have become: a table where they lie close together, as they mostly do, and otherwise a hash map.
+pub(crate) enum Replacements {
+    Table { first: usize, new: Vec<Id> },
+    Map(IdMap<Id>),
+}
+
+impl Replacements {
+    /// Room for these nodes, each of which stands for itself so far.
+    pub fn of(nodes: &[Id]) -> Self {
+        let (first, end) =
+            nodes.iter().fold((usize::MAX, 0), |(first, end), id| (first.min(id.index()), end.max(id.index() + 1)));
+        if end.saturating_sub(first) > 32 * nodes.len() {
+            return Self::Map(IdMap::with_capacity_and_hasher(nodes.len(), Default::default()));
+        }
+        Self::Table { first, new: (first..end).map(Id::from_index).collect() }
+    }
+
+    #[inline]
+    pub fn get(&self, id: Id) -> Id {
+        match self {
+            Self::Table { first, new } => new.get(id.index().wrapping_sub(*first)),
+            Self::Map(new) => new.get(&id),
+        }
+        .map_or(id, |&new| new)
+    }
+
+    #[inline]
+    pub fn set(&mut self, id: Id, to: Id) {
+        match self {
+            Self::Table { first, new } => new[id.index() - *first] = to,
+            Self::Map(new) => drop(new.insert(id, to)),
+        }
     }
 }
 

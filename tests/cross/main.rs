@@ -49,7 +49,12 @@ fn write_kernels(lowered: &Program, folder: &Path) -> Vec<PathBuf> {
 fn driver(lowered: &Program, data: &Data) -> String {
     let (graph, mut text) = (lowered.graph(), "#include <stdio.h>\nint main(void) {\nFILE *file;\n".to_owned());
     let name = |id: Id| graph.name(id).unwrap();
-    let value = |id: Id| eval::value(graph, id, |var| data.vars.iter().find(|(known, _)| *known == var).map(|&(_, value)| vec![value as u64])).unwrap()[0];
+    let value = |id: Id| {
+        eval::value(graph, id, |var| {
+            data.vars.iter().find(|(known, _)| *known == var).map(|&(_, value)| vec![value as u64])
+        })
+        .unwrap()[0]
+    };
     for buffer in lowered.buffers() {
         let (name, bytes) = (name(buffer), graph.size(buffer) as usize * graph.dtype(buffer).bytes());
         writeln!(text, "static _Alignas(8) char {name}[{bytes}]; if ((file = fopen(\"{name}\", \"r\"))) fread({name}, 1, {bytes}, file);").unwrap();
@@ -57,11 +62,20 @@ fn driver(lowered: &Program, data: &Data) -> String {
     for &call in lowered.steps() {
         let (&code, buffers) = graph.sources(call).split_first().unwrap();
         let buffers = buffers.iter().map(|&buffer| format!("(long){}", name(buffer)));
-        let arguments: Vec<String> = buffers.chain(graph.sources(code)[6..].iter().map(|&var| value(var).to_string())).collect();
+        let arguments: Vec<String> =
+            buffers.chain(graph.sources(code)[6..].iter().map(|&var| value(var).to_string())).collect();
         let (kernel, tasks) = (name(code), value(graph.sources(code)[0]) as i64);
-        writeln!(text, "void {kernel}(long *, long, long); {kernel}((long[]){{{}}}, 0, {tasks});", arguments.join(", ")).unwrap();
+        writeln!(
+            text,
+            "void {kernel}(long *, long, long); {kernel}((long[]){{{}}}, 0, {tasks});",
+            arguments.join(", ")
+        )
+        .unwrap();
     }
-    lowered.buffers().map(name).for_each(|name| writeln!(text, "fwrite({name}, 1, sizeof {name}, fopen(\"{name}\", \"w\"));").unwrap());
+    lowered
+        .buffers()
+        .map(name)
+        .for_each(|name| writeln!(text, "fwrite({name}, 1, sizeof {name}, fopen(\"{name}\", \"w\"));").unwrap());
     text + "}\n"
 }
 
@@ -71,7 +85,13 @@ fn emulate(lowered: &Program, seed: u64, compiler: &Path, emulator: &Path) -> Ve
     data.buffers.iter().for_each(|(buffer, bytes)| std::fs::write(file(*buffer), bytes).unwrap());
     std::fs::write(folder.path().join("main.c"), driver(lowered, &data)).unwrap();
     let kernels = write_kernels(lowered, folder.path());
-    succeed(Command::new(compiler).current_dir(&folder).args(FLAGS).args(kernels).args(["main.c", "-static", "-lm", "-o", "main"]));
+    succeed(
+        Command::new(compiler)
+            .current_dir(&folder)
+            .args(FLAGS)
+            .args(kernels)
+            .args(["main.c", "-static", "-lm", "-o", "main"]),
+    );
     succeed(Command::new(emulator).current_dir(&folder).arg("./main"));
     harness::collect(lowered, |buffer| std::fs::read(file(buffer)).unwrap())
 }
@@ -88,7 +108,13 @@ fn avx512_compiles_to_wide_multiply_adds(compiler: PathBuf) {
     for seed in seeds(0..9) {
         let lowered = lower::lower(&harness::parse(&text(seed)), &cpu::variant("avx512").unwrap(), &Options::default());
         for kernel in write_kernels(&lowered.unwrap(), folder.path()) {
-            succeed(Command::new(&compiler).current_dir(&folder).args(FLAGS).args(["-march=skylake-avx512", "-S"]).arg(&kernel));
+            succeed(
+                Command::new(&compiler)
+                    .current_dir(&folder)
+                    .args(FLAGS)
+                    .args(["-march=skylake-avx512", "-S"])
+                    .arg(&kernel),
+            );
             assembly += &std::fs::read_to_string(kernel.with_extension("s")).unwrap();
         }
     }
@@ -96,8 +122,17 @@ fn avx512_compiles_to_wide_multiply_adds(compiler: PathBuf) {
 }
 
 fn main() -> ExitCode {
-    let arm = support::program(&["aarch64-linux-gnu-gcc"]).and_then(|compiler| Ok((compiler, support::program(&["qemu-aarch64"])?)));
-    let x86 = |name: &str| if cfg!(target_arch = "x86_64") { support::program(&[name]) } else { Err("the host is not x86-64".into()) };
-    let wide = ["gcc", "clang"].map(|name| support::test_with(format!("avx512_compiles_with_{name}"), x86(name), avx512_compiles_to_wide_multiply_adds));
-    support::run(wide.into_iter().chain([support::test_with("neon_agrees_with_the_evaluator", arm, neon_agrees_with_the_evaluator)]))
+    let arm = support::program(&["aarch64-linux-gnu-gcc"])
+        .and_then(|compiler| Ok((compiler, support::program(&["qemu-aarch64"])?)));
+    let x86 = |name: &str| {
+        if cfg!(target_arch = "x86_64") { support::program(&[name]) } else { Err("the host is not x86-64".into()) }
+    };
+    let wide = ["gcc", "clang"].map(|name| {
+        support::test_with(format!("avx512_compiles_with_{name}"), x86(name), avx512_compiles_to_wide_multiply_adds)
+    });
+    support::run(wide.into_iter().chain([support::test_with(
+        "neon_agrees_with_the_evaluator",
+        arm,
+        neon_agrees_with_the_evaluator,
+    )]))
 }

@@ -74,7 +74,10 @@ impl Data {
                 false if dice.one_in(8) => scalar::from_int(kind, dice.bits().into()),
                 false => scalar::from_int(kind, dice.between(-3, 12).into()),
             };
-            (buffer, (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect())
+            (
+                buffer,
+                (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect(),
+            )
         };
         Self { vars, buffers: buffers(program, &[Role::Input, Role::Weight, Role::State]).map(contents).collect() }
     }
@@ -114,7 +117,9 @@ impl Case {
 
     /// Lowers up to a stage, and runs that on the evaluator; or on the CPU, if the stage is `source`.
     pub fn check(&self, target: &Target, stage: Stage) -> Program {
-        self.check_by(target, stage, |lowered| replay(lowered, if stage == Stage::Source { "cpu" } else { "interp" }, self.seed))
+        self.check_by(target, stage, |lowered| {
+            replay(lowered, if stage == Stage::Source { "cpu" } else { "interp" }, self.seed)
+        })
     }
 
     pub fn check_by(&self, target: &Target, stage: Stage, run: impl FnOnce(&Program) -> Vec<HostTensor>) -> Program {
@@ -125,7 +130,7 @@ impl Case {
         };
         let lowered = lower::lower_to(&self.program, target, &options, stage).unwrap_or_else(|error| fail(&error));
         let got = run(&lowered);
-assert_eq!(got.len(), self.expected.len());
+        assert_eq!(got.len(), self.expected.len());
         for (got, want) in got.iter().zip(&self.expected) {
             if let Some(difference) = Tolerance::for_program(&self.program).difference(got, want) {
                 fail(&difference);

@@ -17,7 +17,12 @@ fn schedule_under(tuning: &str) -> String {
 
 #[test]
 fn a_file_of_version_one_is_still_followed() {
-    assert_eq!(schedule_under(include_str!("version1.tuning")), "split r1 8 mask; vector r3; thread r0");
+    let key = lower::schedules(&parse(PRODUCT), &cpu::target(), &Options::default()).unwrap()[0].key;
+    assert_eq!(
+        schedule_under(include_str!("version1.tuning")),
+        "split r1 8 mask; vector r3; thread r0",
+        "its key is {key:016x}"
+    );
 }
 
 #[test]
@@ -52,11 +57,15 @@ fn a_bad_file_names_its_line() {
 #[test]
 fn the_search_tries_schedules_and_keeps_only_those_that_fit() {
     let (program, inputs, options) = (parse(PRODUCT), Inputs::default().with_random(0), CompileOptions::default());
-    let search = |device| uopc::tune(&program, &Device::open(device).unwrap(), &options, &inputs, Duration::from_secs(8), |_| {});
+    let search = |device| {
+        uopc::tune(&program, &Device::open(device).unwrap(), &options, &inputs, Duration::from_secs(8), |_| {})
+    };
     let tuned = search("cpu").unwrap();
     assert!(tuned.tried > 0 && tuned.improvements.len() == tuned.tuning.len());
-    let kernels = lower::schedules(&program, &cpu::target(), &Options::default().with_tuning(tuned.tuning.clone())).unwrap();
-    let followed = kernels.iter().filter(|kernel| tuned.tuning.get(cpu::target().name(), kernel.key) == Some(&kernel.schedule));
+    let kernels =
+        lower::schedules(&program, &cpu::target(), &Options::default().with_tuning(tuned.tuning.clone())).unwrap();
+    let followed =
+        kernels.iter().filter(|kernel| tuned.tuning.get(cpu::target().name(), kernel.key) == Some(&kernel.schedule));
     assert_eq!(followed.count(), tuned.tuning.len());
     assert!(search("interp").unwrap_err().to_string().contains("without schedules"));
 }

@@ -42,7 +42,8 @@ impl Fuser<'_> {
     pub(super) fn drop_repeated_calls(&mut self) {
         let usage = self.usage();
         let mut is_repeated = vec![false; self.calls.entries.len()];
-        let (mut results, mut renamed): (HashMap<(Id, Sources), (usize, Id)>, IdMap<Id>) = Default::default();
+        let mut results: HashMap<(Id, Sources), (usize, Id)> = HashMap::new();
+        let mut renamed = IdMap::default();
         for (position, is_repeated) in is_repeated.iter_mut().enumerate() {
             self.rename(position, &renamed);
             self.calls.merge_equal_args(position);

@@ -26,18 +26,23 @@ const SHARED_FACTOR: u64 = 1 << 19;
 /// For each range of a call, the position of the last call's range that it always equals.
 type Alignment = SmallVec<[Option<usize>; 6]>;
 
-/// The calls of one fused kernel by their position, and the positions of its rows among the last call's ranges.
+/// Positions among the last call's ranges.
+type Rows = SmallVec<[usize; 6]>;
+/// A body, and where its slots point.
+type Kernel = (Id, Slots);
+
+/// The calls of one fused kernel by their position, and its rows.
 #[derive(Clone)]
 struct Group {
     members: BTreeMap<usize, Alignment>,
-    rows: SmallVec<[usize; 6]>,
+    rows: Rows,
 }
 
 #[derive(Default)]
 struct Memo {
     /// For a reader, its slot and a producer: the reader's range that each of the producer's equals.
     links: HashMap<(Id, usize, Id), Option<Alignment>>,
-    kernels: HashMap<(Vec<(Id, Slots)>, SmallVec<[usize; 6]>), Option<(Id, Slots)>>,
+    kernels: HashMap<(Vec<Kernel>, Rows), Option<Kernel>>,
 }
 
 impl Fuser<'_> {
@@ -266,7 +271,8 @@ fn stage(graph: &mut Graph, value: Id, ranges: &[Id], rows: &[Id]) -> Id {
 fn share_costly_values(graph: &mut Graph, body: Id, rows: &[Id]) -> Option<Id> {
     const LONGEST_ROW: u64 = 4096;
     let mut ranges: IdMap<Id> = IdMap::default();
-    let mut alike: Vec<(Id, Id, Vec<(Id, Id)>)> = Vec::new();
+    // A value over a common range, that range, and each node that is the value over a range of its own.
+    let mut alike = Vec::<(Id, Id, Vec<_>)>::new();
     for id in graph.postorder(body) {
         let along: Sources = graph.open_ranges(id).iter().copied().filter(|range| !rows.contains(range)).collect();
         let (Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow, &[range]) = (graph.op(id), along.as_slice()) else { continue };

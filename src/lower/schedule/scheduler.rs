@@ -5,7 +5,7 @@ use super::{Dimension, Schedule, Site, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::loops::{self, number};
 use crate::lower::{Target, symbolic};
-use crate::uop::{AxisKind, Graph, Id, Op, Role};
+use crate::uop::{AxisKind, Graph, Id, Op, Replacements, Role, Sources};
 
 /// Applies schedule steps to one kernel and records them. A target's heuristic drives it.
 pub struct Scheduler<'a> {
@@ -101,16 +101,22 @@ impl<'a> Scheduler<'a> {
             Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),
         };
         let reshapes = matches!(step, Step::Split(..) | Step::Merge(..) | Step::Stage(..) | Step::Hoist(..));
-        let body = self.graph.take_error().and(body);
-        match body.and_then(|body| if reshapes { symbolic::fold_divisions(self.graph, body) } else { Ok(body) }) {
-            Ok(body) => {
-                self.body = body;
-                self.order = self.graph.postorder(body);
+        let settle = |body: Id| {
+            let order = self.graph.postorder(body);
+            let folded = if reshapes { symbolic::fold_divisions(self.graph, body, &order) } else { body };
+            self.graph
+                .take_error()
+                .map(|()| (folded, if folded == body { order } else { self.graph.postorder(folded) }))
+        };
+        match body.and_then(settle) {
+            Ok(settled) => {
+                (self.body, self.order) = settled;
                 self.steps.push(step);
                 Ok(())
             }
             Err(error) => {
                 (self.next_axis, self.next_slot) = before;
+                let error = self.graph.take_error().err().unwrap_or(error);
                 Err(Error::new(ErrorKind::Schedule, format!("`{step}`: {error}")))
             }
         }
@@ -144,18 +150,16 @@ impl<'a> Scheduler<'a> {
 
     /// The body with `change` applied, sources first, to the nodes no older than `oldest`.
     pub(super) fn rebuild(&mut self, oldest: Id, mut change: impl FnMut(&mut Graph, Id, &[Id]) -> Option<Id>) -> Id {
-        let mut new: Vec<Id> = (oldest.index()..=self.body.index()).map(Id::from_index).collect();
-        let position = |id: Id| id.index().checked_sub(oldest.index());
+        let mut new = Replacements::of(&self.order);
         for &id in self.order.iter().filter(|&&id| id >= oldest) {
-            let mapped = |&source: &Id| position(source).map_or(source, |at| new[at]);
-            let sources: crate::uop::Sources = self.graph.sources(id).iter().map(mapped).collect();
-            new[id.index() - oldest.index()] = match change(self.graph, id, &sources) {
-                Some(changed) => changed,
-                None if sources.as_slice() == self.graph.sources(id) => id,
-                None => loops::rescoped(self.graph, id, &sources),
-            };
+            let sources: Sources = self.graph.sources(id).iter().map(|&source| new.get(source)).collect();
+            match change(self.graph, id, &sources) {
+                Some(changed) => new.set(id, changed),
+                None if sources.as_slice() == self.graph.sources(id) => {}
+                None => new.set(id, loops::rescoped(self.graph, id, &sources)),
+            }
         }
-        new[self.body.index() - oldest.index()]
+        new.get(self.body)
     }
 }
 

@@ -108,12 +108,10 @@ pub(super) fn simplifiers() -> Result<&'static Simplifiers> {
 }
 
 /// One pass that folds the divisions which a change of ranges has made simpler. It keeps every range in place.
-pub(super) fn fold_divisions(graph: &mut Graph, root: Id) -> Result<Id> {
+pub(super) fn fold_divisions(graph: &mut Graph, root: Id, nodes: &[Id]) -> Id {
     let is_division = |graph: &Graph, id: Id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod);
-    let Some(oldest) = graph.postorder(root).into_iter().filter(|&id| is_division(graph, id)).min() else {
-        return Ok(root);
-    };
-    let root = graph.transform(
+    let Some(oldest) = nodes.iter().copied().filter(|&id| is_division(graph, id)).min() else { return root };
+    graph.transform(
         root,
         |_, id| id >= oldest,
         |graph, id, sources| {
@@ -131,8 +129,7 @@ pub(super) fn fold_divisions(graph: &mut Graph, root: Id) -> Result<Id> {
             };
             folded.unwrap_or(node)
         },
-    );
-    graph.take_error().map(|()| root)
+    )
 }
 
 /// The number of floor divisions and remainders under a node.
@@ -144,8 +141,8 @@ pub(super) fn divisions(graph: &Graph, root: Id) -> usize {
 #[cfg(feature = "egraph")]
 pub(super) fn search_divisions(graph: &mut Graph, root: Id) -> Result<Id> {
     use crate::rewrite::Search;
-    const TERMS: usize = 200;
-    const ROUNDS: usize = 3;
+    const TERMS: usize = 100;
+    const ROUNDS: usize = 2;
     static SEARCH: LazyLock<Result<Search>> = LazyLock::new(|| {
         Ok(Search::new(&(&simplifiers()?.values + &Search::index_rules()?)).with_budget(TERMS, ROUNDS))
     });
