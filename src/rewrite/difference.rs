@@ -39,6 +39,8 @@ pub(crate) struct Pair {
     in_loops: Id,
     /// What each variable is called in messages.
     vars: Vec<(Id, String)>,
+    /// The same for each load that has one value.
+    loads: Vec<(Id, String)>,
     params: Vec<Id>,
     /// The slots that either node writes.
     written: Vec<u32>,
@@ -98,6 +100,8 @@ impl Pair {
             new.insert(id, node);
         }
         graph.take_error()?;
+        let loads = order.iter().filter(|id| from.op(**id) == Op::Load && graph.open_ranges(new[*id]).is_empty());
+        let loads = loads.take(4).map(|id| (new[id], from.brief(*id).to_string())).collect();
         let has_float = |ops: &[Op]| order.iter().any(|&id| ops.contains(&from.op(id)) && from.dtype(id).is_float());
         let folds_max = order.iter().any(|&id| from.fold_op(id) == Some(Op::Max));
         Ok(Some(Self {
@@ -109,6 +113,7 @@ impl Pair {
             graph,
             in_loops,
             vars,
+            loads,
             params,
         }))
     }
@@ -168,7 +173,11 @@ impl Pair {
                     .vars
                     .iter()
                     .map(|(var, name)| format!("{name} = {}", show_lanes(graph.dtype(*var).scalar(), &values[var])));
-                let inputs: Vec<String> = inputs.take(8).collect();
+                let mut inputs: Vec<String> = inputs.take(8).collect();
+                for (load, name) in &self.loads {
+                    let lanes = run(&mut Evaluator::new(graph, *load)?)?.0;
+                    inputs.push(format!("{name} = {}", show_lanes(graph.dtype(*load).scalar(), &lanes)));
+                }
                 return Ok(Some(if inputs.is_empty() { found } else { format!("{found}, at {}", inputs.join(", ")) }));
             }
         }

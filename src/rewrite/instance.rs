@@ -85,8 +85,11 @@ fn lane_counts(rule: &Rule) -> Vec<u16> {
         }
         _ => Vec::new(),
     };
-    let of_op =
-        |op| if matches!(op, Op::Splat | Op::Iota | Op::Concat | Op::Pick | Op::Across) { &[2, 4][..] } else { &[] };
+    let of_op = |op| match op {
+        Op::Splat | Op::Iota | Op::Concat | Op::Pick | Op::Across => &[2, 4][..],
+        Op::Bitcast => &[2],
+        _ => &[],
+    };
     for check in rule.variants.iter().filter(|variant| !variant.pattern.swapped).flat_map(|variant| &variant.checks) {
         match &check.test {
             Test::Op { op, .. } => counts.extend(of_op(*op)),

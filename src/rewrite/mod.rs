@@ -44,3 +44,7 @@ pub use prove::{Finding, Prover, Verdict};
 pub use rule::{Freedom, Rule};
 pub use trace::{Stats, Trace};
 pub use why::Why;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rules.md")]
+struct Guide;

@@ -88,6 +88,7 @@ impl Why {
             let fact = match (part, part.evaluate(bound)) {
                 (Term::Query(Query::Min, _), Some(Datum::Int(value))) => format!("min({name}) is {value}"),
                 (Term::Query(Query::Max, _), Some(Datum::Int(value))) => format!("max({name}) is {value}"),
+                (Term::Value(_), Some(Datum::Int(value))) => format!("{name} is {value}"),
                 _ => format!("{name} is the {} `{}`", bound.graph.dtype(node), bound.graph.brief(node)),
             };
             if !facts.contains(&fact) {

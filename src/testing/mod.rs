@@ -8,3 +8,7 @@ pub use file_tests::run_file_tests;
 #[doc(hidden)]
 pub use insta;
 pub use snapshot::Setup;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/snapshots.md")]
+struct Guide;

@@ -1,3 +1,83 @@
-pub fn all() -> Vec<crate::support::Trial> {
-    vec![]
+//! Every built-in rule fires, and the evaluator agrees with it when it does.
+
+use uopc::lower::render::{Kernel, Renderer};
+use uopc::lower::{Options, Target, decompositions, simplifier};
+use uopc::rewrite::{Checker, Observer, PatternMatcher, Search, Stats};
+use uopc::uop::{Op, Program, Scalar};
+use uopc::{CompileOptions, Registry};
+
+use crate::expression;
+use crate::support::{Trial, tests};
+
+const MEMORY: &str = "p = param<f32, slot 0 size 100>(); h = param<f16, slot 1 size 100>()\n";
+
+pub fn all() -> Vec<Trial> {
+    tests![every_rule_of_kernels_fires, every_queue_rule_fires]
+}
+
+struct Nowhere;
+
+impl Renderer for Nowhere {
+    fn render(&self, _: &Kernel<'_>) -> uopc::Result<String> {
+        unreachable!("nothing is rendered here")
+    }
+}
+
+/// What is wrong with each rule of the set that `wanted` accepts.
+fn faults<C>(rules: &PatternMatcher<C>, context: &mut C, wanted: impl Fn(&str) -> bool) -> Vec<String> {
+    let mut faults = rules.lint().unwrap();
+    for rule in rules.rules().filter(|rule| wanted(rule.name())) {
+        let mut lines = include_str!("firings.txt").lines().filter_map(|line| line.split_once(": "));
+        let Some((_, input)) = lines.find(|(name, _)| *name == rule.name()) else {
+            faults.push(format!("{rule} has no line in tests/rewrite/firings.txt"));
+            continue;
+        };
+        let ((mut graph, root), mut stats, mut checker) =
+            (expression(&format!("{MEMORY}{input}")), Stats::new(), Checker::new());
+        // Rules for a search never end under a greedy driver.
+        let driver = if rule.file() == "index.rules" { PatternMatcher::single_pass } else { PatternMatcher::bottom_up };
+        match driver(rules, &mut graph, root, context, &mut vec![&mut stats as &mut dyn Observer, &mut checker]) {
+            Err(error) => faults.push(error.to_string()),
+            Ok(_) if stats.hits(rule) == 0 => faults.push(format!("{rule} does not fire on `{input}`")),
+            Ok(_) => {}
+        }
+    }
+    faults
+}
+
+fn every_rule_of_kernels_fires() {
+    let mut all = faults(&simplifier(&Options::default()).unwrap(), &mut (), |_| true);
+    let fast = simplifier(&Options::default().with_fast_math(true)).unwrap();
+    all.extend(faults(&fast, &mut (), |name| fast.rule(name).is_ok_and(|rule| rule.file() == "fast_math.rules")));
+    let mut lacking = Target::new("lacking", Nowhere).with_lacks(|op, result, operand| {
+        let has_halves = [result, operand].iter().any(|dtype| matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16));
+        has_halves || matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod)
+    });
+    all.extend(faults(&decompositions().unwrap(), &mut lacking, |_| true));
+    let for_search = Search::index_rules().unwrap();
+    for rule in for_search.rules() {
+        all.extend(faults(&for_search.filter(|other| other.name() == rule.name()), &mut (), |_| true));
+    }
+    assert!(all.is_empty(), "{}", all.join("\n"));
+}
+
+fn every_queue_rule_fires() {
+    let text = "input x: f32[4]; temp t: f32[4]; state s: f32[4]; output y: f32[4]; output z: f32[4]
+        kernel k(to: f32[4], from: f32[4]) { for i in 4 { to[i] = from[3 - i] * from[i] } }
+        k(s, x); k(t, s); copy(y, t); k(z, y)
+        state far: f32[4] on \"cpu:generic\"; copy(far, z); copy(s, far)
+        output large: f32[4000000]
+        kernel fill(to: f32[4000000]) { for i in 4000000 { to[i] = sin(cast<f32>(i)) } }
+        fill(large)";
+    let (program, registry) = (Program::parse("queues.uop", text).unwrap(), Registry::new());
+    let mut options = CompileOptions::default();
+    (options.lower, options.profile) = (Options::default().with_fuse(false), true);
+    for device in ["cpu", "interp"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl")) {
+        let (rules, mut stats) = (registry.describe(device).unwrap().queues.rules.unwrap(), Stats::new());
+        let (mut graph, root) =
+            registry.encode(&program, device, &options).unwrap().replay.queued().clone().into_parts();
+        rules.bottom_up(&mut graph, root, &mut (), &mut stats).unwrap();
+        let idle: Vec<String> = rules.rules().filter(|rule| stats.hits(rule) == 0).map(ToString::to_string).collect();
+        assert!(idle.is_empty(), "on {device}, nothing fires {idle:?}");
+    }
 }

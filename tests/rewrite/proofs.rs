@@ -64,7 +64,7 @@ fn true_rules_are_proved() {
             "rule r: -x => bitcast<f32>(bitcast<u32>(x) ^ 0x80000000) if x: f32",
             "rule r: cast<u8>(cast<f32>(x)) => cast<u8>(max(max(x, 0) ^ -1, -256) ^ -1) if x: i16",
             "rule r: concat(x, y)[0..2] => x if x: i32x2",
-            "rule r: bitcast<u16>(concat(u8(x), 0 & x)) => cast<u16>(x) if x: u8",
+            "rule r: bitcast<u16>(concat(u8(x), 0 & x)) => cast<u16>(x) if x: scalar",
             "op pack(high: i32x64, low: i32x64) -> u8x128 \"pack({0}, {1})\" {
            both = concat(low, high)
            cast<u8>(where(both < 0, 0, where(both > 255, 255, both)))

@@ -1,22 +1,29 @@
 //! E-graph search.
 
-use proptest::prelude::*;
-use proptest::test_runner::TestRunner;
-use uopc::lower::{Options, simplifier};
-use uopc::rewrite::{Search, Stop};
-use uopc::uop::eval;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
-use crate::support::{Trial, tests};
+use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng, TestRunner};
+use uopc::frontend::Capture;
+use uopc::lower::{Options, Stage, lower_to, simplifier};
+use uopc::rewrite::{Search, Stop};
+use uopc::uop::{Op, Scalar, eval};
+
+use crate::support::{Trial, corpus, test_with, tests};
 use crate::{assert_has, expression, rules};
 
 pub fn all() -> Vec<Trial> {
-    tests![
+    let on_corpus = test_with("search::on_the_corpus", corpus(), |folder| on_the_corpus(&folder));
+    let mut all = tests![
         it_goes_uphill_to_get_down,
         bounds_are_its_analysis,
         it_says_why_it_stopped,
         it_explains,
         results_are_equal_and_never_costlier
-    ]
+    ];
+    all.push(on_corpus);
+    all
 }
 
 fn improved(search: &Search, text: &str) -> (String, Stop) {
@@ -87,5 +94,53 @@ fn results_are_equal_and_never_costlier() {
         }
         Ok(())
     };
-    TestRunner::deterministic().run(&(texts, points), check).unwrap();
+    let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
+    TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha))
+        .run(&(texts, points), check)
+        .unwrap();
+}
+
+/// Searches each different index and gate that the simplifier leaves with a division, and prints what that gains.
+fn on_the_corpus(corpus: &std::path::Path) {
+    let target = uopc::backends::cpu::variant("avx2").unwrap();
+    let rules = simplifier(&Options::default()).unwrap() + Search::index_rules().unwrap();
+    let budgets = [(100, 2), (300, 4), (2000, 8)];
+    let mut rows =
+        budgets.map(|(terms, rounds)| (Search::new(&rules).with_budget(terms, rounds), 0, 0, Duration::ZERO));
+    let (mut folders, mut seen, mut total) = (vec![corpus.to_path_buf()], HashSet::new(), 0);
+    while let Some(folder) = folders.pop() {
+        let (inner, files): (Vec<_>, Vec<_>) =
+            folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).partition(|path| path.is_dir());
+        folders.extend(inner);
+        for path in files.into_iter().filter(|path| path.extension().is_some_and(|extension| extension == "json")) {
+            let greedy =
+                lower_to(Capture::load(path).unwrap().program(), &target, &Options::default(), Stage::Fuse).unwrap();
+            let (mut graph, root) = greedy.into_parts();
+            let accesses = graph.postorder(root).into_iter().filter(|&id| matches!(graph.op(id), Op::Load | Op::Store));
+            let places = accesses.flat_map(|access| [graph.sources(access)[1]].into_iter().chain(graph.gate(access)));
+            let divides =
+                |id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod) && graph.dtype(id).scalar() == Scalar::Index;
+            let places: Vec<_> = places
+                .filter(|&id| seen.insert(graph.fingerprint(id)) && graph.postorder(id).into_iter().any(divides))
+                .collect();
+            for place in places {
+                let before = Search::cost(&graph, place);
+                total += 1;
+                for (search, cheaper, saved, time) in &mut rows {
+                    let start = Instant::now();
+                    let (best, _) = search.improve_divisions(&mut graph, place).unwrap();
+                    *time += start.elapsed();
+                    let after = Search::cost(&graph, best);
+                    assert!(after <= before, "{}", graph.display(place));
+                    (*cheaper, *saved) = (*cheaper + u32::from(after < before), *saved + before - after);
+                }
+            }
+        }
+    }
+    for ((terms, rounds), (_, cheaper, saved, time)) in budgets.into_iter().zip(rows) {
+        println!(
+            "{terms} terms, {rounds} rounds: {cheaper} of {total} cheaper, by {saved} in all; {:?} each",
+            time / total
+        );
+    }
 }

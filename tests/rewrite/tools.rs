@@ -47,7 +47,7 @@ fn why_says_where_a_rule_fails() {
         ("-i % 5", "the pattern fails: `-i` does not match `p * q + p`"),
         ("(i * j + n) % 5", "`n` does not match `p`, which is `i` already"),
         ("(i * j + i) % j", "`j` does not match `const(k)`"),
-        ("(i * j + i) % 7", "the guard `max(p) < k` fails: max(p) is 9, k is the index `7`"),
+        ("(i * j + i) % 7", "the guard `max(p) < k` fails: max(p) is 9, k is 7"),
         ("(i * j + i) % 99", "it matches, but rule early (test.rules:1) fires instead"),
         ("(i + j * i) % 50", "it fires, and gives `i`"),
     ] {
@@ -80,7 +80,7 @@ fn the_checker_passes_right_firings_and_stops_at_wrong_ones() {
 fn program(value: &str) -> Program {
     let text = format!(
         "input floats: f32[6, 40]; input ints: i32[240]; input bytes: u8[240]; temp middle: f32[240]; output out: f32[240]
-         kernel first(to: f32[240], from: f32[240]) {{ for i in 240 {{ to[i] = from[i] * 3 + 1 }} }}
+         kernel first(to: f32[240], from: f32[240]) {{ for i in 240 {{ to[i] = from[i] * 3 }} }}
          kernel second(to: f32[240], floats: f32[240], ints: i32[240], bytes: u8[240]) {{
            for i in 6, j in 40 {{
              x = floats[i * 40 + j]; a = ints[j * 6 + i]; u = bytes[j]

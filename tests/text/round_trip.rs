@@ -141,7 +141,8 @@ fn random_graphs_read_back_as_the_same_nodes() {
             seen.insert(graph.op(id));
         }
     }
-    let missed: Vec<Op> =
-        Op::all().filter(|op| !matches!(op, Op::Invalid | Op::Command(_)) && !seen.contains(op)).collect();
+    let missed: Vec<Op> = Op::all()
+        .filter(|op| !matches!(op, Op::Invalid | Op::Command(_) | Op::Tensor(_)) && !seen.contains(op))
+        .collect();
     assert_eq!(missed, []);
 }

@@ -203,11 +203,8 @@ impl Prover {
         let timeout = if evidence.open == 0 { self.timeout } else { self.timeout / 20 };
         for problem in problems {
             let Some(solver) = &mut self.solver else { break };
-            let answer = if self.settled.contains(&problem.script) {
-                Answer::Unsat
-            } else {
-                solver.check(&problem.script, problem.tactic(), timeout)
-            };
+            let answer =
+                if self.settled.contains(&problem.script) { Answer::Unsat } else { problem.solve(solver, timeout) };
             match answer {
                 Answer::Unsat => {
                     self.settled.insert(problem.script);
@@ -221,8 +218,8 @@ impl Prover {
         // Rules with hundreds of typings get fewer samples for each.
         let samples = THOROUGH_SAMPLES / (1 + evidence.open / 16);
         evidence.open += 1;
-        evidence.is_sampled |= !trial.exhaust()?;
         trial.sample(samples)?;
+        evidence.is_sampled |= !trial.exhaust()?;
         evidence.tally.add(&trial.tally);
         Ok(())
     }

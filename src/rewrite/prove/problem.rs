@@ -1,10 +1,11 @@
 //! One typing of a rule as an SMT-LIB script, whose solutions are its counterexamples.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use super::solver::Solver;
+use super::solver::{Answer, Solver};
 use super::trial::Input;
 use crate::rewrite::instance::Instance;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, scalar};
@@ -54,15 +55,17 @@ pub(super) struct Problem {
     pub constants: IdMap<String>,
     /// For each float `max`, whether it compares two zeros, of which it may give either.
     pub ties: Vec<String>,
+    /// Facts of which one holds, to be asked about one by one. Each makes a division linear.
+    pub cases: Vec<String>,
     /// What has been named, by its definition.
     known: HashMap<String, String>,
 }
 
 impl Problem {
     pub fn new(instance: &Instance, result: Id, (theory, floats): (Theory, Floats)) -> Option<Self> {
-        let (script, lanes, bounds, constants, ties, known) = Default::default();
+        let (script, lanes, bounds, constants, ties, cases, known) = Default::default();
         let over_reals = floats == Floats::Reals;
-        let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, known };
+        let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, cases, known };
         let graph = &instance.graph;
         for var in
             instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1))
@@ -91,8 +94,16 @@ impl Problem {
         Some(problem)
     }
 
+    /// The answer to the first case that may have a solution.
+    pub fn solve(&self, solver: &mut Solver, timeout: Duration) -> Answer {
+        let none = format!("(not (or false {}))", self.cases.join(" "));
+        let scripts = self.cases.iter().chain([&none]).map(|case| format!("{}(assert {case})\n", self.script));
+        let mut answers = scripts.map(|script| solver.check(&script, self.tactic(), timeout));
+        answers.find(|&answer| answer != Answer::Unsat).unwrap_or(Answer::Unsat)
+    }
+
     /// z3's default for nonlinear integers tries bit-blasting first, and overruns its time-out there.
-    pub fn tactic(&self) -> &'static str {
+    fn tactic(&self) -> &'static str {
         match self.theory {
             Theory::Integers => "(then (using-params simplify :som true) propagate-values solve-eqs smt)",
             Theory::BitVectors if self.script.contains("to_fp") => {

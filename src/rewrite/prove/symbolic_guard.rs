@@ -258,7 +258,11 @@ impl Problem {
             Unary::IsPow2 => {
                 let cases =
                     powers.iter().map(|power| self.compare(Op::Eq, &value, power)).collect::<Option<Vec<_>>>()?;
-                Some(total(Symbol::Truth(format!("(or false {})", cases.join(" ")))))
+                let is_any = format!("(or false {})", cases.join(" "));
+                if self.theory == Theory::Integers && self.cases.is_empty() {
+                    self.cases = cases;
+                }
+                Some(total(Symbol::Truth(is_any)))
             }
             Unary::Log2 => {
                 let mut log = self.widened(&zero, 8);

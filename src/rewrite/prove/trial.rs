@@ -100,6 +100,7 @@ impl<'t, C> Trial<'t, C> {
         if bits > EXHAUSTIVE_BITS || !self.instance.rule.freedoms.is_empty() {
             return Ok(false);
         }
+        self.tally.fired = 0;
         for mut rest in 0..1u64 << bits {
             let mut inputs = Vec::new();
             for ((dtype, leaf), interest) in dtypes.iter().zip(&self.instance.leaves).zip(&self.interests) {

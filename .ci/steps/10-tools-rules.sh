@@ -1,0 +1,2 @@
+# The solver that proves rules.
+install_packages z3

@@ -1,0 +1,9 @@
+# No built-in text rule is refuted or left unchecked, and at least 90% of them are proved.
+report="$CARGO_TARGET_DIR/ci/proofs.txt"
+uopc prove --timeout 20 | tee "$report"
+awk '/\): / { rules++ } /\): (rests on [a-z_ ]+, )?proved/ { proved++ } /\): (rests on [a-z_ ]+, )?unchecked/ { unchecked++ }
+  END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 10 >= rules * 9) }' "$report"
+
+# A user's crate can take snapshots, and the fuzz targets still build.
+cargo test --manifest-path examples/snapshot_tests/Cargo.toml
+if [ "$FULL" = 1 ]; then cargo check --manifest-path fuzz/Cargo.toml; fi
