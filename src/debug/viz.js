@@ -95,7 +95,7 @@ addEventListener("DOMContentLoaded", () => {
 
   function showFiring({ rule, place, nodes: roots, texts }, section) {
     const [before, after] = roots.map((root) => reach([root]));
-    const kindOf = (node) => (!after.has(node) ? "removed" : before.has(node) ? "" : "added");
+    const kindOf = (node) => (!after.has(node) ? "removed" : before.has(node) && node !== roots[1] ? "" : "added");
     byId("caption").textContent = `${section.stage}: rule ${rule} (${place})`;
     draw(reach(roots, (node) => kindOf(node) !== "", MOST_DRAWN), kindOf);
     write([["removed", texts[0]], ["added", texts[1]]]);

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::difference::{Closeness, Pair, work};
 use super::sample::Random;
-use super::{Observer, Rule};
+use super::{Freedom, Observer, Rule};
 use crate::error::{Result, bail};
 use crate::uop::{Graph, Id, Op};
 
@@ -80,7 +80,11 @@ fn compare(rule: &Rule, graph: &Graph, roots: [Id; 2]) -> Option<Option<String>>
         }
     }
     let work = Some(work(graph, roots[0]).max(work(graph, roots[1]))).filter(|&work| work <= MOST_WORK)?;
-    let closeness = if rule.freedoms.is_empty() { Closeness::Ulp(rule.ulp) } else { Closeness::Norm };
+    let closeness = match &rule.freedoms[..] {
+        [] => Closeness::Ulp(rule.ulp),
+        freedoms if freedoms.contains(&Freedom::FastMath) => Closeness::Reals,
+        _ => Closeness::Norm,
+    };
     let samples = (SHARED_WORK / (work + SETUP_WORK)).clamp(2, MOST_SAMPLES) as usize;
     let pair = Pair::new(graph, roots, MOST_WORK).ok()??;
     pair.difference(closeness, samples, &mut Random(graph.fingerprint(roots[0]))).ok()

@@ -17,6 +17,8 @@ pub(crate) enum Closeness {
     Ulp(u64),
     /// By the norm of the error, on standard normal inputs.
     Norm,
+    /// The same, but a result that was no real number may become anything.
+    Reals,
 }
 
 /// The lanes that evaluating the node computes, at most.
@@ -127,7 +129,7 @@ impl Pair {
             (0..=self.params.iter().filter_map(|&param| graph.slot(param)).max().unwrap_or(0) as usize).collect();
         for sample in 0..samples {
             // Reductions may run in any order, which edge values would make plain.
-            let is_exact = closeness != Closeness::Norm && !self.ulp_is_loose;
+            let is_exact = matches!(closeness, Closeness::Ulp(_)) && !self.ulp_is_loose;
             let mut lane = |random: &mut Random, kind: Scalar| match sample % 4 != 1 && (is_exact || !kind.is_float()) {
                 true => random.edge(kind),
                 false => random.ordinary(kind),
@@ -154,6 +156,7 @@ impl Pair {
             let judge = Judge {
                 ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None },
                 zeros_are_alike: self.zeros_are_alike,
+                only_reals: closeness == Closeness::Reals,
                 tolerance: self.tolerance,
             };
             let kind = graph.dtype(self.roots[0]).scalar();
@@ -215,6 +218,7 @@ pub(crate) struct Judge {
     /// Without one, floats are judged by `tolerance`.
     pub ulp: Option<u64>,
     pub zeros_are_alike: bool,
+    pub only_reals: bool,
     pub tolerance: f64,
 }
 
@@ -224,6 +228,7 @@ impl Judge {
         let floats = |at: usize| [want[at], got[at]].map(|lane| scalar::to_float(kind, lane));
         let by_norm = kind.is_float() && self.ulp.is_none();
         let differs = |&at: &usize| match floats(at) {
+            [a, _] if self.only_reals && !a.is_finite() => false,
             [a, b]
                 if kind.is_float() && (by_norm && a.is_finite() && b.is_finite() || self.zeros_are_alike && a == b) =>
             {

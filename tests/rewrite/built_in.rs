@@ -70,13 +70,16 @@ fn every_queue_rule_fires() {
         kernel fill(to: f32[4000000]) { for i in 4000000 { to[i] = sin(cast<f32>(i)) } }
         fill(large)";
     let (program, registry) = (Program::parse("queues.uop", text).unwrap(), Registry::new());
+    let profile = crate::rules(include_str!("../../src/encode/profile.rules"));
     let mut options = CompileOptions::default();
     (options.lower, options.profile) = (Options::default().with_fuse(false), true);
     for device in ["cpu", "interp"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl")) {
         let (rules, mut stats) = (registry.describe(device).unwrap().queues.rules.unwrap(), Stats::new());
         let (mut graph, root) =
             registry.encode(&program, device, &options).unwrap().replay.queued().clone().into_parts();
+        let root = profile.single_pass(&mut graph, root, &mut (), &mut stats).unwrap();
         rules.bottom_up(&mut graph, root, &mut (), &mut stats).unwrap();
+        let rules = &rules + &profile;
         let idle: Vec<String> = rules.rules().filter(|rule| stats.hits(rule) == 0).map(ToString::to_string).collect();
         assert!(idle.is_empty(), "on {device}, nothing fires {idle:?}");
     }

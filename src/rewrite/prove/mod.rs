@@ -175,7 +175,7 @@ impl Prover {
                 };
                 let values = if evidence.is_sampled || coverage != Coverage::Complete { "" } else { "all " };
                 let rest = match (evidence.has_timed_out, proved) {
-                    (true, _) => format!("; z3 proved {proved} of {} cases, and timed out", proved + open),
+                    (true, _) => format!("; z3 proved {proved} of {} cases, and timed out or gave up", proved + open),
                     (_, 1..) => format!("; z3 proved {proved} of {} cases", proved + open),
                     _ => String::new(),
                 };

@@ -106,7 +106,7 @@ impl Problem {
     fn tactic(&self) -> &'static str {
         match self.theory {
             Theory::Integers => "(then (using-params simplify :som true) propagate-values solve-eqs smt)",
-            Theory::BitVectors if self.script.contains("to_fp") => {
+            Theory::BitVectors if self.script.contains("to_fp") || self.script.contains("FloatingPoint") => {
                 "(then simplify propagate-values solve-eqs fpa2bv simplify ackermannize_bv bit-blast smt)"
             }
             Theory::BitVectors => "(then simplify propagate-values solve-eqs smt)",
