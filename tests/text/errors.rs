@@ -15,6 +15,7 @@ fn each_fault_names_its_cause() {
     for (text, cause) in [
         ("", "1:1: expected a program, a kernel or an expression, found the end of the text"),
         ("uop 2", "1:5: this is version 2, and uopc reads version 1"),
+        ("# old\r1", "1:6: a carriage return stands alone"),
         ("1 $ 2", "1:3: unexpected character `$`"),
         ("1 + é", "1:5: unexpected character `é`"),
         ("program \"a", "1:9: this string never ends"),

@@ -17,6 +17,9 @@ pub(in crate::cli) struct Args {
     /// The rules to check [default: the built-in text rules]
     #[arg(value_name = "FILE.rules")]
     files: Vec<PathBuf>,
+    /// Check the rules that this device adds to lowering, instead of the built-in ones
+    #[arg(long, short, value_name = "D")]
+    device: Option<String>,
     /// Check only the rule of this name
     #[arg(long, value_name = "NAME")]
     only: Vec<String>,
@@ -75,7 +78,11 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     }
     let mut session = Session { prover, only: &args.only, counts: BTreeMap::new(), unseen: args.only.iter().collect() };
     session.check(&rules, &mut (), out)?;
-    if args.files.is_empty() {
+    if let Some(device) = &args.device {
+        for (_, rules) in context.registry.target(device)?.iter().flat_map(Target::rules) {
+            session.check(rules, &mut (), out)?;
+        }
+    } else if args.files.is_empty() {
         session.check(&simplifier(&Options::default().with_fast_math(true))?, &mut (), out)?;
         let mut target = Target::new("lacking", Nowhere).with_lacks(|op, _, _| op != crate::uop::Op::Fma);
         session.check(&decompositions()?, &mut target, out)?;

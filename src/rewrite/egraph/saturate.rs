@@ -110,6 +110,11 @@ fn each_match<'e>(
 impl Search {
     /// Grows the e-graph until nothing new follows, the budget is spent, or `is_done`.
     pub(super) fn saturate(&self, egraph: &mut EGraph, is_done: impl Fn(&EGraph) -> bool) -> Result<Stop> {
+        // egg times each rebuild for its log, and its real clock takes up to 200 ms to calibrate.
+        quanta::with_clock(&quanta::Clock::mock().0, || self.run_rounds(egraph, is_done))
+    }
+
+    fn run_rounds(&self, egraph: &mut EGraph, is_done: impl Fn(&EGraph) -> bool) -> Result<Stop> {
         let (mut stand_ins, mut tried) = (StandIns::default(), HashSet::new());
         let (entries, mut allowance) =
             (Vec::from_iter(self.rules.entries()), self.terms.saturating_mul(CHECKS_PER_TERM));

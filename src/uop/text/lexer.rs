@@ -83,9 +83,13 @@ impl<'a> Lexer<'a> {
         (self.previous, self.starts_line) = (self.span, false);
         loop {
             match bytes.get(at) {
+                Some(b'\r') if bytes.get(at + 1).is_some_and(|&next| next != b'\n') => {
+                    let here = Span { start: at as u32, end: at as u32 };
+                    return Err(here.fault("a carriage return stands alone; lines must end with LF or CRLF"));
+                }
                 Some(b' ' | b'\t' | b'\r') => at += 1,
                 Some(b'\n') => (at, self.starts_line) = (at + 1, true),
-                Some(b'#') => at += bytes[at..].iter().take_while(|&&byte| byte != b'\n').count(),
+                Some(b'#') => at += bytes[at..].iter().take_while(|&&byte| byte != b'\n' && byte != b'\r').count(),
                 _ => break,
             }
         }
