@@ -1,4 +1,5 @@
 # OpenCL kernels on PoCL and under Oclgrind, scheduled both for a CPU and for a GPU.
+[[ -d $UOPC_CORPUS ]] || { echo 'skipped: there is no corpus'; exit 0; }
 
 # Every Nth capture of a folder, from the Kth on; with --full, every Mth.
 sample() {
@@ -13,12 +14,12 @@ if ((FULL)); then
   uopc check --device opencl "$UOPC_CORPUS/models"
 fi
 
-# Oclgrind exits with 0 whatever it finds, so its log is what counts. It cannot run two kernels at once, so each
-# capture gets a process of its own.
+# Oclgrind exits with 0 whatever it finds, so its log is what counts. It cannot build or run two kernels at once,
+# so each capture gets a process of its own, with one thread for compiling.
 work="$CARGO_TARGET_DIR/ci/oclgrind"
 mkdir -p "$work/vendors"
 echo /usr/lib/oclgrind/liboclgrind-rt-icd.so >"$work/vendors/oclgrind.icd"
-export OCL_ICD_VENDORS="$work/vendors" OCLGRIND_DATA_RACES=1 OCLGRIND_LOG="$work/log"
+export OCL_ICD_VENDORS="$work/vendors" OCLGRIND_DATA_RACES=1 OCLGRIND_LOG="$work/log" RAYON_NUM_THREADS=1
 # It misreads some optimised code: a vector comparison widens to 255 instead of 1.
 export OCLGRIND_BUILD_OPTIONS=-cl-opt-disable
 
