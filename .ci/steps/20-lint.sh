@@ -8,3 +8,7 @@ mapfile -t scripts < <(git ls-files '*.py')
 ruff check --no-cache --config python/pyproject.toml "${scripts[@]}"
 ruff format --no-cache --config python/pyproject.toml --check "${scripts[@]}"
 mypy --config-file python/pyproject.toml --cache-dir "$CARGO_TARGET_DIR/ci/mypy" python/uopc
+mapfile -t benches < <(git ls-files 'benches/*.py')
+if ((${#benches[@]})); then
+  mypy --ignore-missing-imports --cache-dir "$CARGO_TARGET_DIR/ci/mypy" "${benches[@]}"
+fi

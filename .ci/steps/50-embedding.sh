@@ -2,11 +2,15 @@
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
+# These checks need no speed, and this is a second build of the library.
+export CARGO_PROFILE_DEV_OPT_LEVEL=0
+
 cp capi/include/uopc.h "$work/committed.h"
-cargo check --locked -p uopc-capi --features header
+cargo build --locked -p uopc-capi --features header
 diff -u "$work/committed.h" capi/include/uopc.h
 
 SETUPTOOLS_RUST_CARGO_PROFILE=dev pip install --quiet --disable-pip-version-check --force-reinstall --no-deps ./python
+cargo test --locked -p uopc-capi
 cargo build --locked -p uopc-capi
 libraries="$CARGO_TARGET_DIR/debug"
 flags=(-std=c99 -Wall -Wextra -Werror -Icapi/include)
@@ -14,14 +18,15 @@ cc "${flags[@]}" capi/examples/scale.c "$libraries/libuopc.a" -lm -ldl -lpthread
 cc "${flags[@]}" capi/tests/api.c -L"$libraries" -Wl,-rpath,"$libraries" -luopc -o "$work/api"
 c++ -fsyntax-only -x c++ capi/include/uopc.h
 
-# Valgrind has no AVX-512 and hides it from the processor's features, so the saved file must not need it.
+# Valgrind lacks some of a processor's extensions, so the kernels must do without them.
+[[ $(uname -m) != x86_64 ]] || narrow_cc="cc -mno-avx512f -mno-avxvnni -mno-gfni"
 uopc build capi/tests/scale.uop --device cpu:generic -o "$work/scale.saved"
 uopc run capi/tests/factor.uop -o "$work/factor.safetensors"
 memcheck=(valgrind --quiet --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite)
 for runner in env "${memcheck[*]}"; do
-  printed=$($runner "$work/scale")
+  printed=$(CC=${narrow_cc:-cc} $runner "$work/scale")
   [[ "$printed" == $'10 20\n10 20 30 40' ]]
-  $runner "$work/api" capi/tests/scale.uop "$work/scale.saved" "$work/factor.safetensors"
+  CC=${narrow_cc:-cc} $runner "$work/api" capi/tests/scale.uop "$work/scale.saved" "$work/factor.safetensors"
 done
 
 DEV=CPU pytest --quiet -p no:cacheprovider python/tests

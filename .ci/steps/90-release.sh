@@ -22,7 +22,8 @@ cargo run --release | grep -F '[4.0, 5.0, 10.0, 11.0]'
 cp "$checkout/examples/replay_saved.rs" src/main.rs
 CARGO_PROFILE_RELEASE_STRIP=true cargo build --release
 ../from-git/bin/uopc build "$checkout/examples/primes.uop" -o primes.saved
-"$CARGO_TARGET_DIR/release/user" primes.saved | grep -F '[4, 25, 168, 1229]'
+"$CARGO_TARGET_DIR/release/user" primes.saved out primes primes.bin
+od -An -td4 primes.bin | grep -E '4 +25 +168 +1229'
 bytes=$(stat -c %s "$CARGO_TARGET_DIR/release/user")
 echo "a program that only replays takes $bytes bytes"
 ((bytes < 1500000))

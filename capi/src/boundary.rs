@@ -132,3 +132,9 @@ pub(crate) unsafe fn free<T>(object: *mut T) {
         Ok(())
     });
 }
+
+#[test]
+fn a_panic_becomes_a_status_and_a_message() {
+    assert!(matches!(guard(|| panic!("at {}", std::hint::black_box(7))), UopcStatus::Panic));
+    assert_eq!(LAST_ERROR.take().to_str(), Ok("uopc panicked: at 7"));
+}

@@ -18,6 +18,19 @@ static void count_deletion(DLManagedTensor *tensor) {
   deleted++;
 }
 
+#ifndef DLPACK_MAJOR_VERSION
+// As in DLPack 1, for a system whose header is older.
+typedef struct DLManagedTensorVersioned {
+  struct {
+    uint32_t major, minor;
+  } version;
+  void *manager_ctx;
+  void (*deleter)(struct DLManagedTensorVersioned *);
+  uint64_t flags;
+  DLTensor dl_tensor;
+} DLManagedTensorVersioned;
+#endif
+
 static void refuses_wrong_arguments(UopcDevice *device) {
   UopcDevice *other;
   UopcProgram *program;
@@ -72,6 +85,12 @@ static void replays(UopcProgram *program, const char *weights) {
   tensor.dl_tensor.strides = NULL;
   OK(uopc_bind_dlpack(second, "x", &tensor));
   assert(deleted == 2);
+
+  DLManagedTensorVersioned read_only = {{2, 0}, NULL, NULL, 1, tensor.dl_tensor};
+  FAILS(uopc_bind_dlpack_versioned(second, "x", &read_only), UNSUPPORTED, "DLPack 2");
+  read_only.version.major = 1;
+  FAILS(uopc_bind_dlpack_versioned(second, "y", &read_only), BINDING, "read-only");
+  OK(uopc_bind_dlpack_versioned(second, "x", &read_only));
 
   x[4] = 7;
   OK(uopc_set_var(second, "n", 4));

@@ -1,5 +1,6 @@
 //! `uopc bench`.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -30,6 +31,9 @@ struct Figures {
     link_ms: f64,
     replay_us: f64,
     submit_us: f64,
+    /// What the device counted up to the end of the first replay.
+    #[serde(flatten)]
+    counters: BTreeMap<&'static str, u64>,
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
@@ -47,12 +51,13 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         writeln!(context.out)?;
         return Ok(ExitCode::SUCCESS);
     }
-    let Figures { name, device, launches, lower_ms, compile_ms, link_ms, replay_us, submit_us } = figures;
+    let Figures { name, device, launches, lower_ms, compile_ms, link_ms, replay_us, submit_us, counters } = figures;
     writeln!(context.out, "{} on {device}, launches: {launches}", output::printable(&name))?;
     let labels = ["lower_ms", "compile_ms", "link_ms", "replay_us", "submit_us"];
     for (label, figure) in labels.into_iter().zip([lower_ms, compile_ms, link_ms, replay_us, submit_us]) {
         writeln!(context.out, "{label:<10} {figure:>13.3}")?;
     }
+    counters.iter().try_for_each(|(label, count)| writeln!(context.out, "{label:<10} {count:>13}"))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -72,6 +77,7 @@ fn measure(runnable: &Runnable<'_>, compiled: &Compiled, inputs: &Inputs) -> Res
     let generating = inputs.bind_timed(interface, &mut instance)?;
     let linking = start.elapsed() - generating;
     instance.run()?;
+    let counters = instance.counters()?;
 
     let replay = median(1.5, || timed(|| instance.run()))?;
     let submit = median(0.2, || timed(|| instance.submit()).and_then(|spent| instance.wait().map(|()| spent)))?;
@@ -86,6 +92,7 @@ fn measure(runnable: &Runnable<'_>, compiled: &Compiled, inputs: &Inputs) -> Res
         link_ms: milliseconds(linking),
         replay_us: microseconds(replay),
         submit_us: microseconds(submit),
+        counters,
     })
 }
 

@@ -48,3 +48,30 @@ fn a_changed_file_is_refused_with_the_reason() {
     }
     assert!((0..bytes.len()).step_by(97).all(|at| uopc::frontend::SavedExecutable::from_bytes(&flipped(at)).is_err()));
 }
+
+#[test]
+fn a_file_for_another_processor_is_refused() {
+    use sha2::{Digest, Sha256};
+
+    let (folder, mut bytes) = built();
+    let key = br#""requirements":""#;
+    let architecture = bytes.windows(key.len()).position(|window| window == key).unwrap() + key.len();
+    bytes[architecture] = b'z';
+    bytes.truncate(bytes.len() - 32);
+    bytes.extend(Sha256::digest(&bytes));
+    folder.write("saved", bytes);
+    folder.uopc(&format!("{RUN} --trusted --var n=1")).fails(1, "built for another processor: this one lacks z");
+}
+
+/// The file is `accumulate.json`, built for `cpu:generic` on x86-64 Linux. It is never built again.
+#[test]
+fn a_file_of_version_one_still_runs() {
+    let folder = Folder::new();
+    folder.write("saved", include_bytes!("version-1.saved"));
+    let finished = folder.uopc(&format!("{RUN} --trusted --var n=2"));
+    if cfg!(all(target_arch = "x86_64", target_os = "linux")) {
+        assert!(finished.succeeds().ends_with("y: f32[3] = [2.0, 4.0, 0.0]\n"));
+    } else {
+        finished.fails(1, "built for another processor");
+    }
+}

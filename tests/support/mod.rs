@@ -6,7 +6,7 @@
 // Each test binary uses a part of this.
 #![allow(dead_code)]
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub use libtest_mimic::Trial;
@@ -47,13 +47,6 @@ pub fn program(names: &[&str]) -> Need<PathBuf> {
     let folders: Vec<PathBuf> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
     let mut candidates = names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
     candidates.find(|path| path.is_file()).ok_or_else(|| format!("{} is not installed", names.join(" or ")))
-}
-
-/// The folder of captures: `UOPC_CORPUS`, or `shared/corpus` beside the checkout.
-pub fn corpus() -> Need<PathBuf> {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/corpus");
-    let folder = std::env::var_os("UOPC_CORPUS").map_or_else(beside, PathBuf::from);
-    if folder.is_dir() { Ok(folder) } else { Err("there is no corpus; set UOPC_CORPUS".into()) }
 }
 
 /// The trials of these functions, each named by its module and its own name.
