@@ -93,3 +93,13 @@ fn attention_keeps_no_score_matrix_and_takes_each_power_once() {
         "{lowered}"
     );
 }
+
+#[test]
+fn a_norm_over_long_rows_is_one_kernel_that_asks_for_rows_ahead() {
+    let text = "input x: f32[300, 500]\ntemp m: f32[300]\noutput y: f32[300, 500]\n\
+        kernel total(to: f32[300], a: f32[150000]) { j = range(500); for i in 300 { to[i] = reduce<add>(a[i * 500 + j], j) } }\n\
+        kernel centre(to: f32[150000], a: f32[150000], b: f32[300]) { i = range(300); j = range(500)\n\
+          for i, j { to[i * 500 + j] = a[i * 500 + j] - b[i] * 0.002 } }\ntotal(m, x)\ncentre(y, x, m)";
+    let lowered = Case::new(text, 0).check(&cpu::variant("avx2").unwrap(), Stage::Schedule);
+    assert_eq!((lowered.steps().len(), count(&lowered, Op::Prefetch)), (1, 2), "{lowered}");
+}

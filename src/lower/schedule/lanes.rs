@@ -11,7 +11,7 @@ const ACCUMULATORS: u64 = 4;
 /// Nodes above which copies of a nest cost more in code than they gain.
 const SMALL_NEST: usize = 120;
 /// The tiles of a block that is transposed: along the stores, and along the loads.
-const TRANSPOSED_BLOCK: (u64, u64) = (2, 8);
+const TRANSPOSED_BLOCK: (u64, u64) = (16, 32);
 
 /// An axis to split into lanes.
 #[derive(Clone, Copy)]
@@ -227,8 +227,9 @@ impl Scheduler<'_> {
     fn transpose(&mut self, along: u32, across: u32, lanes: u64) -> Result<()> {
         self.split_as(along, lanes, Tail::Mask, AxisKind::Vector)?;
         self.split_as(across, lanes, Tail::Mask, AxisKind::Unroll)?;
-        let (wide, tall) = self.choose(TRANSPOSED_BLOCK, &[(8, 64), (4, 4), (16, 16), (2, 32)]);
-        if self.extent(along) <= wide || self.extent(across) < 2 * tall {
+        let (wide, tall) = self.choose(TRANSPOSED_BLOCK, &[(2, 8), (8, 64), (4, 4)]);
+        let tall = tall.min(self.extent(across) / 2);
+        if self.extent(along) <= wide || tall < 2 {
             return Ok(());
         }
         let (along_block, across_block) =

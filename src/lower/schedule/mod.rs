@@ -5,6 +5,7 @@ mod contraction;
 mod hoisted;
 mod lanes;
 mod nests;
+mod prefetch;
 mod scheduled;
 mod scheduler;
 mod staging;

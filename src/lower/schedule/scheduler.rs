@@ -97,6 +97,7 @@ impl<'a> Scheduler<'a> {
             Step::Unmask(axis) => self.unmask_sum(*axis),
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Partial(axis) => self.partial_reduce(*axis),
+            Step::Ahead(axis) => self.prefetch_rows(*axis),
             Step::Spread(axis) => self.spread_axis(*axis),
             Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),
         };

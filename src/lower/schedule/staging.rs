@@ -65,7 +65,7 @@ impl Scheduler<'_> {
         Ok((reduce, self.graph.sources(product)[usize::from(site == Site::Right(axis))]))
     }
 
-    fn replace_site(&mut self, site: Site, with: Id) -> Result<Id> {
+    pub(super) fn replace_site(&mut self, site: Site, with: Id) -> Result<Id> {
         let (reduce, _) = self.site(site)?;
         let replacement = match (site, product(self.graph, reduce)) {
             (Site::Left(_) | Site::Right(_), Some(product)) => {
@@ -209,42 +209,6 @@ impl Scheduler<'_> {
             _ => None,
         });
         if is_shadowed { Err(shadowed()) } else { Ok(body) }
-    }
-
-    pub(super) fn prefetch_site(&mut self, site: Site, axis: u32) -> Result<Id> {
-        let ((reduce, load), passes) = (self.site(site)?, self.range(axis)?);
-        let graph = &mut *self.graph;
-        ensure!(
-            graph.op(load) == Op::Load && !graph.dtype(load).is_vector(),
-            Schedule,
-            "the value is not a scalar load"
-        );
-        ensure!(
-            graph.depends_on(reduce, passes) && !graph.depends_on(load, passes),
-            Schedule,
-            "r{axis} does not read the value again"
-        );
-        let (memory, mut ahead) = (graph.sources(load)[0], Linear::of(graph, graph.sources(load)[1]));
-        let is_expanded = |term: Id| matches!(kind(graph, term), AxisKind::Vector | AxisKind::Unroll);
-        let is_summed = |term: Id| graph.sources(reduce)[1..].contains(&term);
-        let spans = ahead
-            .terms
-            .iter()
-            .filter(|&&(term, _)| is_summed(term))
-            .map(|&(term, step)| step.unsigned_abs().saturating_mul(extent(graph, term)));
-        let block = spans.max().unwrap_or(0).min(1 << 40);
-        let share = |elements: u64| elements.div_ceil(extent(graph, passes).max(1)) as i64;
-        ahead.terms.retain(|(term, _)| !is_expanded(*term));
-        ahead
-            .terms
-            .iter_mut()
-            .filter(|(term, _)| is_summed(*term))
-            .for_each(|(_, step)| *step = share(step.unsigned_abs()));
-        ahead.terms.push((passes, share(block)));
-        ahead.constant = ahead.constant.wrapping_add(block as i64);
-        let ahead = ahead.index(graph);
-        let hinted = self.graph.apply(Op::Prefetch, &[load, memory, ahead]);
-        self.replace_site(site, hinted)
     }
 }
 

@@ -64,6 +64,8 @@ pub enum Step {
     /// `Prefetch(site, axis)`: while a factor's block is read once for each point of the axis, each of those passes asks
     /// for its share of the block that follows in memory.
     Prefetch(Site, u32),
+    /// In a kernel that works row by row along this axis, asks for each row's memory while other work goes on.
+    Ahead(u32),
     /// Gives the last point of an axis a loop nest of its own, so that the others lose the tests of a tail. The two
     /// nests share their other axes, so this should come last.
     Peel(u32),
@@ -129,6 +131,7 @@ impl fmt::Display for Step {
             Step::Unmask(axis) => write!(f, "unmask r{axis}"),
             Step::Narrow(site) => write!(f, "narrow {site}"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
+            Step::Ahead(axis) => write!(f, "ahead r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
             Step::Prefetch(site, axis) => write!(f, "prefetch {site} over r{axis}"),
         }
@@ -175,6 +178,7 @@ fn step(words: &[&str]) -> Option<Step> {
         ["unmask", name] => Step::Unmask(axis(name)?),
         ["narrow", side, name] => Step::Narrow(site(side, name)?),
         ["partial", name] => Step::Partial(axis(name)?),
+        ["ahead", name] => Step::Ahead(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),
         ["prefetch", side, name, "over", passes] => Step::Prefetch(site(side, name)?, axis(passes)?),
         [kind, name] => Step::Mark(axis(name)?, AxisKind::from_name(kind)?),

@@ -1,9 +1,9 @@
 //! The heuristic for cores with vectors and caches.
 
-use super::nests::NestKey;
+use super::nests::{NestKey, stride};
 use super::{Scheduler, Step, Tail};
 use crate::error::Result;
-use crate::lower::loops::{kind, number, points};
+use crate::lower::loops::{extent, kind, number, points};
 use crate::uop::{AxisKind, Id, Op, Sources};
 
 /// Vector instructions below which waking other threads costs more than it saves.
@@ -46,7 +46,7 @@ impl Scheduler<'_> {
             })
         };
         let Some(row) = rows.iter().rev().copied().find(shares_a_factor).map(|range| number(self.graph, range)) else {
-            return Ok(());
+            return self.overlap_passes(root, &rows);
         };
         let row_bytes = (self.target().local_bytes() - self.local_room()).max(1);
         let block = self
@@ -60,6 +60,19 @@ impl Scheduler<'_> {
         self.reorder(&order)?;
         let in_block = if self.extent(row) > block { self.split(row, block, Tail::Shrink)? } else { row };
         self.apply(Step::Spread(in_block))
+    }
+
+    /// Passes over a row take turns at waiting for memory and at computing, unless they ask for memory ahead.
+    fn overlap_passes(&mut self, root: NestKey, rows: &[Id]) -> Result<()> {
+        const SHORTEST_ROW: u64 = 256;
+        let (nest, graph) = (self.nest(root)?, &*self.graph);
+        let (&[along], Some(&row)) = (self.free_ranges(&nest).as_slice(), rows.last()) else { return Ok(()) };
+        let is_far = points(graph, &nest.ranges).saturating_mul(4) > self.target().cache_bytes();
+        let is_row = stride(graph, nest.store, along) == Some(1)
+            && stride(graph, nest.store, row).is_some()
+            && extent(graph, along) >= SHORTEST_ROW;
+        let axis = number(graph, row);
+        if is_far && is_row && self.choose(true, &[false]) { self.apply(Step::Ahead(axis)) } else { Ok(()) }
     }
 
     /// Orders, tiles and vectorises the loops of one nest that no stage depends on.

@@ -1,0 +1,100 @@
+//! The steps that ask for memory before it is needed. They only add hints.
+
+use super::{Scheduler, Site};
+use crate::error::{Result, bail, ensure};
+use crate::lower::loops::{count, extent, kind};
+use crate::lower::symbolic::Linear;
+use crate::uop::{AxisKind, Graph, Id, Op};
+
+/// A load or a store of a param that walks one row: its index, and the range that it is contiguous along.
+fn row_walk(graph: &Graph, access: Id, row: Id) -> Option<(Linear, Id)> {
+    let is_param = matches!(graph.op(access), Op::Load | Op::Store) && graph.op(graph.sources(access)[0]) == Op::Param;
+    let index = is_param.then(|| Linear::of(graph, graph.sources(access)[1]))?;
+    let &(along, _) =
+        index.terms.iter().find(|&&(term, step)| step == 1 && term != row && graph.op(term) == Op::Range)?;
+    index.stride(graph, row).is_some_and(|stride| stride != 0).then_some((index, along))
+}
+
+/// `value`, with a hint at the element that a walk reaches when it is as far along as `loop_range` is.
+fn hinted(graph: &mut Graph, value: Id, access: Id, (index, along): &(Linear, Id), loop_range: Id, offset: i64) -> Id {
+    let element = index.without(*along).plus(&Linear::term(loop_range), 1).and_then(|element| element.offset(offset));
+    // A hint must not tie the value to a loop that it is outside of.
+    let is_around =
+        |&(term, _): &(Id, i64)| graph.open_ranges(term).iter().all(|&range| graph.depends_on(value, range));
+    let Some(element) = element.filter(|element| element.terms.iter().all(is_around)) else { return value };
+    let (memory, element) = (graph.sources(access)[0], element.index(graph));
+    graph.apply(Op::Prefetch, &[value, memory, element])
+}
+
+impl Scheduler<'_> {
+    pub(super) fn prefetch_site(&mut self, site: Site, axis: u32) -> Result<Id> {
+        let ((reduce, load), passes) = (self.site(site)?, self.range(axis)?);
+        let graph = &mut *self.graph;
+        ensure!(
+            graph.op(load) == Op::Load && !graph.dtype(load).is_vector(),
+            Schedule,
+            "the value is not a scalar load"
+        );
+        ensure!(
+            graph.depends_on(reduce, passes) && !graph.depends_on(load, passes),
+            Schedule,
+            "r{axis} does not read the value again"
+        );
+        let (memory, mut ahead) = (graph.sources(load)[0], Linear::of(graph, graph.sources(load)[1]));
+        let is_expanded = |term: Id| matches!(kind(graph, term), AxisKind::Vector | AxisKind::Unroll);
+        let is_summed = |term: Id| graph.sources(reduce)[1..].contains(&term);
+        let spans = ahead
+            .terms
+            .iter()
+            .filter(|&&(term, _)| is_summed(term))
+            .map(|&(term, step)| step.unsigned_abs().saturating_mul(extent(graph, term)));
+        let block = spans.max().unwrap_or(0).min(1 << 40);
+        let share = |elements: u64| elements.div_ceil(extent(graph, passes).max(1)) as i64;
+        ahead.terms.retain(|(term, _)| !is_expanded(*term));
+        ahead
+            .terms
+            .iter_mut()
+            .filter(|(term, _)| is_summed(*term))
+            .for_each(|(_, step)| *step = share(step.unsigned_abs()));
+        ahead.terms.push((passes, share(block)));
+        ahead.constant = ahead.constant.wrapping_add(block as i64);
+        let ahead = ahead.index(graph);
+        let hinted = self.graph.apply(Op::Prefetch, &[load, memory, ahead]);
+        self.replace_site(site, hinted)
+    }
+
+    /// While a row is written, asks for the next row of the inputs; while its last long stage runs, for the row that
+    /// will be written.
+    pub(super) fn prefetch_rows(&mut self, axis: u32) -> Result<Id> {
+        let (row, graph) = (self.range(axis)?, &*self.graph);
+        let store = graph.sources(self.closer(axis)?)[0];
+        let Some(written) = row_walk(graph, store, row) else {
+            bail!(Schedule, "the nest does not store rows along r{axis}")
+        };
+        let is_as_long = |range: Id| count(graph, range) == count(graph, written.1);
+        let loads = self.order.iter().filter(|&&id| graph.op(id) == Op::Load);
+        let reads: Vec<(Id, (Linear, Id))> = loads
+            .filter_map(|&load| Some((load, row_walk(graph, load, row)?)))
+            .filter(|(_, walk)| is_as_long(walk.1))
+            .collect();
+        let in_stage = reads.iter().rfind(|(_, walk)| walk.1 != written.1).map(|(load, walk)| (*load, walk.1));
+        let stored = graph.sources(store)[2];
+        let stage = in_stage.map(|(load, along)| (load, hinted(self.graph, load, store, &written, along, 0)));
+        Ok(self.rebuild(stage.map_or(stored, |(load, _)| load.min(stored)), |graph, id, sources| match stage {
+            Some((load, hinted)) if id == load => Some(hinted),
+            _ if id == store => {
+                let mut value = sources[2];
+                for (position, (load, walk)) in reads.iter().enumerate() {
+                    if reads[..position]
+                        .iter()
+                        .all(|(earlier, _)| graph.sources(*earlier)[0] != graph.sources(*load)[0])
+                    {
+                        value = hinted(graph, value, *load, walk, written.1, walk.0.coefficient(row));
+                    }
+                }
+                Some(graph.with_sources(id, &[&sources[..2], &[value], &sources[3..]].concat()))
+            }
+            _ => None,
+        }))
+    }
+}
