@@ -14,23 +14,23 @@
 //! | `t a`, `r a` | reverses the order of the axes; reverses the last axis |
 
 use std::error::Error;
-use std::rc::Rc;
 
 use uopc::Device;
 use uopc::frontend::{Builder, Value};
 use uopc::uop::DType;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
+type Element<'b> = dyn Fn(&[Value<'b>]) -> Value<'b> + 'b;
 
 /// An array is never stored: it is a shape, and a way to get the element at some indices.
 struct Array<'b> {
     shape: Vec<u64>,
-    at: Rc<dyn Fn(&[Value<'b>]) -> Value<'b> + 'b>,
+    at: Box<Element<'b>>,
 }
 
 impl<'b> Array<'b> {
     fn new(shape: Vec<u64>, at: impl Fn(&[Value<'b>]) -> Value<'b> + 'b) -> Self {
-        Self { shape, at: Rc::new(at) }
+        Self { shape, at: Box::new(at) }
     }
 }
 

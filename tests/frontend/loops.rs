@@ -86,7 +86,8 @@ fn equal_layers_share_one_kernel() {
 
 #[test]
 fn a_mistake_names_its_line_and_cause() {
-    let mistakes: [(fn(&Builder), &str); 9] = [
+    type Mistake = fn(&Builder);
+    let mistakes: [(Mistake, &str); 9] = [
         (|b| _ = b.range(2) + b.constant(DType::F32, 1), "add<index>(index, f32): its operands must have one dtype"),
         (|b| _ = b.range(2) * 0.5, "mul: 0.5 is not a value of index"),
         (|b| _ = b.constant(DType::U8, 256), "constant: 256 is not a value of u8"),

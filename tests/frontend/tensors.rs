@@ -131,7 +131,8 @@ fn a_long_chain_is_cut_into_kernels() {
 
 #[test]
 fn a_shape_error_names_the_op_and_both_shapes() {
-    let mistakes: [(for<'b> fn(&'b Builder, Tensor<'b>) -> Tensor<'b>, &str); 15] = [
+    type Mistake = for<'b> fn(&'b Builder, Tensor<'b>) -> Tensor<'b>;
+    let mistakes: [(Mistake, &str); 15] = [
         (|b, x| x + counting(b, &[2]), "add: shapes [2, 3] and [2] do not broadcast"),
         (|b, x| x * b.full(DType::F32, [b.var("n", 0, 4) + 1], 0), "mul: shapes [2, 3] and [n + 1] do not broadcast"),
         (|_, x| x.matmul(x), "matmul: shapes [2, 3] and [2, 3] do not multiply"),

@@ -6,13 +6,16 @@
 // Each test binary uses a part of this.
 #![allow(dead_code)]
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 pub use libtest_mimic::Trial;
 
 /// What a test needs: the thing itself, or why it cannot be had.
 pub type Need<T> = Result<T, String>;
+
+/// The corpus is no tool that CI can install, so its absence never fails a test.
+const NO_CORPUS: &str = "there is no corpus; set UOPC_CORPUS";
 
 /// Runs the trials as the standard harness would.
 pub fn run(trials: impl IntoIterator<Item = Trial>) -> ExitCode {
@@ -35,7 +38,9 @@ pub fn test_with<T: Send + 'static>(
 ) -> Trial {
     match need {
         Ok(found) => test(name, || body(found)),
-        Err(reason) if std::env::var_os("UOPC_REQUIRE_TOOLS").is_some_and(|value| value == "1") => {
+        Err(reason)
+            if reason != NO_CORPUS && std::env::var_os("UOPC_REQUIRE_TOOLS").is_some_and(|value| value == "1") =>
+        {
             Trial::test(name, move || Err(format!("{reason}, and UOPC_REQUIRE_TOOLS is 1").into()))
         }
         Err(reason) => Trial::ignorable_test(name, || Ok(libtest_mimic::Completion::ignored_with(reason))),
@@ -47,6 +52,13 @@ pub fn program(names: &[&str]) -> Need<PathBuf> {
     let folders: Vec<PathBuf> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
     let mut candidates = names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
     candidates.find(|path| path.is_file()).ok_or_else(|| format!("{} is not installed", names.join(" or ")))
+}
+
+/// The folder of captures: `UOPC_CORPUS`, or `shared/corpus` beside the checkout.
+pub fn corpus() -> Need<PathBuf> {
+    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/corpus");
+    let folder = std::env::var_os("UOPC_CORPUS").map_or_else(beside, PathBuf::from);
+    if folder.is_dir() { Ok(folder) } else { Err(NO_CORPUS.into()) }
 }
 
 /// The trials of these functions, each named by its module and its own name.
