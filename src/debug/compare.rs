@@ -91,9 +91,9 @@ impl Reference {
     ) -> Result<Option<String>> {
         let found = self.run(program, device, options)?;
         let pairs = self.expected.iter().flatten().zip(found.iter().flatten());
-        let differs = |((want, got), (name, kind)): ((&Vec<u8>, &Vec<u8>), &(String, Scalar))| {
+        let differs = |want: &[u8], got: &[u8], (name, kind): &(String, Scalar)| {
             Some(format!("{}{}", name.escape_debug(), self.judge.compare_bytes(*kind, want, got)?))
         };
-        Ok(pairs.zip(self.results.iter().cycle()).find_map(differs))
+        Ok(pairs.zip(self.results.iter().cycle()).find_map(|((want, got), result)| differs(want, got, result)))
     }
 }
