@@ -39,6 +39,9 @@ struct Interest {
     bounds: bool,
 }
 
+/// What a rule has given, and evaluators for the node before and after.
+type Fired = (Id, [Evaluator; 2]);
+
 /// Its methods fail with a counterexample.
 pub(super) struct Trial<'t, C> {
     instance: &'t Instance<'t>,
@@ -50,7 +53,7 @@ pub(super) struct Trial<'t, C> {
     /// A float `max` may give either zero.
     zeros_are_alike: bool,
     /// The last node that the rule was tried on, and what it gave.
-    last: Option<(Id, Option<(Id, [Evaluator; 2])>)>,
+    last: Option<(Id, Option<Fired>)>,
     pub tally: Tally,
 }
 

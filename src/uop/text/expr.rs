@@ -80,6 +80,9 @@ pub(crate) fn parse(lexer: &mut Lexer, tree: &mut Tree, in_guard: bool) -> Parse
     Parser { lexer, tree, in_guard, brackets: 0 }.expression().map(drop)
 }
 
+/// A left operand and its start, then its operator's span and what [`Parser::operator`] says of it.
+type Waiting = (u32, Span, Span, (Kind, u8, bool));
+
 struct Parser<'p, 'a> {
     lexer: &'p mut Lexer<'a>,
     tree: &'p mut Tree,
@@ -113,7 +116,7 @@ impl Parser<'_, '_> {
     }
 
     fn expression(&mut self) -> Parsed<u32> {
-        let mut waiting: SmallVec<[(u32, Span, Span, (Kind, u8, bool)); 2]> = SmallVec::new();
+        let mut waiting: SmallVec<[Waiting; 2]> = SmallVec::new();
         loop {
             let mut start = self.lexer.span;
             let mut right = self.prefixed()?;

@@ -51,6 +51,7 @@ impl<'a> Source<'a> {
     }
 
     /// `file:line:column: cause`, and under it the line with the span marked.
+    #[allow(clippy::boxed_local)]
     pub fn error(self, fault: Fault) -> Error {
         const CONTEXT: usize = 80;
         let (span, cause) = *fault;
