@@ -1,6 +1,8 @@
 //! The built-in devices. Each uses only what an outside crate can.
 
 pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod disk;
 #[cfg(feature = "dsp")]
 mod dsp;
@@ -21,6 +23,8 @@ impl Registry {
         registry.register(opencl::OpenCl);
         #[cfg(feature = "dsp")]
         registry.register(dsp::Dsp);
+        #[cfg(feature = "cuda")]
+        registry.register(cuda::Cuda::new());
         registry.register(disk::Disk);
         registry
     }

@@ -21,7 +21,7 @@ mod tuning;
 mod vectorise;
 
 pub use options::{Options, Stage};
-pub use schedule::{Dimension, Schedule, Scheduled, Scheduler, Site, Step, Tail};
+pub use schedule::{Dimension, GroupPlan, Schedule, Scheduled, Scheduler, Site, Step, Tail, Warps};
 pub use target::Target;
 pub use tuning::Tuning;
 

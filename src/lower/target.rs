@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::render::Renderer;
-use super::{Scheduler, Stage};
+use super::{Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
 use crate::uop::{DType, Op};
@@ -24,6 +24,7 @@ pub struct Target {
     most_lanes: u64,
     has_threads: bool,
     work_group_items: u64,
+    warps: Option<Warps>,
     local_bytes: u64,
     cache_bytes: u64,
     narrow_indices: bool,
@@ -43,6 +44,7 @@ impl Target {
             most_lanes: u64::MAX,
             has_threads: false,
             work_group_items: 1,
+            warps: None,
             local_bytes: 32 << 10,
             cache_bytes: 256 << 10,
             narrow_indices: false,
@@ -78,6 +80,12 @@ impl Target {
     #[must_use]
     pub fn with_work_groups(self, items: u64) -> Self {
         Self { has_threads: true, work_group_items: items.max(1), ..self }
+    }
+
+    /// The items of its work groups run in warps.
+    #[must_use]
+    pub fn with_warps(self, warps: Warps) -> Self {
+        Self { warps: Some(warps), ..self }
     }
 
     /// A kernel's locals may take this many bytes.
@@ -168,6 +176,14 @@ impl Target {
     /// The rules that it brings, each set with its stage.
     pub fn rules(&self) -> impl Iterator<Item = (Stage, &PatternMatcher)> {
         self.rules.iter().map(|(stage, rules)| (*stage, rules))
+    }
+
+    pub(super) fn warps(&self) -> Option<Warps> {
+        self.warps
+    }
+
+    pub(super) fn has_matrix_units(&self) -> bool {
+        self.warps.is_some_and(|warps| warps.has_matrix_units)
     }
 
     pub(super) fn narrows_indices(&self) -> bool {

@@ -87,6 +87,8 @@ named_enum! {
         Vector "vector",
         /// Becomes one copy of the body for each point.
         Unroll "unroll",
+        /// Run by matrix units, with all items of the group at once; see [`crate::lower::Warps`].
+        Matrix "matrix",
     }
 }
 

@@ -126,6 +126,7 @@ impl Fuser<'_> {
 
     fn pays(&mut self, group: &Group, last: usize) -> Option<bool> {
         let (mut work, mut row_bytes, mut has_contraction) = (0u64, 0u64, false);
+        let mut are_halves = true;
         for (&member, alignment) in &group.members {
             let call = self.call(member)?.clone();
             let (shape, graph) = (self.shape(call.body), &self.calls.graph);
@@ -161,6 +162,8 @@ impl Fuser<'_> {
                     return Some(false);
                 }
                 has_contraction = true;
+                let is_half = |&factor: &Id| graph.op(factor) == Op::Cast && graph.dtype(graph.sources(factor)[0]).is_float();
+                are_halves &= factors.iter().all(is_half);
             }
             // A row that is not the outermost part of what a stage reads would make that stage stride through memory.
             let is_strided = |&load: &Id| {
@@ -181,7 +184,7 @@ impl Fuser<'_> {
         Some(
             row_bytes <= room
                 && (points(graph, &rows) >= ENOUGH_ROWS || work <= SMALL_WORK)
-                && !(has_contraction && target.work_group_items() > 1),
+                && !(has_contraction && target.work_group_items() > 1 && !(are_halves && target.has_matrix_units())),
         )
     }
 

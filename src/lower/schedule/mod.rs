@@ -19,6 +19,7 @@ pub(super) use nests::stride;
 pub use scheduled::Scheduled;
 pub use scheduler::Scheduler;
 pub use step::{Dimension, Schedule, Site, Step, Tail};
+pub use work_groups::{GroupPlan, Warps};
 
 use crate::error::Result;
 

@@ -96,6 +96,7 @@ impl<'a> Scheduler<'a> {
             Step::Peel(axis) => self.peel_axis(*axis),
             Step::Unmask(axis) => self.unmask_sum(*axis),
             Step::Narrow(site) => self.narrow_site(*site),
+            Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Partial(axis) => self.partial_reduce(*axis),
             Step::Ahead(axis) => self.prefetch_rows(*axis),
             Step::Spread(axis) => self.spread_axis(*axis),

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::GroupPlan;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::uop::AxisKind;
 
@@ -73,6 +74,8 @@ pub enum Step {
     Unmask(u32),
     /// Keeps a staged integer factor in the narrowest dtype that holds its values.
     Narrow(Site),
+    /// `Group(slot, plan)`: lays the nest that fills this param over work groups. Its axes take no further steps.
+    Group(u32, GroupPlan),
 }
 
 /// A list of steps. Its text has `;` or a new line between steps.
@@ -130,6 +133,7 @@ impl fmt::Display for Step {
             Step::Peel(axis) => write!(f, "peel r{axis}"),
             Step::Unmask(axis) => write!(f, "unmask r{axis}"),
             Step::Narrow(site) => write!(f, "narrow {site}"),
+            Step::Group(slot, plan) => write!(f, "group p{slot} {plan}"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Ahead(axis) => write!(f, "ahead r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
@@ -177,6 +181,7 @@ fn step(words: &[&str]) -> Option<Step> {
         ["peel", name] => Step::Peel(axis(name)?),
         ["unmask", name] => Step::Unmask(axis(name)?),
         ["narrow", side, name] => Step::Narrow(site(side, name)?),
+        ["group", param, ref plan @ ..] => Step::Group(param.strip_prefix('p')?.parse().ok()?, GroupPlan::parse(plan)?),
         ["partial", name] => Step::Partial(axis(name)?),
         ["ahead", name] => Step::Ahead(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),

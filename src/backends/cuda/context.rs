@@ -1,0 +1,151 @@
+//! A device's context, and the streams and events in it.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::api::{Api, Handle, Status, checked, output};
+use super::target::Limits;
+use crate::error::{Result, ensure};
+
+pub(super) struct Context {
+    pub api: &'static Api,
+    pub raw: Handle,
+    /// The device whose primary context this is, unless the context is the embedder's.
+    retained: Option<i32>,
+}
+
+impl Context {
+    pub fn count() -> Result<usize> {
+        let api = Api::get()?;
+        // SAFETY: it only writes the count.
+        let count = output(|count| unsafe { (api.device_count)(count) }).map_err(api.failed("cuDeviceGetCount"))?;
+        Ok(count as usize)
+    }
+
+    pub fn primary(ordinal: usize) -> Result<Arc<Self>> {
+        let (api, count) = (Api::get()?, Self::count()?);
+        ensure!(ordinal < count, Device, "there is no CUDA device {ordinal}; the driver has {count}");
+        // SAFETY: each call only writes its result.
+        unsafe {
+            let device = output(|device| (api.device)(device, ordinal as i32)).map_err(api.failed("cuDeviceGet"))?;
+            let raw = output(|raw| (api.retain_context)(raw, device)).map_err(api.failed("cuDevicePrimaryCtxRetain"))?;
+            Ok(Arc::new(Self { api, raw, retained: Some(device) }))
+        }
+    }
+
+    /// The context must outlive the result.
+    pub unsafe fn borrowed(raw: Handle) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { api: Api::get()?, raw, retained: None }))
+    }
+
+    /// Makes calls with this context current, and leaves the thread's own as it was.
+    pub fn within<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Status>) -> Result<T, Status> {
+        // SAFETY: the context is live.
+        checked(unsafe { (self.api.push_context)(self.raw) })?;
+        let outcome = calls(self.api);
+        // SAFETY: it was pushed above.
+        unsafe { (self.api.pop_context)(&mut 0) };
+        outcome
+    }
+
+    /// Like [`Context::within`], with an error that names the action.
+    pub fn attempt<T>(&self, action: &str, calls: impl FnOnce(&Api) -> Result<T, Status>) -> Result<T> {
+        self.within(calls).map_err(self.api.failed(action))
+    }
+
+    /// Destroys something of this context. That fails only once the context is lost, with all that was in it.
+    pub unsafe fn release(&self, destroy: unsafe extern "C" fn(Handle) -> Status, handle: Handle) {
+        // SAFETY: the caller gives a handle of the function's kind, and uses it no more.
+        _ = self.within(|_| checked(unsafe { destroy(handle) }));
+    }
+
+    /// The device's name and limits, and the driver's version.
+    pub fn properties(&self) -> Result<(String, Limits, i32)> {
+        const MULTIPROCESSORS: i32 = 16;
+        const MAJOR: i32 = 75;
+        const MINOR: i32 = 76;
+        const SHARED_BYTES: i32 = 97;
+        // SAFETY: each call only writes its result, and the name has the stated room.
+        self.attempt("cuDeviceGetAttribute", |api| unsafe {
+            let (device, mut name) = (output(|device| (api.context_device)(device))?, [0u8; 256]);
+            checked((api.device_name)(name.as_mut_ptr(), 255, device))?;
+            let attribute = |which| output(|value| (api.device_attribute)(value, which, device)).map(|value| value as u64);
+            let limits = Limits {
+                architecture: attribute(MAJOR)? * 10 + attribute(MINOR)?,
+                multiprocessors: attribute(MULTIPROCESSORS)?,
+                shared_bytes: attribute(SHARED_BYTES)?,
+            };
+            let name = String::from_utf8_lossy(&name).trim_end_matches('\0').into();
+            Ok((name, limits, output(|version| (api.version)(version))?))
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(device) = self.retained {
+            // SAFETY: this is the one reference that was taken.
+            unsafe { (self.api.release_context)(device) };
+        }
+    }
+}
+
+pub(super) struct Stream {
+    pub context: Arc<Context>,
+    pub raw: Handle,
+    is_own: bool,
+}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        // SAFETY: it only writes the handle.
+        let raw = context.attempt("cuStreamCreate", |api| output(|raw| unsafe { (api.create_stream)(raw, NON_BLOCKING) }))?;
+        Ok(Self { context: context.clone(), raw, is_own: true })
+    }
+
+    /// The stream must belong to the context, and outlive the result.
+    pub unsafe fn borrowed(context: &Arc<Context>, raw: Handle) -> Self {
+        Self { context: context.clone(), raw, is_own: false }
+    }
+
+    pub fn record(&self, event: &Event) -> Result<(), Status> {
+        // SAFETY: both are live.
+        self.context.within(|api| checked(unsafe { (api.record_event)(event.raw, self.raw) }))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.is_own {
+            // SAFETY: it is this one's own stream.
+            unsafe { self.context.release(self.context.api.destroy_stream, self.raw) };
+        }
+    }
+}
+
+pub(super) struct Event {
+    context: Arc<Context>,
+    pub raw: Handle,
+}
+
+impl Event {
+    pub fn new(context: &Arc<Context>, is_timed: bool) -> Result<Self, Status> {
+        const UNTIMED: u32 = 2;
+        // SAFETY: it only writes the handle.
+        let raw = context.within(|api| output(|raw| unsafe { (api.create_event)(raw, if is_timed { 0 } else { UNTIMED }) }))?;
+        Ok(Self { context: context.clone(), raw })
+    }
+
+    pub fn finish(&self) -> Result<(), Status> {
+        // SAFETY: it is live.
+        self.context.within(|api| checked(unsafe { (api.finish_event)(self.raw) }))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: it is this one's own event.
+        unsafe { self.context.release(self.context.api.destroy_event, self.raw) };
+    }
+}

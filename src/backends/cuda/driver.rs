@@ -1,0 +1,160 @@
+//! The backend, and an open device.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::context::{Context, Stream};
+use super::memory::{Copier, DeviceMemory, Pinned};
+use super::module::{Assembler, Loaded};
+use super::queue::CudaQueue;
+use super::rules::queue_model;
+use super::target::{Limits, OLDEST};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::exec::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
+
+/// The backend of devices `cuda` and `cuda:N`. `cuda:sm_80` is the first device, given only the instructions of that
+/// architecture. Where there is no device to ask, `cuda` is described as an H100.
+///
+/// Register one that is set up otherwise in place of the built-in one.
+#[derive(Clone, Debug, Default)]
+pub struct Cuda {
+    context: Option<u64>,
+    stream: Option<u64>,
+}
+
+impl Cuda {
+    /// The built-in one, which works in each device's primary context, on streams of its own.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Works in this `CUcontext`, whatever device's number is asked for.
+    ///
+    /// # Safety
+    ///
+    /// The context must outlive all that is made through this backend.
+    #[must_use]
+    pub unsafe fn with_context(self, context: *mut c_void) -> Self {
+        Self { context: Some(context as u64), ..self }
+    }
+
+    /// Puts every replay and copy on this `CUstream`, in order with the caller's own work there.
+    ///
+    /// # Safety
+    ///
+    /// The stream must belong to the device's context, and outlive all that is made through this backend.
+    #[must_use]
+    pub unsafe fn with_stream(self, stream: *mut c_void) -> Self {
+        Self { stream: Some(stream as u64), ..self }
+    }
+
+    /// The caller's memory at a `CUdeviceptr` on the device of this number, for [`crate::Device::wrap`].
+    ///
+    /// # Safety
+    ///
+    /// The bytes must belong to that device's context, be aligned for their elements, and outlive the result.
+    pub unsafe fn borrow(&self, device: usize, address: u64, bytes: usize) -> Result<impl Memory + use<>> {
+        let copier = Copier::new(self.stream_in(&self.context(device)?)?);
+        // SAFETY: the caller vouches for the bytes.
+        Ok(unsafe { DeviceMemory::borrowed(copier, address, bytes) })
+    }
+
+    fn context(&self, device: usize) -> Result<Arc<Context>> {
+        // SAFETY: whoever gave the context has vouched for it.
+        self.context.map_or_else(|| Context::primary(device), |raw| unsafe { Context::borrowed(raw) })
+    }
+
+    fn stream_in(&self, context: &Arc<Context>) -> Result<Stream> {
+        // SAFETY: whoever gave the stream has vouched for it.
+        self.stream.map_or_else(|| Stream::new(context), |raw| Ok(unsafe { Stream::borrowed(context, raw) }))
+    }
+}
+
+/// The device's number, and the architecture if the variant names one.
+fn parse(variant: Option<&str>) -> Result<(usize, Option<u64>)> {
+    let Some(variant) = variant else { return Ok((0, None)) };
+    let parsed = match variant.strip_prefix("sm_") {
+        Some(number) => number.parse().ok().filter(|number| (OLDEST..1000).contains(number)).map(|number| (0, Some(number))),
+        None => variant.parse().ok().map(|device| (device, None)),
+    };
+    let cause = || format!("cuda has no variant {variant:?}; give a device's number, or sm_{OLDEST} or a later architecture");
+    parsed.ok_or_else(|| Error::new(ErrorKind::Device, cause()))
+}
+
+fn description(name: &str, limits: Limits) -> Result<Description> {
+    let summary = format!("{name}, sm_{} with {} multiprocessors", limits.architecture, limits.multiprocessors);
+    Ok(Description::new(summary, Some(limits.target()?), queue_model()?))
+}
+
+// SAFETY: the rules fit the functions of `CudaQueue` and `TaskGraph`, and the lowering keeps kernels inside their buffers.
+unsafe impl Backend for Cuda {
+    fn name(&self) -> &str {
+        "cuda"
+    }
+
+    fn describe(&self, variant: Option<&str>) -> Result<Description> {
+        description("an NVIDIA GPU", Limits::typical(parse(variant)?.1.unwrap_or(90)))
+    }
+
+    fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
+        let (device, architecture) = parse(variant)?;
+        let context = self.context(device)?;
+        let (name, mut limits, version) = context.properties()?;
+        let (own, wanted) = (limits.architecture, architecture.unwrap_or(OLDEST));
+        ensure!(own >= wanted, Unsupported, "{name} is sm_{own}, and sm_{wanted} or later is needed");
+        limits.architecture = architecture.unwrap_or(own);
+        let assembler = Assembler { context: Some(context.clone()), identity: format!("cuda {version} sm_{own}") };
+        Ok(Arc::new(CudaDriver {
+            description: description(&name, limits)?,
+            assembler: Arc::new(assembler),
+            copier: Copier::new(self.stream_in(&context)?),
+            backend: self.clone(),
+            context,
+        }))
+    }
+
+    fn image_compiler(&self, variant: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
+        parse(variant)?;
+        Ok(Some(Arc::new(Assembler { context: None, identity: String::new() })))
+    }
+
+    fn variants(&self) -> Vec<String> {
+        (1..Context::count().unwrap_or(0)).map(|device| device.to_string()).collect()
+    }
+}
+
+struct CudaDriver {
+    backend: Cuda,
+    description: Description,
+    assembler: Arc<Assembler>,
+    copier: Arc<Copier>,
+    context: Arc<Context>,
+}
+
+impl Driver for CudaDriver {
+    fn description(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(DeviceMemory::new(&self.copier, bytes)?))
+    }
+
+    fn allocate_shared(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Pinned::new(&self.context, bytes)?))
+    }
+
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        Some(self.assembler.clone())
+    }
+
+    unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
+        // SAFETY: the caller vouches for the binary.
+        Ok(Box::new(unsafe { Loaded::new(&self.context, name, binary) }?))
+    }
+
+    fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(CudaQueue::new(self.backend.stream_in(&self.context)?, request)?))
+    }
+}

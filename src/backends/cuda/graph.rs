@@ -1,0 +1,184 @@
+//! One `tasks` command as a CUDA graph. It is instantiated once, and after that only the nodes that change are touched.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::api::{Api, CopyNode, Handle, INVALID_VALUE, KernelNode, Status, checked, output};
+use super::context::Stream;
+use super::module::Loaded;
+
+/// The first word of a task.
+const LAUNCH: u64 = 0;
+const COPY: u64 = 1;
+/// Rendered kernels loop over the groups past this.
+const MOST_GROUPS: i64 = i32::MAX as i64;
+/// `CUgraphEdgeData`: the second kernel may start early, and waits for the first by itself.
+const PROGRAMMATIC: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+
+#[derive(Default)]
+struct Node {
+    /// As the queue rules lay it out.
+    words: Vec<u64>,
+    follows: Vec<u64>,
+    /// The address of each argument among the words.
+    arguments: Vec<*const u64>,
+    raw: Handle,
+    is_enabled: bool,
+    starts_early: bool,
+}
+
+enum Work {
+    Launch { launch: KernelNode, is_empty: bool, can_start_early: bool },
+    Copy([u64; 3]),
+}
+
+impl Node {
+    fn work(&self) -> Result<Work, Status> {
+        match self.words[..] {
+            [COPY, to, from, bytes] => Ok(Work::Copy([to, from, bytes])),
+            [LAUNCH, kernel, x, y, z, items_x, items_y, items_z, ref arguments @ ..] => {
+                // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
+                let kernel = unsafe { &*(kernel as *const Loaded) };
+                let sizes = [x, y, z, items_x, items_y, items_z].map(|size| size as i64);
+                if sizes[0] > MOST_GROUPS && !kernel.notes.loops_over_groups {
+                    return Err(INVALID_VALUE);
+                }
+                let is_empty = sizes.iter().any(|&size| size <= 0);
+                let launch = KernelNode {
+                    function: kernel.function(arguments)?,
+                    sizes: sizes.map(|size| size.clamp(1, MOST_GROUPS) as u32),
+                    shared_bytes: kernel.notes.shared_bytes,
+                    arguments: self.arguments.as_ptr(),
+                    unused: [0; 3],
+                };
+                Ok(Work::Launch { launch, is_empty, can_start_early: kernel.notes.waits && !is_empty })
+            }
+            _ => Err(INVALID_VALUE),
+        }
+    }
+}
+
+pub(super) struct TaskGraph {
+    stream: Arc<Stream>,
+    nodes: Vec<Node>,
+    raw: Handle,
+    instance: Handle,
+}
+
+impl TaskGraph {
+    pub extern "C" fn create(stream: &Arc<Stream>, _number: u64, tasks: usize, result: &mut *mut Self) -> Status {
+        let nodes = (0..tasks).map(|_| Node::default()).collect();
+        *result = Box::into_raw(Box::new(Self { stream: stream.clone(), nodes, raw: 0, instance: 0 }));
+        0
+    }
+
+    pub extern "C" fn destroy(self: Box<Self>) {}
+
+    /// `task` holds the number of tasks that it follows, their positions, and its own words.
+    pub unsafe extern "C" fn set_task(&mut self, position: usize, task: *const u64, bytes: usize) -> Status {
+        // SAFETY: the rule passes a block of words and its length.
+        let task = unsafe { std::slice::from_raw_parts(task, bytes / 8) };
+        let (follows, words) = task[1..].split_at(task[0] as usize);
+        let node = &mut self.nodes[position];
+        if node.words == words {
+            return 0;
+        }
+        words.clone_into(&mut node.words);
+        follows.clone_into(&mut node.follows);
+        node.arguments.clear();
+        node.arguments.extend(node.words.iter().skip(8).map(std::ptr::from_ref));
+        // What the driver cannot change in place is built anew by the next launch.
+        if self.instance != 0 && self.stream.context.clone().within(|api| self.update(api, position)).is_err() {
+            self.discard();
+        }
+        0
+    }
+
+    fn update(&mut self, api: &Api, position: usize) -> Result<(), Status> {
+        let node = &mut self.nodes[position];
+        // SAFETY: the node is the instance's, and the driver copies what it is given.
+        unsafe {
+            match node.work()? {
+                Work::Copy([to, from, bytes]) => {
+                    checked((api.set_copy)(self.instance, node.raw, &CopyNode::new(to, from, bytes), self.stream.context.raw))
+                }
+                Work::Launch { is_empty: true, .. } if node.starts_early => Err(INVALID_VALUE),
+                Work::Launch { launch, is_empty, .. } => {
+                    if std::mem::replace(&mut node.is_enabled, !is_empty) == is_empty {
+                        checked((api.set_enabled)(self.instance, node.raw, (!is_empty).into()))?;
+                    }
+                    checked((api.set_kernel)(self.instance, node.raw, &launch))
+                }
+            }
+        }
+    }
+
+    fn build(&mut self, api: &Api) -> Result<(), Status> {
+        let (none, context) = (std::ptr::null(), self.stream.context.raw);
+        let early = crate::lower::tuning_hack("PDL", 2);
+        // SAFETY: all handles are of this graph, and the driver copies what it is given.
+        unsafe {
+            self.raw = output(|raw| (api.create_graph)(raw, 0))?;
+            for position in 0..self.nodes.len() {
+                let (earlier, [node, ..]) = self.nodes.split_at_mut(position) else { break };
+                (node.is_enabled, node.starts_early) = (true, false);
+                node.raw = match node.work()? {
+                    Work::Copy([.., 0]) => output(|raw| (api.add_empty)(raw, self.raw, none, 0))?,
+                    Work::Copy([to, from, bytes]) => {
+                        output(|raw| (api.add_copy)(raw, self.raw, none, 0, &CopyNode::new(to, from, bytes), context))?
+                    }
+                    Work::Launch { launch, is_empty, can_start_early } => {
+                        (node.is_enabled, node.starts_early) = (!is_empty, can_start_early);
+                        output(|raw| (api.add_kernel)(raw, self.raw, none, 0, &launch))?
+                    }
+                };
+                let before = || node.follows.iter().map(|&before| &earlier[before as usize]);
+                let is_early = node.starts_early && before().all(|before| before.starts_early) && (early == 2 || (early == 1 && node.follows.len() == 1));
+                let edge = if is_early { PROGRAMMATIC } else { [0; 8] };
+                before().try_for_each(|before| checked((api.add_edges)(self.raw, &before.raw, &node.raw, &edge, 1)))?;
+            }
+            self.instance = output(|instance| (api.instantiate)(instance, self.raw, 0))?;
+            let mut empty = self.nodes.iter().filter(|node| !node.is_enabled);
+            empty.try_for_each(|node| checked((api.set_enabled)(self.instance, node.raw, 0)))
+        }
+    }
+
+    fn discard(&mut self) {
+        let context = &self.stream.context;
+        for (destroy, handle) in [(context.api.destroy_instance, &mut self.instance), (context.api.destroy_graph, &mut self.raw)] {
+            if *handle != 0 {
+                // SAFETY: it is this one's own, and the driver lets launches that are under way finish.
+                unsafe { context.release(destroy, std::mem::take(handle)) };
+            }
+        }
+    }
+
+    pub extern "C" fn launch(&mut self) -> Status {
+        let (context, stream) = (self.stream.context.clone(), self.stream.raw);
+        // SAFETY: the queue rules have given each task the addresses of its regions.
+        let outcome = context.within(|api| unsafe {
+            // A lone task starts sooner without a graph around it.
+            if let [only] = &self.nodes[..] {
+                return checked(match only.work()? {
+                    Work::Copy([to, from, bytes]) => (api.copy)(to, from, bytes as usize, stream),
+                    Work::Launch { is_empty: true, .. } => 0,
+                    Work::Launch { launch: KernelNode { function, sizes, shared_bytes, arguments, .. }, .. } => {
+                        let [x, y, z, items_x, items_y, items_z] = sizes;
+                        (api.launch)(function, x, y, z, items_x, items_y, items_z, shared_bytes, stream, arguments, 0)
+                    }
+                });
+            }
+            if self.instance == 0 {
+                self.build(api).inspect_err(|_| self.discard())?;
+            }
+            checked((api.launch_graph)(self.instance, stream))
+        });
+        outcome.err().unwrap_or(0)
+    }
+}
+
+impl Drop for TaskGraph {
+    fn drop(&mut self) {
+        self.discard();
+    }
+}

@@ -1,0 +1,15 @@
+//! Device `cuda`: PTX, assembled by NVIDIA's driver and replayed as CUDA graphs. It needs no toolkit.
+
+mod api;
+mod context;
+mod driver;
+mod graph;
+mod math;
+mod memory;
+mod module;
+mod ptx;
+mod queue;
+mod rules;
+mod target;
+
+pub use driver::Cuda;

@@ -1,0 +1,127 @@
+//! Assembles PTX with the driver, and loads it.
+//!
+//! A binary is the length of a cubin as eight bytes, the cubin, and the PTX that it was made of. Where no device was at
+//! hand the cubin is empty, and the PTX is assembled when it is loaded.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::sync::{Arc, OnceLock};
+
+use super::api::{Handle, INVALID_VALUE, Status, checked, output};
+use super::context::Context;
+use super::ptx::Notes;
+use crate::error::{Error, ErrorKind, Result};
+use crate::exec::{Compiler, Kernel};
+use crate::uop::Code;
+
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|_| Error::new(ErrorKind::Compile, "the source holds a zero byte"))
+}
+
+pub(super) struct Assembler {
+    pub context: Option<Arc<Context>>,
+    pub identity: String,
+}
+
+impl Compiler for Assembler {
+    fn identity(&self) -> Result<String> {
+        Ok(self.identity.clone())
+    }
+
+    fn compile(&self, code: &Code) -> Result<Vec<u8>> {
+        let cubin = self.context.as_ref().map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
+        Ok([&(cubin.len() as u64).to_le_bytes(), &cubin[..], code.source.as_bytes()].concat())
+    }
+}
+
+fn assemble(context: &Context, source: &str) -> Result<Vec<u8>> {
+    const ERROR_LOG_AND_ITS_SIZE: [u32; 2] = [5, 6];
+    const PTX: u32 = 1;
+    let (source, mut log) = (c_string(source)?, vec![0u8; 4096]);
+    let mut options = [log.as_mut_ptr() as u64, log.len() as u64 - 1];
+    // SAFETY: the options and the log outlive the link, which owns the cubin until it is destroyed.
+    let cubin = context.within(|api| unsafe {
+        let link = output(|link| (api.create_link)(2, ERROR_LOG_AND_ITS_SIZE.as_ptr(), options.as_mut_ptr(), link))?;
+        let (mut start, mut bytes, length) = (std::ptr::null(), 0, source.as_bytes_with_nul().len());
+        let added = (api.link_data)(link, PTX, source.as_ptr(), length, c"kernel".as_ptr(), 0, std::ptr::null(), std::ptr::null_mut());
+        let linked = checked(added).and_then(|()| checked((api.complete_link)(link, &mut start, &mut bytes)));
+        let cubin = linked.map(|()| std::slice::from_raw_parts(start, bytes).to_vec());
+        (api.destroy_link)(link);
+        cubin
+    });
+    cubin.map_err(|status| {
+        let log = String::from_utf8_lossy(&log);
+        Error::new(ErrorKind::Compile, format!("{}\n{}", context.api.explain(status), log.trim_end_matches(['\0', '\n'])))
+    })
+}
+
+struct Module {
+    context: Arc<Context>,
+    raw: Handle,
+    function: Handle,
+}
+
+impl Module {
+    unsafe fn load(context: &Arc<Context>, name: &str, cubin: &[u8], shared_bytes: u32) -> Result<Self> {
+        const MOST_DYNAMIC_SHARED_BYTES: i32 = 8;
+        let (name, aligned) = (c_string(name)?, cubin.to_vec());
+        // SAFETY: the caller vouches for the cubin.
+        context.attempt("loading the kernel", |api| unsafe {
+            let raw = output(|raw| (api.load_module)(raw, aligned.as_ptr().cast()))?;
+            let mut module = Self { context: context.clone(), raw, function: 0 };
+            module.function = output(|function| (api.function)(function, raw, name.as_ptr()))?;
+            checked((api.set_function_attribute)(module.function, MOST_DYNAMIC_SHARED_BYTES, shared_bytes as i32))?;
+            Ok(module)
+        })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: it is this one's own module.
+        unsafe { self.context.release(self.context.api.unload_module, self.raw) };
+    }
+}
+
+pub(super) struct Loaded {
+    name: String,
+    pub notes: Notes,
+    module: Module,
+    unaligned: OnceLock<Result<Module>>,
+}
+
+impl Loaded {
+    pub unsafe fn new(context: &Arc<Context>, name: &str, binary: &[u8]) -> Result<Self> {
+        let parts = binary.split_first_chunk().and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize));
+        let (cubin, source) = parts.ok_or_else(|| Error::new(ErrorKind::Compile, "the binary is cut short"))?;
+        let source = String::from_utf8_lossy(source);
+        let notes = Notes::read(&source);
+        // SAFETY: the caller vouches for the binary.
+        let load = |cubin: &[u8]| unsafe { Module::load(context, name, cubin, notes.shared_bytes) };
+        // A cubin for another architecture does not load, but its PTX may.
+        let loaded = (!cubin.is_empty()).then(|| load(cubin).ok()).flatten();
+        let module = loaded.map_or_else(|| load(&assemble(context, &source)?), Ok)?;
+        Ok(Self { name: name.into(), notes, module, unaligned: OnceLock::new() })
+    }
+
+    /// The function that suits these arguments. The one for unaligned buffers is assembled when it is first needed.
+    pub fn function(&self, arguments: &[u64]) -> Result<Handle, Status> {
+        let is_unaligned = |&position: &usize| arguments.get(position).is_some_and(|address| address % 16 != 0);
+        if !self.notes.aligned.iter().any(is_unaligned) {
+            return Ok(self.module.function);
+        }
+        let Self { name, notes, module: Module { context, .. }, .. } = self;
+        // SAFETY: the source came with the binary that was vouched for.
+        let load = || unsafe { Module::load(context, name, &assemble(context, &notes.unaligned)?, notes.shared_bytes) };
+        self.unaligned.get_or_init(load).as_ref().map(|module| module.function).map_err(|error| {
+            tracing::error!("kernel {name:?}, for unaligned buffers: {error}");
+            INVALID_VALUE
+        })
+    }
+}
+
+impl Kernel for Loaded {
+    fn handle(&self) -> u64 {
+        std::ptr::from_ref(self) as u64
+    }
+}

@@ -1,0 +1,101 @@
+//! The PTX renderer.
+
+mod access;
+mod emitter;
+mod indices;
+mod layout;
+mod loops;
+mod matrix;
+mod scalars;
+mod writer;
+
+use std::fmt::Write;
+
+use super::target::Limits;
+use crate::error::Result;
+use crate::lower::render::{Kernel, Renderer};
+use layout::Layout;
+use writer::Writer;
+
+const UNALIGNED_START: &str = "/* uopc: unaligned\n";
+const UNALIGNED_END: &str = "*/\n";
+
+/// What the comments at the top of a source say about launching it.
+#[derive(Debug, Default)]
+pub(super) struct Notes {
+    pub shared_bytes: u32,
+    /// It waits by itself for the launches before it, so it may be started early.
+    pub waits: bool,
+    /// It can be launched with fewer groups than it has.
+    pub loops_over_groups: bool,
+    /// The arguments that must be multiples of 16, and the source to use where one is not.
+    pub aligned: Vec<usize>,
+    pub unaligned: String,
+}
+
+impl Notes {
+    pub fn read(source: &str) -> Self {
+        let mut notes = Self::default();
+        for note in source.lines().map_while(|line| line.strip_prefix("// uopc: ")) {
+            match note.split_once(' ').unwrap_or((note, "")) {
+                ("shared", bytes) => notes.shared_bytes = bytes.parse().unwrap_or(0),
+                ("waits", _) => notes.waits = true,
+                ("loops", _) => notes.loops_over_groups = true,
+                ("aligned", list) => notes.aligned = list.split(' ').filter_map(|position| position.parse().ok()).collect(),
+                _ => {}
+            }
+        }
+        let unaligned = source.split_once(UNALIGNED_START).and_then(|(_, rest)| rest.strip_suffix(UNALIGNED_END));
+        notes.unaligned = unaligned.unwrap_or_default().into();
+        notes
+    }
+}
+
+pub(super) struct Ptx(pub Limits);
+
+impl Ptx {
+    fn module(&self, writer: &Writer<'_>) -> String {
+        let (kernel, architecture) = (writer.kernel, self.0.architecture);
+        let target = match architecture {
+            90 if writer.fences_matrix_units => "sm_90a",
+            90.. => "sm_90",
+            _ => "sm_80",
+        };
+        let mut text = format!(".version 8.1\n.target {target}\n.address_size 64\n");
+        if writer.layout.places.values().any(|place| matches!(place, layout::Place::Shared(_))) {
+            text += ".extern .shared .align 1024 .b8 locals[];\n";
+        }
+        let buffers = (0..kernel.params.len()).map(|at| format!(".param .u64 p{at}"));
+        let params: Vec<String> = buffers.chain((0..kernel.vars.len()).map(|at| format!(".param .u64 v{at}"))).collect();
+        _ = writeln!(text, ".visible .entry {}({})\n.reqntid {}", kernel.name, params.join(", "), kernel.items);
+        if !writer.layout.pipelines.is_empty() {
+            let groups = crate::lower::tuning_hack("CTAS", 0);
+            if groups > 0 { _ = writeln!(text, ".minnctapersm {groups}"); }
+        }
+        text.extend(["{\n", &writer.out.declarations()]);
+        if architecture >= 90 {
+            text += ["  griddepcontrol.launch_dependents;\n  griddepcontrol.wait;\n", "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n", "  griddepcontrol.wait;\n"][crate::lower::tuning_hack("TRIG", 1) as usize];
+        }
+        text + &writer.out.text + "  ret;\n}\n"
+    }
+}
+
+impl Renderer for Ptx {
+    fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
+        let (layout, is_hopper) = (Layout::new(kernel, self.0.shared_bytes)?, self.0.architecture == 90);
+        let writer = Writer::run(kernel, &layout, is_hopper, true)?;
+        let aligned: String = writer.aligned.iter().map(|position| format!(" {position}")).collect();
+        let notes = [
+            (layout.shared_bytes > 0, format!("shared {}", layout.shared_bytes)),
+            (self.0.architecture >= 90, "waits".into()),
+            (writer.loops_over_groups, "loops".into()),
+            (!aligned.is_empty(), format!("aligned{aligned}")),
+        ];
+        let mut source: String = notes.iter().filter(|note| note.0).map(|(_, note)| format!("// uopc: {note}\n")).collect();
+        source += &self.module(&writer);
+        if !aligned.is_empty() {
+            source.extend([UNALIGNED_START, &self.module(&Writer::run(kernel, &layout, is_hopper, false)?), UNALIGNED_END]);
+        }
+        Ok(source)
+    }
+}

@@ -1,0 +1,53 @@
+//! What a device reports, and the target that follows from it.
+
+use super::math;
+use super::ptx::Ptx;
+use crate::error::Result;
+use crate::lower::{Stage, Target, Warps};
+use crate::uop::{DType, Op, Scalar};
+
+/// The first architecture with asynchronous copies.
+pub(super) const OLDEST: u64 = 80;
+/// What a work group's items can keep in registers, beside what they compute with.
+const REGISTER_BYTES: u64 = 160 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    /// 90 for sm_90.
+    pub architecture: u64,
+    pub multiprocessors: u64,
+    pub shared_bytes: u64,
+}
+
+impl Limits {
+    /// Those of an A100 or an H100, and for other architectures what all their devices have.
+    pub fn typical(architecture: u64) -> Self {
+        let (multiprocessors, kibibytes) = match architecture {
+            80 => (108, 163),
+            90 => (132, 227),
+            _ => (64, 99),
+        };
+        Self { architecture, multiprocessors, shared_bytes: kibibytes << 10 }
+    }
+
+    pub fn target(self) -> Result<Target> {
+        let Self { architecture, multiprocessors, shared_bytes } = self;
+        let lacks = |op: Op, result: DType, operand: DType| {
+            let scalars = [result.scalar(), operand.scalar()];
+            match op {
+                Op::Cast if scalars.contains(&Scalar::F32) => false,
+                _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
+                // The hardware's logarithm and sine have too large an error.
+                _ => matches!(op, Op::FloorDiv | Op::FloorMod | Op::Log2 | Op::Sin),
+            }
+        };
+        Ok(Target::new(&format!("cuda:sm_{architecture},{multiprocessors}"), Ptx(self))
+            .with_work_groups(1024)
+            .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())
+            .with_vectors(16, 64)
+            .with_local_bytes(shared_bytes + REGISTER_BYTES.min(shared_bytes * 2 / 3))
+            .with_narrow_indices()
+            .with_lacks(lacks)
+            .with_rules(Stage::Decompose, math::rules()?))
+    }
+}

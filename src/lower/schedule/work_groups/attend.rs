@@ -1,0 +1,251 @@
+//! A softmax between two sums of products, on matrix units. The softmax runs along, so its scores are never stored.
+
+use super::super::staging::product;
+use super::group::{Group, Space};
+use super::panels::{Factor, LINE, Source};
+use super::plan::Tiling;
+use super::tiles::narrow_source;
+use super::{Launch, outer_reductions};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::lower::loops::{closed, count, points, substitute};
+use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Sources, scalar};
+
+/// `sum(exp2(slope * (score - max(score))) * value) * factors` over the keys, where a score is made of a sum of products.
+pub(super) struct Attention {
+    /// The nest's store with its stages written out, in terms of `sum` and what else is listed here.
+    store: Id,
+    sum: Id,
+    factors: Sources,
+    maxima: Sources,
+    totals: Sources,
+    slope: f64,
+    score: Id,
+    dot: Id,
+    key: Id,
+    /// The query, the key and the value, as halves.
+    operands: [Id; 3],
+    pub queries: Sources,
+    pub batch: Sources,
+    pub depth: Sources,
+}
+
+fn without_casts(graph: &Graph, mut value: Id) -> Id {
+    while graph.op(value) == Op::Cast && graph.dtype(graph.sources(value)[0]).is_float() {
+        value = graph.sources(value)[0];
+    }
+    value
+}
+
+/// The value under all casts and all factors that do not vary with the range, and those factors.
+fn without_factors(graph: &Graph, mut value: Id, range: Id) -> (Id, Sources) {
+    let mut factors = Sources::new();
+    loop {
+        value = without_casts(graph, value);
+        match (graph.op(value), graph.sources(value)) {
+            (Op::Mul, &[a, b]) if !graph.depends_on(a, range) || !graph.depends_on(b, range) => {
+                let (varying, factor) = if graph.depends_on(a, range) { (a, b) } else { (b, a) };
+                factors.push(factor);
+                value = varying;
+            }
+            _ => return (value, factors),
+        }
+    }
+}
+
+/// The store with each load of a stage replaced by what the stage computes there.
+fn written_out(graph: &mut Graph, store: Id) -> Option<Id> {
+    let mut new = IdMap::<Id>::default();
+    for id in graph.postorder(store) {
+        let sources: Sources = graph.sources(id).iter().map(|source| new[source]).collect();
+        let node = if graph.op(id) == Op::Load && graph.op(graph.storage(sources[0])) == Op::Local {
+            let (&[_, index], fill) = (&sources[..], *graph.sources(sources[0]).get(1)?) else { return None };
+            let &[_, position, value] = graph.sources(graph.sources(fill)[0]) else { return None };
+            match closed(graph, fill)[..] {
+                [] if index == position => value,
+                [own] if own == position && graph.op(index) == Op::Range && count(graph, index) == count(graph, own) => {
+                    substitute(graph, value, &[(own, index)])?
+                }
+                _ => return None,
+            }
+        } else {
+            graph.with_sources(id, &sources)
+        };
+        new.insert(id, node);
+    }
+    Some(new[&store])
+}
+
+/// Whether a reduction folds `value` in this way over a range like `key`, casts aside.
+fn folds(graph: &mut Graph, reduce: Id, fold: Op, value: Id, key: Id) -> bool {
+    let (&[term, range], true) = (graph.sources(reduce), graph.op(reduce) == Op::Reduce && graph.fold_op(reduce) == Some(fold)) else { return false };
+    count(graph, range) == count(graph, key)
+        && substitute(graph, term, &[(range, key)]).is_some_and(|term| without_casts(graph, term) == without_casts(graph, value))
+}
+
+/// The two factors that a reduction sums, as halves; the second is the one that varies with the range.
+fn halves(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
+    let term = product(graph, reduce).filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term) == DType::F32)?;
+    let mut factors: [Id; 2] = graph.sources(term).try_into().ok()?;
+    factors.sort_by_key(|&factor| graph.depends_on(factor, range));
+    factors[1] = narrow_source(graph, factors[1]).filter(|_| !graph.depends_on(factors[0], range))?;
+    Some(factors)
+}
+
+impl Attention {
+    pub fn of(graph: &mut Graph, nest: &Launch) -> Option<Self> {
+        let (store, &column) = (written_out(graph, nest.store)?, nest.ranges.last()?);
+        let sum = outer_reductions(graph, store).into_iter().find(|&reduce| graph.depends_on(reduce, column))?;
+        let ([weight, value], &[_, key]) = (halves(graph, sum, column)?, graph.sources(sum)) else { return None };
+        let (power, factors) = without_factors(graph, weight, key);
+        let (difference, slopes) = without_factors(graph, *graph.sources(power).first().filter(|_| graph.op(power) == Op::Exp2)?, key);
+        let slope = slopes.iter().map(|&slope| graph.const_float(slope)).product::<Option<f64>>().filter(|slope| (1e-6..1e6).contains(slope))?;
+        let (Op::Sub, &[score, maximum]) = (graph.op(difference), graph.sources(difference)) else { return None };
+        let &[dot] = &outer_reductions(graph, score)[..] else { return None };
+        let [query, keys] = halves(graph, dot, key)?;
+        let operands = [narrow_source(graph, query)?, keys, value];
+        let (mut maxima, mut totals) = (Sources::new(), Sources::new());
+        for reduce in factors.iter().chain([&store]).flat_map(|&root| outer_reductions(graph, root)).collect::<Vec<_>>() {
+            match reduce {
+                _ if reduce == sum => {}
+                _ if folds(graph, reduce, Op::Max, score, key) => maxima.push(reduce),
+                _ if folds(graph, reduce, Op::Add, power, key) => totals.push(reduce),
+                _ => return None,
+            }
+        }
+        let (batch, queries): (Sources, Sources) =
+            nest.rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
+        let is_apart = !queries.is_empty() && nest.ranges.iter().all(|&column| !graph.depends_on(weight, column));
+        let is_sound = is_apart && graph.dtype(operands[0]) == graph.dtype(keys) && folds(graph, without_casts(graph, maximum), Op::Max, score, key);
+        let depth = closed(graph, dot);
+        is_sound.then_some(Self { store, sum, factors, maxima, totals, slope, score, dot, key, operands, queries, batch, depth })
+    }
+}
+
+/// A side of a panel that holds this many halves.
+pub(super) fn padded(points: u64) -> u64 {
+    points.next_power_of_two().max(LINE / 2)
+}
+
+impl Group<'_, '_> {
+    /// An item's fragments folded into one lane for each of its two rows.
+    fn by_row(&mut self, fragments: Id, fold: Op) -> Id {
+        let (graph, lanes) = (self.graph(), |row: u16, slots: u16| (0..slots).filter(move |slot| slot / 2 % 2 == row));
+        let rows = [0, 1].map(|row| {
+            let own = graph.pick(fragments, lanes(row, graph.dtype(fragments).lanes()));
+            graph.apply_with(Op::Across, &[own], Arg::Fold(fold))
+        });
+        graph.apply(Op::Concat, &rows)
+    }
+
+    /// The lane of its row in each of an item's fragments.
+    fn over_fragments(&mut self, rows: Id, like: Id) -> Id {
+        let slots = self.read().dtype(like).lanes();
+        self.graph().pick(rows, (0..slots).map(|slot| slot / 2 % 2))
+    }
+
+    fn power(&mut self, score: Id, shift: Id, slope: f64) -> Id {
+        let (difference, graph) = (self.apply(Op::Sub, score, shift), self.graph());
+        let slope = graph.float(graph.dtype(score), slope);
+        let exponent = graph.apply(Op::Mul, &[difference, slope]);
+        graph.apply(Op::Exp2, &[exponent])
+    }
+
+    pub fn attend(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
+        self.check_matrix_units(tiling)?;
+        let found = Attention::of(self.graph(), nest).ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
+        let Attention { operands, key, slope, .. } = found;
+        let (width, keys) = (padded(points(self.read(), &nest.ranges)), tiling.columns);
+        ensure!(points(self.read(), &found.depth) <= tiling.depth && width <= 256, Schedule, "a query or a value does not fit the tile");
+        let shapes: [(&[Id], &[Id], _, _); 3] = [
+            (&found.queries, &found.depth, [tiling.rows, tiling.depth], 1),
+            (&[key], &found.depth, [keys, tiling.depth], tiling.stages),
+            (&nest.ranges, &[key], [width, keys], tiling.stages),
+        ];
+        let (batches, queries, zero, one) = (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0), self.number(1));
+        let totals = [&batches, &queries, &Space::new(&[key], 1)].map(|space| self.runs(space));
+        let (blocks, steps) = (self.rounded_up(totals[1], tiling.rows), self.rounded_up(totals[2], keys));
+        let (batch, block) = (self.launch(totals[0]), self.launch(blocks));
+        let (batch, mut panels) = (self.locate(&batches, batch, None), Vec::new());
+        for (value, (own, depth, sides, stages)) in operands.into_iter().zip(shapes) {
+            let factor = Factor::new(self.read(), value, own, depth);
+            let factor = if factor.lanes == 1 { self.packed(&factor, &found.batch)? } else { factor };
+            panels.push(self.panel(factor, sides, stages, true)?);
+        }
+        let source = |first: Id, moves_across: bool| Source { first, batch: batch.clone(), moves_across };
+        let filled = self.fill(&panels[0], panels[0].memory, &source(block, false), zero, [zero, one])?;
+        let query_memory = self.after(panels[0].memory, &[filled]);
+        let query_at = |group: &mut Self, row: Id| {
+            let row = group.sum(&[(block, tiling.rows), (row, 1)], 0);
+            group.locate(&queries, row, None).and(&batch)
+        };
+        let lowest = scalar::identity(Op::Max, DType::F32.scalar());
+        let maxima = self.keep(|group, _| group.graph().constant(DType::F32.with_lanes(2), lowest));
+        let ((totals, no_totals), (results, no_results)) = (self.zeros(DType::F32, 2), self.zeros(DType::F32, width / 2));
+        let started = [self.read().sources(maxima)[1], no_totals, no_results];
+        let sources = [(&panels[1], source(zero, true)), (&panels[2], source(zero, false))];
+        let steps = self.pipeline(&sources, tiling, steps, |group, step, stage, memories| {
+            let [maxima, totals, results] = [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
+            group.scope.push(step);
+            let [dots, scores] = [(); 2].map(|()| group.private(DType::F32, keys / 2));
+            let weights = group.private(group.read().dtype(operands[2]), keys / 2);
+            let query = |group: &mut Self, row: Id, deep: Id| {
+                let index = group.panel_index(&panels[0], zero, row, deep);
+                group.load(query_memory, index, 1)
+            };
+            let first_product = group.multiply(dots, false, query, (&panels[1], memories[0], stage));
+            let dots = group.after(dots, &[first_product]);
+            let scored = group.over_results(keys / 2, &[key], step, |group, [index, row, _], column| {
+                let (dot, point) = (group.load(dots, index, 1), query_at(group, row).and(&column));
+                let score = group.graph().replace(found.score, &[(found.dot, dot)]);
+                let score = group.at(score, &point)?;
+                let score = group.graph().cast(score, DType::F32);
+                let score = group.or_else(score, &column.inside, lowest);
+                Ok(group.store(scores, index, score, &[]))
+            })?;
+            let scores = group.after(scores, &[scored]);
+            let greatest = group.keep(|group, item| {
+                let own = group.own(scores, item);
+                group.by_row(own, Op::Max)
+            });
+            let (greatest, item) = (group.butterfly(greatest, Op::Max, 1, 4), group.item());
+            group.scope.pop();
+            let [greatest, earlier, scores, total, sums] = [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
+            let (greatest, nothing) = (group.apply(Op::Max, earlier, greatest), group.graph().constant(DType::F32.with_lanes(2), lowest));
+            // While all scores of a row are minus infinity, their weights must still be zeros.
+            let has_score = group.apply(Op::Ne, greatest, nothing);
+            let shift = group.or_else(greatest, &[has_score], 0);
+            let (decay, shifts) = (group.power(earlier, shift, slope), group.over_fragments(shift, scores));
+            let (powers, decays) = (group.power(scores, shifts, slope), group.over_fragments(decay, sums));
+            let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, Op::Add));
+            let half = group.read().dtype(weights);
+            let updates = [(maxima, greatest), (totals, group.apply(Op::Add, total, added)), (results, group.apply(Op::Mul, sums, decays)), (weights, group.graph().cast(powers, half))];
+            let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
+            let updated = group.end(&stores, &[item]);
+            let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
+            let weight = |group: &mut Self, row: Id, deep: Id| {
+                let index = group.fragment_index(row, deep, keys);
+                group.load(weights, index, 1)
+            };
+            Ok([vec![first_product], vec![group.multiply(results, true, weight, (&panels[2], memories[1], stage))]])
+        })?;
+        let [maxima, totals, results] = [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
+        let totals = self.butterfly(totals, Op::Add, 1, 4);
+        let phase = self.over_results(width / 2, &nest.ranges, zero, |group, [index, row, of_row], column| {
+            let mut known = Vec::new();
+            for (reductions, memory) in [(&found.maxima, maxima), (&found.totals, totals)] {
+                let (value, graph) = (group.load(memory, of_row, 1), group.graph());
+                known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
+            }
+            let (sum, graph) = (group.load(results, index, 1), group.graph());
+            let scaled = found.factors.iter().fold(sum, |scaled, &factor| {
+                let factor = graph.replace(factor, &known);
+                let factor = graph.cast(factor, DType::F32);
+                graph.apply(Op::Mul, &[scaled, factor])
+            });
+            known.push((found.sum, scaled));
+            let point = query_at(group, row).and(&column);
+            group.store_at(found.store, &point, &known)
+        })?;
+        self.finish(phase)
+    }
+}

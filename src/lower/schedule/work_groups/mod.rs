@@ -1,0 +1,101 @@
+//! Schedules for devices with work groups: the step that lays a nest over them, and the heuristic that plans it.
+
+mod apart;
+mod attend;
+mod group;
+mod heuristic;
+mod panels;
+mod plan;
+mod share;
+mod tiles;
+mod warps;
+
+pub use plan::GroupPlan;
+pub use warps::Warps;
+
+use super::Scheduler;
+use super::nests::stride;
+use crate::error::{Result, bail, ensure};
+use crate::lower::loops::{extent, kind, points};
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
+use group::Group;
+use plan::Plan;
+
+/// Points of a nest up to which its indices cannot overflow.
+const MOST_POINTS: u64 = 1 << 56;
+
+/// A nest of plain loops that is a kernel of its own.
+struct Launch {
+    statement: Id,
+    store: Id,
+    /// The ranges that its stages are redone for, and the others from the largest stride of its store to the smallest.
+    rows: Sources,
+    ranges: Sources,
+    /// The filled locals that it reads, producers first.
+    stages: Vec<Id>,
+}
+
+fn by_stride(graph: &Graph, store: Id, ranges: &[Id]) -> Sources {
+    let mut ranges = Sources::from_slice(ranges);
+    ranges.sort_by_key(|&range| std::cmp::Reverse(stride(graph, store, range).map_or(u64::MAX, i64::unsigned_abs)));
+    ranges
+}
+
+/// The reductions under a node that no other reduction uses.
+fn outer_reductions(graph: &Graph, root: Id) -> Sources {
+    let mut found = Sources::new();
+    graph.postorder_where(root, |id| {
+        found.extend((graph.op(id) == Op::Reduce).then_some(id));
+        graph.op(id) != Op::Reduce && !graph.op(id).is_memory()
+    });
+    found
+}
+
+impl Scheduler<'_> {
+    /// The nest that fills the param of a slot.
+    fn launch_of(&self, slot: u32) -> Result<Launch> {
+        let graph = &*self.graph;
+        let store_of = |id: Id| Some(if graph.op(id) == Op::End { graph.sources(id)[0] } else { id }).filter(|&id| graph.op(id) == Op::Store);
+        let fills = |store: Id| graph.op(graph.sources(store)[0]) == Op::Param && graph.slot(graph.sources(store)[0]) == Some(slot);
+        let found = self.order.iter().rev().find_map(|&id| Some((id, store_of(id).filter(|&store| fills(store))?)));
+        let Some((statement, store)) = found.filter(|&(statement, _)| self.is_launched(statement)) else {
+            bail!(Schedule, "no nest of plain loops fills p{slot}")
+        };
+        self.check_unordered()?;
+        let own = graph.postorder_where(statement, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
+        let is_plain = |&id: &Id| match (graph.op(id), graph.sources(id)) {
+            (Op::Range, _) => matches!(kind(graph, id), AxisKind::Loop | AxisKind::Unroll) && graph.open_ranges(id).len() == 1 && extent(graph, id) > 0,
+            (Op::After, &[local, fill]) => graph.op(fill) == Op::End && store_of(fill).is_some_and(|store| graph.sources(store)[0] == local),
+            (Op::End, sources) => sources[1..].iter().all(|&range| kind(graph, range) == AxisKind::Loop),
+            (op, _) => !matches!(op, Op::After | Op::Group) && !graph.dtype(id).is_vector() && points(graph, graph.open_ranges(id)) < MOST_POINTS,
+        };
+        ensure!(own.iter().all(is_plain), Schedule, "the nest that fills p{slot} is not one of plain loops");
+        let stages: Vec<Id> = own.into_iter().filter(|&id| graph.op(id) == Op::After).collect();
+        let all = by_stride(graph, store, if statement == store { &[] } else { &graph.sources(statement)[1..] });
+        let (rows, ranges): (Sources, Sources) = all.into_iter().partition(|&range| stages.iter().any(|&stage| graph.depends_on(stage, range)));
+        let is_by_rows = stages.iter().all(|&stage| graph.open_ranges(stage).iter().all(|range| rows.contains(range)));
+        ensure!(is_by_rows, Schedule, "a stage of the nest that fills p{slot} lies inside a reduction");
+        Ok(Launch { statement, store, rows, ranges, stages })
+    }
+
+    /// A buffer that a kernel of its own will fill.
+    fn new_param(&mut self, dtype: DType, size: u64) -> Id {
+        self.next_slot += 1;
+        self.graph.param(dtype, self.next_slot - 1, size)
+    }
+
+    pub(super) fn group_nest(&mut self, slot: u32, GroupPlan(plan): GroupPlan) -> Result<Id> {
+        let nest = self.launch_of(slot)?;
+        let statement = match plan {
+            Plan::Share(sharing) => Group::new(self, sharing.items)?.share(&nest, sharing),
+            Plan::Tile(tiling, patch) => {
+                let items = tiling.rows / patch.rows * (tiling.columns / patch.columns) * patch.team;
+                tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, patch)
+            }
+            Plan::Matrix(tiling) => tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.tile_on_matrix_units(&nest, tiling),
+            Plan::Attend(tiling) => tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.attend(&nest, tiling),
+            Plan::Apart => self.take_apart(&nest),
+        }?;
+        Ok(self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement)))
+    }
+}

@@ -1,0 +1,241 @@
+//! The factors of a sum of products on their way through shared memory.
+
+use super::super::Dimension;
+use super::super::nests::read_stride;
+use super::super::staging::as_window;
+use super::group::{Group, Point, Space};
+use super::plan::Tiling;
+use crate::error::{Result, ensure};
+use crate::lower::loops::{extent, fixed_count, number, points, row_major};
+use crate::lower::symbolic::Linear;
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
+
+/// The bytes that one copy moves, and those of a line of a matrix unit's panel.
+pub(super) const CHUNK: u64 = 16;
+pub(super) const LINE: u64 = 128;
+/// Elements that a packed copy of a factor may take.
+const LARGEST_COPY: u64 = 1 << 30;
+
+/// Whether `lanes` neighbours along a range can be loaded at once, from an address that is a multiple of them.
+pub(super) fn is_consecutive(graph: &Graph, value: Id, range: Id, lanes: u64) -> bool {
+    let varying = graph.postorder_where(value, |id| !graph.op(id).is_memory() && graph.depends_on(id, range));
+    let fits = |load: Id| {
+        let index = Linear::of(graph, graph.sources(load)[1]);
+        index.stride(graph, range) == Some(1)
+            && index.without(range).split(lanes as i64).1 == Linear::default()
+            && graph.gate(load).is_none_or(|gate| !graph.depends_on(gate, range))
+    };
+    fixed_count(graph, range).is_some_and(|count| count % lanes as i64 == 0)
+        && varying.into_iter().filter(|&id| graph.op(id) == Op::Load).all(fits)
+}
+
+/// One factor, as a matrix of its own ranges by the summed ones.
+#[derive(Clone)]
+pub(super) struct Factor {
+    pub value: Id,
+    pub width: Sources,
+    pub depth: Sources,
+    /// Whether it is read along the depth, and how many elements at once.
+    pub is_deep: bool,
+    pub lanes: u64,
+}
+
+impl Factor {
+    pub fn new(graph: &Graph, value: Id, width: &[Id], depth: &[Id]) -> Self {
+        let lanes = CHUNK / graph.dtype(value).bytes() as u64;
+        let [across, deep] = [width, depth].map(|ranges| ranges.last().is_some_and(|&last| is_consecutive(graph, value, last, lanes)));
+        let [near_across, near_deep] = [width, depth].map(|ranges| ranges.last().map_or(u64::MAX, |&last| read_stride(graph, value, last)));
+        let is_deep = deep || (!across && near_deep < near_across);
+        Self { value, width: width.into(), depth: depth.into(), is_deep, lanes: if deep || across { lanes } else { 1 } }
+    }
+}
+
+/// How a factor's part of a tile lies in shared memory.
+#[derive(Clone)]
+pub(super) struct Panel {
+    pub factor: Factor,
+    pub width: u64,
+    pub depth: u64,
+    /// As matrix units read it; otherwise lines along the depth are padded, so that neighbours lie in other banks.
+    is_swizzled: bool,
+    element_bytes: u64,
+    pub memory: Id,
+}
+
+impl Panel {
+    /// The number of lines, and their length.
+    fn lines(&self) -> (u64, u64) {
+        if self.factor.is_deep { (self.width, self.depth) } else { (self.depth, self.width) }
+    }
+
+    fn pitch(&self) -> u64 {
+        self.lines().1 + if self.factor.is_deep && !self.is_swizzled { CHUNK / self.element_bytes } else { 0 }
+    }
+
+    fn size(&self) -> u64 {
+        self.lines().0 * self.pitch()
+    }
+}
+
+/// Where a panel's contents come from: the first of its own points, and the points of the other ranges.
+pub(super) struct Source {
+    pub first: Id,
+    pub batch: Point,
+    /// Whether each step moves along the factor's own points, rather than along its depth.
+    pub moves_across: bool,
+}
+
+impl Group<'_, '_> {
+    /// The factor as a copy that a kernel of its own makes, along a depth that is padded with zeros to whole chunks.
+    pub fn packed(&mut self, factor: &Factor, batch: &[Id]) -> Result<Factor> {
+        let (graph, dtype) = (self.read(), self.read().dtype(factor.value));
+        let own: Sources = batch.iter().filter(|&&range| graph.depends_on(factor.value, range)).chain(&factor.width).copied().collect();
+        let length = points(graph, &factor.depth).next_multiple_of(LINE / dtype.bytes() as u64);
+        let size = points(graph, &own).saturating_mul(length);
+        ensure!(size <= LARGEST_COPY, Schedule, "a packed factor would have {size} elements");
+        let (mut point, mut written, mut read) = (Point::default(), Vec::new(), Vec::new());
+        for range in own {
+            let fresh = self.range_to(self.read().sources(range)[0], AxisKind::Loop);
+            point.pairs.push((range, fresh));
+            written.push((fresh, extent(self.read(), range)));
+            read.push((range, extent(self.read(), range)));
+        }
+        let [position, depth] = [(); 2].map(|()| self.range(length, AxisKind::Loop));
+        let value = if let [only] = factor.depth[..] {
+            // Left unclamped, a load keeps its stride, and is gated instead.
+            point.pairs.push((only, position));
+            let inside = self.apply(Op::Lt, position, self.read().sources(only)[0]);
+            let value = self.at(factor.value, &point)?;
+            self.or_else(value, &[inside], 0)
+        } else {
+            let point = point.and(&self.locate(&Space::new(&factor.depth, 1), position, None));
+            let value = self.at(factor.value, &point)?;
+            self.or_else(value, &point.inside, 0)
+        };
+        written.push((position, length));
+        read.push((depth, length));
+        let value = self.copied(value, &written, &read);
+        Ok(Factor::new(self.read(), value, &factor.width, &[depth]))
+    }
+
+    /// Has a kernel of its own store a value at every point of `written`, and loads it at `read`.
+    fn copied(&mut self, value: Id, written: &[(Id, u64)], read: &[(Id, u64)]) -> Id {
+        let ranges: Sources = written.iter().map(|&(range, _)| range).collect();
+        let param = self.scheduler.new_param(self.read().dtype(value), points(self.read(), &ranges));
+        let index = row_major(self.graph(), written);
+        let store = self.store(param, index, value, &[]);
+        let fill = self.end(&[store], &ranges);
+        let (memory, index) = (self.after(param, &[fill]), row_major(self.graph(), read));
+        self.load(memory, index, 1)
+    }
+
+    /// A factor that slides, as in a convolution, as a padded copy with no element twice and a consecutive depth.
+    pub fn windowed(&mut self, factor: &Factor, reduce: Id) -> Option<Result<Factor>> {
+        let (last, lanes) = (*factor.depth.last()?, CHUNK / self.read().dtype(factor.value).bytes() as u64);
+        let (mut dimensions, deepest) = (self.scheduler.footprint(reduce, factor.value), Dimension::Axis(number(self.read(), last)));
+        let slides = dimensions.iter().any(|dimension| matches!(dimension, Dimension::Window(..)));
+        if !slides || !dimensions.contains(&deepest) || fixed_count(self.read(), last)? % lanes as i64 != 0 {
+            return None;
+        }
+        dimensions.sort_by_key(|&dimension| dimension == deepest);
+        let (mut value, mut point, mut written, mut read) = (factor.value, Point::default(), Vec::new(), Vec::new());
+        for dimension in dimensions {
+            let (Dimension::Axis(axis) | Dimension::Window(_, _, axis)) = dimension;
+            let range = self.scheduler.range(axis).ok()?;
+            let (mut position, mut total) = (range, self.read().sources(range)[0]);
+            if let Dimension::Window(outer, stride, _) = dimension {
+                let outer = self.scheduler.range(outer).ok()?;
+                value = as_window(self.graph(), value, outer, stride.into(), range)?;
+                position = self.sum(&[(outer, stride.into()), (range, 1)], 0);
+                total = self.number(self.read().bounds(position).max() as u64 + 1);
+                point.pairs.push((outer, self.number(0)));
+            }
+            let fresh = self.range_to(total, AxisKind::Loop);
+            point.pairs.push((range, fresh));
+            written.push((fresh, extent(self.read(), fresh)));
+            read.push((position, extent(self.read(), fresh)));
+        }
+        Some(self.at(value, &point).map(|value| {
+            let value = self.copied(value, &written, &read);
+            Factor::new(self.read(), value, &factor.width, &factor.depth)
+        }))
+    }
+
+    pub fn panel(&mut self, factor: Factor, [width, depth]: [u64; 2], stages: u64, is_swizzled: bool) -> Result<Panel> {
+        let dtype: DType = self.read().dtype(factor.value);
+        let mut panel = Panel { memory: factor.value, factor, width, depth, is_swizzled, element_bytes: dtype.bytes() as u64 };
+        let (lines, length) = panel.lines();
+        let fits = if is_swizzled { (length * panel.element_bytes).is_multiple_of(LINE) && lines % 8 == 0 } else { length >= panel.factor.lanes };
+        ensure!(fits, Schedule, "a panel's lines of {length} elements are too short");
+        panel.memory = self.shared(dtype, stages * panel.size());
+        Ok(panel)
+    }
+
+    /// The index of an element of a panel in one of its stages.
+    pub fn panel_index(&mut self, panel: &Panel, stage: Id, across: Id, deep: Id) -> Id {
+        let (line, along) = if panel.factor.is_deep { (across, deep) } else { (deep, across) };
+        if !panel.is_swizzled {
+            return self.sum(&[(stage, panel.size()), (line, panel.pitch()), (along, 1)], 0);
+        }
+        let (per_line, per_chunk) = (LINE / panel.element_bytes, CHUNK / panel.element_bytes);
+        let (chunk, within) = self.divide(along, per_chunk);
+        let ((block, chunk), phase) = (self.divide(chunk, LINE / CHUNK), self.by(Op::FloorMod, line, 8));
+        let chunk = self.apply(Op::Xor, chunk, phase);
+        self.sum(&[(stage, panel.size()), (block, panel.lines().0 * per_line), (line, per_line), (chunk, per_chunk), (within, 1)], 0)
+    }
+
+    /// The phase that fills a stage of a panel with step `step` of `steps`. Past the depth, and past the last step, it is zeros.
+    pub fn fill(&mut self, panel: &Panel, memory: Id, source: &Source, stage: Id, [step, steps]: [Id; 2]) -> Result<Id> {
+        let Factor { value, is_deep, lanes, .. } = panel.factor;
+        let ((lines, length), (step, is_real)) = (panel.lines(), self.clamp(step, steps));
+        let (runs, item) = (length / lanes, self.item());
+        let (copy, lane) = (self.range((lines * runs).div_ceil(self.items), AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
+        let (chunk, chunks) = (self.sum(&[(copy, self.items), (item, 1)], 0), self.number(lines * runs));
+        let (chunk, is_needed) = self.clamp(chunk, chunks);
+        let (line, run) = self.divide(chunk, runs);
+        let [across_lanes, deep_lanes] = if is_deep { [1, lanes] } else { [lanes, 1] };
+        let (across, deep) = if is_deep { (line, run) } else { (run, line) };
+        let zero = self.number(0);
+        let (first, first_deep) = if source.moves_across { (step, zero) } else { (source.first, step) };
+        let own = self.sum(&[(first, panel.width / across_lanes), (across, 1)], 0);
+        let summed = self.sum(&[(first_deep, panel.depth / deep_lanes), (deep, 1)], 0);
+        let own = self.locate(&Space::new(&panel.factor.width, across_lanes), own, (!is_deep).then_some(lane));
+        let mut summed = self.locate(&Space::new(&panel.factor.depth, deep_lanes), summed, is_deep.then_some(lane));
+        summed.inside.extend(is_real);
+        let value = self.at(value, &own.and(&summed).and(&source.batch))?;
+        let value = self.or_else(value, &summed.inside, 0);
+        let along = self.by(Op::Mul, run, lanes);
+        let index = if is_deep { self.panel_index(panel, stage, line, along) } else { self.panel_index(panel, stage, along, line) };
+        let index = self.apply(Op::Add, index, lane);
+        let store = self.store(memory, index, value, is_needed.as_slice());
+        Ok(self.end(&[store], &[item, copy, lane]))
+    }
+
+    /// A serial loop over `steps` steps that keeps the panels filled ahead of it. `consume` gets the loop's range, the stage
+    /// to read and the panels' memory. It returns the statements to run before the next fills are started, and after.
+    pub fn pipeline(
+        &mut self,
+        panels: &[(&Panel, Source)],
+        tiling: Tiling,
+        steps: Id,
+        consume: impl FnOnce(&mut Self, Id, Id, &[Id]) -> Result<[Vec<Id>; 2]>,
+    ) -> Result<Id> {
+        let step = self.range_to(steps, AxisKind::Serial);
+        let ahead = self.by(Op::Add, step, tiling.ahead);
+        let [read, filled] = [step, ahead].map(|step| self.by(Op::FloorMod, step, tiling.stages));
+        let (mut memories, mut fills) = (Vec::new(), Vec::new());
+        for (panel, source) in panels {
+            let early = |stage: u64| {
+                let stage = self.number(stage);
+                self.fill(panel, panel.memory, source, stage, [stage, steps])
+            };
+            let mut earlier = (0..tiling.ahead).map(early).collect::<Result<Vec<Id>>>()?;
+            earlier.push(step);
+            let memory = self.after(panel.memory, &earlier);
+            memories.push(memory);
+            fills.push(self.fill(panel, memory, source, filled, [ahead, steps])?);
+        }
+        let [before, after] = consume(self, step, read, &memories)?;
+        Ok(self.end(&[before, fills, after].concat(), &[step]))
+    }
+}

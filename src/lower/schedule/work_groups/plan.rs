@@ -1,0 +1,104 @@
+//! How a launched nest is laid over work groups, and the text of that.
+
+use std::fmt;
+
+use crate::error::{Result, ensure};
+
+/// Items share the results, and teams of them share each long reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Sharing {
+    pub items: u64,
+    /// The items that fold one result together, or that stand side by side in a transpose.
+    pub team: u64,
+    /// The vectors that an item has under way at once.
+    pub unroll: u64,
+}
+
+/// A group computes a tile of a sum of products, from panels of its factors that pass through shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    pub rows: u64,
+    pub columns: u64,
+    pub depth: u64,
+    /// The panels of each factor that the group holds, and how many of them are fetched ahead.
+    pub stages: u64,
+    pub ahead: u64,
+}
+
+/// The part of a tile that one item has, and the items that share its depth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Patch {
+    pub rows: u64,
+    pub columns: u64,
+    pub team: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Plan {
+    Share(Sharing),
+    Tile(Tiling, Patch),
+    /// A tile on matrix units.
+    Matrix(Tiling),
+    /// A softmax between two products, on matrix units. The columns are the keys that are taken at once.
+    Attend(Tiling),
+    /// Every stage becomes a nest that is launched.
+    Apart,
+}
+
+/// How a loop nest is laid over work groups; see [`super::Step::Group`]. It is made from a schedule's text:
+///
+/// - `share ITEMS TEAM UNROLL`
+/// - `tile ROWS COLUMNS DEPTH STAGES AHEAD ITEM_ROWS ITEM_COLUMNS TEAM`
+/// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD`
+/// - `attend ROWS KEYS DEPTH STAGES AHEAD`
+/// - `apart`
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GroupPlan(pub(super) Plan);
+
+impl GroupPlan {
+    pub(crate) fn parse(words: &[&str]) -> Option<Self> {
+        let (name, sizes) = words.split_first()?;
+        let size = |word: &&str| word.parse().ok().filter(|size| (1..=1024).contains(size));
+        let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
+        match (*name, &sizes[..]) {
+            ("share", &[items, team, unroll]) => return Some(Self(Plan::Share(Sharing { items, team, unroll }))),
+            ("apart", []) => return Some(Self(Plan::Apart)),
+            _ => {}
+        }
+        let (&[rows, columns, depth, stages, ahead], rest) = sizes.split_first_chunk()?;
+        let tiling = Tiling { rows, columns, depth, stages, ahead };
+        match (*name, rest) {
+            ("tile", &[rows, columns, team]) => Some(Self(Plan::Tile(tiling, Patch { rows, columns, team }))),
+            ("matrix", []) => Some(Self(Plan::Matrix(tiling))),
+            ("attend", []) => Some(Self(Plan::Attend(tiling))),
+            _ => None,
+        }
+    }
+}
+
+impl Tiling {
+    pub fn check(&self) -> Result<()> {
+        let are_powers = [self.rows, self.columns, self.depth].iter().all(|size| size.is_power_of_two());
+        ensure!(are_powers && self.depth <= 256, Schedule, "a tile's sides are powers of two, and its depth at most 256");
+        ensure!(self.ahead < self.stages && self.stages <= 8, Schedule, "it needs more stages than are ahead, and at most 8");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {} {} {}", self.rows, self.columns, self.depth, self.stages, self.ahead)
+    }
+}
+
+impl fmt::Display for GroupPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Plan::Share(Sharing { items, team, unroll }) => write!(f, "share {items} {team} {unroll}"),
+            Plan::Tile(tiling, Patch { rows, columns, team }) => write!(f, "tile {tiling} {rows} {columns} {team}"),
+            Plan::Matrix(tiling) => write!(f, "matrix {tiling}"),
+            Plan::Attend(tiling) => write!(f, "attend {tiling}"),
+            Plan::Apart => f.write_str("apart"),
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! Nests that memory bounds: wide coalesced accesses, transposes in registers, and teams of items for long reductions.
+
+use super::super::nests::{read_stride, stride};
+use super::group::{Group, Space, WARP};
+use super::plan::Sharing;
+use super::{Launch, outer_reductions};
+use crate::error::{Result, ensure};
+use crate::lower::Target;
+use crate::lower::loops::{closed, extent, fixed_count, kind, points};
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
+
+/// Vectors of a fused row that an item takes with no loop, so that they can stay in its registers.
+const MOST_UNROLLED: u64 = 8;
+/// Results from which vectors are worth the items that they cost a nest with reductions.
+const MANY_RESULTS: u64 = 1 << 18;
+
+fn loads_under(graph: &Graph, value: Id) -> impl Iterator<Item = Id> {
+    graph.postorder_where(value, |id| !graph.op(id).is_memory()).into_iter().filter(|&id| graph.op(id) == Op::Load)
+}
+
+/// The lanes of a vector of the widest element that is loaded or stored consecutively along the range.
+fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
+    let accesses = loads_under(graph, root).chain((graph.op(root) == Op::Store).then_some(root));
+    let consecutive = accesses.filter(|&access| stride(graph, access, range) == Some(1));
+    let widest = consecutive.map(|access| graph.dtype(graph.sources(access)[0]).bytes() as u64).max();
+    widest.map_or(1, |bytes| (target.vector_bytes().min(16) / bytes).max(1))
+}
+
+/// A reduction that is long enough for a team, and the way through it that reads memory in order.
+pub(super) struct Folding {
+    pub reduce: Id,
+    pub depth: Space,
+    pub results: Space,
+    /// Whether neighbours in memory belong to one result, rather than to neighbouring results.
+    pub is_along: bool,
+}
+
+impl Folding {
+    pub fn of(graph: &Graph, target: &Target, store: Id, results: &[Id]) -> Option<Self> {
+        let length = |reduce: &Id| points(graph, &graph.sources(*reduce)[1..]);
+        let is_plain = |reduce: &Id| closed(graph, *reduce).iter().all(|&range| kind(graph, range) == AxisKind::Loop);
+        let reduce = outer_reductions(graph, store).into_iter().filter(is_plain).max_by_key(length).filter(|reduce| length(reduce) >= 16)?;
+        let (value, mut ranges) = (graph.sources(reduce)[0], closed(graph, reduce));
+        let heaviest = loads_under(graph, value).max_by_key(|&load| points(graph, graph.open_ranges(load))).unwrap_or(value);
+        ranges.sort_by_key(|&range| std::cmp::Reverse(read_stride(graph, heaviest, range)));
+        let (last, beside) = (*ranges.last()?, results.last().copied());
+        let is_along = beside.is_none_or(|beside| read_stride(graph, heaviest, last) < read_stride(graph, heaviest, beside));
+        let lanes = |range: Option<Id>| range.map_or(1, |range| lanes_along(graph, target, value, range));
+        Some(Self {
+            reduce,
+            depth: Space::widest(graph, &ranges, lanes(is_along.then_some(last))),
+            results: Space::widest(graph, results, lanes(beside.filter(|_| !is_along))),
+            is_along,
+        })
+    }
+}
+
+/// For a store along the last range, the position of another along which a large load is consecutive instead.
+pub(super) fn transposed_axis(graph: &Graph, store: Id, ranges: &[Id]) -> Option<(usize, Id)> {
+    let (&last, others) = ranges.split_last().filter(|&(&last, _)| extent(graph, last) >= 16)?;
+    let is_far = |&load: &Id| {
+        stride(graph, load, last).is_some_and(|stride| stride.unsigned_abs() >= 8) && graph.open_ranges(load) == graph.open_ranges(store)
+    };
+    loads_under(graph, store).filter(is_far).find_map(|load| {
+        let position = others.iter().position(|&range| stride(graph, load, range) == Some(1) && extent(graph, range) >= 8)?;
+        Some((position, load))
+    })
+}
+
+/// The results of a nest, in vectors where that pays.
+pub(super) fn result_space(graph: &Graph, target: &Target, store: Id, ranges: &[Id]) -> Space {
+    let has_room = outer_reductions(graph, store).is_empty() || points(graph, ranges) >= MANY_RESULTS;
+    Space::widest(graph, ranges, ranges.last().filter(|_| has_room).map_or(1, |&last| lanes_along(graph, target, store, last)))
+}
+
+impl Group<'_, '_> {
+    pub fn share(&mut self, nest: &Launch, sharing: Sharing) -> Result<Id> {
+        let Sharing { items, team, unroll } = sharing;
+        ensure!(unroll <= 32, Schedule, "at most 32 vectors can be under way");
+        if !nest.stages.is_empty() {
+            return self.share_stages(nest, unroll);
+        }
+        let are_powers = items.is_power_of_two() && team.is_power_of_two() && team <= items;
+        ensure!(are_powers, Schedule, "the group and its teams must have a power of two of items");
+        let (graph, target) = (self.read(), self.scheduler.target());
+        let body = match (Folding::of(graph, target, nest.store, &nest.ranges), transposed_axis(graph, nest.store, &nest.ranges)) {
+            (Some(folding), _) if team > 1 => {
+                let runs = self.runs(&folding.results);
+                let groups = self.rounded_up(runs, items / team);
+                let group = self.launch(groups);
+                self.fold_in_teams(nest.store, &folding, group, team, unroll)?
+            }
+            (_, Some(across)) if team >= 8 && items >= 4 * team => self.transpose(nest, across, team)?,
+            _ => {
+                let space = result_space(graph, target, nest.store, &nest.ranges);
+                let runs = self.runs(&space);
+                let groups = self.rounded_up(runs, items * unroll);
+                let group = self.launch(groups);
+                self.map(nest.store, &space, group, unroll)?
+            }
+        };
+        let scope = self.scope.clone();
+        self.check_room(0).map(|()| self.end(&[body], &scope))
+    }
+
+    /// A phase that stores block `block` of the results, `unroll` runs for each item.
+    fn map(&mut self, store: Id, space: &Space, block: Id, unroll: u64) -> Result<Id> {
+        let (item, copy, lane) = (self.item(), self.range(unroll, AxisKind::Unroll), self.range(space.lanes, AxisKind::Vector));
+        let run = self.sum(&[(block, unroll * self.items), (copy, self.items), (item, 1)], 0);
+        let point = self.locate(space, run, Some(lane));
+        let store = self.store_at(store, &point, &[])?;
+        let own_loop = (kind(self.read(), block) == AxisKind::Loop && self.read().op(block) == Op::Range).then_some(block);
+        Ok(self.end(&[store], &[item].into_iter().chain(own_loop).chain([copy, lane]).collect::<Sources>()))
+    }
+
+    /// Each item moves a square of vectors where sizes allow, and a warp reads and writes whole sectors.
+    fn transpose(&mut self, nest: &Launch, (position, load): (usize, Id), side: u64) -> Result<Id> {
+        let (graph, mut rest) = (self.read(), nest.ranges.clone());
+        let (read, written) = (rest.remove(position), rest.pop().unwrap_or(load));
+        let along = Space::widest(graph, &[written], lanes_along(graph, self.scheduler.target(), nest.store, written));
+        let is_square = graph.gate(load).is_none() && fixed_count(graph, read).is_some_and(|count| count % along.lanes as i64 == 0);
+        let across = Space::new(&[read], if is_square { along.lanes } else { 1 });
+        let (rest, in_warp) = (Space::new(&rest, 1), if across.lanes * 4 >= along.lanes && along.lanes > 1 { 8 } else { 4 });
+        let sides = [side, self.items / side];
+        let [wide, high] = [(&along, sides[0]), (&across, sides[1])].map(|(space, side)| {
+            let runs = self.runs(space);
+            let blocks = self.rounded_up(runs, side);
+            self.launch(blocks)
+        });
+        let others = self.runs(&rest);
+        let other = self.launch(others);
+        self.scope.reverse();
+        let (item, copy, lane) = (self.item(), self.range(across.lanes, AxisKind::Unroll), self.range(along.lanes, AxisKind::Vector));
+        let in_warp = in_warp.max(WARP / sides[1]);
+        let (warp, member) = self.divide(item, WARP);
+        let ((warp_y, warp_x), (y, x)) = (self.divide(warp, side / in_warp), self.divide(member, in_warp));
+        let x = self.sum(&[(wide, sides[0]), (warp_x, in_warp), (x, 1)], 0);
+        let y = self.sum(&[(high, sides[1]), (warp_y, WARP / in_warp), (y, 1)], 0);
+        let point = self.locate(&along, x, Some(lane)).and(&self.locate(&across, y, Some(copy))).and(&self.locate(&rest, other, None));
+        let store = self.store_at(nest.store, &point, &[])?;
+        Ok(self.end(&[store], &[item, copy, lane]))
+    }
+
+    /// The run of results that an item works on among those of its group, and its place in the team.
+    fn role(&mut self, folding: &Folding, item: Id, team: u64) -> (Id, Id) {
+        if folding.is_along {
+            return self.divide(item, team);
+        }
+        let (member, run) = self.divide(item, self.items / team);
+        (run, member)
+    }
+
+    /// Has every team fold the results of block `block`. Returns the memory of the partial results, and how many of them
+    /// each result has left: if that is 1, every member has the whole in its private slots.
+    fn partial_results(&mut self, folding: &Folding, block: Id, team: u64, most_unrolled: u64) -> Result<(Id, u64)> {
+        let Folding { reduce, depth, results, is_along } = folding;
+        let (fold, dtype) = (self.read().fold_op(*reduce).unwrap_or(Op::Add), self.read().dtype(*reduce));
+        let dtype = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
+        let (teams, lanes, turns) = (self.items / team, results.lanes, depth.most_runs(self.read()).div_ceil(team));
+        let unroll = if turns <= most_unrolled { turns } else { (most_unrolled.div_ceil(2)..=most_unrolled).rfind(|unroll| turns % unroll == 0).unwrap_or(most_unrolled) };
+        let runs = self.runs(depth);
+        let turns = self.rounded_up(runs, team * unroll);
+        let (item, turn, copy) = (self.item(), self.range_to(turns, AxisKind::Loop), self.range(unroll, AxisKind::Unroll));
+        let [lane, deep_lane] = [lanes, depth.lanes].map(|lanes| self.range(lanes, AxisKind::Vector));
+        let (run, member) = self.role(folding, item, team);
+        let (run, position) = (self.sum(&[(block, teams), (run, 1)], 0), self.sum(&[(turn, unroll * team), (copy, team), (member, 1)], 0));
+        let deep = self.locate(depth, position, Some(deep_lane));
+        let point = self.locate(results, run, Some(lane)).and(&deep);
+        let term = self.at(self.read().sources(*reduce)[0], &point)?;
+        let term = self.graph().cast(term, dtype);
+        let term = self.or_else(term, &deep.inside, scalar::identity(fold, dtype.scalar()));
+        let partial = self.graph().reduce(fold, term, &[turn, copy, deep_lane]);
+        let (local, index) = (self.private(dtype, lanes), self.sum(&[(item, lanes), (lane, 1)], 0));
+        let store = self.store(local, index, partial, &[]);
+        let fill = self.end(&[store], &[item, lane]);
+        let mut memory = self.after(local, &[fill]);
+        let warp = if self.scheduler.target().warps().is_some() && self.items.is_multiple_of(WARP) { WARP } else { 1 };
+        let (first, end) = if *is_along { (1, team.min(warp)) } else { (teams, warp.max(teams)) };
+        memory = self.butterfly(memory, fold, first, end);
+        let parts = team / (end / first);
+        if parts == 1 {
+            return Ok((memory, 1));
+        }
+        let (shared, item) = (self.shared(dtype, parts * teams * lanes), self.item());
+        let (run, member) = self.role(folding, item, team);
+        let ((part, in_part), value) = (self.divide(member, end / first), self.own(memory, item));
+        let (index, is_first) = (self.sum(&[(part, teams * lanes), (run, lanes)], 0), self.by(Op::Lt, in_part, 1));
+        let store = self.store(shared, index, value, &[is_first]);
+        let fill = self.end(&[store], &[item]);
+        Ok((self.after(shared, &[fill]), parts))
+    }
+
+    /// One result from its parts in shared memory.
+    fn total(&mut self, reduce: Id, shared: Id, parts: u64, index: Id) -> Id {
+        let part = self.range(parts, if parts <= WARP { AxisKind::Unroll } else { AxisKind::Loop });
+        let index = self.sum(&[(part, self.read().size(shared) / parts), (index, 1)], 0);
+        let (value, graph) = (self.load(shared, index, 1), self.graph());
+        let total = graph.reduce(graph.fold_op(reduce).unwrap_or(Op::Add), value, &[part]);
+        graph.cast(total, graph.dtype(reduce))
+    }
+
+    fn fold_in_teams(&mut self, store: Id, folding: &Folding, block: Id, team: u64, unroll: u64) -> Result<Id> {
+        let ((memory, parts), lanes) = (self.partial_results(folding, block, team, unroll)?, folding.results.lanes);
+        let (item, lane) = (self.item(), self.range(lanes, AxisKind::Vector));
+        let (run, member) = self.role(folding, item, team);
+        let index = self.sum(&[(if parts == 1 { item } else { run }, lanes), (lane, 1)], 0);
+        let total = self.total(folding.reduce, memory, parts, index);
+        let run = self.sum(&[(block, self.items / team), (run, 1)], 0);
+        let mut point = self.locate(&folding.results, run, Some(lane));
+        point.inside.push(self.by(Op::Lt, member, 1));
+        let store = self.store_at(store, &point, &[(folding.reduce, total)])?;
+        Ok(self.end(&[store], &[item, lane]))
+    }
+
+    /// A fused kernel: one group for each row, whose items share every stage.
+    fn share_stages(&mut self, nest: &Launch, unroll: u64) -> Result<Id> {
+        ensure!(self.items.is_power_of_two() || self.items.is_multiple_of(WARP), Schedule, "the group has a broken warp");
+        let rows = Space::new(&nest.rows, 1);
+        let groups = self.runs(&rows);
+        let group = self.launch(groups);
+        let row = self.locate(&rows, group, None);
+        let body = self.graph().end(nest.store, &nest.ranges);
+        let body = self.at(body, &row)?;
+        let (mut new, mut old_bytes) = (crate::uop::IdMap::<Id>::default(), 0);
+        // The value of each stage of one element, which every item computes for itself.
+        let mut scalars = crate::uop::IdMap::<Id>::default();
+        let is_own = |graph: &Graph, id: Id| graph.op(id) != Op::After || graph.op(graph.storage(id)) == Op::Local;
+        for id in self.read().postorder_where(body, |id| is_own(self.read(), id)) {
+            let sources: Sources = self.read().sources(id).iter().map(|source| *new.get(source).unwrap_or(source)).collect();
+            let node = match (self.read().op(id), &sources[..]) {
+                (Op::End, &[store, ref ranges @ ..]) => {
+                    let (graph, memory) = (self.read(), self.read().sources(store)[0]);
+                    let is_scalar = ranges.is_empty() && graph.size(memory) == 1 && graph.gate(store).is_none() && graph.const_int(graph.sources(store)[1]) == Some(0);
+                    if is_scalar && id != body {
+                        scalars.insert(memory, self.fold_together(graph.sources(store)[2], unroll)?);
+                    }
+                    old_bytes += if id == body { 0 } else { self.read().size(memory) * self.read().dtype(memory).bytes() as u64 };
+                    self.share_stage(store, ranges, unroll)?
+                }
+                (Op::Load, &[memory, index]) if self.read().const_int(index) == Some(0) && scalars.contains_key(&self.read().storage(memory)) => {
+                    scalars[&self.read().storage(memory)]
+                }
+                _ => self.graph().with_sources(id, &sources),
+            };
+            new.insert(id, node);
+        }
+        self.check_room(old_bytes).map(|()| self.end(&[new[&body]], &[group]))
+    }
+
+    /// A value that is the same for all items, with its longest reduction shared among them.
+    fn fold_together(&mut self, value: Id, unroll: u64) -> Result<Id> {
+        let Some(folding) = Folding::of(self.read(), self.scheduler.target(), value, &[]) else { return Ok(value) };
+        let zero = self.number(0);
+        let (mut memory, parts) = self.partial_results(&folding, zero, self.items, unroll)?;
+        if parts == 1 {
+            let (shared, item) = (self.shared(self.read().dtype(memory), 1), self.item());
+            let (own, is_first) = (self.own(memory, item), self.by(Op::Lt, item, 1));
+            let store = self.store(shared, zero, own, &[is_first]);
+            let fill = self.end(&[store], &[item]);
+            memory = self.after(shared, &[fill]);
+        }
+        let total = self.total(folding.reduce, memory, parts, zero);
+        Ok(self.graph().replace(value, &[(folding.reduce, total)]))
+    }
+
+    fn share_stage(&mut self, store: Id, ranges: &[Id], unroll: u64) -> Result<Id> {
+        let (graph, target, ranges) = (self.read(), self.scheduler.target(), super::by_stride(self.read(), store, ranges));
+        if let Some(folding) = Folding::of(graph, target, store, &ranges).filter(|_| self.items.is_power_of_two()) {
+            let (results, depth) = (folding.results.most_runs(graph), folding.depth.most_runs(graph));
+            let least = if folding.is_along { 4 } else { 1 };
+            let team = (self.items / results.next_power_of_two()).max(least).min(depth.next_power_of_two()).min(self.items);
+            if team > 1 {
+                let runs = self.runs(&folding.results);
+                let blocks = self.rounded_up(runs, self.items / team);
+                let block = self.range_to(blocks, AxisKind::Loop);
+                self.scope.push(block);
+                let phase = self.fold_in_teams(store, &folding, block, team, unroll);
+                self.scope.pop();
+                return Ok(self.end(&[phase?], &[block]));
+            }
+        }
+        let space = result_space(self.read(), target, store, &ranges);
+        let (turns, runs) = (space.most_runs(self.read()).div_ceil(self.items), self.runs(&space));
+        let unroll = if turns <= MOST_UNROLLED && self.read().const_int(runs).is_some() { turns } else { 1 };
+        let blocks = self.rounded_up(runs, self.items * unroll);
+        let block = self.range_to(blocks, AxisKind::Loop);
+        self.map(store, &space, block, unroll)
+    }
+}

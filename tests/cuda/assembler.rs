@@ -1,0 +1,39 @@
+//! NVIDIA's assembler accepts the PTX, for aligned and for unaligned buffers.
+
+use std::path::Path;
+use std::process::Command;
+
+use uopc::Registry;
+use uopc::lower::{Options, lower};
+use uopc::uop::{Arg, Program};
+
+use crate::support::{Trial, program, test_with};
+
+fn assemble(ptxas: &Path, program: &Program, architecture: &str) {
+    let target = Registry::new().target(&format!("cuda:{architecture}")).unwrap().unwrap();
+    let (lowered, folder) = (lower(program, &target, &Options::default()).unwrap(), tempfile::tempdir().unwrap());
+    let (graph, mut assembled) = (lowered.graph(), 0);
+    for node in graph.postorder(lowered.root()) {
+        let Arg::Code(code) = graph.arg(node) else { continue };
+        let unaligned = code.source.split_once("/* uopc: unaligned\n").and_then(|(_, rest)| rest.strip_suffix("*/\n"));
+        for source in [code.source.as_str()].into_iter().chain(unaligned) {
+            let (path, machine) = (folder.path().join("kernel.ptx"), source.lines().find_map(|line| line.strip_prefix(".target ")));
+            std::fs::write(&path, source).unwrap();
+            let mut command = Command::new(ptxas);
+            let output = command.args(["-arch", machine.unwrap(), "-o"]).arg(path.with_extension("cubin")).arg(&path).output().unwrap();
+            assert!(output.status.success(), "{}: {}", code.name, String::from_utf8_lossy(&output.stderr));
+            assembled += 1;
+        }
+    }
+    assert!(assembled > 0);
+}
+
+pub fn trials() -> Vec<Trial> {
+    let for_architecture = |architecture: &'static str| {
+        crate::kernels().into_iter().map(move |(name, kernel)| {
+            let name = format!("assembler::{name} for {architecture}");
+            test_with(name, program(&["ptxas"]), move |ptxas| assemble(&ptxas, &kernel, architecture))
+        })
+    };
+    ["sm_80", "sm_90"].into_iter().flat_map(for_architecture).collect()
+}
