@@ -17,10 +17,16 @@ fn assemble(ptxas: &Path, program: &Program, architecture: &str) {
         let Arg::Code(code) = graph.arg(node) else { continue };
         let unaligned = code.source.split_once("/* uopc: unaligned\n").and_then(|(_, rest)| rest.strip_suffix("*/\n"));
         for source in [code.source.as_str()].into_iter().chain(unaligned) {
-            let (path, machine) = (folder.path().join("kernel.ptx"), source.lines().find_map(|line| line.strip_prefix(".target ")));
+            let (path, machine) =
+                (folder.path().join("kernel.ptx"), source.lines().find_map(|line| line.strip_prefix(".target ")));
             std::fs::write(&path, source).unwrap();
             let mut command = Command::new(ptxas);
-            let output = command.args(["-arch", machine.unwrap(), "-o"]).arg(path.with_extension("cubin")).arg(&path).output().unwrap();
+            let output = command
+                .args(["-arch", machine.unwrap(), "-o"])
+                .arg(path.with_extension("cubin"))
+                .arg(&path)
+                .output()
+                .unwrap();
             assert!(output.status.success(), "{}: {}", code.name, String::from_utf8_lossy(&output.stderr));
             assembled += 1;
         }

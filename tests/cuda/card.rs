@@ -49,7 +49,11 @@ fn running_out_of_memory_leaves_the_device_usable(device: Device) {
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         on_card("a_graph_follows_its_bindings_and_grids".into(), "cuda", a_graph_follows_its_bindings_and_grids),
-        on_card("running_out_of_memory_leaves_the_device_usable".into(), "cuda", running_out_of_memory_leaves_the_device_usable),
+        on_card(
+            "running_out_of_memory_leaves_the_device_usable".into(),
+            "cuda",
+            running_out_of_memory_leaves_the_device_usable,
+        ),
     ];
     for device in ["cuda", "cuda:sm_80"] {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {

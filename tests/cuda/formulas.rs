@@ -24,7 +24,8 @@ fn assert_within(ulps: u64, call: &str, reference: fn(f64, f64) -> f64, points: 
         xs.len()
     );
     let target = Registry::new().target("cuda").unwrap().unwrap();
-    let lowered = lower_to(&Program::parse("formula", &text).unwrap(), &target, &Options::default(), Stage::Guard).unwrap();
+    let lowered =
+        lower_to(&Program::parse("formula", &text).unwrap(), &target, &Options::default(), Stage::Guard).unwrap();
     let mut instance = Device::open("interp").unwrap().compile(&lowered).unwrap().instantiate().unwrap();
     instance.write("a", &xs).unwrap();
     instance.write("b", &ys).unwrap();

@@ -32,7 +32,10 @@ pub fn trials() -> Vec<Trial> {
                 let scheduled = listing(&program, &target, &options, Stage::Schedule).unwrap();
                 assert!(scheduled.contains(plan.map_or("group p", |(_, plan)| plan)), "{scheduled}");
                 let lowered = lower_to(&program, &target, &options, Stage::Guard).unwrap();
-                crate::assert_agrees_with_evaluator(&program, &Device::open("interp").unwrap().compile(&lowered).unwrap());
+                crate::assert_agrees_with_evaluator(
+                    &program,
+                    &Device::open("interp").unwrap().compile(&lowered).unwrap(),
+                );
             })
         }));
     }

@@ -28,7 +28,8 @@ impl Context {
         // SAFETY: each call only writes its result.
         unsafe {
             let device = output(|device| (api.device)(device, ordinal as i32)).map_err(api.failed("cuDeviceGet"))?;
-            let raw = output(|raw| (api.retain_context)(raw, device)).map_err(api.failed("cuDevicePrimaryCtxRetain"))?;
+            let raw =
+                output(|raw| (api.retain_context)(raw, device)).map_err(api.failed("cuDevicePrimaryCtxRetain"))?;
             Ok(Arc::new(Self { api, raw, retained: Some(device) }))
         }
     }
@@ -69,7 +70,8 @@ impl Context {
         self.attempt("cuDeviceGetAttribute", |api| unsafe {
             let (device, mut name) = (output(|device| (api.context_device)(device))?, [0u8; 256]);
             checked((api.device_name)(name.as_mut_ptr(), 255, device))?;
-            let attribute = |which| output(|value| (api.device_attribute)(value, which, device)).map(|value| value as u64);
+            let attribute =
+                |which| output(|value| (api.device_attribute)(value, which, device)).map(|value| value as u64);
             let limits = Limits {
                 architecture: attribute(MAJOR)? * 10 + attribute(MINOR)?,
                 multiprocessors: attribute(MULTIPROCESSORS)?,
@@ -100,7 +102,8 @@ impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: it only writes the handle.
-        let raw = context.attempt("cuStreamCreate", |api| output(|raw| unsafe { (api.create_stream)(raw, NON_BLOCKING) }))?;
+        let raw =
+            context.attempt("cuStreamCreate", |api| output(|raw| unsafe { (api.create_stream)(raw, NON_BLOCKING) }))?;
         Ok(Self { context: context.clone(), raw, is_own: true })
     }
 
@@ -133,7 +136,8 @@ impl Event {
     pub fn new(context: &Arc<Context>, is_timed: bool) -> Result<Self, Status> {
         const UNTIMED: u32 = 2;
         // SAFETY: it only writes the handle.
-        let raw = context.within(|api| output(|raw| unsafe { (api.create_event)(raw, if is_timed { 0 } else { UNTIMED }) }))?;
+        let raw = context
+            .within(|api| output(|raw| unsafe { (api.create_event)(raw, if is_timed { 0 } else { UNTIMED }) }))?;
         Ok(Self { context: context.clone(), raw })
     }
 

@@ -75,10 +75,13 @@ impl Cuda {
 fn parse(variant: Option<&str>) -> Result<(usize, Option<u64>)> {
     let Some(variant) = variant else { return Ok((0, None)) };
     let parsed = match variant.strip_prefix("sm_") {
-        Some(number) => number.parse().ok().filter(|number| (OLDEST..1000).contains(number)).map(|number| (0, Some(number))),
+        Some(number) => {
+            number.parse().ok().filter(|number| (OLDEST..1000).contains(number)).map(|number| (0, Some(number)))
+        }
         None => variant.parse().ok().map(|device| (device, None)),
     };
-    let cause = || format!("cuda has no variant {variant:?}; give a device's number, or sm_{OLDEST} or a later architecture");
+    let cause =
+        || format!("cuda has no variant {variant:?}; give a device's number, or sm_{OLDEST} or a later architecture");
     parsed.ok_or_else(|| Error::new(ErrorKind::Device, cause()))
 }
 

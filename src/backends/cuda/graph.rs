@@ -99,9 +99,12 @@ impl TaskGraph {
         // SAFETY: the node is the instance's, and the driver copies what it is given.
         unsafe {
             match node.work()? {
-                Work::Copy([to, from, bytes]) => {
-                    checked((api.set_copy)(self.instance, node.raw, &CopyNode::new(to, from, bytes), self.stream.context.raw))
-                }
+                Work::Copy([to, from, bytes]) => checked((api.set_copy)(
+                    self.instance,
+                    node.raw,
+                    &CopyNode::new(to, from, bytes),
+                    self.stream.context.raw,
+                )),
                 Work::Launch { is_empty: true, .. } if node.starts_early => Err(INVALID_VALUE),
                 Work::Launch { launch, is_empty, .. } => {
                     if std::mem::replace(&mut node.is_enabled, !is_empty) == is_empty {
@@ -115,7 +118,6 @@ impl TaskGraph {
 
     fn build(&mut self, api: &Api) -> Result<(), Status> {
         let (none, context) = (std::ptr::null(), self.stream.context.raw);
-        let early = crate::lower::tuning_hack("PDL", 2);
         // SAFETY: all handles are of this graph, and the driver copies what it is given.
         unsafe {
             self.raw = output(|raw| (api.create_graph)(raw, 0))?;
@@ -133,7 +135,7 @@ impl TaskGraph {
                     }
                 };
                 let before = || node.follows.iter().map(|&before| &earlier[before as usize]);
-                let is_early = node.starts_early && before().all(|before| before.starts_early) && (early == 2 || (early == 1 && node.follows.len() == 1));
+                let is_early = node.starts_early && before().all(|before| before.starts_early);
                 let edge = if is_early { PROGRAMMATIC } else { [0; 8] };
                 before().try_for_each(|before| checked((api.add_edges)(self.raw, &before.raw, &node.raw, &edge, 1)))?;
             }
@@ -145,7 +147,9 @@ impl TaskGraph {
 
     fn discard(&mut self) {
         let context = &self.stream.context;
-        for (destroy, handle) in [(context.api.destroy_instance, &mut self.instance), (context.api.destroy_graph, &mut self.raw)] {
+        for (destroy, handle) in
+            [(context.api.destroy_instance, &mut self.instance), (context.api.destroy_graph, &mut self.raw)]
+        {
             if *handle != 0 {
                 // SAFETY: it is this one's own, and the driver lets launches that are under way finish.
                 unsafe { context.release(destroy, std::mem::take(handle)) };

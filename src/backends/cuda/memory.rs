@@ -75,7 +75,8 @@ impl Copier {
             stages.push((Pinned::new(context, STAGE_BYTES)?, event));
         }
         // SAFETY: the stream is live.
-        context.attempt("cuMemcpyAsync", |api| copy(&stages).and(checked(unsafe { (api.finish_stream)(self.stream.raw) })))
+        context
+            .attempt("cuMemcpyAsync", |api| copy(&stages).and(checked(unsafe { (api.finish_stream)(self.stream.raw) })))
     }
 
     /// Both spans must be valid until `done` has completed.
@@ -97,7 +98,8 @@ impl DeviceMemory {
     pub fn new(copier: &Arc<Copier>, bytes: usize) -> Result<Self> {
         let action = format!("allocating {bytes} bytes");
         // SAFETY: it only writes the address.
-        let address = copier.stream.context.attempt(&action, |api| output(|at| unsafe { (api.allocate)(at, bytes.max(1)) }))?;
+        let address =
+            copier.stream.context.attempt(&action, |api| output(|at| unsafe { (api.allocate)(at, bytes.max(1)) }))?;
         Ok(Self { copier: copier.clone(), address, bytes, is_own: true })
     }
 

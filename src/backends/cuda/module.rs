@@ -29,7 +29,8 @@ impl Compiler for Assembler {
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let cubin = self.context.as_ref().map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
+        let cubin =
+            self.context.as_ref().map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
         Ok([&(cubin.len() as u64).to_le_bytes(), &cubin[..], code.source.as_bytes()].concat())
     }
 }
@@ -43,7 +44,16 @@ fn assemble(context: &Context, source: &str) -> Result<Vec<u8>> {
     let cubin = context.within(|api| unsafe {
         let link = output(|link| (api.create_link)(2, ERROR_LOG_AND_ITS_SIZE.as_ptr(), options.as_mut_ptr(), link))?;
         let (mut start, mut bytes, length) = (std::ptr::null(), 0, source.as_bytes_with_nul().len());
-        let added = (api.link_data)(link, PTX, source.as_ptr(), length, c"kernel".as_ptr(), 0, std::ptr::null(), std::ptr::null_mut());
+        let added = (api.link_data)(
+            link,
+            PTX,
+            source.as_ptr(),
+            length,
+            c"kernel".as_ptr(),
+            0,
+            std::ptr::null(),
+            std::ptr::null_mut(),
+        );
         let linked = checked(added).and_then(|()| checked((api.complete_link)(link, &mut start, &mut bytes)));
         let cubin = linked.map(|()| std::slice::from_raw_parts(start, bytes).to_vec());
         (api.destroy_link)(link);
@@ -51,7 +61,10 @@ fn assemble(context: &Context, source: &str) -> Result<Vec<u8>> {
     });
     cubin.map_err(|status| {
         let log = String::from_utf8_lossy(&log);
-        Error::new(ErrorKind::Compile, format!("{}\n{}", context.api.explain(status), log.trim_end_matches(['\0', '\n'])))
+        Error::new(
+            ErrorKind::Compile,
+            format!("{}\n{}", context.api.explain(status), log.trim_end_matches(['\0', '\n'])),
+        )
     })
 }
 
@@ -92,7 +105,9 @@ pub(super) struct Loaded {
 
 impl Loaded {
     pub unsafe fn new(context: &Arc<Context>, name: &str, binary: &[u8]) -> Result<Self> {
-        let parts = binary.split_first_chunk().and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize));
+        let parts = binary
+            .split_first_chunk()
+            .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize));
         let (cubin, source) = parts.ok_or_else(|| Error::new(ErrorKind::Compile, "the binary is cut short"))?;
         let source = String::from_utf8_lossy(source);
         let notes = Notes::read(&source);

@@ -29,8 +29,13 @@ pub(super) struct CudaQueue {
 
 impl CudaQueue {
     pub fn new(stream: Stream, request: &QueueRequest) -> Result<Self> {
-        let timestamps = (0..request.timestamps).map(|_| Event::new(&stream.context, true)).collect::<Result<_, Status>>();
-        let timeline = Timeline { reached: request.timeline_start, pending: VecDeque::with_capacity(16), spare: Vec::with_capacity(16) };
+        let timestamps =
+            (0..request.timestamps).map(|_| Event::new(&stream.context, true)).collect::<Result<_, Status>>();
+        let timeline = Timeline {
+            reached: request.timeline_start,
+            pending: VecDeque::with_capacity(16),
+            spare: Vec::with_capacity(16),
+        };
         let timestamps = timestamps.map_err(stream.context.api.failed("cuEventCreate"))?;
         Ok(Self { timeline: Mutex::new(timeline), timestamps, stream: Arc::new(stream) })
     }
@@ -52,7 +57,11 @@ impl CudaQueue {
         let signal = timeline.pending.iter().find(|signal| signal.0 >= value).filter(|_| timeline.reached < value);
         let Some((_, event)) = signal else { return 0 };
         // SAFETY: the stream and the event are live.
-        self.stream.context.within(|api| checked(unsafe { (api.wait_event)(self.stream.raw, event.raw, 0) })).err().unwrap_or(0)
+        self.stream
+            .context
+            .within(|api| checked(unsafe { (api.wait_event)(self.stream.raw, event.raw, 0) }))
+            .err()
+            .unwrap_or(0)
     }
 
     extern "C" fn timestamp(&self, index: usize) -> Status {
@@ -111,7 +120,9 @@ impl Queue for CudaQueue {
     fn drain(&self, timeout: Duration) -> bool {
         let started = Instant::now();
         // SAFETY: the stream is live. Any other error means a lost context, which runs nothing any more.
-        while self.stream.context.within(|api| checked(unsafe { (api.query_stream)(self.stream.raw) })) == Err(NOT_READY) {
+        while self.stream.context.within(|api| checked(unsafe { (api.query_stream)(self.stream.raw) }))
+            == Err(NOT_READY)
+        {
             if started.elapsed() > timeout {
                 return false;
             }

@@ -162,7 +162,8 @@ impl Fuser<'_> {
                     return Some(false);
                 }
                 has_contraction = true;
-                let is_half = |&factor: &Id| graph.op(factor) == Op::Cast && graph.dtype(graph.sources(factor)[0]).is_float();
+                let is_half =
+                    |&factor: &Id| graph.op(factor) == Op::Cast && graph.dtype(graph.sources(factor)[0]).is_float();
                 are_halves &= factors.iter().all(is_half);
             }
             // A row that is not the outermost part of what a stage reads would make that stage stride through memory.

@@ -52,10 +52,13 @@ impl Writer<'_> {
         loop {
             let (node, inputs) = (self.steps[index].node(), self.steps[index].inputs());
             let is_plain = self.steps[index].kind() == StepKind::Compute;
-            let added = (is_plain && graph.op(node) == Op::Add && is_exact(graph, node)).then(|| graph.const_int(graph.sources(node)[1]));
+            let added = (is_plain && graph.op(node) == Op::Add && is_exact(graph, node))
+                .then(|| graph.const_int(graph.sources(node)[1]));
             match added.flatten().filter(|added| (added + offset).unsigned_abs() < 1 << 24) {
                 Some(added) => offset += added,
-                None if is_plain && is_transparent(graph, node) && graph.dtype(graph.sources(node)[0]).scalar() == Scalar::I32 => {}
+                None if is_plain
+                    && is_transparent(graph, node)
+                    && graph.dtype(graph.sources(node)[0]).scalar() == Scalar::I32 => {}
                 None => return (index, offset as i64),
             }
             index = inputs[0] as usize;
@@ -70,7 +73,9 @@ impl Writer<'_> {
         let start = self.values[self.steps[step].inputs()[0] as usize][0];
         let register = match (self.place(step), position) {
             (_, Integer(position)) if position.unsigned_abs() < 1 << 24 => return (start, (position + offset) * size),
-            (Place::Global(_), _) if scalar == Scalar::I32 => pure!(self.out, Double, "mad.wide.s32", "{position}, {size}, {start}"),
+            (Place::Global(_), _) if scalar == Scalar::I32 => {
+                pure!(self.out, Double, "mad.wide.s32", "{position}, {size}, {start}")
+            }
             (Place::Global(_), _) => pure!(self.out, Double, "mad.lo.s64", "{position}, {size}, {start}"),
             _ => {
                 let position = self.out.cast(scalar, Scalar::I32, position);
@@ -84,11 +89,13 @@ impl Writer<'_> {
     fn widest(&self, step: usize) -> usize {
         let (graph, node) = (self.graph, self.steps[step].node());
         let index = graph.sources(node)[1];
-        let is_scattered = graph.dtype(index).is_vector() || graph.gate(node).is_some_and(|gate| graph.dtype(gate).is_vector());
+        let is_scattered =
+            graph.dtype(index).is_vector() || graph.gate(node).is_some_and(|gate| graph.dtype(gate).is_vector());
         if is_scattered || (!self.assumes_alignment && matches!(self.place(step), Place::Global(_))) {
             return 1;
         }
-        (1 << self.layout.zeros.get(&index).map_or(0, |&zeros| zeros.min(4))).min(16 / self.moved_type(step).scalar().bytes())
+        (1 << self.layout.zeros.get(&index).map_or(0, |&zeros| zeros.min(4)))
+            .min(16 / self.moved_type(step).scalar().bytes())
     }
 
     fn runs(&mut self, step: usize) -> Vec<Run> {
@@ -127,7 +134,8 @@ impl Writer<'_> {
 
     /// The registers that an access means, and the mask that gives the item which has them.
     fn owned(&mut self, step: usize) -> (Lanes, u64) {
-        let (memory, (mask, _, slot)) = (self.steps[step].inputs()[0] as usize, self.layout.owner(step).unwrap_or_default());
+        let (memory, (mask, _, slot)) =
+            (self.steps[step].inputs()[0] as usize, self.layout.owner(step).unwrap_or_default());
         if self.multiplying.contains(&memory) {
             self.finish_products();
         }
@@ -139,7 +147,10 @@ impl Writer<'_> {
         let mut lanes: Lanes = registers.iter().map(|&register| self.out.copy(Class::of(scalar), register)).collect();
         if mask != 0 {
             let words = self.out.pack(scalar, &lanes);
-            let words: Lanes = words.iter().map(|word| pure!(self.out, Word, "shfl.sync.bfly.b32", "{word}, {mask}, 31, -1")).collect();
+            let words: Lanes = words
+                .iter()
+                .map(|word| pure!(self.out, Word, "shfl.sync.bfly.b32", "{word}, {mask}, 31, -1"))
+                .collect();
             lanes = self.out.unpack(scalar, &words);
             lanes.truncate(registers.len());
         }
@@ -197,15 +208,24 @@ impl Writer<'_> {
             }
         } else if let Some(load) = self.copied_load(step) {
             let (to, from, bytes) = (self.runs(step).remove(0), self.runs(load).remove(0), dtype.bytes());
-            let read = from.gate.map(|gate| format!(", {}", self.out.select(Word, gate, Integer(bytes as i64), Integer(0))));
+            let read =
+                from.gate.map(|gate| format!(", {}", self.out.select(Word, gate, Integer(bytes as i64), Integer(0))));
             let (cache, gate) = (if bytes == 16 { "cg" } else { "ca" }, predicated(to.gate));
-            emit!(self.out, "{gate}cp.async.{cache}.shared.global {}, {}, {bytes}{}", to.address, from.address, read.unwrap_or_default());
+            emit!(
+                self.out,
+                "{gate}cp.async.{cache}.shared.global {}, {}, {bytes}{}",
+                to.address,
+                from.address,
+                read.unwrap_or_default()
+            );
             self.is_copying = true;
         } else {
             for Run { first, lanes, address, gate } in self.runs(step) {
                 let words = self.out.pack(dtype.scalar(), &self.values[value][first..first + lanes]);
                 let gate = match (gate, condition) {
-                    (Some(gate), Some(condition)) => Some(pure!(self.out, Class::Predicate, "and.pred", "{gate}, {condition}")),
+                    (Some(gate), Some(condition)) => {
+                        Some(pure!(self.out, Class::Predicate, "and.pred", "{gate}, {condition}"))
+                    }
                     _ => gate.or(condition),
                 };
                 let (kind, operand) = moved(&words, lanes * dtype.scalar().bytes());

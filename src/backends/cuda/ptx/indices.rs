@@ -12,7 +12,8 @@ pub(super) fn is_exact(graph: &Graph, id: Id) -> bool {
 
 /// Whether a node is a cast between integers that changes no value.
 pub(super) fn is_transparent(graph: &Graph, id: Id) -> bool {
-    let fits = |source: Id| graph.dtype(source).is_int() && graph.bounds(source).within(Bounds::of(graph.dtype(id).scalar()));
+    let fits =
+        |source: Id| graph.dtype(source).is_int() && graph.bounds(source).within(Bounds::of(graph.dtype(id).scalar()));
     graph.op(id) == Op::Cast && graph.dtype(id).is_int() && fits(graph.sources(id)[0])
 }
 
@@ -34,7 +35,9 @@ impl Sum {
                 (Op::Const, _) => sum.constant += scale * graph.const_int(id).unwrap_or(0),
                 (Op::Cast, &[source]) if opens && is_transparent(graph, id) => stack.push((source, scale)),
                 (Op::Add, &[a, b]) if opens => stack.extend([(a, scale), (b, scale)]),
-                (Op::Mul, &[a, b]) if opens && graph.const_int(b).is_some_and(|factor| factor.unsigned_abs() < 1 << 12 << 12) => {
+                (Op::Mul, &[a, b])
+                    if opens && graph.const_int(b).is_some_and(|factor| factor.unsigned_abs() < 1 << 12 << 12) =>
+                {
                     stack.push((a, scale * graph.const_int(b).unwrap_or(0)));
                 }
                 _ => sum.terms.push((id, scale)),

@@ -109,7 +109,11 @@ impl<'a> Layout<'a> {
             this.places.insert(position, place);
         }
         let bytes = this.shared_bytes;
-        ensure!(bytes <= most_shared_bytes, Unsupported, "its locals take {bytes} bytes, and the target has {most_shared_bytes}");
+        ensure!(
+            bytes <= most_shared_bytes,
+            Unsupported,
+            "its locals take {bytes} bytes, and the target has {most_shared_bytes}"
+        );
         for open in (0..steps.len()).filter(|&open| steps[open].kind() == StepKind::Open) {
             let Some(pipeline) = this.pipeline(open) else { continue };
             let filled: Vec<usize> = this.exchanges(this.body(open)).map(|touch| touch.memory).collect();
@@ -128,7 +132,8 @@ impl<'a> Layout<'a> {
             match (step.kind(), self.graph.op(step.node())) {
                 (StepKind::Open, _) => {
                     open.push(position);
-                    phase = phase.or(matches!(self.kind(position), AxisKind::Item | AxisKind::Matrix).then_some(position));
+                    phase =
+                        phase.or(matches!(self.kind(position), AxisKind::Item | AxisKind::Matrix).then_some(position));
                 }
                 (StepKind::Close, _) => {
                     let start = open.pop().unwrap_or(0);
@@ -136,7 +141,11 @@ impl<'a> Layout<'a> {
                     phase = phase.filter(|&phase| phase != start);
                 }
                 (StepKind::Compute, op @ (Op::Load | Op::Store)) => {
-                    self.touches.push(Touch { step: position, memory: step.inputs()[0] as usize, writes: op == Op::Store });
+                    self.touches.push(Touch {
+                        step: position,
+                        memory: step.inputs()[0] as usize,
+                        writes: op == Op::Store,
+                    });
                 }
                 _ if self.graph.dtype(step.node()).is_int() => {
                     self.zeros.insert(step.node(), trailing_zeros(self.graph, step.node(), &self.zeros));
@@ -193,8 +202,11 @@ impl<'a> Layout<'a> {
             let node = self.steps[touch.step].node();
             let lanes = u64::from(graph.dtype(if touch.writes { graph.sources(node)[2] } else { node }).lanes());
             // All items of a warp must reach a shuffle together.
-            let can_shuffle = !touch.writes && self.items.is_multiple_of(WARP) && innermost[touch.step] == self.phases[touch.step];
-            *common_width.get_or_insert(width) == width && slot % (width * self.items) + lanes <= width && (mask == 0 || can_shuffle)
+            let can_shuffle =
+                !touch.writes && self.items.is_multiple_of(WARP) && innermost[touch.step] == self.phases[touch.step];
+            *common_width.get_or_insert(width) == width
+                && slot % (width * self.items) + lanes <= width
+                && (mask == 0 || can_shuffle)
         };
         let mut by_items = touches.iter().filter(|touch| !self.is_matrix(touch.step)).peekable();
         graph.size(local) <= MOST_REGISTERS * self.items && by_items.peek().is_some() && by_items.all(fits)
@@ -223,7 +235,8 @@ impl<'a> Layout<'a> {
         if self.kind(open) != AxisKind::Serial || self.phases[open].is_some() {
             return None;
         }
-        let written: HashSet<usize> = self.exchanges(self.body(open)).filter(|touch| touch.writes).map(|touch| touch.memory).collect();
+        let written: HashSet<usize> =
+            self.exchanges(self.body(open)).filter(|touch| touch.writes).map(|touch| touch.memory).collect();
         let mut sides = [None, None];
         for touch in self.exchanges(self.body(open)).filter(|touch| written.contains(&touch.memory)) {
             let part = self.part(touch, self.steps[open].node())?;
@@ -235,12 +248,19 @@ impl<'a> Layout<'a> {
         let ((read, parts), (filled, filled_parts)) = (sides[0]?, sides[1]?);
         let distance = (filled - read).rem_euclid(parts);
         // Two fills of one local, or a loop around a fill, would need barriers of their own.
-        let mut fills: Vec<_> = self.exchanges(self.body(open)).filter(|touch| touch.writes).map(|touch| (touch.memory, self.phases[touch.step])).collect();
+        let mut fills: Vec<_> = self
+            .exchanges(self.body(open))
+            .filter(|touch| touch.writes)
+            .map(|touch| (touch.memory, self.phases[touch.step]))
+            .collect();
         fills.sort_unstable();
         fills.dedup();
         let is_flat = self.body(open).all(|step| {
-            self.steps[step].kind() != StepKind::Open || self.phases[step].is_some() || self.phases[step + 1] == Some(step)
+            self.steps[step].kind() != StepKind::Open
+                || self.phases[step].is_some()
+                || self.phases[step + 1] == Some(step)
         });
-        (parts == filled_parts && distance > 0 && is_flat && fills.len() == written.len()).then_some(Pipeline { parts, distance })
+        (parts == filled_parts && distance > 0 && is_flat && fills.len() == written.len())
+            .then_some(Pipeline { parts, distance })
     }
 }

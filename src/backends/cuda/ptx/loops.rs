@@ -24,7 +24,9 @@ impl Writer<'_> {
 
     fn conflicts(&self, steps: Range<usize>) -> bool {
         let mut touches = self.layout.exchanges(steps);
-        touches.any(|touch| self.unsettled.iter().any(|&(memory, wrote)| memory == touch.memory && (wrote || touch.writes)))
+        touches.any(|touch| {
+            self.unsettled.iter().any(|&(memory, wrote)| memory == touch.memory && (wrote || touch.writes))
+        })
     }
 
     fn barrier(&mut self) {
@@ -69,7 +71,8 @@ impl Writer<'_> {
         // The first point, the step, and the points up to which one pass is enough.
         let (first, step, one_pass) = match kind {
             AxisKind::Thread => {
-                let [first, step] = ["%ctaid.x", "%nctaid.x"].map(|special| pure!(self.out, Word, "mov.u32", "{special}"));
+                let [first, step] =
+                    ["%ctaid.x", "%nctaid.x"].map(|special| pure!(self.out, Word, "mov.u32", "{special}"));
                 (first, step, i32::MAX.into())
             }
             AxisKind::Item if is_together => (self.item(), Integer(items as i64), items),
@@ -84,7 +87,8 @@ impl Writer<'_> {
                 self.settle_before(self.layout.body(open));
             }
         }
-        let is_narrow = bounds.within(Bounds::new(i32::MIN.into(), if bounds.max() <= one_pass { i32::MAX.into() } else { 1 << 30 }));
+        let is_narrow = bounds
+            .within(Bounds::new(i32::MIN.into(), if bounds.max() <= one_pass { i32::MAX.into() } else { 1 << 30 }));
         let (scalar, suffix) = if is_narrow { (Scalar::I32, "s32") } else { (Scalar::I64, "s64") };
         let [mut counter, step] = [first, step].map(|value| self.out.cast(Scalar::I32, scalar, value));
         let limit = self.out.cast(Scalar::I64, scalar, self.values[count][0]);
@@ -122,11 +126,17 @@ impl Writer<'_> {
             self.out.line("cp.async.commit_group");
             // One product may run on into the next point, if no part that it reads is filled there.
             let is_product = |&step: &usize| self.steps[step].kind() == StepKind::Fold && self.layout.is_matrix(step);
-            let is_apart = |step: usize| self.layout.is_matrix(step) || !self.multiplying.contains(&(self.steps[step].inputs()[0] as usize));
+            let is_apart = |step: usize| {
+                self.layout.is_matrix(step) || !self.multiplying.contains(&(self.steps[step].inputs()[0] as usize))
+            };
             overlaps = pipeline.parts > pipeline.distance + 1
                 && self.layout.body(open).filter(is_product).count() == 1
                 && self.layout.touches(self.layout.body(open)).iter().all(|touch| is_apart(touch.step));
-            if overlaps && !self.multiplying.is_empty() { self.out.line("wgmma.wait_group.sync.aligned 1") } else { self.finish_products() }
+            if overlaps && !self.multiplying.is_empty() {
+                self.out.line("wgmma.wait_group.sync.aligned 1")
+            } else {
+                self.finish_products()
+            }
         } else if is_together {
             self.finish_products();
             self.finish_copies();

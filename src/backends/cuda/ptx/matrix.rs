@@ -73,7 +73,9 @@ impl Writer<'_> {
         let powers = (0..9).flat_map(|bit| [(1 << bit, 0), (0, 1 << bit)]);
         let mut points = powers.chain((1..8).map(|mix| (mix * 37, mix * 59))).map(|(x, y)| (x % a.1, y % b.1));
         let start = at(0, 0);
-        self.gate_of(step).is_none() && start % 512 == 0 && points.all(|(x, y)| at(x, y).wrapping_sub(start) == expected(x, y))
+        self.gate_of(step).is_none()
+            && start % 512 == 0
+            && points.all(|(x, y)| at(x, y).wrapping_sub(start) == expected(x, y))
     }
 
     fn are_fragments(&self, step: usize, [rows, columns]: [Axis; 2]) -> bool {
@@ -107,14 +109,24 @@ impl Writer<'_> {
 
     fn recognise(&self, open: usize) -> Option<Product> {
         let (graph, body) = (self.graph, self.layout.body(open));
-        let of_kind = |kind: StepKind| (open..body.end).filter(|&step| self.steps[step].kind() == kind).collect::<Vec<_>>();
-        let axis = |open: usize| Some((self.steps[open].node(), graph.const_bits(graph.sources(self.steps[open].node())[0])?));
-        let (&[rows, columns, depth], &[fold]) = (&of_kind(StepKind::Open)[..], &of_kind(StepKind::Fold)[..]) else { return None };
+        let of_kind =
+            |kind: StepKind| (open..body.end).filter(|&step| self.steps[step].kind() == kind).collect::<Vec<_>>();
+        let axis =
+            |open: usize| Some((self.steps[open].node(), graph.const_bits(graph.sources(self.steps[open].node())[0])?));
+        let (&[rows, columns, depth], &[fold]) = (&of_kind(StepKind::Open)[..], &of_kind(StepKind::Fold)[..]) else {
+            return None;
+        };
         let (rows, columns, depth) = (axis(rows)?, axis(columns)?, axis(depth)?);
-        let sizes_fit = rows.1 * 2 == self.kernel.items && rows.1 % 64 == 0 && matches!(columns.1, 16..=256) && columns.1 % 16 == 0 && depth.1 > 0;
+        let sizes_fit = rows.1 * 2 == self.kernel.items
+            && rows.1 % 64 == 0
+            && matches!(columns.1, 16..=256)
+            && columns.1 % 16 == 0
+            && depth.1 > 0;
         let stores: Vec<_> = self.layout.touches(body).iter().filter(|touch| touch.writes).collect();
         let (&[store], &[total, term], true) = (&stores[..], self.steps[fold].inputs(), sizes_fit) else { return None };
-        let (&[a, b], stored) = (self.input_of(term as usize, Op::Mul)?, self.steps[store.step].inputs()) else { return None };
+        let (&[a, b], stored) = (self.input_of(term as usize, Op::Mul)?, self.steps[store.step].inputs()) else {
+            return None;
+        };
         let (a, b) = if graph.depends_on(self.steps[a as usize].node(), rows.0) { (a, b) } else { (b, a) };
         let (left, right) = (self.factor(a, rows, depth)?, self.factor(b, columns, depth)?);
         let is_earlier = |step: u32| self.input_of(step as usize, Op::Load).is_some_and(|load| load == &stored[..2]);
@@ -138,7 +150,8 @@ impl Writer<'_> {
     pub fn multiply(&mut self, open: usize) -> Result<()> {
         let cause = "a nest of matrix axes is not a product of panels that the matrix units can run";
         let product = self.recognise(open).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause))?;
-        let results: Vec<Operand> = (0..product.right.width / 2).map(|slot| self.register(product.results, slot)).collect();
+        let results: Vec<Operand> =
+            (0..product.right.width / 2).map(|slot| self.register(product.results, slot)).collect();
         let mut fragments = Lanes::new();
         if product.left.form == Form::Fragments {
             let memory = self.steps[product.left.load].inputs()[0] as usize;
@@ -214,10 +227,14 @@ impl Writer<'_> {
     /// line of block `item / 8`, and `across_bit` is the bit of the item that picks the second half of the 16.
     fn load_blocks(&mut self, factor: &Factor, depth_bytes: u64, first: Operand, step: u64, across_bit: u32) -> Lanes {
         let (item, start) = (self.item(), self.panel_start(factor));
-        let [across, deep] = [across_bit, 7 - across_bit].map(|bit| pure!(self.out, Word, "bfe.u32", "{item}, {bit}, 1"));
+        let [across, deep] =
+            [across_bit, 7 - across_bit].map(|bit| pure!(self.out, Word, "bfe.u32", "{item}, {bit}, 1"));
         let within = pure!(self.out, Word, "and.b32", "{item}, 7");
         let first = pure!(self.out, Word, "shr.u32", "{first}, 3");
-        let (across, deep) = (pure!(self.out, Word, "add.s32", "{across}, {first}"), pure!(self.out, Word, "add.s32", "{deep}, {}", 2 * step));
+        let (across, deep) = (
+            pure!(self.out, Word, "add.s32", "{across}, {first}"),
+            pure!(self.out, Word, "add.s32", "{deep}, {}", 2 * step),
+        );
         let (eights, chunk, lines, option) = match factor.form {
             Form::Deep => (across, deep, factor.width, ""),
             _ => (deep, across, depth_bytes / 2, ".trans"),

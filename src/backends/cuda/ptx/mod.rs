@@ -41,7 +41,9 @@ impl Notes {
                 ("shared", bytes) => notes.shared_bytes = bytes.parse().unwrap_or(0),
                 ("waits", _) => notes.waits = true,
                 ("loops", _) => notes.loops_over_groups = true,
-                ("aligned", list) => notes.aligned = list.split(' ').filter_map(|position| position.parse().ok()).collect(),
+                ("aligned", list) => {
+                    notes.aligned = list.split(' ').filter_map(|position| position.parse().ok()).collect()
+                }
                 _ => {}
             }
         }
@@ -66,15 +68,12 @@ impl Ptx {
             text += ".extern .shared .align 1024 .b8 locals[];\n";
         }
         let buffers = (0..kernel.params.len()).map(|at| format!(".param .u64 p{at}"));
-        let params: Vec<String> = buffers.chain((0..kernel.vars.len()).map(|at| format!(".param .u64 v{at}"))).collect();
+        let params: Vec<String> =
+            buffers.chain((0..kernel.vars.len()).map(|at| format!(".param .u64 v{at}"))).collect();
         _ = writeln!(text, ".visible .entry {}({})\n.reqntid {}", kernel.name, params.join(", "), kernel.items);
-        if !writer.layout.pipelines.is_empty() {
-            let groups = crate::lower::tuning_hack("CTAS", 0);
-            if groups > 0 { _ = writeln!(text, ".minnctapersm {groups}"); }
-        }
         text.extend(["{\n", &writer.out.declarations()]);
         if architecture >= 90 {
-            text += ["  griddepcontrol.launch_dependents;\n  griddepcontrol.wait;\n", "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n", "  griddepcontrol.wait;\n"][crate::lower::tuning_hack("TRIG", 1) as usize];
+            text += "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n";
         }
         text + &writer.out.text + "  ret;\n}\n"
     }
@@ -91,10 +90,15 @@ impl Renderer for Ptx {
             (writer.loops_over_groups, "loops".into()),
             (!aligned.is_empty(), format!("aligned{aligned}")),
         ];
-        let mut source: String = notes.iter().filter(|note| note.0).map(|(_, note)| format!("// uopc: {note}\n")).collect();
+        let mut source: String =
+            notes.iter().filter(|note| note.0).map(|(_, note)| format!("// uopc: {note}\n")).collect();
         source += &self.module(&writer);
         if !aligned.is_empty() {
-            source.extend([UNALIGNED_START, &self.module(&Writer::run(kernel, &layout, is_hopper, false)?), UNALIGNED_END]);
+            source.extend([
+                UNALIGNED_START,
+                &self.module(&Writer::run(kernel, &layout, is_hopper, false)?),
+                UNALIGNED_END,
+            ]);
         }
         Ok(source)
     }

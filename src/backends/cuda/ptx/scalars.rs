@@ -136,7 +136,9 @@ impl Emitter {
         let kind = suffix(if is_natural { scalar.to_int(false) } else { scalar });
         let can_be = |value: i128| (divisor.bounds.min()..=divisor.bounds.max()).contains(&value);
         let mut quotient = match b {
-            Integer(by @ 2..=0x7fff_ffff) if class == Word && dividend.bounds.within(Bounds::new(0, i32::MAX.into())) => {
+            Integer(by @ 2..=0x7fff_ffff)
+                if class == Word && dividend.bounds.within(Bounds::new(0, i32::MAX.into())) =>
+            {
                 let digits = (by - 1).ilog2() + 1;
                 let high = pure!(self, Word, "mul.hi.u32", "{a}, {}", (1u64 << (31 + digits)) / by as u64 + 1);
                 pure!(self, Word, "shr.u32", "{high}, {}", digits - 1)
@@ -145,7 +147,8 @@ impl Emitter {
             _ => pure!(self, class, "div.{kind}", "{a}, {b}"),
         };
         if can_be(-1) {
-            let (is_minus_one, negated) = (pure!(self, Predicate, "setp.eq.{kind}", "{b}, -1"), pure!(self, class, "sub.{kind}", "0, {a}"));
+            let (is_minus_one, negated) =
+                (pure!(self, Predicate, "setp.eq.{kind}", "{b}, -1"), pure!(self, class, "sub.{kind}", "0, {a}"));
             quotient = self.select(class, is_minus_one, negated, quotient);
         }
         if op == Op::CMod {
@@ -192,7 +195,11 @@ impl Emitter {
             _ => match (value, Class::of(from), class) {
                 (Integer(value), ..) => Integer(crate::uop::scalar::wrap(to, value as u64) as i64),
                 (_, Word, Double) => {
-                    let wide = self.pure(Double, if from.is_signed() { "cvt.s64.s32" } else { "cvt.u64.u32" }, &value.to_string());
+                    let wide = self.pure(
+                        Double,
+                        if from.is_signed() { "cvt.s64.s32" } else { "cvt.u64.u32" },
+                        &value.to_string(),
+                    );
                     self.assume(format!("cvt.u32.u64 {wide}"), value);
                     wide
                 }
@@ -225,20 +232,27 @@ impl Emitter {
         let mut words = Lanes::new();
         for group in lanes.chunks((4 / scalar.bytes()).max(1)) {
             match (Class::of(scalar), group) {
-                (Double, &[Integer(bits)]) => words.extend([Integer(bits & 0xffff_ffff), Integer((bits as u64 >> 32) as i64)]),
+                (Double, &[Integer(bits)]) => {
+                    words.extend([Integer(bits & 0xffff_ffff), Integer((bits as u64 >> 32) as i64)])
+                }
                 (Double, _) => words.extend(self.split(group[0], Word, "b64")),
                 (Half, _) => words.push(pure!(self, Word, "mov.b32", "{{{}, {}}}", group[0], group[group.len() - 1])),
                 _ => {
                     let (bits, mut word) = (scalar.bits() as usize, None);
                     for (at, &lane) in group.iter().enumerate() {
                         let lane = if scalar == Scalar::Bool { self.cast(scalar, Scalar::U8, lane) } else { lane };
-                        word = Some(word.map_or(lane, |word| pure!(self, Word, "bfi.b32", "{lane}, {word}, {}, {bits}", at * bits)));
+                        word = Some(word.map_or(lane, |word| {
+                            pure!(self, Word, "bfi.b32", "{lane}, {word}, {}, {bits}", at * bits)
+                        }));
                     }
                     words.extend(word);
                 }
             }
         }
-        words.iter().map(|&word| if let Integer(_) = word { pure!(self, Word, "mov.b32", "{word}") } else { word }).collect()
+        words
+            .iter()
+            .map(|&word| if let Integer(_) = word { pure!(self, Word, "mov.b32", "{word}") } else { word })
+            .collect()
     }
 
     /// All lanes that the words hold.

@@ -41,7 +41,12 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn run(kernel: &'a Kernel<'a>, layout: &'a Layout<'a>, is_hopper: bool, assumes_alignment: bool) -> Result<Self> {
+    pub fn run(
+        kernel: &'a Kernel<'a>,
+        layout: &'a Layout<'a>,
+        is_hopper: bool,
+        assumes_alignment: bool,
+    ) -> Result<Self> {
         let steps = kernel.nest.steps();
         let mut this = Self {
             kernel,
@@ -90,7 +95,8 @@ impl<'a> Writer<'a> {
         for (position, step) in self.steps.iter().enumerate().rev() {
             let (op, is_computed) = (self.graph.op(step.node()), step.kind() == StepKind::Compute);
             let is_matrix = self.layout.is_matrix(position);
-            needed[position] |= if is_matrix { step.kind() == StepKind::Close } else { !is_computed || op == Op::Store };
+            needed[position] |=
+                if is_matrix { step.kind() == StepKind::Close } else { !is_computed || op == Op::Store };
             let mut need = |step: usize| needed[step] = true;
             match op {
                 Op::Load if is_matrix => self.addressing(position).for_each(need),
@@ -113,7 +119,8 @@ impl<'a> Writer<'a> {
     fn step(&mut self, position: usize) -> Result<Lanes> {
         let (graph, step) = (self.graph, &self.steps[position]);
         let (node, dtype, inputs) = (step.node(), graph.dtype(step.node()), step.inputs());
-        let (scalar, lanes, fold) = (dtype.scalar(), usize::from(dtype.lanes()), graph.fold_op(node).unwrap_or(Op::Add));
+        let (scalar, lanes, fold) =
+            (dtype.scalar(), usize::from(dtype.lanes()), graph.fold_op(node).unwrap_or(Op::Add));
         let one = |operand: Operand| Lanes::from_elem(operand, 1);
         let is_together = self.layout.phases[position].is_none();
         Ok(match (step.kind(), graph.op(node)) {
@@ -197,7 +204,8 @@ impl<'a> Writer<'a> {
 
     fn value(&mut self, step: &Step) -> Result<Lanes> {
         let (graph, node) = (self.graph, step.node());
-        let (to, lanes, sources) = (graph.dtype(node).scalar(), usize::from(graph.dtype(node).lanes()), graph.sources(node));
+        let (to, lanes, sources) =
+            (graph.dtype(node).scalar(), usize::from(graph.dtype(node).lanes()), graph.sources(node));
         let from = sources.last().map_or(to, |&source| graph.dtype(source).scalar());
         let first = step.inputs().first().map(|&input| self.values[input as usize].clone()).unwrap_or_default();
         Ok(match (graph.op(node), graph.arg(node)) {
@@ -209,12 +217,19 @@ impl<'a> Writer<'a> {
             (Op::Across, &Arg::Fold(fold)) => {
                 let mut level = first;
                 while level.len() > 1 {
-                    let pair = |pair: &[Operand]| if let &[a, b] = pair { self.fold(fold, to, a, b) } else { Ok(pair[0]) };
+                    let pair =
+                        |pair: &[Operand]| if let &[a, b] = pair { self.fold(fold, to, a, b) } else { Ok(pair[0]) };
                     level = level.chunks(2).map(pair).collect::<Result<_>>()?;
                 }
                 level
             }
-            (Op::Bitcast, _) if from.bits() == to.bits() && to.bits() >= 32 && !first.iter().any(|lane| matches!(lane, Integer(_))) => first,
+            (Op::Bitcast, _)
+                if from.bits() == to.bits()
+                    && to.bits() >= 32
+                    && !first.iter().any(|lane| matches!(lane, Integer(_))) =>
+            {
+                first
+            }
             (Op::Bitcast, _) => {
                 let words = self.out.pack(from, &first);
                 self.out.unpack(to, &words).into_iter().take(lanes).collect()
@@ -236,8 +251,12 @@ impl<'a> Writer<'a> {
             }
             (op, _) if op.lanewise_arity().is_some() => {
                 let lane = |lane: usize| {
-                    let operand = |(&input, &source): (&u32, _)| Lane { value: self.values[input as usize][lane], bounds: graph.bounds(source) };
-                    let operands: smallvec::SmallVec<[Lane; 3]> = step.inputs().iter().zip(sources).map(operand).collect();
+                    let operand = |(&input, &source): (&u32, _)| Lane {
+                        value: self.values[input as usize][lane],
+                        bounds: graph.bounds(source),
+                    };
+                    let operands: smallvec::SmallVec<[Lane; 3]> =
+                        step.inputs().iter().zip(sources).map(operand).collect();
                     self.out.apply(op, from, &operands)
                 };
                 (0..lanes).map(lane).collect::<Result<_>>()?

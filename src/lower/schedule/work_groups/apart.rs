@@ -12,9 +12,13 @@ impl Scheduler<'_> {
         let mut new = IdMap::<Id>::default();
         for id in self.graph.postorder(nest.statement) {
             let mut sources: Sources = self.graph.sources(id).iter().map(|source| new[source]).collect();
-            let (op, local) = (self.graph.op(id), self.graph.sources(id).first().map_or(id, |&memory| self.graph.storage(memory)));
+            let (op, local) =
+                (self.graph.op(id), self.graph.sources(id).first().map_or(id, |&memory| self.graph.storage(memory)));
             let node = match op {
-                Op::Local => self.new_param(self.graph.dtype(id), self.graph.size(id).saturating_mul(points(self.graph, &nest.rows))),
+                Op::Local => self.new_param(
+                    self.graph.dtype(id),
+                    self.graph.size(id).saturating_mul(points(self.graph, &nest.rows)),
+                ),
                 Op::Load | Op::Store if self.graph.op(local) == Op::Local => {
                     let size = self.graph.size(local);
                     let is_inside = self.graph.bounds(sources[1]).within(Bounds::new(0, i128::from(size) - 1));
@@ -25,10 +29,12 @@ impl Scheduler<'_> {
                     self.graph.with_sources(id, &sources)
                 }
                 Op::End if nest.stages.iter().any(|&stage| self.graph.sources(stage)[1] == id) => {
-                    let pairs: Vec<(Id, Id)> = nest.rows.iter().map(|&row| (row, self.new_range(count(self.graph, row)))).collect();
+                    let pairs: Vec<(Id, Id)> =
+                        nest.rows.iter().map(|&row| (row, self.new_range(count(self.graph, row)))).collect();
                     let store = substitute(self.graph, sources[0], &pairs)
                         .ok_or_else(|| Error::new(ErrorKind::Schedule, "a loop inside a stage reuses a row's axis"))?;
-                    let ranges: Sources = pairs.iter().map(|&(_, own)| own).chain(sources[1..].iter().copied()).collect();
+                    let ranges: Sources =
+                        pairs.iter().map(|&(_, own)| own).chain(sources[1..].iter().copied()).collect();
                     self.graph.end(store, &ranges)
                 }
                 _ => self.graph.with_sources(id, &sources),

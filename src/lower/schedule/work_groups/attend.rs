@@ -62,7 +62,9 @@ fn written_out(graph: &mut Graph, store: Id) -> Option<Id> {
             let &[_, position, value] = graph.sources(graph.sources(fill)[0]) else { return None };
             match closed(graph, fill)[..] {
                 [] if index == position => value,
-                [own] if own == position && graph.op(index) == Op::Range && count(graph, index) == count(graph, own) => {
+                [own]
+                    if own == position && graph.op(index) == Op::Range && count(graph, index) == count(graph, own) =>
+                {
                     substitute(graph, value, &[(own, index)])?
                 }
                 _ => return None,
@@ -77,14 +79,20 @@ fn written_out(graph: &mut Graph, store: Id) -> Option<Id> {
 
 /// Whether a reduction folds `value` in this way over a range like `key`, casts aside.
 fn folds(graph: &mut Graph, reduce: Id, fold: Op, value: Id, key: Id) -> bool {
-    let (&[term, range], true) = (graph.sources(reduce), graph.op(reduce) == Op::Reduce && graph.fold_op(reduce) == Some(fold)) else { return false };
+    let (&[term, range], true) =
+        (graph.sources(reduce), graph.op(reduce) == Op::Reduce && graph.fold_op(reduce) == Some(fold))
+    else {
+        return false;
+    };
     count(graph, range) == count(graph, key)
-        && substitute(graph, term, &[(range, key)]).is_some_and(|term| without_casts(graph, term) == without_casts(graph, value))
+        && substitute(graph, term, &[(range, key)])
+            .is_some_and(|term| without_casts(graph, term) == without_casts(graph, value))
 }
 
 /// The two factors that a reduction sums, as halves; the second is the one that varies with the range.
 fn halves(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
-    let term = product(graph, reduce).filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term) == DType::F32)?;
+    let term =
+        product(graph, reduce).filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term) == DType::F32)?;
     let mut factors: [Id; 2] = graph.sources(term).try_into().ok()?;
     factors.sort_by_key(|&factor| graph.depends_on(factor, range));
     factors[1] = narrow_source(graph, factors[1]).filter(|_| !graph.depends_on(factors[0], range))?;
@@ -97,14 +105,20 @@ impl Attention {
         let sum = outer_reductions(graph, store).into_iter().find(|&reduce| graph.depends_on(reduce, column))?;
         let ([weight, value], &[_, key]) = (halves(graph, sum, column)?, graph.sources(sum)) else { return None };
         let (power, factors) = without_factors(graph, weight, key);
-        let (difference, slopes) = without_factors(graph, *graph.sources(power).first().filter(|_| graph.op(power) == Op::Exp2)?, key);
-        let slope = slopes.iter().map(|&slope| graph.const_float(slope)).product::<Option<f64>>().filter(|slope| (1e-6..1e6).contains(slope))?;
+        let (difference, slopes) =
+            without_factors(graph, *graph.sources(power).first().filter(|_| graph.op(power) == Op::Exp2)?, key);
+        let slope = slopes
+            .iter()
+            .map(|&slope| graph.const_float(slope))
+            .product::<Option<f64>>()
+            .filter(|slope| (1e-6..1e6).contains(slope))?;
         let (Op::Sub, &[score, maximum]) = (graph.op(difference), graph.sources(difference)) else { return None };
         let &[dot] = &outer_reductions(graph, score)[..] else { return None };
         let [query, keys] = halves(graph, dot, key)?;
         let operands = [narrow_source(graph, query)?, keys, value];
         let (mut maxima, mut totals) = (Sources::new(), Sources::new());
-        for reduce in factors.iter().chain([&store]).flat_map(|&root| outer_reductions(graph, root)).collect::<Vec<_>>() {
+        for reduce in factors.iter().chain([&store]).flat_map(|&root| outer_reductions(graph, root)).collect::<Vec<_>>()
+        {
             match reduce {
                 _ if reduce == sum => {}
                 _ if folds(graph, reduce, Op::Max, score, key) => maxima.push(reduce),
@@ -115,9 +129,25 @@ impl Attention {
         let (batch, queries): (Sources, Sources) =
             nest.rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
         let is_apart = !queries.is_empty() && nest.ranges.iter().all(|&column| !graph.depends_on(weight, column));
-        let is_sound = is_apart && graph.dtype(operands[0]) == graph.dtype(keys) && folds(graph, without_casts(graph, maximum), Op::Max, score, key);
+        let is_sound = is_apart
+            && graph.dtype(operands[0]) == graph.dtype(keys)
+            && folds(graph, without_casts(graph, maximum), Op::Max, score, key);
         let depth = closed(graph, dot);
-        is_sound.then_some(Self { store, sum, factors, maxima, totals, slope, score, dot, key, operands, queries, batch, depth })
+        is_sound.then_some(Self {
+            store,
+            sum,
+            factors,
+            maxima,
+            totals,
+            slope,
+            score,
+            dot,
+            key,
+            operands,
+            queries,
+            batch,
+            depth,
+        })
     }
 }
 
@@ -152,16 +182,22 @@ impl Group<'_, '_> {
 
     pub fn attend(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
         self.check_matrix_units(tiling)?;
-        let found = Attention::of(self.graph(), nest).ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
+        let found = Attention::of(self.graph(), nest)
+            .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
         let Attention { operands, key, slope, .. } = found;
         let (width, keys) = (padded(points(self.read(), &nest.ranges)), tiling.columns);
-        ensure!(points(self.read(), &found.depth) <= tiling.depth && width <= 256, Schedule, "a query or a value does not fit the tile");
+        ensure!(
+            points(self.read(), &found.depth) <= tiling.depth && width <= 256,
+            Schedule,
+            "a query or a value does not fit the tile"
+        );
         let shapes: [(&[Id], &[Id], _, _); 3] = [
             (&found.queries, &found.depth, [tiling.rows, tiling.depth], 1),
             (&[key], &found.depth, [keys, tiling.depth], tiling.stages),
             (&nest.ranges, &[key], [width, keys], tiling.stages),
         ];
-        let (batches, queries, zero, one) = (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0), self.number(1));
+        let (batches, queries, zero, one) =
+            (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0), self.number(1));
         let totals = [&batches, &queries, &Space::new(&[key], 1)].map(|space| self.runs(space));
         let (blocks, steps) = (self.rounded_up(totals[1], tiling.rows), self.rounded_up(totals[2], keys));
         let (batch, block) = (self.launch(totals[0]), self.launch(blocks));
@@ -180,11 +216,13 @@ impl Group<'_, '_> {
         };
         let lowest = scalar::identity(Op::Max, DType::F32.scalar());
         let maxima = self.keep(|group, _| group.graph().constant(DType::F32.with_lanes(2), lowest));
-        let ((totals, no_totals), (results, no_results)) = (self.zeros(DType::F32, 2), self.zeros(DType::F32, width / 2));
+        let ((totals, no_totals), (results, no_results)) =
+            (self.zeros(DType::F32, 2), self.zeros(DType::F32, width / 2));
         let started = [self.read().sources(maxima)[1], no_totals, no_results];
         let sources = [(&panels[1], source(zero, true)), (&panels[2], source(zero, false))];
         let steps = self.pipeline(&sources, tiling, steps, |group, step, stage, memories| {
-            let [maxima, totals, results] = [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
+            let [maxima, totals, results] =
+                [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
             group.scope.push(step);
             let [dots, scores] = [(); 2].map(|()| group.private(DType::F32, keys / 2));
             let weights = group.private(group.read().dtype(operands[2]), keys / 2);
@@ -209,8 +247,10 @@ impl Group<'_, '_> {
             });
             let (greatest, item) = (group.butterfly(greatest, Op::Max, 1, 4), group.item());
             group.scope.pop();
-            let [greatest, earlier, scores, total, sums] = [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
-            let (greatest, nothing) = (group.apply(Op::Max, earlier, greatest), group.graph().constant(DType::F32.with_lanes(2), lowest));
+            let [greatest, earlier, scores, total, sums] =
+                [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
+            let (greatest, nothing) =
+                (group.apply(Op::Max, earlier, greatest), group.graph().constant(DType::F32.with_lanes(2), lowest));
             // While all scores of a row are minus infinity, their weights must still be zeros.
             let has_score = group.apply(Op::Ne, greatest, nothing);
             let shift = group.or_else(greatest, &[has_score], 0);
@@ -218,7 +258,12 @@ impl Group<'_, '_> {
             let (powers, decays) = (group.power(scores, shifts, slope), group.over_fragments(decay, sums));
             let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, Op::Add));
             let half = group.read().dtype(weights);
-            let updates = [(maxima, greatest), (totals, group.apply(Op::Add, total, added)), (results, group.apply(Op::Mul, sums, decays)), (weights, group.graph().cast(powers, half))];
+            let updates = [
+                (maxima, greatest),
+                (totals, group.apply(Op::Add, total, added)),
+                (results, group.apply(Op::Mul, sums, decays)),
+                (weights, group.graph().cast(powers, half)),
+            ];
             let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
             let updated = group.end(&stores, &[item]);
             let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
@@ -228,7 +273,8 @@ impl Group<'_, '_> {
             };
             Ok([vec![first_product], vec![group.multiply(results, true, weight, (&panels[2], memories[1], stage))]])
         })?;
-        let [maxima, totals, results] = [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
+        let [maxima, totals, results] =
+            [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
         let totals = self.butterfly(totals, Op::Add, 1, 4);
         let phase = self.over_results(width / 2, &nest.ranges, zero, |group, [index, row, of_row], column| {
             let mut known = Vec::new();

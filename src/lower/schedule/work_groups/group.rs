@@ -218,7 +218,11 @@ impl<'s, 'a> Group<'s, 'a> {
     fn runs_along(&mut self, space: &Space, position: usize) -> Id {
         let total = count(self.read(), space.ranges[position]);
         let total = if self.read().bounds(total).min() < 0 { self.by(Op::Max, total, 0) } else { total };
-        if position + 1 == space.ranges.len() && space.lanes > 1 { self.by(Op::FloorDiv, total, space.lanes) } else { total }
+        if position + 1 == space.ranges.len() && space.lanes > 1 {
+            self.by(Op::FloorDiv, total, space.lanes)
+        } else {
+            total
+        }
     }
 
     pub fn runs(&mut self, space: &Space) -> Id {
@@ -276,4 +280,3 @@ impl<'s, 'a> Group<'s, 'a> {
         Ok(self.gated(store, &point.inside))
     }
 }
-

@@ -11,7 +11,6 @@ use super::tiles::Contraction;
 use super::{Launch, by_stride, outer_reductions};
 use crate::error::Result;
 use crate::lower::loops::{closed, extent, fixed_count, number, points};
-use crate::lower::tuning_hack;
 use crate::uop::{AxisKind, Id, Op};
 
 const GROUP_ITEMS: u64 = 256;
@@ -39,15 +38,11 @@ const TILES: [[u64; 7]; 6] = [
 /// Those for targets that keep results in local memory.
 const PLAIN_TILES: [[u64; 7]; 2] = [[64, 32, 16, 4, 4, 1, 40], [16, 16, 16, 4, 4, 4, 15]];
 /// Rows, columns, stages, and multiply-adds of halves a cycle.
-const MATRIX_TILES: [[u64; 4]; 5] = [[128, 256, 4, 3000], [128, 128, 3, 2500], [128, 64, 4, 1500], [64, 64, 4, 1100], [64, 16, 4, 400]];
+const MATRIX_TILES: [[u64; 4]; 5] =
+    [[128, 256, 4, 3000], [128, 128, 3, 2500], [128, 64, 4, 1500], [64, 64, 4, 1100], [64, 16, 4, 400]];
 
 fn power_below(size: u64) -> u64 {
     1 << size.max(1).ilog2()
-}
-
-fn forced(name: &str) -> Option<Plan> {
-    let text = std::env::var(name).ok()?;
-    GroupPlan::parse(&text.split(',').collect::<Vec<_>>()).map(|plan| plan.0)
 }
 
 impl Scheduler<'_> {
@@ -71,12 +66,19 @@ impl Scheduler<'_> {
         wanted.min(power_below(self.target().work_group_items()))
     }
 
+    fn choose_items(&mut self, usual: u64) -> u64 {
+        let others = [64, 128, 256, 512, 1024].map(|items| self.most_items(items));
+        self.choose(usual, &others)
+    }
+
     fn key(&self, nest: &Launch) -> Option<NestKey> {
         self.nest_with(number(self.graph, *nest.ranges.first()?)).ok()
     }
 
     fn try_plan(&mut self, slot: u32, plan: Plan) -> bool {
-        self.apply(Step::Group(slot, GroupPlan(plan))).inspect_err(|error| tracing::debug!(%error, "a plan does not fit")).is_ok()
+        self.apply(Step::Group(slot, GroupPlan(plan)))
+            .inspect_err(|error| tracing::debug!(%error, "a plan does not fit"))
+            .is_ok()
     }
 
     fn plan_nest(&mut self, slot: u32, may_split: bool) -> Result<()> {
@@ -99,10 +101,11 @@ impl Scheduler<'_> {
         if may_split {
             self.split_long_fold(slot)?;
         }
-        let mut sharing = self.sharing(&self.launch_of(slot)?);
-        if let Some(Plan::Share(forced)) = forced("SHARE").filter(|_| may_split) {
-            sharing = forced;
-        }
+        let usual = self.sharing(&self.launch_of(slot)?);
+        let items = self.choose_items(usual.items);
+        let team = self.choose(usual.team, &[usual.team / 4, usual.team / 2, 2 * usual.team]).clamp(1, items);
+        let sharing =
+            Sharing { items, team, unroll: self.choose(usual.unroll, &[usual.unroll.div_ceil(2), 2 * usual.unroll]) };
         if sharing.team == 1 {
             self.unroll_short_reductions(slot)?;
         }
@@ -131,40 +134,60 @@ impl Scheduler<'_> {
                 (items, wanted.max(WARP).max(power_below(depth / 16)).min(power_below(depth / 2)).min(items))
             } else {
                 // The items of a group that stand side by side must read a whole sector.
-                let items = if results < 4 * self.multiprocessors() * 8 && depth >= 512 { self.most_items(tuning_hack("GI", 512)) } else { items };
+                let items =
+                    if results < 4 * self.multiprocessors() * 8 && depth >= 512 { self.most_items(512) } else { items };
                 let side = (2 * CHUNK / (folding.results.lanes * graph.dtype(folding.reduce).bytes() as u64)).max(1);
-                let side = side.max(power_below(results / self.multiprocessors()).min(WARP / 4)).min(results.next_power_of_two());
+                let side = side
+                    .max(power_below(results / self.multiprocessors()).min(WARP / 4))
+                    .min(results.next_power_of_two());
                 (items, wanted.min(power_below(depth / 2)).min(items / side.min(items)))
             };
             if team > 1 && (depth * folding.depth.lanes > SHORT_REDUCTION || results < busy / 16) {
-                return Sharing { items, team, unroll: tuning_hack("FU", 8) };
+                return Sharing { items, team, unroll: 8 };
             }
         }
-        if transposed_axis(graph, nest.store, &nest.ranges).is_some() && items >= 64 && outer_reductions(graph, nest.store).is_empty() {
+        if transposed_axis(graph, nest.store, &nest.ranges).is_some()
+            && items >= 64
+            && outer_reductions(graph, nest.store).is_empty()
+        {
             return Sharing { items, team: 16, unroll: 1 };
         }
         let runs = result_space(graph, self.target(), nest.store, &nest.ranges).most_runs(graph);
         let unroll = if runs >= 8 * busy && outer_reductions(graph, nest.store).is_empty() { 2 } else { 1 };
-        Sharing { items: (runs / self.multiprocessors()).next_power_of_two().max(runs.next_power_of_two().clamp(WARP, 128)).min(items), team: 1, unroll }
+        Sharing {
+            items: (runs / self.multiprocessors())
+                .next_power_of_two()
+                .max(runs.next_power_of_two().clamp(WARP, 128))
+                .min(items),
+            team: 1,
+            unroll,
+        }
     }
 
     fn plan_attention(&mut self, slot: u32, nest: &Launch) -> bool {
-        let Some(found) = self.target().has_matrix_units().then(|| Attention::of(self.graph, nest)).flatten() else { return false };
-        let [queries, batch, depth] = [&found.queries, &found.batch, &found.depth].map(|ranges| points(self.graph, ranges));
+        let Some(found) = self.target().has_matrix_units().then(|| Attention::of(self.graph, nest)).flatten() else {
+            return false;
+        };
+        let [queries, batch, depth] =
+            [&found.queries, &found.batch, &found.depth].map(|ranges| points(self.graph, ranges));
         let rows = if queries > 64 && batch * queries >= 256 * self.multiprocessors() { 128 } else { 64 };
-        let plan = Plan::Attend(Tiling { rows, columns: 64, depth: padded(depth), stages: 3, ahead: 2 });
-        self.try_plan(slot, forced("ATTEND").unwrap_or(plan))
+        let (rows, (columns, stages)) = (self.choose(rows, &[192 - rows]), self.choose((64, 3), &[(128, 2), (64, 2)]));
+        self.try_plan(slot, Plan::Attend(Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 }))
     }
 
     /// Whether the rows of a large fused kernel all multiply by one matrix, which a group for each would read again.
     fn has_shared_factor(&self, nest: &Launch) -> bool {
         let graph = &*self.graph;
         let is_shared = |factors: [Id; 2]| {
-            let is_matrix = |factor: Id| graph.open_ranges(factor).iter().filter(|range| !nest.rows.contains(range)).count() > 1;
+            let is_matrix =
+                |factor: Id| graph.open_ranges(factor).iter().filter(|range| !nest.rows.contains(range)).count() > 1;
             let is_same_along = |factor: Id, row: Id| extent(graph, row) >= 8 && !graph.depends_on(factor, row);
-            factors.into_iter().any(|factor| is_matrix(factor) && nest.rows.iter().any(|&row| is_same_along(factor, row)))
+            factors
+                .into_iter()
+                .any(|factor| is_matrix(factor) && nest.rows.iter().any(|&row| is_same_along(factor, row)))
         };
-        let is_large = |&reduce: &Id| points(graph, graph.open_ranges(graph.sources(reduce)[0])) >= 64 * SMALLEST_CONTRACTION;
+        let is_large =
+            |&reduce: &Id| points(graph, graph.open_ranges(graph.sources(reduce)[0])) >= 64 * SMALLEST_CONTRACTION;
         let reductions = self.order.iter().copied().filter(|&id| graph.op(id) == Op::Reduce);
         reductions.filter(is_large).filter_map(|reduce| self.factors(reduce)).any(is_shared)
     }
@@ -172,7 +195,8 @@ impl Scheduler<'_> {
     /// A fused kernel gets as many items as its longest stage can use, and fewer if it has many rows.
     fn plan_stages(&mut self, slot: u32, nest: &Launch) -> Result<()> {
         let (graph, target) = (&*self.graph, self.target());
-        let fills = nest.stages.iter().map(|&stage| graph.sources(graph.sources(stage)[1])).map(|fill| (fill[0], &fill[1..]));
+        let fills =
+            nest.stages.iter().map(|&stage| graph.sources(graph.sources(stage)[1])).map(|fill| (fill[0], &fill[1..]));
         let (mut runs, mut has_teams) = (1, false);
         for (store, ranges) in fills.chain([(nest.store, &nest.ranges[..])]) {
             let ranges = by_stride(graph, store, ranges);
@@ -189,13 +213,14 @@ impl Scheduler<'_> {
         let is_even = |&items: &u64| runs % items == 0 && !has_teams && target.warps().is_some();
         let even = (wanted..=(2 * wanted).min(most)).step_by(WARP as usize).find(is_even);
         let mut sharing = Sharing { items: even.unwrap_or(wanted.min(most).next_power_of_two()), team: 1, unroll: 8 };
-        if let Some(Plan::Share(forced)) = forced("ROWS") {
-            sharing = forced;
-        }
+        sharing.items = self.choose_items(sharing.items);
         // Fewer items need less memory to fold in.
         while !self.try_plan(slot, Plan::Share(sharing)) {
             if sharing.items <= 2 {
-                return self.numbers(&nest.rows).into_iter().try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Thread)));
+                return self
+                    .numbers(&nest.rows)
+                    .into_iter()
+                    .try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Thread)));
             }
             sharing.items = power_below(sharing.items / 4).max(2);
         }
@@ -204,7 +229,9 @@ impl Scheduler<'_> {
 
     /// Has a kernel of its own compute a reduction. With `part`, that kernel leaves a result for each such part of an axis.
     fn hoist_reduction(&mut self, nest: &Launch, reduce: Id, part: Option<(u32, u64)>) -> Result<()> {
-        let mut axes = self.numbers(&nest.ranges.iter().copied().filter(|&range| self.graph.depends_on(reduce, range)).collect::<Vec<_>>());
+        let mut axes = self.numbers(
+            &nest.ranges.iter().copied().filter(|&range| self.graph.depends_on(reduce, range)).collect::<Vec<_>>(),
+        );
         let mut inner = self.axes_of(reduce)[0];
         if let Some((axis, size)) = part {
             inner = self.split(axis, size, Tail::Mask)?;
@@ -222,8 +249,10 @@ impl Scheduler<'_> {
         let (depth, side) = (folding.depth.most_runs(graph), if folding.is_along { 1 } else { WARP / 4 });
         let groups = folding.results.most_runs(graph).div_ceil(side);
         let longest = folding.depth.ranges.iter().copied().max_by_key(|&range| extent(graph, range));
-        let Some(longest) = longest.filter(|_| groups < 4 * self.multiprocessors() && depth * side >= 4 * LONG) else { return Ok(()) };
-        let parts = (depth * side / LONG).min(tuning_hack("PARTS", 64) * self.multiprocessors() / groups);
+        let Some(longest) = longest.filter(|_| groups < 4 * self.multiprocessors() && depth * side >= 4 * LONG) else {
+            return Ok(());
+        };
+        let parts = (depth * side / LONG).min(64 * self.multiprocessors() / groups);
         let size = extent(graph, longest).div_ceil(parts).next_power_of_two();
         self.hoist_reduction(&nest, folding.reduce, Some((number(graph, longest), size)))
     }
@@ -231,7 +260,8 @@ impl Scheduler<'_> {
     /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
     fn tilings(&self, found: &Contraction, may_split: bool) -> Vec<(u64, Plan, Option<(u32, u64)>)> {
         let (graph, warps) = (&*self.graph, self.target().warps());
-        let [rows, columns, depth, batch] = [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
+        let [rows, columns, depth, batch] =
+            [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
         let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
         let narrow = found.narrow_factors(graph).filter(|_| self.target().has_matrix_units());
         let mut plans: Vec<(Plan, Tiling, u64)> = match narrow {
@@ -239,7 +269,8 @@ impl Scheduler<'_> {
                 let plan = |[rows, columns, stages, speed]: [u64; 4]| {
                     let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
                     let ahead = if stages > 3 { stages - 2 } else { stages - 1 };
-                    let tiling = Tiling { rows, columns, depth: LINE / graph.dtype(factor).bytes() as u64, stages, ahead };
+                    let tiling =
+                        Tiling { rows, columns, depth: LINE / graph.dtype(factor).bytes() as u64, stages, ahead };
                     (Plan::Matrix(tiling), tiling, speed)
                 };
                 MATRIX_TILES.into_iter().map(plan).collect()
@@ -251,12 +282,12 @@ impl Scheduler<'_> {
                     (Plan::Tile(tiling, Patch { rows: own_rows, columns: own_columns, team }), tiling, speed)
                 };
                 let is_wide = graph.dtype(found.reduce).bytes() > 4;
-                if warps.is_some() { &TILES[if is_wide { 2 } else { 0 }..] } else { &PLAIN_TILES[..] }.iter().map(plan).collect()
+                if warps.is_some() { &TILES[if is_wide { 2 } else { 0 }..] } else { &PLAIN_TILES[..] }
+                    .iter()
+                    .map(plan)
+                    .collect()
             }
         };
-        if let Some(plan @ (Plan::Matrix(tiling) | Plan::Tile(tiling, _))) = forced("TILE") {
-            plans = vec![(plan, tiling, 60)];
-        }
         let mut costed = Vec::new();
         for (plan, tiling, speed) in plans {
             let tiles = batch.saturating_mul(rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
@@ -265,12 +296,22 @@ impl Scheduler<'_> {
                     let whole = if found.depth.last() == Some(&range) { tiling.depth } else { 1 };
                     fixed_count(graph, range).is_some_and(|count| (count as u64).is_multiple_of(parts * whole))
                 };
-                let part = found.depth.iter().rev().find(divides).map(|&range| (number(graph, range), extent(graph, range) / parts));
-                let (work, summing) = (tiling.rows * tiling.columns * (depth / parts).next_multiple_of(tiling.depth), (batch * rows * columns).saturating_mul(parts) / 256);
-                let cycles = (tiles.saturating_mul(parts)).div_ceil(self.multiprocessors()).saturating_mul(work / speed + TILE_CYCLES);
+                let part = found
+                    .depth
+                    .iter()
+                    .rev()
+                    .find(divides)
+                    .map(|&range| (number(graph, range), extent(graph, range) / parts));
+                let (work, summing) = (
+                    tiling.rows * tiling.columns * (depth / parts).next_multiple_of(tiling.depth),
+                    (batch * rows * columns).saturating_mul(parts) / 256,
+                );
+                let cycles = (tiles.saturating_mul(parts))
+                    .div_ceil(self.multiprocessors())
+                    .saturating_mul(work / speed + TILE_CYCLES);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
-                    Some(_) => costed.push((cycles.saturating_add(tuning_hack("LC", LAUNCH_CYCLES) + summing), plan, part)),
+                    Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
                     None => {}
                 }
             }
@@ -283,15 +324,21 @@ impl Scheduler<'_> {
     fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
         let Some(found) = Contraction::of(graph, &nest) else { return Ok(false) };
-        let [rows, columns, depth] = [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
-        if rows.min(columns) < 8 || depth < 8 || points(graph, &nest.ranges).saturating_mul(depth) < tuning_hack("SMALL", SMALLEST_CONTRACTION) {
+        let [rows, columns, depth] =
+            [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
+        if rows.min(columns) < 8
+            || depth < 8
+            || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION
+        {
             return Ok(false);
         }
         let is_long = |&other: &Id| other != found.reduce && points(graph, &closed(graph, other)) > SHORT_REDUCTION;
         if let Some(other) = outer_reductions(graph, nest.store).into_iter().find(is_long) {
             return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_contraction(slot, may_split));
         }
-        let tilings = self.tilings(&found, may_split);
+        let mut tilings = self.tilings(&found, may_split);
+        let first = self.choose(0, &[1, 2, 3, 4, 5, 6, 7]).min(tilings.len() - 1);
+        tilings.swap(0, first);
         if let Some(&(_, _, part @ Some(_))) = tilings.first() {
             return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
         }

@@ -55,8 +55,13 @@ impl Scheduler<'_> {
     /// The nest that fills the param of a slot.
     fn launch_of(&self, slot: u32) -> Result<Launch> {
         let graph = &*self.graph;
-        let store_of = |id: Id| Some(if graph.op(id) == Op::End { graph.sources(id)[0] } else { id }).filter(|&id| graph.op(id) == Op::Store);
-        let fills = |store: Id| graph.op(graph.sources(store)[0]) == Op::Param && graph.slot(graph.sources(store)[0]) == Some(slot);
+        let store_of = |id: Id| {
+            Some(if graph.op(id) == Op::End { graph.sources(id)[0] } else { id })
+                .filter(|&id| graph.op(id) == Op::Store)
+        };
+        let fills = |store: Id| {
+            graph.op(graph.sources(store)[0]) == Op::Param && graph.slot(graph.sources(store)[0]) == Some(slot)
+        };
         let found = self.order.iter().rev().find_map(|&id| Some((id, store_of(id).filter(|&store| fills(store))?)));
         let Some((statement, store)) = found.filter(|&(statement, _)| self.is_launched(statement)) else {
             bail!(Schedule, "no nest of plain loops fills p{slot}")
@@ -64,15 +69,26 @@ impl Scheduler<'_> {
         self.check_unordered()?;
         let own = graph.postorder_where(statement, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
         let is_plain = |&id: &Id| match (graph.op(id), graph.sources(id)) {
-            (Op::Range, _) => matches!(kind(graph, id), AxisKind::Loop | AxisKind::Unroll) && graph.open_ranges(id).len() == 1 && extent(graph, id) > 0,
-            (Op::After, &[local, fill]) => graph.op(fill) == Op::End && store_of(fill).is_some_and(|store| graph.sources(store)[0] == local),
+            (Op::Range, _) => {
+                matches!(kind(graph, id), AxisKind::Loop | AxisKind::Unroll)
+                    && graph.open_ranges(id).len() == 1
+                    && extent(graph, id) > 0
+            }
+            (Op::After, &[local, fill]) => {
+                graph.op(fill) == Op::End && store_of(fill).is_some_and(|store| graph.sources(store)[0] == local)
+            }
             (Op::End, sources) => sources[1..].iter().all(|&range| kind(graph, range) == AxisKind::Loop),
-            (op, _) => !matches!(op, Op::After | Op::Group) && !graph.dtype(id).is_vector() && points(graph, graph.open_ranges(id)) < MOST_POINTS,
+            (op, _) => {
+                !matches!(op, Op::After | Op::Group)
+                    && !graph.dtype(id).is_vector()
+                    && points(graph, graph.open_ranges(id)) < MOST_POINTS
+            }
         };
         ensure!(own.iter().all(is_plain), Schedule, "the nest that fills p{slot} is not one of plain loops");
         let stages: Vec<Id> = own.into_iter().filter(|&id| graph.op(id) == Op::After).collect();
         let all = by_stride(graph, store, if statement == store { &[] } else { &graph.sources(statement)[1..] });
-        let (rows, ranges): (Sources, Sources) = all.into_iter().partition(|&range| stages.iter().any(|&stage| graph.depends_on(stage, range)));
+        let (rows, ranges): (Sources, Sources) =
+            all.into_iter().partition(|&range| stages.iter().any(|&stage| graph.depends_on(stage, range)));
         let is_by_rows = stages.iter().all(|&stage| graph.open_ranges(stage).iter().all(|range| rows.contains(range)));
         ensure!(is_by_rows, Schedule, "a stage of the nest that fills p{slot} lies inside a reduction");
         Ok(Launch { statement, store, rows, ranges, stages })
@@ -92,8 +108,12 @@ impl Scheduler<'_> {
                 let items = tiling.rows / patch.rows * (tiling.columns / patch.columns) * patch.team;
                 tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, patch)
             }
-            Plan::Matrix(tiling) => tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.tile_on_matrix_units(&nest, tiling),
-            Plan::Attend(tiling) => tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.attend(&nest, tiling),
+            Plan::Matrix(tiling) => {
+                tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.tile_on_matrix_units(&nest, tiling)
+            }
+            Plan::Attend(tiling) => {
+                tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.attend(&nest, tiling)
+            }
             Plan::Apart => self.take_apart(&nest),
         }?;
         Ok(self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement)))

@@ -43,8 +43,10 @@ pub(super) struct Factor {
 impl Factor {
     pub fn new(graph: &Graph, value: Id, width: &[Id], depth: &[Id]) -> Self {
         let lanes = CHUNK / graph.dtype(value).bytes() as u64;
-        let [across, deep] = [width, depth].map(|ranges| ranges.last().is_some_and(|&last| is_consecutive(graph, value, last, lanes)));
-        let [near_across, near_deep] = [width, depth].map(|ranges| ranges.last().map_or(u64::MAX, |&last| read_stride(graph, value, last)));
+        let [across, deep] =
+            [width, depth].map(|ranges| ranges.last().is_some_and(|&last| is_consecutive(graph, value, last, lanes)));
+        let [near_across, near_deep] =
+            [width, depth].map(|ranges| ranges.last().map_or(u64::MAX, |&last| read_stride(graph, value, last)));
         let is_deep = deep || (!across && near_deep < near_across);
         Self { value, width: width.into(), depth: depth.into(), is_deep, lanes: if deep || across { lanes } else { 1 } }
     }
@@ -89,7 +91,12 @@ impl Group<'_, '_> {
     /// The factor as a copy that a kernel of its own makes, along a depth that is padded with zeros to whole chunks.
     pub fn packed(&mut self, factor: &Factor, batch: &[Id]) -> Result<Factor> {
         let (graph, dtype) = (self.read(), self.read().dtype(factor.value));
-        let own: Sources = batch.iter().filter(|&&range| graph.depends_on(factor.value, range)).chain(&factor.width).copied().collect();
+        let own: Sources = batch
+            .iter()
+            .filter(|&&range| graph.depends_on(factor.value, range))
+            .chain(&factor.width)
+            .copied()
+            .collect();
         let length = points(graph, &factor.depth).next_multiple_of(LINE / dtype.bytes() as u64);
         let size = points(graph, &own).saturating_mul(length);
         ensure!(size <= LARGEST_COPY, Schedule, "a packed factor would have {size} elements");
@@ -132,7 +139,8 @@ impl Group<'_, '_> {
     /// A factor that slides, as in a convolution, as a padded copy with no element twice and a consecutive depth.
     pub fn windowed(&mut self, factor: &Factor, reduce: Id) -> Option<Result<Factor>> {
         let (last, lanes) = (*factor.depth.last()?, CHUNK / self.read().dtype(factor.value).bytes() as u64);
-        let (mut dimensions, deepest) = (self.scheduler.footprint(reduce, factor.value), Dimension::Axis(number(self.read(), last)));
+        let (mut dimensions, deepest) =
+            (self.scheduler.footprint(reduce, factor.value), Dimension::Axis(number(self.read(), last)));
         let slides = dimensions.iter().any(|dimension| matches!(dimension, Dimension::Window(..)));
         if !slides || !dimensions.contains(&deepest) || fixed_count(self.read(), last)? % lanes as i64 != 0 {
             return None;
@@ -163,9 +171,14 @@ impl Group<'_, '_> {
 
     pub fn panel(&mut self, factor: Factor, [width, depth]: [u64; 2], stages: u64, is_swizzled: bool) -> Result<Panel> {
         let dtype: DType = self.read().dtype(factor.value);
-        let mut panel = Panel { memory: factor.value, factor, width, depth, is_swizzled, element_bytes: dtype.bytes() as u64 };
+        let mut panel =
+            Panel { memory: factor.value, factor, width, depth, is_swizzled, element_bytes: dtype.bytes() as u64 };
         let (lines, length) = panel.lines();
-        let fits = if is_swizzled { (length * panel.element_bytes).is_multiple_of(LINE) && lines % 8 == 0 } else { length >= panel.factor.lanes };
+        let fits = if is_swizzled {
+            (length * panel.element_bytes).is_multiple_of(LINE) && lines % 8 == 0
+        } else {
+            length >= panel.factor.lanes
+        };
         ensure!(fits, Schedule, "a panel's lines of {length} elements are too short");
         panel.memory = self.shared(dtype, stages * panel.size());
         Ok(panel)
@@ -181,15 +194,32 @@ impl Group<'_, '_> {
         let (chunk, within) = self.divide(along, per_chunk);
         let ((block, chunk), phase) = (self.divide(chunk, LINE / CHUNK), self.by(Op::FloorMod, line, 8));
         let chunk = self.apply(Op::Xor, chunk, phase);
-        self.sum(&[(stage, panel.size()), (block, panel.lines().0 * per_line), (line, per_line), (chunk, per_chunk), (within, 1)], 0)
+        self.sum(
+            &[
+                (stage, panel.size()),
+                (block, panel.lines().0 * per_line),
+                (line, per_line),
+                (chunk, per_chunk),
+                (within, 1),
+            ],
+            0,
+        )
     }
 
     /// The phase that fills a stage of a panel with step `step` of `steps`. Past the depth, and past the last step, it is zeros.
-    pub fn fill(&mut self, panel: &Panel, memory: Id, source: &Source, stage: Id, [step, steps]: [Id; 2]) -> Result<Id> {
+    pub fn fill(
+        &mut self,
+        panel: &Panel,
+        memory: Id,
+        source: &Source,
+        stage: Id,
+        [step, steps]: [Id; 2],
+    ) -> Result<Id> {
         let Factor { value, is_deep, lanes, .. } = panel.factor;
         let ((lines, length), (step, is_real)) = (panel.lines(), self.clamp(step, steps));
         let (runs, item) = (length / lanes, self.item());
-        let (copy, lane) = (self.range((lines * runs).div_ceil(self.items), AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
+        let (copy, lane) =
+            (self.range((lines * runs).div_ceil(self.items), AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
         let (chunk, chunks) = (self.sum(&[(copy, self.items), (item, 1)], 0), self.number(lines * runs));
         let (chunk, is_needed) = self.clamp(chunk, chunks);
         let (line, run) = self.divide(chunk, runs);
@@ -205,7 +235,11 @@ impl Group<'_, '_> {
         let value = self.at(value, &own.and(&summed).and(&source.batch))?;
         let value = self.or_else(value, &summed.inside, 0);
         let along = self.by(Op::Mul, run, lanes);
-        let index = if is_deep { self.panel_index(panel, stage, line, along) } else { self.panel_index(panel, stage, along, line) };
+        let index = if is_deep {
+            self.panel_index(panel, stage, line, along)
+        } else {
+            self.panel_index(panel, stage, along, line)
+        };
         let index = self.apply(Op::Add, index, lane);
         let store = self.store(memory, index, value, is_needed.as_slice());
         Ok(self.end(&[store], &[item, copy, lane]))

@@ -79,8 +79,16 @@ impl GroupPlan {
 impl Tiling {
     pub fn check(&self) -> Result<()> {
         let are_powers = [self.rows, self.columns, self.depth].iter().all(|size| size.is_power_of_two());
-        ensure!(are_powers && self.depth <= 256, Schedule, "a tile's sides are powers of two, and its depth at most 256");
-        ensure!(self.ahead < self.stages && self.stages <= 8, Schedule, "it needs more stages than are ahead, and at most 8");
+        ensure!(
+            are_powers && self.depth <= 256,
+            Schedule,
+            "a tile's sides are powers of two, and its depth at most 256"
+        );
+        ensure!(
+            self.ahead < self.stages && self.stages <= 8,
+            Schedule,
+            "it needs more stages than are ahead, and at most 8"
+        );
         Ok(())
     }
 }

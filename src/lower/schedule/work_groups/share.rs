@@ -39,12 +39,18 @@ impl Folding {
     pub fn of(graph: &Graph, target: &Target, store: Id, results: &[Id]) -> Option<Self> {
         let length = |reduce: &Id| points(graph, &graph.sources(*reduce)[1..]);
         let is_plain = |reduce: &Id| closed(graph, *reduce).iter().all(|&range| kind(graph, range) == AxisKind::Loop);
-        let reduce = outer_reductions(graph, store).into_iter().filter(is_plain).max_by_key(length).filter(|reduce| length(reduce) >= 16)?;
+        let reduce = outer_reductions(graph, store)
+            .into_iter()
+            .filter(is_plain)
+            .max_by_key(length)
+            .filter(|reduce| length(reduce) >= 16)?;
         let (value, mut ranges) = (graph.sources(reduce)[0], closed(graph, reduce));
-        let heaviest = loads_under(graph, value).max_by_key(|&load| points(graph, graph.open_ranges(load))).unwrap_or(value);
+        let heaviest =
+            loads_under(graph, value).max_by_key(|&load| points(graph, graph.open_ranges(load))).unwrap_or(value);
         ranges.sort_by_key(|&range| std::cmp::Reverse(read_stride(graph, heaviest, range)));
         let (last, beside) = (*ranges.last()?, results.last().copied());
-        let is_along = beside.is_none_or(|beside| read_stride(graph, heaviest, last) < read_stride(graph, heaviest, beside));
+        let is_along =
+            beside.is_none_or(|beside| read_stride(graph, heaviest, last) < read_stride(graph, heaviest, beside));
         let lanes = |range: Option<Id>| range.map_or(1, |range| lanes_along(graph, target, value, range));
         Some(Self {
             reduce,
@@ -59,10 +65,12 @@ impl Folding {
 pub(super) fn transposed_axis(graph: &Graph, store: Id, ranges: &[Id]) -> Option<(usize, Id)> {
     let (&last, others) = ranges.split_last().filter(|&(&last, _)| extent(graph, last) >= 16)?;
     let is_far = |&load: &Id| {
-        stride(graph, load, last).is_some_and(|stride| stride.unsigned_abs() >= 8) && graph.open_ranges(load) == graph.open_ranges(store)
+        stride(graph, load, last).is_some_and(|stride| stride.unsigned_abs() >= 8)
+            && graph.open_ranges(load) == graph.open_ranges(store)
     };
     loads_under(graph, store).filter(is_far).find_map(|load| {
-        let position = others.iter().position(|&range| stride(graph, load, range) == Some(1) && extent(graph, range) >= 8)?;
+        let position =
+            others.iter().position(|&range| stride(graph, load, range) == Some(1) && extent(graph, range) >= 8)?;
         Some((position, load))
     })
 }
@@ -70,7 +78,11 @@ pub(super) fn transposed_axis(graph: &Graph, store: Id, ranges: &[Id]) -> Option
 /// The results of a nest, in vectors where that pays.
 pub(super) fn result_space(graph: &Graph, target: &Target, store: Id, ranges: &[Id]) -> Space {
     let has_room = outer_reductions(graph, store).is_empty() || points(graph, ranges) >= MANY_RESULTS;
-    Space::widest(graph, ranges, ranges.last().filter(|_| has_room).map_or(1, |&last| lanes_along(graph, target, store, last)))
+    Space::widest(
+        graph,
+        ranges,
+        ranges.last().filter(|_| has_room).map_or(1, |&last| lanes_along(graph, target, store, last)),
+    )
 }
 
 impl Group<'_, '_> {
@@ -83,7 +95,10 @@ impl Group<'_, '_> {
         let are_powers = items.is_power_of_two() && team.is_power_of_two() && team <= items;
         ensure!(are_powers, Schedule, "the group and its teams must have a power of two of items");
         let (graph, target) = (self.read(), self.scheduler.target());
-        let body = match (Folding::of(graph, target, nest.store, &nest.ranges), transposed_axis(graph, nest.store, &nest.ranges)) {
+        let body = match (
+            Folding::of(graph, target, nest.store, &nest.ranges),
+            transposed_axis(graph, nest.store, &nest.ranges),
+        ) {
             (Some(folding), _) if team > 1 => {
                 let runs = self.runs(&folding.results);
                 let groups = self.rounded_up(runs, items / team);
@@ -105,11 +120,13 @@ impl Group<'_, '_> {
 
     /// A phase that stores block `block` of the results, `unroll` runs for each item.
     fn map(&mut self, store: Id, space: &Space, block: Id, unroll: u64) -> Result<Id> {
-        let (item, copy, lane) = (self.item(), self.range(unroll, AxisKind::Unroll), self.range(space.lanes, AxisKind::Vector));
+        let (item, copy, lane) =
+            (self.item(), self.range(unroll, AxisKind::Unroll), self.range(space.lanes, AxisKind::Vector));
         let run = self.sum(&[(block, unroll * self.items), (copy, self.items), (item, 1)], 0);
         let point = self.locate(space, run, Some(lane));
         let store = self.store_at(store, &point, &[])?;
-        let own_loop = (kind(self.read(), block) == AxisKind::Loop && self.read().op(block) == Op::Range).then_some(block);
+        let own_loop =
+            (kind(self.read(), block) == AxisKind::Loop && self.read().op(block) == Op::Range).then_some(block);
         Ok(self.end(&[store], &[item].into_iter().chain(own_loop).chain([copy, lane]).collect::<Sources>()))
     }
 
@@ -118,9 +135,11 @@ impl Group<'_, '_> {
         let (graph, mut rest) = (self.read(), nest.ranges.clone());
         let (read, written) = (rest.remove(position), rest.pop().unwrap_or(load));
         let along = Space::widest(graph, &[written], lanes_along(graph, self.scheduler.target(), nest.store, written));
-        let is_square = graph.gate(load).is_none() && fixed_count(graph, read).is_some_and(|count| count % along.lanes as i64 == 0);
+        let is_square =
+            graph.gate(load).is_none() && fixed_count(graph, read).is_some_and(|count| count % along.lanes as i64 == 0);
         let across = Space::new(&[read], if is_square { along.lanes } else { 1 });
-        let (rest, in_warp) = (Space::new(&rest, 1), if across.lanes * 4 >= along.lanes && along.lanes > 1 { 8 } else { 4 });
+        let (rest, in_warp) =
+            (Space::new(&rest, 1), if across.lanes * 4 >= along.lanes && along.lanes > 1 { 8 } else { 4 });
         let sides = [side, self.items / side];
         let [wide, high] = [(&along, sides[0]), (&across, sides[1])].map(|(space, side)| {
             let runs = self.runs(space);
@@ -130,13 +149,17 @@ impl Group<'_, '_> {
         let others = self.runs(&rest);
         let other = self.launch(others);
         self.scope.reverse();
-        let (item, copy, lane) = (self.item(), self.range(across.lanes, AxisKind::Unroll), self.range(along.lanes, AxisKind::Vector));
+        let (item, copy, lane) =
+            (self.item(), self.range(across.lanes, AxisKind::Unroll), self.range(along.lanes, AxisKind::Vector));
         let in_warp = in_warp.max(WARP / sides[1]);
         let (warp, member) = self.divide(item, WARP);
         let ((warp_y, warp_x), (y, x)) = (self.divide(warp, side / in_warp), self.divide(member, in_warp));
         let x = self.sum(&[(wide, sides[0]), (warp_x, in_warp), (x, 1)], 0);
         let y = self.sum(&[(high, sides[1]), (warp_y, WARP / in_warp), (y, 1)], 0);
-        let point = self.locate(&along, x, Some(lane)).and(&self.locate(&across, y, Some(copy))).and(&self.locate(&rest, other, None));
+        let point = self
+            .locate(&along, x, Some(lane))
+            .and(&self.locate(&across, y, Some(copy)))
+            .and(&self.locate(&rest, other, None));
         let store = self.store_at(nest.store, &point, &[])?;
         Ok(self.end(&[store], &[item, copy, lane]))
     }
@@ -157,13 +180,21 @@ impl Group<'_, '_> {
         let (fold, dtype) = (self.read().fold_op(*reduce).unwrap_or(Op::Add), self.read().dtype(*reduce));
         let dtype = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
         let (teams, lanes, turns) = (self.items / team, results.lanes, depth.most_runs(self.read()).div_ceil(team));
-        let unroll = if turns <= most_unrolled { turns } else { (most_unrolled.div_ceil(2)..=most_unrolled).rfind(|unroll| turns % unroll == 0).unwrap_or(most_unrolled) };
+        let unroll = if turns <= most_unrolled {
+            turns
+        } else {
+            (most_unrolled.div_ceil(2)..=most_unrolled).rfind(|unroll| turns % unroll == 0).unwrap_or(most_unrolled)
+        };
         let runs = self.runs(depth);
         let turns = self.rounded_up(runs, team * unroll);
-        let (item, turn, copy) = (self.item(), self.range_to(turns, AxisKind::Loop), self.range(unroll, AxisKind::Unroll));
+        let (item, turn, copy) =
+            (self.item(), self.range_to(turns, AxisKind::Loop), self.range(unroll, AxisKind::Unroll));
         let [lane, deep_lane] = [lanes, depth.lanes].map(|lanes| self.range(lanes, AxisKind::Vector));
         let (run, member) = self.role(folding, item, team);
-        let (run, position) = (self.sum(&[(block, teams), (run, 1)], 0), self.sum(&[(turn, unroll * team), (copy, team), (member, 1)], 0));
+        let (run, position) = (
+            self.sum(&[(block, teams), (run, 1)], 0),
+            self.sum(&[(turn, unroll * team), (copy, team), (member, 1)], 0),
+        );
         let deep = self.locate(depth, position, Some(deep_lane));
         let point = self.locate(results, run, Some(lane)).and(&deep);
         let term = self.at(self.read().sources(*reduce)[0], &point)?;
@@ -214,7 +245,11 @@ impl Group<'_, '_> {
 
     /// A fused kernel: one group for each row, whose items share every stage.
     fn share_stages(&mut self, nest: &Launch, unroll: u64) -> Result<Id> {
-        ensure!(self.items.is_power_of_two() || self.items.is_multiple_of(WARP), Schedule, "the group has a broken warp");
+        ensure!(
+            self.items.is_power_of_two() || self.items.is_multiple_of(WARP),
+            Schedule,
+            "the group has a broken warp"
+        );
         let rows = Space::new(&nest.rows, 1);
         let groups = self.runs(&rows);
         let group = self.launch(groups);
@@ -226,18 +261,29 @@ impl Group<'_, '_> {
         let mut scalars = crate::uop::IdMap::<Id>::default();
         let is_own = |graph: &Graph, id: Id| graph.op(id) != Op::After || graph.op(graph.storage(id)) == Op::Local;
         for id in self.read().postorder_where(body, |id| is_own(self.read(), id)) {
-            let sources: Sources = self.read().sources(id).iter().map(|source| *new.get(source).unwrap_or(source)).collect();
+            let sources: Sources =
+                self.read().sources(id).iter().map(|source| *new.get(source).unwrap_or(source)).collect();
             let node = match (self.read().op(id), &sources[..]) {
                 (Op::End, &[store, ref ranges @ ..]) => {
                     let (graph, memory) = (self.read(), self.read().sources(store)[0]);
-                    let is_scalar = ranges.is_empty() && graph.size(memory) == 1 && graph.gate(store).is_none() && graph.const_int(graph.sources(store)[1]) == Some(0);
+                    let is_scalar = ranges.is_empty()
+                        && graph.size(memory) == 1
+                        && graph.gate(store).is_none()
+                        && graph.const_int(graph.sources(store)[1]) == Some(0);
                     if is_scalar && id != body {
                         scalars.insert(memory, self.fold_together(graph.sources(store)[2], unroll)?);
                     }
-                    old_bytes += if id == body { 0 } else { self.read().size(memory) * self.read().dtype(memory).bytes() as u64 };
+                    old_bytes += if id == body {
+                        0
+                    } else {
+                        self.read().size(memory) * self.read().dtype(memory).bytes() as u64
+                    };
                     self.share_stage(store, ranges, unroll)?
                 }
-                (Op::Load, &[memory, index]) if self.read().const_int(index) == Some(0) && scalars.contains_key(&self.read().storage(memory)) => {
+                (Op::Load, &[memory, index])
+                    if self.read().const_int(index) == Some(0)
+                        && scalars.contains_key(&self.read().storage(memory)) =>
+                {
                     scalars[&self.read().storage(memory)]
                 }
                 _ => self.graph().with_sources(id, &sources),
@@ -264,11 +310,13 @@ impl Group<'_, '_> {
     }
 
     fn share_stage(&mut self, store: Id, ranges: &[Id], unroll: u64) -> Result<Id> {
-        let (graph, target, ranges) = (self.read(), self.scheduler.target(), super::by_stride(self.read(), store, ranges));
+        let (graph, target, ranges) =
+            (self.read(), self.scheduler.target(), super::by_stride(self.read(), store, ranges));
         if let Some(folding) = Folding::of(graph, target, store, &ranges).filter(|_| self.items.is_power_of_two()) {
             let (results, depth) = (folding.results.most_runs(graph), folding.depth.most_runs(graph));
             let least = if folding.is_along { 4 } else { 1 };
-            let team = (self.items / results.next_power_of_two()).max(least).min(depth.next_power_of_two()).min(self.items);
+            let team =
+                (self.items / results.next_power_of_two()).max(least).min(depth.next_power_of_two()).min(self.items);
             if team > 1 {
                 let runs = self.runs(&folding.results);
                 let blocks = self.rounded_up(runs, self.items / team);

@@ -29,7 +29,8 @@ pub(super) struct Contraction {
 pub(super) fn narrow_source(graph: &Graph, factor: Id) -> Option<Id> {
     let source = *graph.sources(factor).first().filter(|_| graph.op(factor) == Op::Cast)?;
     let scalars = (graph.dtype(source).scalar(), graph.dtype(factor).scalar());
-    matches!(scalars, (Scalar::F16 | Scalar::BF16, Scalar::F32) | (Scalar::I8 | Scalar::U8, Scalar::I32)).then_some(source)
+    matches!(scalars, (Scalar::F16 | Scalar::BF16, Scalar::F32) | (Scalar::I8 | Scalar::U8, Scalar::I32))
+        .then_some(source)
 }
 
 impl Contraction {
@@ -39,21 +40,31 @@ impl Contraction {
     }
 
     fn at(graph: &Graph, nest: &Launch, reduce: Id) -> Option<Self> {
-        let term = product(graph, reduce).filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term).bytes() >= 4)?;
+        let term = product(graph, reduce)
+            .filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term).bytes() >= 4)?;
         let (mut factors, mut depth): ([Id; 2], _) = (graph.sources(term).try_into().ok()?, closed(graph, reduce));
         let only = |own: Id, other: Id| -> Sources {
-            nest.ranges.iter().copied().filter(|&range| graph.depends_on(own, range) && !graph.depends_on(other, range)).collect()
+            nest.ranges
+                .iter()
+                .copied()
+                .filter(|&range| graph.depends_on(own, range) && !graph.depends_on(other, range))
+                .collect()
         };
         let mut sides = [only(factors[0], factors[1]), only(factors[1], factors[0])];
-        let step = |side: &Sources| side.last().map(|&last| stride(graph, nest.store, last).map_or(u64::MAX, i64::unsigned_abs));
+        let step = |side: &Sources| {
+            side.last().map(|&last| stride(graph, nest.store, last).map_or(u64::MAX, i64::unsigned_abs))
+        };
         if step(&sides[0])? < step(&sides[1])? {
             factors.reverse();
             sides.reverse();
         }
         // Last comes a range along which both factors are consecutive, or else the longest.
-        let is_near = |range: Id| extent(graph, range) >= 8 && factors.iter().all(|&factor| read_stride(graph, factor, range) == 1);
+        let is_near = |range: Id| {
+            extent(graph, range) >= 8 && factors.iter().all(|&factor| read_stride(graph, factor, range) == 1)
+        };
         depth.sort_by_key(|&range| (is_near(range), extent(graph, range)));
-        let batch = nest.ranges.iter().copied().filter(|range| sides.iter().all(|side| !side.contains(range))).collect();
+        let batch =
+            nest.ranges.iter().copied().filter(|range| sides.iter().all(|side| !side.contains(range))).collect();
         let is_plain = !depth.is_empty() && depth.iter().all(|&range| kind(graph, range) == AxisKind::Loop);
         (is_plain && nest.stages.is_empty()).then_some(Self { reduce, factors, batch, sides, depth })
     }
@@ -76,7 +87,9 @@ struct Tile {
 
 impl Tile {
     fn sources(&self) -> [(&Panel, Source); 2] {
-        [0, 1].map(|side| (&self.panels[side], Source { first: self.position[side], batch: self.batch.clone(), moves_across: false }))
+        [0, 1].map(|side| {
+            (&self.panels[side], Source { first: self.position[side], batch: self.batch.clone(), moves_across: false })
+        })
     }
 }
 
@@ -87,22 +100,33 @@ fn no_contraction() -> Error {
 impl Group<'_, '_> {
     /// Opens the loop over the tiles. A factor that can be read only one element at a time is packed first, if matrix
     /// units need that or if it is made of weights.
-    fn start_tile(&mut self, found: &Contraction, values: [Id; 2], tiling: Tiling, on_matrix_units: bool) -> Result<Tile> {
+    fn start_tile(
+        &mut self,
+        found: &Contraction,
+        values: [Id; 2],
+        tiling: Tiling,
+        on_matrix_units: bool,
+    ) -> Result<Tile> {
         let mut factors = [0, 1].map(|side| Factor::new(self.read(), values[side], &found.sides[side], &found.depth));
         for (factor, width) in factors.iter_mut().zip([tiling.rows, tiling.columns]) {
             let bytes = self.read().dtype(factor.value).bytes() as u64;
             let is_unfit = on_matrix_units && !factor.is_deep && (bytes == 1 || width * bytes < LINE);
-            if let Some(window) = (on_matrix_units && factor.lanes == 1).then(|| self.windowed(factor, found.reduce)).flatten() {
+            if let Some(window) =
+                (on_matrix_units && factor.lanes == 1).then(|| self.windowed(factor, found.reduce)).flatten()
+            {
                 *factor = window?;
             } else if is_unfit || (factor.lanes == 1 && (on_matrix_units || self.scheduler.is_fixed(factor.value))) {
                 *factor = self.packed(factor, &found.batch)?;
             }
         }
         let batches = Space::new(&found.batch, 1);
-        let [rows, columns, steps] = [(&found.sides[0], tiling.rows), (&found.sides[1], tiling.columns), (&found.depth, tiling.depth)].map(|(ranges, side)| {
-            let total = self.runs(&Space::new(ranges, 1));
-            self.rounded_up(total, side)
-        });
+        let [rows, columns, steps] =
+            [(&found.sides[0], tiling.rows), (&found.sides[1], tiling.columns), (&found.depth, tiling.depth)].map(
+                |(ranges, side)| {
+                    let total = self.runs(&Space::new(ranges, 1));
+                    self.rounded_up(total, side)
+                },
+            );
         let fixed_rows = self.read().const_int(rows).unwrap_or(1) as u64;
         let band = (1..=BAND).rfind(|band| fixed_rows % band == 0).unwrap_or(1);
         let counts = [self.runs(&batches), self.by(Op::FloorDiv, rows, band), columns, self.number(band)];
@@ -115,11 +139,22 @@ impl Group<'_, '_> {
     }
 
     /// The nest's store of `value`, at a row of the tile and lane `lane` of a run of its columns.
-    fn store_result(&mut self, nest: &Launch, found: &Contraction, tile: &Tile, [row, run, lane]: [Id; 3], value: Id) -> Result<Id> {
+    fn store_result(
+        &mut self,
+        nest: &Launch,
+        found: &Contraction,
+        tile: &Tile,
+        [row, run, lane]: [Id; 3],
+        value: Id,
+    ) -> Result<Id> {
         let lanes = extent(self.read(), lane);
         let row = self.sum(&[(tile.position[0], tile.panels[0].width), (row, 1)], 0);
         let run = self.sum(&[(tile.position[1], tile.panels[1].width / lanes), (run, 1)], 0);
-        let point = self.locate(&Space::new(&found.sides[0], 1), row, None).and(&self.locate(&Space::new(&found.sides[1], lanes), run, Some(lane)));
+        let point = self.locate(&Space::new(&found.sides[0], 1), row, None).and(&self.locate(
+            &Space::new(&found.sides[1], lanes),
+            run,
+            Some(lane),
+        ));
         self.store_at(nest.store, &point.and(&tile.batch), &[(found.reduce, value)])
     }
 
@@ -163,7 +198,12 @@ impl Group<'_, '_> {
         };
         let at = |step: u64| {
             let parts: Vec<Id> = match panel.factor.is_deep {
-                true => (0..size).map(|own| { let quad = read(self, own, 0); self.graph().pick(quad, [step as u16]) }).collect(),
+                true => (0..size)
+                    .map(|own| {
+                        let quad = read(self, own, 0);
+                        self.graph().pick(quad, [step as u16])
+                    })
+                    .collect(),
                 false => (0..size).step_by(QUAD as usize).map(|own| read(self, own, step)).collect(),
             };
             self.graph().apply(Op::Concat, &parts)
@@ -173,11 +213,24 @@ impl Group<'_, '_> {
 
     pub fn tile(&mut self, nest: &Launch, tiling: Tiling, patch: Patch) -> Result<Id> {
         let found = Contraction::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let (dtype, slots, own_depth) = (self.read().dtype(found.reduce), patch.rows * patch.columns, tiling.depth / patch.team);
-        let are_quads = [patch.rows, patch.columns, own_depth].iter().all(|&size| size >= QUAD && size.is_power_of_two());
-        let fits = are_quads && slots <= 128 && patch.rows <= tiling.rows && patch.columns <= tiling.columns && patch.team.is_power_of_two();
-        ensure!(fits, Schedule, "an item's rows, columns and depth must be powers of two from {QUAD} on, inside the tile");
-        let (tile, counts) = (self.start_tile(&found, found.factors, tiling, false)?, [tiling.rows / patch.rows, tiling.columns / patch.columns]);
+        let (dtype, slots, own_depth) =
+            (self.read().dtype(found.reduce), patch.rows * patch.columns, tiling.depth / patch.team);
+        let are_quads =
+            [patch.rows, patch.columns, own_depth].iter().all(|&size| size >= QUAD && size.is_power_of_two());
+        let fits = are_quads
+            && slots <= 128
+            && patch.rows <= tiling.rows
+            && patch.columns <= tiling.columns
+            && patch.team.is_power_of_two();
+        ensure!(
+            fits,
+            Schedule,
+            "an item's rows, columns and depth must be powers of two from {QUAD} on, inside the tile"
+        );
+        let (tile, counts) = (
+            self.start_tile(&found, found.factors, tiling, false)?,
+            [tiling.rows / patch.rows, tiling.columns / patch.columns],
+        );
         let (results, cleared) = self.zeros(dtype, slots);
         let fuses = dtype.is_float() && !self.scheduler.target().lacks(Op::Fma, dtype, dtype);
         let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
@@ -192,7 +245,11 @@ impl Group<'_, '_> {
                     let left = graph.pick(left, (0..slots).map(|slot| (slot / patch.columns) as u16));
                     let right = graph.pick(right, (0..slots).map(|slot| (slot % patch.columns) as u16));
                     let term = graph.apply(Op::Mul, &[left, right]);
-                    sums = if fuses { graph.apply(Op::Fma, &[left, right, sums]) } else { graph.apply(Op::Add, &[term, sums]) };
+                    sums = if fuses {
+                        graph.apply(Op::Fma, &[left, right, sums])
+                    } else {
+                        graph.apply(Op::Add, &[term, sums])
+                    };
                 }
             }
             let store = group.set_own(results, item, sums);
@@ -200,13 +257,22 @@ impl Group<'_, '_> {
         })?;
         let results = self.after(results, &[cleared, steps]);
         let widest = Space::widest(self.read(), &found.sides[1], QUAD).lanes;
-        let lanes = if tile.panels[1].factor.is_deep { 1 } else if patch.team > 1 { QUAD } else { widest };
+        let lanes = if tile.panels[1].factor.is_deep {
+            1
+        } else if patch.team > 1 {
+            QUAD
+        } else {
+            widest
+        };
         let (item, row) = (self.item(), self.range(patch.rows, AxisKind::Unroll));
         let (run, lane) = (self.range(patch.columns / lanes, AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
         let ((member, places), first) = (self.seat(item, counts), self.by(Op::Mul, run, lanes));
         let index = self.sum(&[(item, slots), (row, patch.columns), (first, 1), (lane, 1)], 0);
         let value = self.load(results, index, 1);
-        let (tile_row, column) = (self.spread(&tile.panels[0], places[0], counts[0], row), self.spread(&tile.panels[1], places[1], counts[1], first));
+        let (tile_row, column) = (
+            self.spread(&tile.panels[0], places[0], counts[0], row),
+            self.spread(&tile.panels[1], places[1], counts[1], first),
+        );
         if patch.team == 1 {
             let tile_run = self.by(Op::FloorDiv, column, lanes);
             let store = self.store_result(nest, &found, &tile, [tile_row, tile_run, lane], value)?;
@@ -214,7 +280,10 @@ impl Group<'_, '_> {
             return self.finish(phase);
         }
         let size = tiling.rows * tiling.columns;
-        let (parts, index) = (self.shared(dtype, patch.team * size), self.sum(&[(member, size), (tile_row, tiling.columns), (column, 1), (lane, 1)], 0));
+        let (parts, index) = (
+            self.shared(dtype, patch.team * size),
+            self.sum(&[(member, size), (tile_row, tiling.columns), (column, 1), (lane, 1)], 0),
+        );
         let store = self.store(parts, index, value, &[]);
         let fill = self.end(&[store], &[item, row, run, lane]);
         let parts = self.after(parts, &[fill]);
@@ -222,7 +291,15 @@ impl Group<'_, '_> {
     }
 
     /// Stores the sum of the copies of a tile that a shared local holds in rows of `pitch`, all items in step along them.
-    fn store_from_shared(&mut self, nest: &Launch, found: &Contraction, tile: &Tile, parts: Id, pitch: u64, lanes: u64) -> Result<Id> {
+    fn store_from_shared(
+        &mut self,
+        nest: &Launch,
+        found: &Contraction,
+        tile: &Tile,
+        parts: Id,
+        pitch: u64,
+        lanes: u64,
+    ) -> Result<Id> {
         let [rows, columns] = [0, 1].map(|side| tile.panels[side].width);
         let (runs, copies) = (rows * columns / lanes, self.read().size(parts) / (rows * pitch));
         let (item, copy) = (self.item(), self.range(runs.div_ceil(self.items), AxisKind::Unroll));
@@ -256,26 +333,44 @@ impl Group<'_, '_> {
 
     /// A phase over every fragment of a private local. `statement` gets an element's index, its row, and its index in a
     /// local with one element for each row; and its point among the columns, of which the local has block `block`.
-    pub fn over_results(&mut self, slots: u64, columns: &[Id], block: Id, statement: impl FnOnce(&mut Self, [Id; 3], Point) -> Result<Id>) -> Result<Id> {
+    pub fn over_results(
+        &mut self,
+        slots: u64,
+        columns: &[Id],
+        block: Id,
+        statement: impl FnOnce(&mut Self, [Id; 3], Point) -> Result<Id>,
+    ) -> Result<Id> {
         let space = Space::widest(self.read(), columns, 2);
         let [eight, half, run] = [slots / 4, 2, 2 / space.lanes].map(|count| self.range(count, AxisKind::Unroll));
         let (item, lane) = (self.item(), self.range(space.lanes, AxisKind::Vector));
         let (row, column) = self.fragment_position(item, half, eight);
         let first_run = self.by(Op::FloorDiv, column, space.lanes);
         let position = self.sum(&[(block, 2 * slots / space.lanes), (first_run, 1), (run, 1)], 0);
-        let (index, of_row) = (self.sum(&[(item, slots), (eight, 4), (half, 2), (run, 1), (lane, 1)], 0), self.sum(&[(item, 2), (half, 1)], 0));
+        let (index, of_row) = (
+            self.sum(&[(item, slots), (eight, 4), (half, 2), (run, 1), (lane, 1)], 0),
+            self.sum(&[(item, 2), (half, 1)], 0),
+        );
         let point = self.locate(&space, position, Some(lane));
         let statement = statement(self, [index, row, of_row], point)?;
         Ok(self.end(&[statement], &[item, half, eight, run, lane]))
     }
 
     /// The phase that sets private results to a product, or adds it to them. `left` loads a row and a point of the depth.
-    pub fn multiply(&mut self, results: Id, adds: bool, left: impl FnOnce(&mut Self, Id, Id) -> Id, right: (&Panel, Id, Id)) -> Id {
+    pub fn multiply(
+        &mut self,
+        results: Id,
+        adds: bool,
+        left: impl FnOnce(&mut Self, Id, Id) -> Id,
+        right: (&Panel, Id, Id),
+    ) -> Id {
         let (panel, memory, stage) = right;
-        let [row, column, deep] = [self.items / 2, panel.width, panel.depth].map(|count| self.range(count, AxisKind::Matrix));
-        let (dtype, left, index) = (self.read().dtype(results), left(self, row, deep), self.panel_index(panel, stage, column, deep));
+        let [row, column, deep] =
+            [self.items / 2, panel.width, panel.depth].map(|count| self.range(count, AxisKind::Matrix));
+        let (dtype, left, index) =
+            (self.read().dtype(results), left(self, row, deep), self.panel_index(panel, stage, column, deep));
         let factors = [left, self.load(memory, index, 1)].map(|factor| self.graph().cast(factor, dtype));
-        let (term, index) = (self.apply(Op::Mul, factors[0], factors[1]), self.fragment_index(row, column, panel.width));
+        let (term, index) =
+            (self.apply(Op::Mul, factors[0], factors[1]), self.fragment_index(row, column, panel.width));
         let (mut sum, earlier) = (self.graph().reduce(Op::Add, term, &[deep]), self.load(results, index, 1));
         if adds {
             sum = self.apply(Op::Add, earlier, sum);
@@ -286,7 +381,9 @@ impl Group<'_, '_> {
 
     pub fn check_matrix_units(&self, tiling: Tiling) -> Result<()> {
         ensure!(self.scheduler.target().has_matrix_units(), Schedule, "the target has no matrix units");
-        let fits = (64..=256).contains(&tiling.rows) && (16..=256).contains(&tiling.columns) && tiling.rows * tiling.columns <= 1 << 15;
+        let fits = (64..=256).contains(&tiling.rows)
+            && (16..=256).contains(&tiling.columns)
+            && tiling.rows * tiling.columns <= 1 << 15;
         ensure!(fits, Schedule, "matrix units take 64 to 256 rows, 16 to 256 columns, and 32768 results");
         Ok(())
     }
@@ -294,7 +391,8 @@ impl Group<'_, '_> {
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
         self.check_matrix_units(tiling)?;
         let found = Contraction::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let tile = self.start_tile(&found, found.narrow_factors(self.read()).ok_or_else(no_contraction)?, tiling, true)?;
+        let tile =
+            self.start_tile(&found, found.narrow_factors(self.read()).ok_or_else(no_contraction)?, tiling, true)?;
         let (results, cleared) = self.zeros(self.read().dtype(found.reduce), tiling.columns / 2);
         let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
             let left = |group: &mut Self, row: Id, deep: Id| {
@@ -305,11 +403,17 @@ impl Group<'_, '_> {
             Ok([vec![group.multiply(results, true, left, (&tile.panels[1], memories[1], stage))], Vec::new()])
         })?;
         let results = self.after(results, &[cleared, steps]);
-        let phase = self.over_results(tiling.columns / 2, &found.sides[1], tile.position[1], |group, [index, row, _], column| {
-            let (value, row) = (group.load(results, index, 1), group.sum(&[(tile.position[0], tiling.rows), (row, 1)], 0));
-            let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&column).and(&tile.batch);
-            group.store_at(nest.store, &point, &[(found.reduce, value)])
-        })?;
+        let phase = self.over_results(
+            tiling.columns / 2,
+            &found.sides[1],
+            tile.position[1],
+            |group, [index, row, _], column| {
+                let (value, row) =
+                    (group.load(results, index, 1), group.sum(&[(tile.position[0], tiling.rows), (row, 1)], 0));
+                let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&column).and(&tile.batch);
+                group.store_at(nest.store, &point, &[(found.reduce, value)])
+            },
+        )?;
         self.finish(phase)
     }
 }
