@@ -63,7 +63,10 @@ impl Ptx {
             90.. => "sm_90",
             _ => "sm_80",
         };
-        let mut text = format!(".version 8.1\n.target {target}\n.address_size 64\n");
+        // Bytes of mixed signs need the later version, and all else runs on older drivers too.
+        let version =
+            if [".s8.u8", ".u8.s8"].iter().any(|types| writer.out.text.contains(types)) { "8.4" } else { "8.1" };
+        let mut text = format!(".version {version}\n.target {target}\n.address_size 64\n");
         if writer.layout.places.values().any(|place| matches!(place, layout::Place::Shared(_))) {
             text += ".extern .shared .align 1024 .b8 locals[];\n";
         }

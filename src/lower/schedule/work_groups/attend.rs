@@ -2,6 +2,7 @@
 
 use super::super::staging::product;
 use super::group::{Group, Space};
+use super::matrix::Fragment;
 use super::panels::{Factor, LINE, Source};
 use super::plan::Tiling;
 use super::tiles::narrow_source;
@@ -100,6 +101,10 @@ fn halves(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
 }
 
 impl Attention {
+    pub fn keys(&self, graph: &Graph) -> u64 {
+        points(graph, &[self.key])
+    }
+
     pub fn of(graph: &mut Graph, nest: &Launch) -> Option<Self> {
         let (store, &column) = (written_out(graph, nest.store)?, nest.ranges.last()?);
         let sum = outer_reductions(graph, store).into_iter().find(|&reduce| graph.depends_on(reduce, column))?;
@@ -232,14 +237,15 @@ impl Group<'_, '_> {
             };
             let first_product = group.multiply(dots, false, query, (&panels[1], memories[0], stage));
             let dots = group.after(dots, &[first_product]);
-            let scored = group.over_results(keys / 2, &[key], step, |group, [index, row, _], column| {
-                let (dot, point) = (group.load(dots, index, 1), query_at(group, row).and(&column));
-                let score = group.graph().replace(found.score, &[(found.dot, dot)]);
-                let score = group.at(score, &point)?;
-                let score = group.graph().cast(score, DType::F32);
-                let score = group.or_else(score, &column.inside, lowest);
-                Ok(group.store(scores, index, score, &[]))
-            })?;
+            let scored =
+                group.over_results(keys / 2, &[key], step, |group, Fragment { index, row, point: column, .. }| {
+                    let (dot, point) = (group.load(dots, index, 1), query_at(group, row).and(&column));
+                    let score = group.graph().replace(found.score, &[(found.dot, dot)]);
+                    let score = group.at(score, &point)?;
+                    let score = group.graph().cast(score, DType::F32);
+                    let score = group.or_else(score, &column.inside, lowest);
+                    Ok(group.store(scores, index, score, &[]))
+                })?;
             let scores = group.after(scores, &[scored]);
             let greatest = group.keep(|group, item| {
                 let own = group.own(scores, item);
@@ -276,22 +282,27 @@ impl Group<'_, '_> {
         let [maxima, totals, results] =
             [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
         let totals = self.butterfly(totals, Op::Add, 1, 4);
-        let phase = self.over_results(width / 2, &nest.ranges, zero, |group, [index, row, of_row], column| {
-            let mut known = Vec::new();
-            for (reductions, memory) in [(&found.maxima, maxima), (&found.totals, totals)] {
-                let (value, graph) = (group.load(memory, of_row, 1), group.graph());
-                known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
-            }
-            let (sum, graph) = (group.load(results, index, 1), group.graph());
-            let scaled = found.factors.iter().fold(sum, |scaled, &factor| {
-                let factor = graph.replace(factor, &known);
-                let factor = graph.cast(factor, DType::F32);
-                graph.apply(Op::Mul, &[scaled, factor])
-            });
-            known.push((found.sum, scaled));
-            let point = query_at(group, row).and(&column);
-            group.store_at(found.store, &point, &known)
-        })?;
+        let phase = self.over_results(
+            width / 2,
+            &nest.ranges,
+            zero,
+            |group, Fragment { index, row, row_index: of_row, point: column, .. }| {
+                let mut known = Vec::new();
+                for (reductions, memory) in [(&found.maxima, maxima), (&found.totals, totals)] {
+                    let (value, graph) = (group.load(memory, of_row, 1), group.graph());
+                    known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
+                }
+                let (sum, graph) = (group.load(results, index, 1), group.graph());
+                let scaled = found.factors.iter().fold(sum, |scaled, &factor| {
+                    let factor = graph.replace(factor, &known);
+                    let factor = graph.cast(factor, DType::F32);
+                    graph.apply(Op::Mul, &[scaled, factor])
+                });
+                known.push((found.sum, scaled));
+                let point = query_at(group, row).and(&column);
+                group.store_at(found.store, &point, &known)
+            },
+        )?;
         self.finish(phase)
     }
 }

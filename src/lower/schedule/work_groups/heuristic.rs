@@ -27,9 +27,10 @@ const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
 
 /// Rows, columns, depth, an item's rows and columns, the team, and multiply-adds a cycle of one multiprocessor.
-const TILES: [[u64; 7]; 6] = [
-    [128, 128, 16, 8, 8, 1, 100],
-    [64, 128, 32, 8, 8, 2, 85],
+const TILES: [[u64; 7]; 7] = [
+    [128, 256, 16, 8, 16, 1, 95],
+    [128, 128, 16, 8, 8, 1, 85],
+    [64, 128, 32, 8, 8, 2, 80],
     [64, 64, 32, 8, 4, 2, 70],
     [32, 64, 32, 4, 4, 2, 52],
     [32, 32, 32, 4, 4, 4, 45],
@@ -150,7 +151,12 @@ impl Scheduler<'_> {
             && items >= 64
             && outer_reductions(graph, nest.store).is_empty()
         {
-            return Sharing { items, team: 16, unroll: 1 };
+            let is_large = points(graph, &nest.ranges) >= 512 * busy && self.most_items(512) == 512;
+            return if is_large {
+                Sharing { items: 512, team: 32, unroll: 1 }
+            } else {
+                Sharing { items, team: 16, unroll: 1 }
+            };
         }
         let runs = result_space(graph, self.target(), nest.store, &nest.ranges).most_runs(graph);
         let unroll = if runs >= 8 * busy && outer_reductions(graph, nest.store).is_empty() { 2 } else { 1 };
@@ -171,7 +177,9 @@ impl Scheduler<'_> {
         let [queries, batch, depth] =
             [&found.queries, &found.batch, &found.depth].map(|ranges| points(self.graph, ranges));
         let rows = if queries > 64 && batch * queries >= 256 * self.multiprocessors() { 128 } else { 64 };
-        let (rows, (columns, stages)) = (self.choose(rows, &[192 - rows]), self.choose((64, 3), &[(128, 2), (64, 2)]));
+        let is_long = found.keys(self.graph) >= 1024 && depth.max(points(self.graph, &nest.ranges)) <= 64;
+        let [usual, other] = if is_long { [(128, 2), (64, 3)] } else { [(64, 3), (128, 2)] };
+        let (rows, (columns, stages)) = (self.choose(rows, &[192 - rows]), self.choose(usual, &[(64, 2), other]));
         self.try_plan(slot, Plan::Attend(Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 }))
     }
 
@@ -208,7 +216,10 @@ impl Scheduler<'_> {
             });
         }
         let has_many_rows = points(graph, &nest.rows) > 2 * self.multiprocessors();
-        let (each, most) = (if has_many_rows { 4 } else { 1 }, self.most_items(if has_many_rows { 512 } else { 1024 }));
+        let (each, most) = (
+            if has_many_rows { if runs >= 1024 { 2 } else { 4 } } else { 1 },
+            self.most_items(if has_many_rows { 512 } else { 1024 }),
+        );
         let wanted = runs.div_ceil(each).next_multiple_of(WARP);
         let is_even = |&items: &u64| runs % items == 0 && !has_teams && target.warps().is_some();
         let even = (wanted..=(2 * wanted).min(most)).step_by(WARP as usize).find(is_even);
@@ -264,7 +275,7 @@ impl Scheduler<'_> {
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
         let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
         let narrow = found.narrow_factors(graph).filter(|_| self.target().has_matrix_units());
-        let mut plans: Vec<(Plan, Tiling, u64)> = match narrow {
+        let plans: Vec<(Plan, Tiling, u64)> = match narrow {
             Some([factor, _]) => {
                 let plan = |[rows, columns, stages, speed]: [u64; 4]| {
                     let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
@@ -282,7 +293,7 @@ impl Scheduler<'_> {
                     (Plan::Tile(tiling, Patch { rows: own_rows, columns: own_columns, team }), tiling, speed)
                 };
                 let is_wide = graph.dtype(found.reduce).bytes() > 4;
-                if warps.is_some() { &TILES[if is_wide { 2 } else { 0 }..] } else { &PLAIN_TILES[..] }
+                if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] }
                     .iter()
                     .map(plan)
                     .collect()

@@ -4,6 +4,7 @@ mod apart;
 mod attend;
 mod group;
 mod heuristic;
+mod matrix;
 mod panels;
 mod plan;
 mod share;

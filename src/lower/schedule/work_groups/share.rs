@@ -77,7 +77,8 @@ pub(super) fn transposed_axis(graph: &Graph, store: Id, ranges: &[Id]) -> Option
 
 /// The results of a nest, in vectors where that pays.
 pub(super) fn result_space(graph: &Graph, target: &Target, store: Id, ranges: &[Id]) -> Space {
-    let has_room = outer_reductions(graph, store).is_empty() || points(graph, ranges) >= MANY_RESULTS;
+    let varies = |reduce: Id| ranges.iter().any(|&range| graph.depends_on(reduce, range));
+    let has_room = !outer_reductions(graph, store).into_iter().any(varies) || points(graph, ranges) >= MANY_RESULTS;
     Space::widest(
         graph,
         ranges,

@@ -1,4 +1,4 @@
-//! Sums of products: a tile of results for each group, in the registers of its items or of matrix units.
+//! Sums of products: a tile of results for each group, in the registers of its items.
 
 use super::super::nests::{read_stride, stride};
 use super::super::staging::product;
@@ -77,30 +77,30 @@ impl Contraction {
 }
 
 /// One tile while it is built.
-struct Tile {
-    panels: [Panel; 2],
+pub(super) struct Tile {
+    pub panels: [Panel; 2],
     /// Its number along the rows and the columns.
-    position: [Id; 2],
-    batch: Point,
-    steps: Id,
+    pub position: [Id; 2],
+    pub batch: Point,
+    pub steps: Id,
 }
 
 impl Tile {
-    fn sources(&self) -> [(&Panel, Source); 2] {
+    pub fn sources(&self) -> [(&Panel, Source); 2] {
         [0, 1].map(|side| {
             (&self.panels[side], Source { first: self.position[side], batch: self.batch.clone(), moves_across: false })
         })
     }
 }
 
-fn no_contraction() -> Error {
+pub(super) fn no_contraction() -> Error {
     Error::new(ErrorKind::Schedule, "the nest has no sum of products of a kind that this can tile")
 }
 
 impl Group<'_, '_> {
     /// Opens the loop over the tiles. A factor that can be read only one element at a time is packed first, if matrix
     /// units need that or if it is made of weights.
-    fn start_tile(
+    pub fn start_tile(
         &mut self,
         found: &Contraction,
         values: [Id; 2],
@@ -138,14 +138,14 @@ impl Group<'_, '_> {
         Ok(Tile { panels: [left, right], position: [row, column], batch, steps })
     }
 
-    /// The nest's store of `value`, at a row of the tile and lane `lane` of a run of its columns.
+    /// The nest's store with a value for one of its nodes, at a row of the tile and lane `lane` of a run of its columns.
     fn store_result(
         &mut self,
         nest: &Launch,
         found: &Contraction,
         tile: &Tile,
         [row, run, lane]: [Id; 3],
-        value: Id,
+        known: (Id, Id),
     ) -> Result<Id> {
         let lanes = extent(self.read(), lane);
         let row = self.sum(&[(tile.position[0], tile.panels[0].width), (row, 1)], 0);
@@ -155,7 +155,7 @@ impl Group<'_, '_> {
             run,
             Some(lane),
         ));
-        self.store_at(nest.store, &point.and(&tile.batch), &[(found.reduce, value)])
+        self.store_at(nest.store, &point.and(&tile.batch), &[known])
     }
 
     pub fn zeros(&mut self, dtype: DType, slots: u64) -> (Id, Id) {
@@ -275,7 +275,7 @@ impl Group<'_, '_> {
         );
         if patch.team == 1 {
             let tile_run = self.by(Op::FloorDiv, column, lanes);
-            let store = self.store_result(nest, &found, &tile, [tile_row, tile_run, lane], value)?;
+            let store = self.store_result(nest, &found, &tile, [tile_row, tile_run, lane], (found.reduce, value))?;
             let phase = self.end(&[store], &[item, row, run, lane]);
             return self.finish(phase);
         }
@@ -287,21 +287,27 @@ impl Group<'_, '_> {
         let store = self.store(parts, index, value, &[]);
         let fill = self.end(&[store], &[item, row, run, lane]);
         let parts = self.after(parts, &[fill]);
-        self.store_from_shared(nest, &found, &tile, parts, tiling.columns, widest.min(size / self.items).max(1))
+        self.store_from_shared(
+            nest,
+            &found,
+            &tile,
+            (found.reduce, parts),
+            [patch.team, tiling.columns, widest.min(size / self.items).max(1)],
+        )
     }
 
-    /// Stores the sum of the copies of a tile that a shared local holds in rows of `pitch`, all items in step along them.
-    fn store_from_shared(
+    /// Runs the nest's store with all items in step along the rows. One of its nodes is the sum of the copies of a tile
+    /// that a shared local holds.
+    pub fn store_from_shared(
         &mut self,
         nest: &Launch,
         found: &Contraction,
         tile: &Tile,
-        parts: Id,
-        pitch: u64,
-        lanes: u64,
+        (node, parts): (Id, Id),
+        [copies, pitch, lanes]: [u64; 3],
     ) -> Result<Id> {
         let [rows, columns] = [0, 1].map(|side| tile.panels[side].width);
-        let (runs, copies) = (rows * columns / lanes, self.read().size(parts) / (rows * pitch));
+        let runs = rows * columns / lanes;
         let (item, copy) = (self.item(), self.range(runs.div_ceil(self.items), AxisKind::Unroll));
         let (lane, part) = (self.range(lanes, AxisKind::Vector), self.range(copies, AxisKind::Unroll));
         let (position, runs) = (self.sum(&[(copy, self.items), (item, 1)], 0), self.number(runs));
@@ -309,111 +315,10 @@ impl Group<'_, '_> {
         let (row, run) = self.divide(position, columns / lanes);
         let index = self.sum(&[(part, rows * pitch), (row, pitch), (run, lanes), (lane, 1)], 0);
         let value = self.load(parts, index, 1);
-        let value = self.graph().reduce(Op::Add, value, &[part]);
-        let store = self.store_result(nest, found, tile, [row, run, lane], value)?;
+        let value = if copies > 1 { self.graph().reduce(Op::Add, value, &[part]) } else { value };
+        let store = self.store_result(nest, found, tile, [row, run, lane], (node, value))?;
         let store = self.gated(store, is_needed.as_slice());
         let phase = self.end(&[store], &[item, copy, lane]);
-        self.finish(phase)
-    }
-
-    /// The index of a result of matrix units in a private local.
-    pub fn fragment_index(&mut self, row: Id, column: Id, columns: u64) -> Id {
-        let ((warp, row), (block, column)) = (self.divide(row, 16), self.divide(column, 8));
-        let ((half, row), (pair, column)) = (self.divide(row, 8), self.divide(column, 2));
-        let slots = columns / 2;
-        self.sum(&[(warp, WARP * slots), (row, 4 * slots), (pair, slots), (block, 4), (half, 2), (column, 1)], 0)
-    }
-
-    /// The row that half `half` of an item's results lie in, and the first column of its pair in block `block`.
-    pub fn fragment_position(&mut self, item: Id, half: Id, block: Id) -> (Id, Id) {
-        let (warp, member) = self.divide(item, WARP);
-        let (row, pair) = self.divide(member, 4);
-        (self.sum(&[(warp, 16), (half, 8), (row, 1)], 0), self.sum(&[(block, 8), (pair, 2)], 0))
-    }
-
-    /// A phase over every fragment of a private local. `statement` gets an element's index, its row, and its index in a
-    /// local with one element for each row; and its point among the columns, of which the local has block `block`.
-    pub fn over_results(
-        &mut self,
-        slots: u64,
-        columns: &[Id],
-        block: Id,
-        statement: impl FnOnce(&mut Self, [Id; 3], Point) -> Result<Id>,
-    ) -> Result<Id> {
-        let space = Space::widest(self.read(), columns, 2);
-        let [eight, half, run] = [slots / 4, 2, 2 / space.lanes].map(|count| self.range(count, AxisKind::Unroll));
-        let (item, lane) = (self.item(), self.range(space.lanes, AxisKind::Vector));
-        let (row, column) = self.fragment_position(item, half, eight);
-        let first_run = self.by(Op::FloorDiv, column, space.lanes);
-        let position = self.sum(&[(block, 2 * slots / space.lanes), (first_run, 1), (run, 1)], 0);
-        let (index, of_row) = (
-            self.sum(&[(item, slots), (eight, 4), (half, 2), (run, 1), (lane, 1)], 0),
-            self.sum(&[(item, 2), (half, 1)], 0),
-        );
-        let point = self.locate(&space, position, Some(lane));
-        let statement = statement(self, [index, row, of_row], point)?;
-        Ok(self.end(&[statement], &[item, half, eight, run, lane]))
-    }
-
-    /// The phase that sets private results to a product, or adds it to them. `left` loads a row and a point of the depth.
-    pub fn multiply(
-        &mut self,
-        results: Id,
-        adds: bool,
-        left: impl FnOnce(&mut Self, Id, Id) -> Id,
-        right: (&Panel, Id, Id),
-    ) -> Id {
-        let (panel, memory, stage) = right;
-        let [row, column, deep] =
-            [self.items / 2, panel.width, panel.depth].map(|count| self.range(count, AxisKind::Matrix));
-        let (dtype, left, index) =
-            (self.read().dtype(results), left(self, row, deep), self.panel_index(panel, stage, column, deep));
-        let factors = [left, self.load(memory, index, 1)].map(|factor| self.graph().cast(factor, dtype));
-        let (term, index) =
-            (self.apply(Op::Mul, factors[0], factors[1]), self.fragment_index(row, column, panel.width));
-        let (mut sum, earlier) = (self.graph().reduce(Op::Add, term, &[deep]), self.load(results, index, 1));
-        if adds {
-            sum = self.apply(Op::Add, earlier, sum);
-        }
-        let store = self.store(results, index, sum, &[]);
-        self.end(&[store], &[row, column])
-    }
-
-    pub fn check_matrix_units(&self, tiling: Tiling) -> Result<()> {
-        ensure!(self.scheduler.target().has_matrix_units(), Schedule, "the target has no matrix units");
-        let fits = (64..=256).contains(&tiling.rows)
-            && (16..=256).contains(&tiling.columns)
-            && tiling.rows * tiling.columns <= 1 << 15;
-        ensure!(fits, Schedule, "matrix units take 64 to 256 rows, 16 to 256 columns, and 32768 results");
-        Ok(())
-    }
-
-    pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
-        self.check_matrix_units(tiling)?;
-        let found = Contraction::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let tile =
-            self.start_tile(&found, found.narrow_factors(self.read()).ok_or_else(no_contraction)?, tiling, true)?;
-        let (results, cleared) = self.zeros(self.read().dtype(found.reduce), tiling.columns / 2);
-        let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
-            let left = |group: &mut Self, row: Id, deep: Id| {
-                let index = group.panel_index(&tile.panels[0], stage, row, deep);
-                group.load(memories[0], index, 1)
-            };
-            let results = group.after(results, &[cleared, step]);
-            Ok([vec![group.multiply(results, true, left, (&tile.panels[1], memories[1], stage))], Vec::new()])
-        })?;
-        let results = self.after(results, &[cleared, steps]);
-        let phase = self.over_results(
-            tiling.columns / 2,
-            &found.sides[1],
-            tile.position[1],
-            |group, [index, row, _], column| {
-                let (value, row) =
-                    (group.load(results, index, 1), group.sum(&[(tile.position[0], tiling.rows), (row, 1)], 0));
-                let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&column).and(&tile.batch);
-                group.store_at(nest.store, &point, &[(found.reduce, value)])
-            },
-        )?;
         self.finish(phase)
     }
 }
