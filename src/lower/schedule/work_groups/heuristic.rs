@@ -28,8 +28,8 @@ const LAUNCH_CYCLES: u64 = 4000;
 
 /// Rows, columns, depth, an item's rows and columns, the team, and multiply-adds a cycle of one multiprocessor.
 const TILES: [[u64; 7]; 7] = [
-    [128, 256, 16, 8, 16, 1, 95],
-    [128, 128, 16, 8, 8, 1, 85],
+    [128, 256, 32, 8, 16, 1, 100],
+    [128, 128, 32, 8, 8, 1, 88],
     [64, 128, 32, 8, 8, 2, 80],
     [64, 64, 32, 8, 4, 2, 70],
     [32, 64, 32, 4, 4, 2, 52],
@@ -41,6 +41,9 @@ const PLAIN_TILES: [[u64; 7]; 2] = [[64, 32, 16, 4, 4, 1, 40], [16, 16, 16, 4, 4
 /// Rows, columns, stages, and multiply-adds of halves a cycle.
 const MATRIX_TILES: [[u64; 4]; 5] =
     [[128, 256, 4, 3000], [128, 128, 3, 2500], [128, 64, 4, 1500], [64, 64, 4, 1100], [64, 16, 4, 400]];
+
+/// An axis of a reduction, and the points of it that one partial result covers.
+type Part = (u32, u64);
 
 fn power_below(size: u64) -> u64 {
     1 << size.max(1).ilog2()
@@ -239,7 +242,7 @@ impl Scheduler<'_> {
     }
 
     /// Has a kernel of its own compute a reduction. With `part`, that kernel leaves a result for each such part of an axis.
-    fn hoist_reduction(&mut self, nest: &Launch, reduce: Id, part: Option<(u32, u64)>) -> Result<()> {
+    fn hoist_reduction(&mut self, nest: &Launch, reduce: Id, part: Option<Part>) -> Result<()> {
         let mut axes = self.numbers(
             &nest.ranges.iter().copied().filter(|&range| self.graph.depends_on(reduce, range)).collect::<Vec<_>>(),
         );
@@ -269,7 +272,7 @@ impl Scheduler<'_> {
     }
 
     /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
-    fn tilings(&self, found: &Contraction, may_split: bool) -> Vec<(u64, Plan, Option<(u32, u64)>)> {
+    fn tilings(&self, found: &Contraction, may_split: bool) -> Vec<(u64, Plan, Option<Part>)> {
         let (graph, warps) = (&*self.graph, self.target().warps());
         let [rows, columns, depth, batch] =
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));

@@ -128,7 +128,7 @@ impl Group<'_, '_> {
                 },
             );
         let fixed_rows = self.read().const_int(rows).unwrap_or(1) as u64;
-        let band = (1..=BAND).rfind(|band| fixed_rows % band == 0).unwrap_or(1);
+        let band = (1..=BAND).rfind(|&band| fixed_rows.is_multiple_of(band)).unwrap_or(1);
         let counts = [self.runs(&batches), self.by(Op::FloorDiv, rows, band), columns, self.number(band)];
         let [batch, band_number, column, in_band] = counts.map(|count| self.launch(count));
         let (batch, row) = (self.locate(&batches, batch, None), self.sum(&[(band_number, band), (in_band, 1)], 0));
