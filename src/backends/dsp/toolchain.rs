@@ -11,9 +11,10 @@ use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::Compiler;
 use crate::uop::Code;
 
+/// The combiner would turn each unaligned load into an aligned one and a shuffle, which is more instructions.
 const FLAGS: &str = "--target=hexagon -mcpu=hexagonv65 -mhvx=v65 -mhvx-length=128b -O2 -G0 -ffreestanding \
     -fno-strict-aliasing -ffp-contract=off -fno-stack-protector -fno-vectorize -fno-slp-vectorize \
-    -ffunction-sections -fdata-sections -fvisibility=hidden -fPIC -w";
+    -ffunction-sections -fdata-sections -fvisibility=hidden -fPIC -w -mllvm -hexagon-vector-combine=false";
 const WIDE: &str = include_str!("c/wide.h");
 /// What kernels may call. Each needs only those before it, and is compiled when a kernel first needs it.
 const HELPERS: [&str; 3] = [include_str!("c/integers.c"), include_str!("c/floats.c"), include_str!("c/functions.c")];

@@ -8,12 +8,14 @@ use product::Product;
 
 use crate::error::Result;
 use crate::lower::{Dimension, Scheduler, Site, Step, Tail};
-use crate::uop::{AxisKind, Graph, Id, Op};
+use crate::uop::{AxisKind, Graph, Id, Op, Scalar};
 
 /// A shorter loop is no faster as a masked vector.
 const FEWEST_LANES: u64 = 8;
 /// Folding the lanes of a vector together costs about as much as this many scalar terms.
 const FEWEST_SUMMED_LANES: u64 = 32;
+/// A copy that has no vectors, such as a transposition, is unrolled this often, or its loop would cost as much again.
+const COPIES: u64 = 32;
 
 pub(super) fn heuristic(scheduler: &mut Scheduler<'_>) -> Result<()> {
     let mut planner = Planner { pending: nest::plain_nests(scheduler), scheduler, tails: Vec::new() };
@@ -30,13 +32,22 @@ struct Planner<'s, 'g> {
     scheduler: &'s mut Scheduler<'g>,
     /// The nests that have no schedule yet.
     pending: Vec<NestKey>,
-    /// The axes whose last point is masked.
+    /// The axes whose last point is masked. Those that can be are peeled at the end.
     tails: Vec<u32>,
 }
 
 /// Whether whole vectors, and at most a shuffle, read what a load reads along the range.
 fn is_dense(graph: &Graph, load: Id, range: Id) -> bool {
     matches!(stride(graph, load, range), Some(-1..=2))
+}
+
+/// Whether a nest only moves integers, and has no other loop inside.
+fn is_copy(graph: &Graph, nest: &Nest) -> bool {
+    let moves = |&id: &Id| match graph.dtype(id).scalar() {
+        Scalar::Index | Scalar::Bool => !matches!(graph.op(id), Op::Reduce | Op::FloorDiv | Op::FloorMod),
+        lane => !lane.is_float() && matches!(graph.op(id), Op::Load | Op::Store | Op::Cast),
+    };
+    nest.ranges.iter().all(|&range| fixed_count(graph, range).is_some()) && nest.nodes.iter().all(moves)
 }
 
 impl Planner<'_, '_> {
@@ -56,6 +67,10 @@ impl Planner<'_, '_> {
             match (lanes_for(graph, &nest.nodes, along, reads), product) {
                 (Some(lanes), Some(product)) => return self.product(product, lanes),
                 (Some(lanes), None) => return self.lanes(number(graph, along), lanes).map(drop),
+                (None, _) if is_copy(graph, &nest) => {
+                    let inner = self.split(number(graph, along), COPIES.min(extent(graph, along)))?;
+                    return self.scheduler.apply(Step::Mark(inner, AxisKind::Unroll));
+                }
                 (None, _) => {}
             }
         }

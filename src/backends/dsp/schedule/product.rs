@@ -3,7 +3,7 @@
 use super::Planner;
 use super::nest::{Nest, extent, fixed_count, is_access, nodes_of, number, stride};
 use crate::error::Result;
-use crate::lower::{Scheduler, Site, Step, Tail};
+use crate::lower::{Scheduler, Site, Step};
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Scalar};
 
 /// The products that `vrmpy` adds to each word.
@@ -147,7 +147,7 @@ impl Planner<'_, '_> {
     /// Splits the last axis into quads. Also says whether the terms are still bare products.
     fn split_quads(&mut self, summed: &[u32]) -> Result<(u32, bool)> {
         self.scheduler.apply(Step::Reorder(summed.to_vec()))?;
-        let quad = self.scheduler.split(summed[summed.len() - 1], QUAD, Tail::Mask)?;
+        let quad = self.split(summed[summed.len() - 1], QUAD)?;
         Ok((quad, self.scheduler.apply(Step::Unmask(quad)).is_ok()))
     }
 
@@ -176,6 +176,8 @@ impl Planner<'_, '_> {
         let open: Vec<u32> = graph.open_ranges(factor).iter().map(|&range| number(graph, range)).collect();
         let axes: Vec<u32> = axes.iter().copied().filter(|axis| open.contains(axis)).collect();
         let filled = self.stage(site, &axes, hoists)?;
+        let uneven = axes.iter().zip(&filled).filter(|(axis, _)| hoists && self.tails.contains(axis));
+        self.tails.extend(uneven.map(|(_, &own)| own).collect::<Vec<_>>());
         self.scheduler.apply(Step::Narrow(site)).map(|()| filled)
     }
 }
