@@ -16,8 +16,13 @@ const FLAGS: &str = "--target=hexagon -mcpu=hexagonv65 -mhvx=v65 -mhvx-length=12
     -fno-strict-aliasing -ffp-contract=off -fno-stack-protector -fno-vectorize -fno-slp-vectorize \
     -ffunction-sections -fdata-sections -fvisibility=hidden -fPIC -w -mllvm -hexagon-vector-combine=false";
 const WIDE: &str = include_str!("c/wide.h");
-/// What kernels may call. Each needs only those before it, and is compiled when a kernel first needs it.
-const HELPERS: [&str; 3] = [include_str!("c/integers.c"), include_str!("c/floats.c"), include_str!("c/functions.c")];
+/// What kernels may call, each with parts of the names that it defines. A helper needs only those before it, and is
+/// compiled when a kernel first needs it.
+const HELPERS: [(&str, &[&str]); 3] = [
+    (include_str!("c/integers.c"), &["__hexagon_", "memcpy", "memmove", "memset"]),
+    (include_str!("c/floats.c"), &["df3\0", "sf3\0", "uopc_"]),
+    (include_str!("c/functions.c"), &["uopc_exp2", "uopc_log2", "uopc_sin", "uopc_pow"]),
+];
 const ENTRY_STUB: &str = include_str!("c/entry.c");
 const LINKER_SCRIPT: &str = include_str!("c/library.ld");
 const MOST_LOG_LINES: usize = 30;
@@ -124,7 +129,8 @@ impl Compiler for Toolchain {
     fn identity(&self) -> Result<String> {
         let ask = || {
             let [clang, linker] = [CLANG, LINKER].map(|tool| tool.run(|command| command.arg("--version")));
-            let sources = [&[FLAGS, WIDE, ENTRY_STUB, LINKER_SCRIPT], &HELPERS[..]].concat().concat();
+            let sources =
+                [&[FLAGS, WIDE, ENTRY_STUB, LINKER_SCRIPT], &HELPERS.map(|helper| helper.0)[..]].concat().concat();
             Ok(format!("{}\n{}{}{sources}", self.requirements(), clang?, linker?))
         };
         self.identity.get_or_init(ask).clone()
@@ -139,13 +145,10 @@ impl Compiler for Toolchain {
             false => object(&code.source, &["-DLOCAL=".into()])?,
         };
         let mut objects = vec![folder.path().join("unit.o")];
-        for (source, built) in HELPERS.iter().zip(&self.helpers) {
-            // The hardware's loader supplies some symbols, so there a link succeeds whatever is missing.
-            if !self.for_hardware
-                && let Ok(library) = self.link(code, folder.path(), &objects)
-            {
-                return Ok(library);
-            }
+        let unit = std::fs::read(&objects[0]).map_err(io_error)?;
+        let mentions = |name: &&str| unit.windows(name.len()).any(|bytes| bytes == name.as_bytes());
+        let needed = HELPERS.iter().rposition(|(_, names)| names.iter().any(mentions)).map_or(0, |last| last + 1);
+        for ((source, _), built) in HELPERS[..needed].iter().zip(&self.helpers) {
             let built = built.get_or_init(|| object(source, &[])).as_ref().map_err(Clone::clone)?;
             objects.push(built.path().join("unit.o"));
         }

@@ -72,7 +72,8 @@ impl Scheduler<'_> {
         let holds = |&narrow: &Scalar| {
             wide.is_int() && narrow.bytes() < wide.bytes() && graph.bounds(value).within(Bounds::of(narrow))
         };
-        let Some(narrow) = [Scalar::U8, Scalar::I8, Scalar::I16, Scalar::U16, Scalar::I32].into_iter().find(holds) else {
+        let Some(narrow) = [Scalar::U8, Scalar::I8, Scalar::I16, Scalar::U16, Scalar::I32].into_iter().find(holds)
+        else {
             return Ok(self.body);
         };
         let graph = &mut *self.graph;

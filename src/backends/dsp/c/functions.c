@@ -54,6 +54,8 @@ double uopc_log2_f64(double x) {
 // The 64 bits of 1 / pi that follow this many after the point.
 static u64 inverse_pi(int skipped) {
   unsigned word = (skipped + 192) / 64, shift = (skipped + 192) % 64;
+  // Otherwise clang 19 drops the remainder, though Hexagon's shifts do not take it themselves.
+  __asm__("" : "+r"(shift));
   return INVERSE_PI[word] << shift | INVERSE_PI[word + 1] >> 1 >> (63 - shift);
 }
 

@@ -15,7 +15,7 @@ const FEWEST_LANES: u64 = 8;
 /// Folding the lanes of a vector together costs about as much as this many scalar terms.
 const FEWEST_SUMMED_LANES: u64 = 32;
 /// A copy that has no vectors, such as a transposition, is unrolled this often, or its loop would cost as much again.
-const COPIES: u64 = 32;
+const COPIES: u64 = 64;
 
 pub(super) fn heuristic(scheduler: &mut Scheduler<'_>) -> Result<()> {
     let mut planner = Planner { pending: nest::plain_nests(scheduler), scheduler, tails: Vec::new() };
