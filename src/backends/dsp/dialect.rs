@@ -53,7 +53,10 @@ impl Dialect for HexagonC {
 
     fn function(&self, prelude: &mut Prelude, op: Op, scalar: Scalar) -> String {
         if (op, scalar) == (Op::Fma, Scalar::F32) {
-            return "__builtin_fmaf".into();
+            // clang would turn `__builtin_fmaf` into a call of the C library.
+            let body = "{ return __builtin_HEXAGON_F2_sffma(c, a, b); }";
+            prelude.declare("fma_f32", |_| format!("static inline float fma_f32(float a, float b, float c) {body}"));
+            return "fma_f32".into();
         }
         let (name, lane) = (format!("uopc_{op}_{scalar}"), self.scalar_type(scalar));
         let parameters = vec![lane; op.lanewise_arity().unwrap_or(1)].join(", ");
