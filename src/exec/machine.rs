@@ -115,6 +115,14 @@ impl Machine {
         while let Some(&step) = steps.get(next) {
             let (here, get) = (next, |slot: Slot| slots[slot as usize]);
             next += 1;
+            // A small kernel takes less time than the two jump tables below.
+            if let Step::Call { function, first, count: 3, returns: Returns::Nothing } = step {
+                progress.step.store(here, Relaxed);
+                let passed = &arguments[first as usize..][..3];
+                // SAFETY: see above.
+                unsafe { call(get(function), 3, |at| get(passed[at])) };
+                continue;
+            }
             match step {
                 Step::Call { function, first, count, returns } => {
                     progress.step.store(here, Relaxed);

@@ -71,16 +71,32 @@ fn threads_do_not_change_the_source() {
     }
 }
 
+/// A 3 by 3 convolution with padding and a stride of 2, indexed as a framework would: with remainders.
+fn convolution(side: u64, outputs: u64) -> String {
+    let (wide, pixels) = (2 * side, side * side);
+    let (image, filters, result) = (16 * wide * wide, outputs * 144, outputs * pixels);
+    format!(
+        "input x: f32[{image}]\nweight w: f32[{filters}]\noutput y: f32[{result}]\n\
+         kernel conv(to: f32[{result}], p: f32[{image}], q: f32[{filters}]) {{\n\
+           o = range({outputs}); i = range({side}); j = range({side}); c = range(16); u = range(3); v = range(3)\n\
+           at = c * {wide} * {wide} + (i * 2 + u + {wide} - 1) % {wide} * {wide} + (j * 2 + v + {wide} - 1) % {wide}\n\
+           pixel = p[at if !(i + u < 1) & !(j + v < 1)]\n\
+           for o, i, j {{ to[o * {pixels} + i * {side} + j] = reduce<add>(pixel * q[o * 144 + c * 9 + u * 3 + v], c, u, v) }} }}\n\
+         conv(y, x, w)"
+    )
+}
+
 #[test]
 fn the_inner_loops_of_a_padded_convolution_have_no_gate_and_no_division() {
-    let program = parse(
-        "input x: f32[16, 14, 14]\nweight w: f32[32, 16, 3, 3]\noutput y: f32[32, 7, 7]\n\
-         kernel conv(to: f32[1568], p: f32[3136], q: f32[4608]) { o = range(32); i = range(7); j = range(7); c = range(16); u = range(3); v = range(3)\n\
-           for o, i, j { to[o * 49 + i * 7 + j] = reduce<add>(\
-             p[c * 196 + (i * 2 + u + 13) % 14 * 14 + (j * 2 + v + 13) % 14 if !(i + u < 1) & !(j + v < 1)] * q[o * 144 + c * 9 + u * 3 + v], c, u, v) } }\n\
-         conv(y, x, w)",
-    );
-    let lowered = lower::lower_to(&program, &targets()[0], &Options::default(), Stage::Guard).unwrap();
+    for (side, outputs) in
+        [7, 13, 14, 19, 28, 37, 56].into_iter().flat_map(|side| [(side, 32), (side, 128), (side, 75)])
+    {
+        targets()[..3].iter().for_each(|target| assert_plain_inner_loops(&convolution(side, outputs), target));
+    }
+}
+
+fn assert_plain_inner_loops(text: &str, target: &Target) {
+    let lowered = lower::lower_to(&parse(text), target, &Options::default(), Stage::Guard).unwrap();
     let graph: &Graph = lowered.graph();
     let all = graph.postorder(lowered.root());
     let summed: Vec<Id> =
@@ -90,6 +106,11 @@ fn the_inner_loops_of_a_padded_convolution_have_no_gate_and_no_division() {
     assert!(inside.iter().any(|&id| graph.dtype(id).is_vector()));
     for id in inside {
         let divides = matches!(graph.op(id), Op::CDiv | Op::CMod | Op::FloorDiv | Op::FloorMod);
-        assert!(!divides && (graph.op(id) != Op::Load || graph.gate(id).is_none()), "{}", graph.brief(id));
+        assert!(
+            !divides && (graph.op(id) != Op::Load || graph.gate(id).is_none()),
+            "{}, {}:\n{text}",
+            target.name(),
+            graph.brief(id)
+        );
     }
 }

@@ -6,6 +6,7 @@ mod precompute;
 mod redundant;
 mod rows;
 mod shape;
+mod stages;
 
 use std::rc::Rc;
 

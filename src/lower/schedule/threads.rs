@@ -119,8 +119,10 @@ impl Scheduler<'_> {
         }
         let loops: Sources =
             nest.ranges.iter().copied().filter(|&range| kind(graph, range) == AxisKind::Loop).collect();
-        // A loop inside the innermost stage's scope would have each task compute that stage again.
-        let scoping = loops.iter().rposition(|&range| self.scopes_a_stage(range)).map_or(loops.len(), |last| last + 1);
+        // A loop inside any stage's scope would have each of its tasks compute that stage again.
+        let stages = self.order.iter().filter(|&&id| graph.op(id) == Op::After);
+        let depths = stages.filter_map(|&stage| loops.iter().rposition(|&range| graph.depends_on(stage, range)));
+        let scoping = depths.min().map_or(loops.len(), |last| last + 1);
         let outermost: Sources =
             loops[..scoping].iter().copied().take_while(|&range| graph.open_ranges(range).len() == 1).collect();
         let mut tasks = 1u64;

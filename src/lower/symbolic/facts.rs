@@ -146,14 +146,17 @@ impl Search<'_> {
                 let worst = if coefficient > 0 { x.offset(1 - divisor)? } else { x };
                 let tight = Linear::default().plus(&worst, coefficient.signum())?;
                 let scaled = rest.times(divisor)?.plus(&tight, coefficient.checked_abs()?)?;
-                let divisor = i128::from(divisor);
-                let together = -(-self.least(&scaled, (goal - 1) * divisor + 1, depth)).div_euclid(divisor);
-                if together >= goal {
-                    return Some(together);
-                }
-                let signed = -(-self.least(&tight, i128::from(i64::MAX), depth)).div_euclid(divisor);
-                let alone = signed.checked_mul(coefficient.unsigned_abs().into())?;
-                Some(together.max(self.least(&rest.offset(alone.try_into().ok()?)?, goal, depth)))
+                let (divisor, weight) = (i128::from(divisor), i128::from(coefficient.unsigned_abs()));
+                let mut least_quotient = |sum: &Linear, goal: i128| {
+                    let least = self.least(sum, (goal - 1).saturating_mul(divisor).saturating_add(1), depth);
+                    -(-least).div_euclid(divisor)
+                };
+                // The quotient may reach the goal alone, or only with what it has in common with the other terms.
+                let others = rest.bounds(graph).min();
+                let alone = least_quotient(&tight, -(others - goal).div_euclid(weight))
+                    .checked_mul(weight)?
+                    .checked_add(others)?;
+                Some(if alone >= goal { alone } else { alone.max(least_quotient(&scaled, goal)) })
             }
             _ => None,
         }
