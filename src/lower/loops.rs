@@ -83,7 +83,12 @@ pub(crate) fn substitute(graph: &mut Graph, root: Id, pairs: &[(Id, Id)]) -> Opt
                 |&bound: &Id| pairs.iter().any(|&(range, value)| range == bound || graph.depends_on(value, bound));
             captured |= graph.sources(id)[1..].iter().any(binds);
         }
-        if captured { id } else { rescoped(graph, id, sources) }
+        let node = if captured { id } else { rescoped(graph, id, sources) };
+        // A local for one fixed point of a range must differ from those for its other points.
+        if graph.op(node) == Op::Local && sources.iter().any(|&source| graph.open_ranges(source).is_empty()) {
+            return graph.local(graph.dtype(node), graph.size(node), &Sources::from_slice(graph.sources(node)));
+        }
+        node
     });
     (!captured).then_some(result)
 }

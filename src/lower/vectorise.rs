@@ -34,7 +34,7 @@ fn expand_loops(graph: &mut Graph, closer: Id) -> Id {
         return closer;
     }
     for &range in vectors.iter().chain(&unrolled) {
-        let fits = |&size: &i64| size as usize * bodies.len() <= limits::LANES.into();
+        let fits = |&size: &i64| (size as usize).saturating_mul(bodies.len()) <= limits::LANES.into();
         let Some(size) = fixed_count(graph, range).filter(fits) else {
             return refuse(graph, range, "its count is not a small constant");
         };

@@ -16,3 +16,5 @@ pub const ELEMENTS: u64 = 1 << 48;
 pub const LOCAL_ELEMENTS: u64 = 1 << 20;
 /// Params of a kernel.
 pub const PARAMS: u32 = 4096;
+/// What the number of a range or a local stays below.
+pub const NUMBERS: u32 = 1 << 31;

@@ -154,6 +154,8 @@ impl Candidate<'_> {
             _ => {
                 self.require_values(self.sources)?;
                 require!(self.of(0) == DType::INDEX, "its count must be an index");
+                let is_low = matches!(self.arg, Arg::Axis { id, .. } if *id < limits::NUMBERS);
+                require!(is_low, "its number must be below {}", limits::NUMBERS);
             }
         }
         Ok(())
@@ -217,7 +219,8 @@ impl Candidate<'_> {
                 require!(*slot < limits::PARAMS, "slot {slot} is past the limit of {} params", limits::PARAMS);
                 require!(*size <= limits::ELEMENTS, "{size} elements are past the limit of {}", limits::ELEMENTS);
             }
-            (_, Arg::Memory { size, .. }) => {
+            (_, Arg::Memory { slot, size }) => {
+                require!(*slot < limits::NUMBERS, "its number must be below {}", limits::NUMBERS);
                 require!(
                     *size <= limits::LOCAL_ELEMENTS,
                     "{size} elements are past the limit of {}",

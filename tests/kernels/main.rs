@@ -9,3 +9,4 @@ mod random;
 mod schedules;
 mod simplify;
 mod tuning;
+mod written;

@@ -32,6 +32,12 @@ impl Dialect for HostC {
         )
     }
 
+    // To C, an element that was never written must still have one value, or a guard on it could be dropped.
+    fn local(&self, name: &str, element: Scalar, size: u64, _: bool) -> String {
+        let element = self.scalar_type(element);
+        format!(r#"{element} {name}[{size}] __attribute__((aligned(64))); __asm__("" : "=m"({name}));"#)
+    }
+
     fn thread_block(&self, name: &str, _: &str) -> String {
         format!("for (long long {name} = begin; {name} < end; {name}++) {{")
     }

@@ -23,14 +23,26 @@ fn index(graph: &mut Graph, layout: &Layout, innermost: usize, point: &[Id]) -> 
 
 /// The reader with its loads of one slot in the new order, if their indices stay affine.
 fn reading(graph: &mut Graph, body: Id, loads: &[Id], layout: &Layout, innermost: usize) -> Option<Id> {
-    let mut moved = Vec::new();
-    for &load in loads {
-        let point =
-            layout.coordinates(graph, load).filter(|point| point.iter().all(|&digit| divisions(graph, digit) == 0))?;
-        let index = index(graph, layout, innermost, &point);
-        moved.push((load, graph.with_source(load, 1, index)));
-    }
-    Some(graph.replace(body, &moved))
+    let (loads, mut is_affine): (IdSet, _) = (loads.iter().copied().collect(), true);
+    // Sources first, as one load can be part of another's index or gate.
+    let moved = graph.transform(
+        body,
+        |_, _| true,
+        |graph, id, sources| {
+            let node = graph.with_sources(id, sources);
+            if !loads.contains(&id) {
+                return node;
+            }
+            let point =
+                layout.coordinates(graph, node).filter(|point| point.iter().all(|&digit| divisions(graph, digit) == 0));
+            is_affine &= point.is_some();
+            point.map_or(node, |point| {
+                let index = index(graph, layout, innermost, &point);
+                graph.with_source(node, 1, index)
+            })
+        },
+    );
+    is_affine.then_some(moved)
 }
 
 impl Fuser<'_> {

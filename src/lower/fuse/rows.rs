@@ -16,6 +16,8 @@ use crate::lower::loops::{count, points};
 use crate::uop::{Id, IdMap, Op, Sources};
 
 const MOST_STAGES: usize = 12;
+/// Nodes past which a kernel gains little from fusion, and would be slow to examine.
+const LARGEST_STAGE: usize = 1024;
 /// Work that one thread does about as fast as several.
 const SMALL_WORK: u64 = 1 << 16;
 /// Rows that are enough to share among threads.
@@ -130,7 +132,7 @@ impl Fuser<'_> {
         for (&member, alignment) in &group.members {
             let call = self.call(member)?.clone();
             let (shape, graph) = (self.shape(call.body), &self.calls.graph);
-            let nest = shape.nest.as_ref()?;
+            let nest = shape.nest.as_ref().filter(|_| shape.nodes <= LARGEST_STAGE)?;
             let is_row = |at: usize| alignment[at].is_some_and(|row| group.rows.contains(&row));
             let (rows, rest): (Sources, Sources) = nest
                 .ranges

@@ -7,6 +7,9 @@ use crate::lower::loops::{Uses, extent, fixed_count, kind, number};
 use crate::lower::symbolic::Linear;
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
+/// Each step rebuilds the kernel, so one with more reductions and stages than this runs as it is written.
+const MOST_LOOP_NESTS: usize = 64;
+
 /// Names a loop nest by the buffer that it fills, which no step changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct NestKey(Op, u32);
@@ -63,7 +66,10 @@ impl Scheduler<'_> {
             }
             (op, _) => !matches!(op, Op::After | Op::Custom | Op::Group) && !graph.dtype(id).is_vector(),
         };
-        store_of(graph, self.body).filter(|_| self.order.iter().all(is_plain)).map(|store| self.key_of(store))
+        let loops = self.order.iter().filter(|&&id| graph.op(id).closes_ranges()).count();
+        store_of(graph, self.body)
+            .filter(|_| loops <= MOST_LOOP_NESTS && self.order.iter().all(is_plain))
+            .map(|store| self.key_of(store))
     }
 
     /// The nests that fill locals, producers first.
