@@ -68,7 +68,7 @@ impl Scheduler<'_> {
     pub(super) fn prefetch_rows(&mut self, axis: u32) -> Result<Id> {
         let (row, graph) = (self.range(axis)?, &*self.graph);
         let store = graph.sources(self.closer(axis)?)[0];
-        let Some(written) = row_walk(graph, store, row) else {
+        let Some(written) = row_walk(graph, store, row).filter(|_| graph.op(store) == Op::Store) else {
             bail!(Schedule, "the nest does not store rows along r{axis}")
         };
         let is_as_long = |range: Id| count(graph, range) == count(graph, written.1);

@@ -146,13 +146,16 @@ impl Search<'_> {
                 let worst = if coefficient > 0 { x.offset(1 - divisor)? } else { x };
                 let tight = Linear::default().plus(&worst, coefficient.signum())?;
                 let scaled = rest.times(divisor)?.plus(&tight, coefficient.checked_abs()?)?;
+                // Terms that are whole multiples of the quotient's own are rounded together with it.
+                let (whole, others) = rest.split(coefficient.checked_abs()?);
+                let (tight, others) = (tight.plus(&whole, divisor)?, others.bounds(graph).min());
                 let (divisor, weight) = (i128::from(divisor), i128::from(coefficient.unsigned_abs()));
                 let mut least_quotient = |sum: &Linear, goal: i128| {
                     let least = self.least(sum, (goal - 1).saturating_mul(divisor).saturating_add(1), depth);
                     -(-least).div_euclid(divisor)
                 };
                 // The quotient may reach the goal alone, or only with what it has in common with the other terms.
-                let others = rest.bounds(graph).min();
+
                 let alone = least_quotient(&tight, -(others - goal).div_euclid(weight))
                     .checked_mul(weight)?
                     .checked_add(others)?;
