@@ -1,5 +1,6 @@
 # NVIDIA's assembler accepts the PTX of the corpus. Without --full, that is every 20th operator and no model.
 
+[[ -d $UOPC_CORPUS ]] || { echo "skipped: there is no corpus at $UOPC_CORPUS"; exit 0; }
 work="$CARGO_TARGET_DIR/ci/ptx"
 rm -rf "$work"
 mkdir -p "$work"
