@@ -9,7 +9,7 @@ use super::symbolic::search_divisions;
 use super::{Scheduled, Stage, Tuning, guard, launch, narrow, render, strided, vectorise};
 use crate::error::Result;
 use crate::rewrite::Observer;
-use crate::uop::{Access, Code, DType, Graph, Id, Nest, Op, Role, Scalar, verify_kernel};
+use crate::uop::{Access, Code, DType, Graph, Id, Nest, Op, Role, StepKind, verify_kernel};
 
 /// A kernel to lower, in a graph of its own.
 pub(super) struct Job<'a> {
@@ -180,11 +180,13 @@ fn divides_in_a_loop(graph: &Graph, body: Id) -> bool {
 
 /// The arithmetic on data that one launch does.
 fn operations(graph: &Graph, nest: &Nest) -> u64 {
-    use crate::uop::StepKind;
-    let (mut loops, mut total) = (Vec::new(), 0u64);
+    let (mut loops, mut total, mut from_memory) = (Vec::new(), 0u64, Vec::new());
     for step in nest.steps() {
         let (op, dtype) = (graph.op(step.node()), graph.dtype(step.node()));
-        let is_data = !matches!(dtype.scalar(), Scalar::Index | Scalar::Bool);
+        let is_loaded =
+            matches!(op, Op::Load | Op::Reduce) || step.inputs().iter().any(|&input| from_memory[input as usize]);
+        from_memory.push(is_loaded);
+        let is_data = is_loaded && !dtype.is_bool();
         let each = match step.kind() {
             StepKind::Open => {
                 loops.push(step.node());
