@@ -87,6 +87,8 @@ fn arithmetic(dtype: DType) -> Batch {
             "constants",
             "where(x < y, where(gate, x, nan), where(y < 0.0, where(gate, x, -inf), x * -0.0))",
         );
+        with_constants("lesser", "where(x < y, x, y)");
+        with_constants("at_most_6", "where(6.0 < x, 6.0, x)");
         with_constants("plus_zero", "x + 0.0");
     } else if scalar.is_int() {
         let (min, max) = (Bounds::of(scalar).min(), Bounds::of(scalar).max());

@@ -73,6 +73,7 @@ impl Dialect for HexagonC {
     ) -> Option<String> {
         let name = match intrinsic {
             Intrinsic::Prefetch => return Some(format!("__builtin_prefetch({})", arguments[0])),
+            Intrinsic::Op(Op::Max) | Intrinsic::Greater if dtype.scalar() == Scalar::F32 => self.max(prelude, dtype),
             _ if !dtype.is_vector() => return None,
             Intrinsic::Op(Op::Max) if dtype.is_int() => "__builtin_elementwise_max".into(),
             Intrinsic::All => "__builtin_reduce_and".into(),
@@ -94,6 +95,19 @@ static inline void store_bytes(char *p, i32x32 mask, i32x32 value) {
 }";
 
 impl HexagonC {
+    /// Declares a maximum that keeps NaN. clang turns a comparison and a choice into `sfmax`, which drops it.
+    fn max(&self, prelude: &mut Prelude, dtype: DType) -> String {
+        let body = "{ return __builtin_isunordered(a, b) ? a + b : __builtin_HEXAGON_F2_sfmax(a, b); }";
+        prelude.declare("max_f32", |_| format!("static inline float max_f32(float a, float b) {body}"));
+        let name = format!("max_{dtype}");
+        prelude.declare(&name, |prelude| {
+            let vector = self.vector_type(prelude, dtype);
+            let each = format!("for (int i = 0; i < {}; i++) a[i] = max_f32(a[i], b[i]);", dtype.lanes());
+            format!("static inline {vector} {name}({vector} a, {vector} b) {{\n  {each}\n  return a;\n}}")
+        });
+        name
+    }
+
     /// Declares a masked load or store. The tests on the mask cost nothing where it is constant, as in a peeled tail.
     fn masked(&self, prelude: &mut Prelude, intrinsic: Intrinsic, dtype: DType) -> String {
         let is_load = intrinsic == Intrinsic::MaskedLoad;

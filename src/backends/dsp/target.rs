@@ -48,7 +48,7 @@ fn lacks(op: Op, result: DType, operand: DType) -> bool {
     match op {
         _ if [result, operand].iter().any(|dtype| matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)) => true,
         Op::Fma => result.scalar() == Scalar::F64,
-        _ => matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
+        _ => matches!(op, Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
     }
 }
 

@@ -1,4 +1,4 @@
-// exp2, log2, sin and pow on doubles, computed with 64-bit significands and rounded once.
+// exp2, log2, sin and pow on doubles, computed with 64-bit significands and rounded once. Then those on floats.
 
 #include "wide.h"
 
@@ -99,3 +99,16 @@ double uopc_pow_f64(double x, double y) {
 }
 
 float uopc_pow_f32(float x, float y) { return uopc_pow_f64(x, y); }
+
+float uopc_exp2_f32(float x) {
+  // (ln 2)^k / k!
+  static const float TERMS[] = {1, 6.931471806e-01f, 2.402265070e-01f, 5.550410866e-02f,
+                                9.618129108e-03f, 1.333355815e-03f, 1.540353039e-04f, 1.525273380e-05f};
+  if (!(x < 128)) return x + __builtin_inff();
+  if (x < -151) return 0;
+  int whole = x + (x < 0 ? -0.5f : 0.5f), half = whole / 2;
+  float fraction = x - whole, power = TERMS[7];
+  for (int k = 6; k >= 0; k--) power = __builtin_HEXAGON_F2_sffma(TERMS[k], power, fraction);
+  // Two factors reach the subnormals and the top of the range, and only the last one rounds.
+  return power * __builtin_bit_cast(float, (half + 127) << 23) * __builtin_bit_cast(float, (whole - half + 127) << 23);
+}
