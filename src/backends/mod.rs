@@ -18,6 +18,8 @@ impl Registry {
     pub fn new() -> Self {
         let mut registry = Self::empty();
         registry.register(cpu::Cpu::new());
+        registry.register(cpu::Cpu::through("cc", cpu::ThroughC { command: None }));
+        registry.register(cpu::Cpu::through("clang", cpu::ThroughC { command: Some("clang".into()) }));
         registry.register(interp::Interp);
         #[cfg(feature = "opencl")]
         registry.register(opencl::OpenCl);

@@ -3,37 +3,11 @@
 use std::sync::LazyLock;
 
 use super::Target;
+use super::formula::Formula;
 use super::symbolic::evaluate;
 use crate::error::Result;
 use crate::rewrite::{Helpers, Match, PatternMatcher};
-use crate::uop::{Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources};
-
-/// An expression in the scalar variables `x` and, if it has two, `y`.
-struct Formula {
-    graph: Graph,
-    order: Vec<Id>,
-}
-
-impl Formula {
-    fn parse(name: &str, text: &str) -> Result<Self> {
-        let (graph, root) = Graph::parse(name, text)?;
-        Ok(Self { order: graph.postorder(root), graph })
-    }
-
-    /// The formula on each lane of the arguments.
-    fn apply(&self, graph: &mut Graph, arguments: &[Id]) -> Id {
-        let (lanes, mut new, mut last) = (graph.dtype(arguments[0]).lanes(), IdMap::<Id>::default(), arguments[0]);
-        for &id in &self.order {
-            let sources: Sources = self.graph.sources(id).iter().map(|source| new[source]).collect();
-            last = match self.graph.op(id) {
-                Op::Var => arguments[usize::from(self.graph.name(id) == Some("y"))],
-                op => graph.node(op, self.graph.dtype(id).with_lanes(lanes), &sources, self.graph.arg(id).clone()),
-            };
-            new.insert(id, last);
-        }
-        last
-    }
-}
+use crate::uop::{Arg, Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources};
 
 fn is_half(dtype: DType) -> bool {
     matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)
@@ -104,6 +78,22 @@ fn fit_in_f64(graph: &mut Graph, value: Id) -> Id {
     graph.apply(Op::Where, &[is_small, value, short])
 }
 
+/// The meaning of a declared op that the renderer cannot spell.
+fn meaning(found: &mut Match<Target>) -> Option<Id> {
+    let (id, graph) = (found.root(), &mut *found.graph);
+    let Arg::Custom(decl) = graph.arg(id).clone() else { return None };
+    let meaning = decl.meaning.as_ref().filter(|_| !found.context.renderer().spells(&decl))?;
+    let mut new: IdMap<Id> = meaning.operands.iter().copied().zip(graph.sources(id).iter().copied()).collect();
+    for part in meaning.graph.postorder(meaning.result) {
+        if !new.contains_key(&part) {
+            let sources: Sources = meaning.graph.sources(part).iter().map(|source| new[source]).collect();
+            let (op, dtype) = (meaning.graph.op(part), meaning.graph.dtype(part));
+            new.insert(part, graph.node(op, dtype, &sources, meaning.graph.arg(part).clone()));
+        }
+    }
+    Some(new[&meaning.result])
+}
+
 fn helpers() -> Result<Helpers<Target>> {
     macro_rules! formulas {
         ($($name:literal)*) => { [$((concat!($name, "_formula"), include_str!(concat!("formulas/", $name, ".uop"))),)* ] };
@@ -144,7 +134,8 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
             .with_rule("half_arithmetic", &format!("{arithmetic} if x: f16|bf16 using reorder"), move |found| {
                 half_arithmetic(found, &sum_to_odd)
             })?
-            .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?;
+            .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?
+            .with_rule("meaning", "custom(...)", meaning)?;
         Ok(Decompositions {
             ops: halves
                 + PatternMatcher::parse_with("decompose.rules", include_str!("rules/decompose.rules"), helpers()?)?,

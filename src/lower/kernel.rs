@@ -161,6 +161,7 @@ impl Job<'_> {
             params: &params,
             vars: &vars,
             items,
+            body: graph.sources(kernel)[0],
             nest: &nest,
             target,
         })?;

@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use super::{Scheduled, Stage};
+use super::{Scheduled, Stage, Target};
 use crate::error::Result;
 use crate::uop::{Arg, Graph, Id, Nest, Op, Program, StepKind};
 
-pub(super) fn listing(program: &Program, schedules: &[Scheduled], stage: Stage) -> Result<String> {
+pub(super) fn listing(program: &Program, schedules: &[Scheduled], target: &Target, stage: Stage) -> Result<String> {
     let (graph, mut text) = (program.graph(), String::new());
     let callees = graph.postorder_where(program.root(), |id| {
         graph.dtype(id) == crate::uop::DType::VOID && !graph.op(id).is_statement()
@@ -16,7 +16,8 @@ pub(super) fn listing(program: &Program, schedules: &[Scheduled], stage: Stage) 
             let sources = callees
                 .iter()
                 .filter_map(|&id| if let Arg::Code(code) = graph.arg(id) { Some(&*code.source) } else { None });
-            return Ok(sources.collect::<Vec<_>>().join("\n"));
+            let shown = sources.map(|source| target.renderer().listing(source));
+            return Ok(shown.collect::<Result<Vec<_>>>()?.join("\n"));
         }
         Stage::Linear => {
             return callees

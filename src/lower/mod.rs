@@ -2,6 +2,7 @@
 
 mod calls;
 mod decompose;
+mod formula;
 mod fuse;
 mod guard;
 mod kernel;
@@ -20,6 +21,7 @@ mod target;
 mod tuning;
 mod vectorise;
 
+pub use formula::library_rules;
 pub use options::{Options, Stage};
 pub use schedule::{Dimension, GroupPlan, Schedule, Scheduled, Scheduler, Site, Step, Tail, Warps};
 pub use target::Target;
@@ -62,7 +64,7 @@ pub fn lower_observed(
 /// The program after a stage as text: `.uop` text, except for the steps of `linear` and the source of `source`.
 pub fn listing(program: &Program, target: &Target, options: &Options, stage: Stage) -> Result<String> {
     let (lowered, schedules) = pipeline::run(program, &|_| Ok(target.clone()), options, stage, None)?;
-    listing::listing(&lowered, &schedules, stage)
+    listing::listing(&lowered, &schedules, target, stage)
 }
 
 /// Each kernel that is left after fusion, with its schedule.

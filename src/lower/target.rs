@@ -54,6 +54,12 @@ impl Target {
         }
     }
 
+    /// The same device, with kernels written by another renderer.
+    #[must_use]
+    pub fn with_renderer(self, renderer: impl Renderer + 'static) -> Self {
+        Self { renderer: Arc::new(renderer), ..self }
+    }
+
     /// It has this many vector registers of this many bytes.
     #[must_use]
     pub fn with_vectors(self, bytes: u64, registers: u64) -> Self {

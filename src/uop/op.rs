@@ -169,6 +169,9 @@ ops! {
     Seq "seq",
     /// `program(seq, declarations...)`, with a name. The declarations are its buffers and variables.
     Program "program",
+
+    /// `asm<"TEXT">(values...)`: instructions that a renderer's own rules have selected. No kernel is given with one.
+    Asm "asm",
 }
 
 impl Op {

@@ -20,7 +20,7 @@ pub(super) fn infer(graph: &Graph, op: Op, sources: &[Id], arg: &Arg) -> Option<
         (Op::Pick, Arg::Lanes(lanes)) => Some(of(0)?.with_lanes(lanes.len().try_into().ok()?)),
         (Op::Across, _) => Some(of(0)?.with_lanes(1)),
         (Op::Custom, Arg::Custom(decl)) => Some(decl.result),
-        (Op::After | Op::View | Op::Reduce | Op::Prefetch, _) => of(0),
+        (Op::After | Op::View | Op::Reduce | Op::Prefetch | Op::Asm, _) => of(0),
         (Op::Kernel | Op::Code | Op::Call | Op::Copy | Op::Seq | Op::Program, _) => Some(DType::VOID),
         _ if op.is_statement() => Some(DType::VOID),
         _ => op.lanewise_arity().and_then(|_| of(0)),
@@ -86,7 +86,9 @@ impl Candidate<'_> {
         }
         self.check_shape()?;
         match infer(graph, op, sources, arg) {
-            Some(inferred) if op != Op::Load => require!(dtype == inferred, "its dtype must be {inferred}"),
+            Some(inferred) if !matches!(op, Op::Load | Op::Asm) => {
+                require!(dtype == inferred, "its dtype must be {inferred}")
+            }
             _ => require!(dtype.scalar() != Scalar::Void, "it cannot be void"),
         }
         match op {
@@ -96,6 +98,7 @@ impl Candidate<'_> {
             Op::Load | Op::Store | Op::Prefetch => self.check_access(),
             Op::Reduce | Op::End | Op::Group | Op::Kernel => self.check_control(),
             Op::Code | Op::Call | Op::Copy | Op::Seq | Op::Program => self.check_program(),
+            Op::Asm => self.require_values(sources),
             _ => self.check_lanewise(),
         }
     }
@@ -110,7 +113,7 @@ impl Candidate<'_> {
             Op::Load => (2, 3),
             Op::Prefetch => (3, 3),
             Op::Store => (3, 4),
-            Op::Custom | Op::Local | Op::Group | Op::Seq => (0, ANY),
+            Op::Custom | Op::Asm | Op::Local | Op::Group | Op::Seq => (0, ANY),
             Op::Concat | Op::After | Op::Reduce | Op::End | Op::Call | Op::Program => (1, ANY),
             Op::Code => (6, ANY),
             op => op.lanewise_arity().map(|arity| (arity, arity)).ok_or("this op cannot be built")?,
@@ -126,7 +129,7 @@ impl Candidate<'_> {
             Op::Reduce | Op::Across => (matches!(self.arg, Arg::Fold(Op::Add | Op::Mul | Op::Max)), "add, mul or max"),
             Op::Pick => (matches!(self.arg, Arg::Lanes(_)), "a list of lanes"),
             Op::Custom => (matches!(self.arg, Arg::Custom(_)), "a declared op"),
-            Op::Kernel | Op::Program => (matches!(self.arg, Arg::Name(_)), "a name"),
+            Op::Kernel | Op::Program | Op::Asm => (matches!(self.arg, Arg::Name(_)), "a name"),
             Op::Code => (matches!(self.arg, Arg::Code(_)), "source"),
             Op::Buffer => (matches!(self.arg, Arg::Buffer(_)), "a buffer"),
             Op::View => (matches!(self.arg, Arg::Span { .. }), "an offset and a size"),

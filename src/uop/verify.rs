@@ -22,7 +22,7 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
             }
             Op::Range => ensure!(!from_memory, Invalid, "the count of a range depends on a load"),
             Op::Reduce | Op::End => depth += sources.len() - 1,
-            Op::Command(_) | Op::Tensor(_) => bail!(Invalid, "{op} cannot stand in a kernel"),
+            Op::Command(_) | Op::Tensor(_) | Op::Asm => bail!(Invalid, "{op} cannot stand in a kernel"),
             Op::Param => {
                 let slot = graph.slot(id).unwrap_or(0);
                 ensure!(

@@ -3,7 +3,7 @@
 use uopc::lower::render::{Kernel, Renderer};
 use uopc::lower::{Options, Target, decompositions, simplifier};
 use uopc::rewrite::{Checker, Observer, PatternMatcher, Search, Stats};
-use uopc::uop::{Op, Program, Scalar};
+use uopc::uop::{Op, OpDecl, Program, Scalar};
 use uopc::{CompileOptions, Registry};
 
 use crate::expression;
@@ -20,6 +20,10 @@ struct Nowhere;
 impl Renderer for Nowhere {
     fn render(&self, _: &Kernel<'_>) -> uopc::Result<String> {
         unreachable!("nothing is rendered here")
+    }
+
+    fn spells(&self, _: &OpDecl) -> bool {
+        false
     }
 }
 

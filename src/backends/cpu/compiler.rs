@@ -3,10 +3,12 @@
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Output, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use super::{Route, features};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::Compiler;
+use crate::lower::Target;
 use crate::uop::Code;
 
 const NATIVE: &[&str] = match () {
@@ -18,7 +20,27 @@ const FLAGS: &[&str] =
     &["-O2", "-fPIC", "-shared", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-pipe"];
 const MOST_LOG_LINES: usize = 30;
 
-pub(super) struct SystemCompiler {
+/// The route through C, built by this command, or else by `CC` or `cc`.
+pub(in crate::backends) struct ThroughC {
+    pub command: Option<String>,
+}
+
+impl Route for ThroughC {
+    fn summary(&self) -> String {
+        format!("C and `{}`", SystemCompiler::new(self.command.as_deref(), None).command[0].display())
+    }
+
+    fn target(&self, variant: Option<&str>) -> Result<Target> {
+        variant.map_or_else(|| Ok(super::target()), super::variant)
+    }
+
+    fn compiler(&self, variant: Option<&str>) -> Result<Arc<dyn Compiler>> {
+        let extensions = variant.map(features::of_variant).transpose()?;
+        Ok(Arc::new(SystemCompiler::new(self.command.as_deref(), extensions)))
+    }
+}
+
+struct SystemCompiler {
     /// The program, and the arguments that came with it.
     command: Vec<OsString>,
     /// All that kernels may use; `None` allows whatever this processor has.
@@ -28,7 +50,7 @@ pub(super) struct SystemCompiler {
 }
 
 impl SystemCompiler {
-    pub fn new(command: Option<&str>, extensions: Option<&'static [&'static str]>) -> Self {
+    fn new(command: Option<&str>, extensions: Option<&'static [&'static str]>) -> Self {
         let given = command.map(OsString::from).or_else(|| std::env::var_os("CC")).unwrap_or_default();
         let mut command: Vec<OsString> = match given.to_str() {
             Some(text) if !std::path::Path::new(text).is_file() => text.split_whitespace().map(Into::into).collect(),
@@ -78,7 +100,7 @@ impl SystemCompiler {
 
 impl Compiler for SystemCompiler {
     fn requirements(&self) -> String {
-        super::features::requirements(self.extensions)
+        features::requirements(self.extensions)
     }
 
     fn identity(&self) -> Result<String> {

@@ -1,41 +1,36 @@
-//! Loads kernels as shared libraries, and gives each instance a queue over a thread pool.
+//! The driver that every route shares: memory, and for each instance a queue over a thread pool.
 #![allow(unsafe_code)]
 
-use std::ffi::OsStr;
-use std::io::Write;
 use std::num::NonZero;
-use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use libloading::Library;
-
-use super::compiler::SystemCompiler;
+use super::compiler::ThroughC;
 use super::features;
 use super::pool::{KernelFn, Pool};
+use super::route::{Route, best, load};
 use crate::encode::QueueModel;
-use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::exec::{
-    Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest, cache_dir,
-};
+use crate::error::{Result, ensure};
+use crate::exec::{Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest};
 use crate::rewrite::PatternMatcher;
 
 static RULES: LazyLock<Result<PatternMatcher>> =
     LazyLock::new(|| Ok(PatternMatcher::parse("cpu/queue.rules", include_str!("queue.rules"))? + HostQueue::rules()?));
 
 type Spread = dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Send + Sync;
+type Choose = dyn Fn(Option<&str>) -> Result<(Description, Arc<dyn Route>)> + Send + Sync;
 type Allocate = dyn Fn(usize) -> Result<Box<dyn Memory>> + Send + Sync;
 
 /// How many parts a launch is cut into for each thread of a caller's pool.
 const PARTS_PER_THREAD: usize = 4;
 
-/// The backend of device `cpu`. Its kernels are C, built by `CC` or else by `cc`.
+/// The backend of device `cpu`, which makes machine code in the best way that the host has.
 ///
 /// Register one that is set up otherwise in place of the built-in one.
 #[derive(Clone)]
 pub struct Cpu {
-    /// A pointer, so that a program that only replays links neither the lowering nor the rules.
-    describe: fn(Option<&str>) -> Result<Description>,
-    compiler: Option<String>,
+    name: &'static str,
+    /// Behind a pointer, so that a program that only replays links neither the lowering nor the rules.
+    choose: Option<Arc<Choose>>,
     spread: Option<Arc<Spread>>,
     allocate: Option<Arc<Allocate>>,
 }
@@ -43,25 +38,44 @@ pub struct Cpu {
 impl Cpu {
     /// The built-in one.
     pub fn new() -> Self {
-        Self { describe, ..Self::replay_only() }
+        Self::replay_only().choosing(best)
     }
 
     /// One that can load an [`crate::exec::Image`], but compile nothing.
     pub fn replay_only() -> Self {
-        let describe = |_: Option<&str>| {
-            Ok(Description::new(
-                "this processor, for images only",
-                None,
-                QueueModel::on_host(PatternMatcher::default()),
-            ))
-        };
-        Self { describe, compiler: None, spread: None, allocate: None }
+        Self { name: "cpu", choose: None, spread: None, allocate: None }
     }
 
-    /// Builds kernels with this command, which may have arguments of its own.
+    /// The backend of this name, which always takes this route.
+    pub(in crate::backends) fn through(name: &'static str, route: impl Route + 'static) -> Self {
+        let route: Arc<dyn Route> = Arc::new(route);
+        Self { name, ..Self::replay_only() }.choosing(move |_| route.clone())
+    }
+
+    /// Renders C, and builds it with this command, which may have arguments of its own.
     #[must_use]
     pub fn with_compiler(self, command: impl Into<String>) -> Self {
-        Self { compiler: Some(command.into()), ..self }
+        let route: Arc<dyn Route> = Arc::new(ThroughC { command: Some(command.into()) });
+        self.choosing(move |_| route.clone())
+    }
+
+    fn choosing(self, route: impl Fn(Option<&str>) -> Arc<dyn Route> + Send + Sync + 'static) -> Self {
+        let choose = move |variant: Option<&str>| {
+            let route = route(variant);
+            let target = route.target(variant)?;
+            let (bytes, threads, way) = (target.vector_bytes(), processors(), route.summary());
+            let summary = format!("this processor, with {bytes}-byte vectors and {threads} threads, through {way}");
+            Ok((Description::new(summary, Some(target), QueueModel::on_host(RULES.clone()?)), route))
+        };
+        Self { choose: Some(Arc::new(choose)), ..self }
+    }
+
+    fn chosen(&self, variant: Option<&str>) -> Result<(Description, Option<Arc<dyn Route>>)> {
+        let Some(choose) = &self.choose else {
+            let queues = QueueModel::on_host(PatternMatcher::default());
+            return Ok((Description::new("this processor, for images only", None, queues), None));
+        };
+        choose(variant).map(|(description, route)| (description, Some(route)))
     }
 
     /// Starts no threads for kernels. `spread(count, part)` must call `part` once with each number below `count`, in
@@ -85,33 +99,28 @@ impl Default for Cpu {
     }
 }
 
-fn describe(variant: Option<&str>) -> Result<Description> {
-    let target = variant.map_or_else(|| Ok(super::target()), super::variant)?;
-    let summary = format!("this processor, with {}-byte vectors and {} threads", target.vector_bytes(), processors());
-    Ok(Description::new(summary, Some(target), QueueModel::on_host(RULES.clone()?)))
-}
-
 // SAFETY: the rules fit `KernelFn` and `run_tasks`, and the lowering keeps kernels inside their buffers.
 unsafe impl Backend for Cpu {
     fn name(&self) -> &str {
-        "cpu"
+        self.name
     }
 
     fn describe(&self, variant: Option<&str>) -> Result<Description> {
-        (self.describe)(variant)
+        Ok(self.chosen(variant)?.0)
     }
 
     /// An open device builds for this processor whatever its variant, which then only picks the schedules.
     fn image_compiler(&self, variant: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
-        let extensions = variant.map(features::of_variant).transpose()?;
-        Ok(Some(Arc::new(SystemCompiler::new(self.compiler.as_deref(), extensions))))
+        self.chosen(variant)?.1.map(|route| route.compiler(variant)).transpose()
     }
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
+        let (description, route) = self.chosen(variant)?;
         Ok(Arc::new(CpuDriver {
             backend: self.clone(),
-            description: self.describe(variant)?,
-            compiler: Arc::new(SystemCompiler::new(self.compiler.as_deref(), None)),
+            description,
+            compiler: route.as_ref().map(|route| route.compiler(None)).transpose()?,
+            route,
             processors: processors(),
             pools: Mutex::default(),
         }))
@@ -125,7 +134,8 @@ fn processors() -> usize {
 struct CpuDriver {
     backend: Cpu,
     description: Description,
-    compiler: Arc<SystemCompiler>,
+    route: Option<Arc<dyn Route>>,
+    compiler: Option<Arc<dyn Compiler>>,
     processors: usize,
     /// One for each number of threads that was asked for.
     pools: Mutex<Vec<Arc<Pool>>>,
@@ -146,22 +156,16 @@ impl Driver for CpuDriver {
     }
 
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {
-        Some(self.compiler.clone())
+        self.compiler.clone()
     }
 
     fn check_requirements(&self, requirements: &str) -> Result<()> {
         features::check(requirements)
     }
 
-    /// Loads a private copy, so that nothing which happens to the cache reaches running code.
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
-        let keep = std::env::var_os("UOPC_KEEP_DIR").filter(|folder| !folder.is_empty());
-        let first = keep.as_ref().map_or_else(std::env::temp_dir, Into::into);
         // SAFETY: the caller vouches for the binary.
-        let load_in = |folder: &Path| unsafe { load_copy(folder, name, binary, keep.is_some()) };
-        // The first may be mounted `noexec`.
-        let loaded = load_in(&first).or_else(|error| cache_dir().and_then(|folder| load_in(&folder).ok()).ok_or(error));
-        Ok(Box::new(loaded.map_err(|cause| Error::new(ErrorKind::Compile, format!("cannot load it: {cause}")))?))
+        unsafe { self.route.as_ref().map_or_else(|| load(name, binary), |route| route.load(name, binary)) }
     }
 
     fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
@@ -199,36 +203,5 @@ unsafe extern "C" fn spread_tasks(
         0 => {}
         1 => part(0),
         _ => spread(parts as usize, &part),
-    }
-}
-
-struct Loaded {
-    entry: KernelFn,
-    _library: Library,
-}
-
-impl Kernel for Loaded {
-    fn handle(&self) -> u64 {
-        self.entry as usize as u64
-    }
-}
-
-unsafe fn load_copy(folder: &Path, name: &str, binary: &[u8], keep: bool) -> Result<Loaded, String> {
-    let in_folder = |error: std::io::Error| format!("{}: {error}", folder.display());
-    std::fs::create_dir_all(folder).map_err(in_folder)?;
-    // The loader knows libraries by path, so no path may ever come twice.
-    let mut builder = tempfile::Builder::new();
-    builder.prefix("uopc-").suffix(".so").rand_bytes(16).disable_cleanup(keep);
-    let mut file = builder.tempfile_in(folder).map_err(in_folder)?;
-    file.write_all(binary).map_err(in_folder)?;
-    let path = file.into_temp_path();
-    let explain = |error: libloading::Error| match std::error::Error::source(&error) {
-        Some(cause) => cause.to_string(),
-        None => error.to_string(),
-    };
-    // SAFETY: the caller vouches for the binary, and so for the type of its entry point.
-    unsafe {
-        let library = Library::new(OsStr::new(&path)).map_err(explain)?;
-        Ok(Loaded { entry: *library.get::<KernelFn>(name).map_err(explain)?, _library: library })
     }
 }

@@ -12,7 +12,7 @@ macro_rules! detected {
 }
 
 /// What an image for `cpu:VARIANT` may use beyond its architecture's baseline.
-pub(super) fn of_variant(variant: &str) -> Result<&'static [&'static str]> {
+pub fn of_variant(variant: &str) -> Result<&'static [&'static str]> {
     Ok(match (variant, ARCH) {
         ("generic", _) | ("neon", "aarch64") => &[],
         ("avx2", "x86_64") => &["avx2", "fma", "f16c"],
@@ -22,7 +22,7 @@ pub(super) fn of_variant(variant: &str) -> Result<&'static [&'static str]> {
 }
 
 /// The architecture, the system, and these extensions or else all of the host's.
-pub(super) fn requirements(extensions: Option<&[&str]>) -> String {
+pub fn requirements(extensions: Option<&[&str]>) -> String {
     extensions.map_or_else(of_host, |extensions| [&[ARCH, OS], extensions].concat()).join(" ")
 }
 

@@ -1,11 +1,15 @@
-//! Device `cpu`: C with vector types, built by the system's compiler and run on a pool of threads.
+//! The host's processor: its schedules, threads and queue rules, and the route to machine code through C.
 
 mod compiler;
 mod driver;
-mod features;
+pub(super) mod features;
+mod library;
 mod pool;
 mod render;
+mod route;
 mod target;
 
+pub(super) use compiler::ThroughC;
 pub use driver::Cpu;
+pub(super) use route::Route;
 pub use target::{target, variant};

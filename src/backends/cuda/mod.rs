@@ -4,7 +4,6 @@ mod api;
 mod context;
 mod driver;
 mod graph;
-mod math;
 mod memory;
 mod module;
 mod ptx;

@@ -1,9 +1,8 @@
 //! What a device reports, and the target that follows from it.
 
-use super::math;
 use super::ptx::Ptx;
 use crate::error::Result;
-use crate::lower::{Stage, Target, Warps};
+use crate::lower::{Stage, Target, Warps, library_rules};
 use crate::uop::{DType, Op, Scalar};
 
 /// The first architecture with asynchronous copies.
@@ -48,6 +47,6 @@ impl Limits {
             .with_local_bytes(shared_bytes + REGISTER_BYTES.min(shared_bytes * 2 / 3))
             .with_narrow_indices()
             .with_lacks(lacks)
-            .with_rules(Stage::Decompose, math::rules()?))
+            .with_rules(Stage::Decompose, library_rules()?))
     }
 }

@@ -10,12 +10,22 @@ pub use dialect::{Dialect, Intrinsic, Prelude};
 
 use super::Target;
 use crate::error::Result;
-use crate::uop::{Access, Graph, Id, Nest};
+use crate::uop::{Access, Graph, Id, Nest, OpDecl};
 
 /// Writes a kernel in a target's language.
 pub trait Renderer: Send + Sync {
     /// A whole translation unit. Every access in the kernel is inside its buffer wherever its gate is true.
     fn render(&self, kernel: &Kernel<'_>) -> Result<String>;
+
+    /// Whether it can write a declared op by its spelling. One that it cannot is replaced with its meaning.
+    fn spells(&self, _op: &OpDecl) -> bool {
+        true
+    }
+
+    /// What people are shown of a kernel that it has rendered.
+    fn listing(&self, source: &str) -> Result<String> {
+        Ok(source.into())
+    }
 }
 
 /// A kernel at the end of lowering. It has at most one thread axis, which is its outermost loop.
@@ -32,7 +42,9 @@ pub struct Kernel<'a> {
     pub vars: &'a [Id],
     /// The items in each work group. An item axis with more points than that gives each item several.
     pub items: u64,
-    /// The steps.
+    /// The statement that it runs.
+    pub body: Id,
+    /// The steps of that statement.
     pub nest: &'a Nest,
     /// What it was lowered for.
     pub target: &'a Target,
