@@ -155,6 +155,9 @@ pub trait Queue: Send + Sync {
     /// device has let go of its memory. A queue whose commands block the host has nothing to wait for.
     fn drain(&self, timeout: Duration) -> bool;
 
+    /// Tells it how long its functions may block, as for room in a ring: when it is opened, and after each change.
+    fn set_timeout(&self, _timeout: Duration) {}
+
     /// Says what a failed call's status means.
     fn explain(&self, status: i32) -> String {
         format!("status {status}")

@@ -34,6 +34,7 @@ impl Progress {
                 device.driver().open_queue(&request).map_err(|error| error.context(format!("queue {}", queue.name)))?,
             );
         }
+        queues.iter().for_each(|queue| queue.set_timeout(USUAL_TIMEOUT));
         Ok(Self {
             queues,
             executable: executable.clone(),
@@ -50,6 +51,7 @@ impl Progress {
 
     pub fn set_timeout(&self, timeout: Duration) {
         self.timeout_nanoseconds.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
+        self.queues.iter().for_each(|queue| queue.set_timeout(timeout));
     }
 
     /// The last ticket that is known to have finished.
