@@ -89,6 +89,7 @@ fn run(path: &Path, mut setup: Setup) -> Result<String> {
             ("with", "fast-math") => setup.options = setup.options.with_fast_math(true),
             ("with", "tf32") => setup.options = setup.options.with_tf32(true),
             ("with", "no-fuse") => setup.options = setup.options.with_fuse(false),
+            ("with", "profile") => setup.profiles = true,
             ("with", "no-check") => setup = setup.with_checking(false),
             (key @ ("with" | "expect"), value) => bail!(Parse, "unknown setting `{key}: {value}`"),
             _ => {}

@@ -29,6 +29,7 @@ pub struct Setup {
     pub(super) options: Options,
     rules: Option<PatternMatcher>,
     is_checked: bool,
+    pub(super) profiles: bool,
 }
 
 impl Setup {
@@ -40,6 +41,7 @@ impl Setup {
             options: Options::default(),
             rules: None,
             is_checked: true,
+            profiles: false,
         }
     }
 
@@ -110,7 +112,8 @@ impl Setup {
 
     /// A program's annotated command buffer.
     pub fn commands(&self, input: &str) -> Result<String> {
-        let options = CompileOptions { lower: self.lowering(), allow_code: true, ..CompileOptions::default() };
+        let (lower, profile) = (self.lowering(), self.profiles);
+        let options = CompileOptions { lower, profile, allow_code: true, ..CompileOptions::default() };
         let encoding = self.registry.encode(&Program::parse("input", input)?, &self.device, &options)?;
         let derivations =
             encoding.derivations.iter().map(|part| format!("# when weights are bound\n{}\n", part.command_buffer()));
