@@ -10,6 +10,8 @@ mod error;
 pub mod exec;
 pub mod frontend;
 pub mod lower;
+#[cfg(feature = "models")]
+pub mod models;
 pub mod rewrite;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -134,6 +134,11 @@ impl Target {
         self
     }
 
+    /// What writes its kernels.
+    pub fn renderer(&self) -> &Arc<dyn Renderer> {
+        &self.renderer
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
         &self.name
@@ -194,10 +199,6 @@ impl Target {
 
     pub(super) fn narrows_indices(&self) -> bool {
         self.narrow_indices
-    }
-
-    pub(super) fn renderer(&self) -> &dyn Renderer {
-        &*self.renderer
     }
 
     pub(super) fn heuristic(&self) -> Option<&Heuristic> {

@@ -1,0 +1,131 @@
+//! What every model is asked.
+
+// Each backend's tests use a part of this.
+#![allow(dead_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use uopc::conform::Suite;
+use uopc::models::{Panel, registry};
+use uopc::uop::Program;
+use uopc::{CompileOptions, Device, ErrorKind, Instance};
+
+use crate::support::{Need, Trial, test_with};
+
+/// A queue that is held never gets anywhere, so any time-out does.
+pub const SHORT: Duration = Duration::from_millis(30);
+
+/// Two launches that may overlap, one that needs both, and copies from, within and to the device.
+pub const SUMS: &str = "\
+var n in 0..=64
+input x: i32[64] on \"cpu\"
+output y: i32[64] on \"cpu\"
+temp inside: i32[64]
+temp doubled: i32[64]
+temp negated: i32[64]
+temp kept: i32[64]
+state total: i32[64]
+kernel double(to: i32[64], from: i32[64]) { for i in 64 { to[i] = from[i] * 2 } }
+kernel negate(to: i32[64], from: i32[64]) { for i in 64 { to[i] = -from[i] } }
+kernel accumulate(to: i32[64], a: i32[64], b: i32[64]) { for i in n { to[i] = to[i] + a[i] + b[i] } }
+copy(inside, x)
+double(doubled, inside)
+negate(negated, inside)
+accumulate(total, doubled, negated)
+copy(kept, total)
+copy(y, kept)
+";
+
+/// One launch, and nothing that makes the host wait. Each replay adds `n` to `total`.
+pub const COUNTER: &str = "\
+var n in 0..=1000
+state total: i32[4]
+kernel count(to: i32[4]) { for i in 4 { to[i] = to[i] + cast<i32>(n) } }
+count(total)
+";
+
+/// A model under a panel of its own, with these settings.
+pub fn open(name: &str, seed: u64, settings: &[(&str, u64)]) -> (Device, Arc<Panel>) {
+    let panel = Arc::new(Panel::new(seed));
+    settings.iter().for_each(|&(name, value)| panel.set(name, value));
+    (registry(&panel).open(name).unwrap(), panel)
+}
+
+/// An instance whose calls are not fused, with `n` at 1 if there is one.
+pub fn instance(device: &Device, text: &str) -> Instance {
+    let mut options = CompileOptions::default();
+    options.lower = options.lower.with_fuse(false);
+    let program = Program::parse("test", text).unwrap();
+    let mut instance = device.compile_with(&program, &options).unwrap().instantiate().unwrap();
+    if program.vars().count() > 0 {
+        instance.set_var("n", 1).unwrap();
+    }
+    instance
+}
+
+/// Replays [`SUMS`] with another count each time, some of them 0, without waiting in between.
+pub fn assert_sums(device: &Device, replays: i32) {
+    let (mut instance, x) = (instance(device, SUMS), (1..=64).collect::<Vec<i32>>());
+    instance.write("x", &x).unwrap();
+    let counts = (0..replays).map(|replay| replay * 16 % 80);
+    for count in counts.clone() {
+        instance.set_var("n", count.into()).unwrap();
+        instance.submit().unwrap();
+    }
+    let expected: Vec<i32> = x.iter().map(|&x| x * counts.clone().filter(|&count| x <= count).count() as i32).collect();
+    assert_eq!(instance.read::<i32>("y").unwrap(), expected);
+}
+
+pub fn assert_conforms(device: &Device, filter: &str) {
+    let report = Suite::new().with_filter(filter).run(device);
+    assert!(report.conforms() && report.unsupported() == 0, "{report}");
+}
+
+fn any_order_of_queues_gives_the_same(name: &str) {
+    (0..8).for_each(|seed| assert_sums(&open(name, seed, &[]).0, 7));
+}
+
+fn a_hung_queue_times_out_and_may_go_on(name: &str) {
+    let (device, panel) = open(name, 0, &[]);
+    let mut instance = instance(&device, COUNTER);
+    instance.run().unwrap();
+    panel.hold(true);
+    instance.set_timeout(SHORT);
+    let error = instance.run().unwrap_err();
+    panel.hold(false);
+    assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
+    assert!(error.to_string().contains(&format!("queue {name}/compute stopped at")), "{error}");
+    assert!(error.to_string().contains("count"), "{error}");
+    instance.set_timeout(Duration::from_secs(60));
+    assert_eq!(instance.read::<i32>("total").unwrap(), [2; 4]);
+}
+
+fn the_queue_cases_conform(name: &str) {
+    assert_conforms(&open(name, 1, &[]).0, "queue/");
+}
+
+/// A trial for each of these functions, if the tools are there.
+pub fn needing(group: &str, tools: &Need<()>, tests: &[(&str, fn())]) -> Vec<Trial> {
+    tests.iter().map(|&(name, test)| test_with(format!("{group}::{name}"), tools.clone(), move |()| test())).collect()
+}
+
+/// Functions with their names, for [`needing`].
+#[allow(unused_macros)]
+macro_rules! named {
+    ($($function:ident),* $(,)?) => { [$((stringify!($function), $function as _)),*] };
+}
+
+#[allow(unused_imports)]
+pub(crate) use named;
+
+/// The trials that are the same for every model.
+pub fn trials(backend: &'static str, tools: &Need<()>) -> Vec<Trial> {
+    type Test = (&'static str, fn(&str));
+    let tests: [Test; 3] =
+        named![any_order_of_queues_gives_the_same, a_hung_queue_times_out_and_may_go_on, the_queue_cases_conform];
+    let trial = |(name, test): Test| {
+        test_with(format!("{backend}::{name}"), tools.clone(), move |()| test(&format!("{backend}:model")))
+    };
+    tests.map(trial).into()
+}
