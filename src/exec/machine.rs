@@ -3,12 +3,12 @@
 
 use std::mem::transmute;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use super::progress::Progress;
-use super::{Buffer, HostMemory, Memory};
+use super::{Buffer, HostMemory, Memory, device_fence, poll};
 use crate::encode::command_buffer::{Fixed, MOST_ARGUMENTS, Returns, Slot, Step};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::uop::{DType, Op, Role, Scalar, scalar};
@@ -175,7 +175,7 @@ impl Machine {
                     progress.step.store(here, Relaxed);
                     // SAFETY: see above.
                     let word = unsafe { AtomicU64::from_ptr(get(address) as *mut u64) };
-                    poll(word, get(value), progress.timeout()).map_err(|error| (here, error))?;
+                    until(word, get(value), progress.timeout()).map_err(|error| (here, error))?;
                 }
                 Step::Await { queue, value } => {
                     progress.step.store(here, Relaxed);
@@ -261,36 +261,9 @@ unsafe fn poke(address: u64, bytes: u8, value: u64) {
     }
 }
 
-/// A fence between threads does not order write-combined or device memory.
-fn device_fence() {
-    fence(SeqCst);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction.
-    unsafe {
-        std::arch::x86_64::_mm_mfence();
+fn until(word: &AtomicU64, value: u64, timeout: Duration) -> Result<()> {
+    if !poll(timeout, || Ok(word.load(Acquire) >= value))? {
+        bail!(Timeout, "timed out after {timeout:?}: memory holds {}, short of {value}", word.load(Acquire))
     }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: it only orders memory.
-    unsafe {
-        std::arch::asm!("dsb sy", options(nostack, preserves_flags));
-    }
-}
-
-fn poll(word: &AtomicU64, value: u64, timeout: Duration) -> Result<()> {
-    let mut since = None;
-    loop {
-        let reached = word.load(Acquire);
-        if reached >= value {
-            return Ok(());
-        }
-        match since.get_or_insert_with(Instant::now).elapsed() {
-            waited if waited > timeout => {
-                bail!(Timeout, "timed out after {timeout:?}: memory holds {reached}, short of {value}")
-            }
-            waited if waited > Duration::from_millis(1) => {
-                std::thread::sleep((waited / 16).min(Duration::from_millis(1)))
-            }
-            _ => std::thread::yield_now(),
-        }
-    }
+    Ok(())
 }

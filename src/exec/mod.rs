@@ -17,6 +17,7 @@ mod instance;
 mod interface;
 mod kernels;
 mod machine;
+mod polling;
 mod profile;
 mod progress;
 mod registry;
@@ -34,6 +35,7 @@ pub use host_memory::HostMemory;
 pub use host_queue::{HostQueue, HostTimeline, now};
 pub use image::Image;
 pub use instance::Instance;
+pub use polling::{device_fence, poll};
 pub use profile::{Profile, ProfileEvent};
 pub use registry::{DeviceStatus, Registry};
 
