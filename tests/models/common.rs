@@ -65,7 +65,7 @@ pub fn instance(device: &Device, text: &str) -> Instance {
 }
 
 /// Replays [`SUMS`] with another count each time, some of them 0, without waiting in between.
-pub fn assert_sums(device: &Device, replays: i32) {
+pub fn sums_are_right(device: &Device, replays: i32) -> bool {
     let (mut instance, x) = (instance(device, SUMS), (1..=64).collect::<Vec<i32>>());
     instance.write("x", &x).unwrap();
     let counts = (0..replays).map(|replay| replay * 16 % 80);
@@ -74,7 +74,7 @@ pub fn assert_sums(device: &Device, replays: i32) {
         instance.submit().unwrap();
     }
     let expected: Vec<i32> = x.iter().map(|&x| x * counts.clone().filter(|&count| x <= count).count() as i32).collect();
-    assert_eq!(instance.read::<i32>("y").unwrap(), expected);
+    instance.read::<i32>("y").unwrap() == expected
 }
 
 pub fn assert_conforms(device: &Device, filter: &str) {
@@ -83,7 +83,7 @@ pub fn assert_conforms(device: &Device, filter: &str) {
 }
 
 fn any_order_of_queues_gives_the_same(name: &str) {
-    (0..8).for_each(|seed| assert_sums(&open(name, seed, &[]).0, 7));
+    (0..8).for_each(|seed| assert!(sums_are_right(&open(name, seed, &[]).0, 7), "seed {seed}"));
 }
 
 fn a_hung_queue_times_out_and_may_go_on(name: &str) {

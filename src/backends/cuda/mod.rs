@@ -12,3 +12,5 @@ mod rules;
 mod target;
 
 pub use driver::Cuda;
+#[cfg(feature = "nv")]
+pub(super) use {ptx::Notes, target::Limits};

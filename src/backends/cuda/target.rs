@@ -11,7 +11,7 @@ pub(super) const OLDEST: u64 = 80;
 const REGISTER_BYTES: u64 = 160 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Limits {
+pub(crate) struct Limits {
     /// 90 for sm_90.
     pub architecture: u64,
     pub multiprocessors: u64,

@@ -22,7 +22,7 @@ const UNALIGNED_END: &str = "*/\n";
 
 /// What the comments at the top of a source say about launching it.
 #[derive(Debug, Default)]
-pub(super) struct Notes {
+pub(crate) struct Notes {
     pub shared_bytes: u32,
     /// It waits by itself for the launches before it, so it may be started early.
     pub waits: bool,
