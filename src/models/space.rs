@@ -69,7 +69,8 @@ impl Space {
     pub fn with<T>(&self, address: u64, bytes: u64, writes: bool, access: impl FnOnce(*mut u8) -> T) -> Result<T> {
         let (mappings, verb) = (lock(&self.mappings), if writes { "write" } else { "read" });
         let found = mappings.range(..=address).next_back();
-        let Some((start, mapped)) = found.filter(|(start, mapped)| (address - **start).saturating_add(bytes) <= mapped.bytes)
+        let Some((start, mapped)) =
+            found.filter(|(start, mapped)| (address - **start).saturating_add(bytes) <= mapped.bytes)
         else {
             bail!(Device, "page fault: a {verb} of {bytes} bytes at {address:#x} is not within one mapping")
         };
@@ -96,7 +97,11 @@ impl Space {
 
     /// What a copy engine does. The two ranges must be apart.
     pub fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
-        ensure!(to.abs_diff(from) >= bytes, Device, "a copy of {bytes} bytes from {from:#x} to {to:#x} overlaps itself");
+        ensure!(
+            to.abs_diff(from) >= bytes,
+            Device,
+            "a copy of {bytes} bytes from {from:#x} to {to:#x} overlaps itself"
+        );
         self.write(to, &self.read(from, bytes)?)
     }
 
