@@ -9,6 +9,8 @@ mod dsp;
 mod interp;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(feature = "x86")]
+mod x86;
 
 use crate::error::Result;
 use crate::exec::{Device, Registry};
@@ -18,6 +20,8 @@ impl Registry {
     pub fn new() -> Self {
         let mut registry = Self::empty();
         registry.register(cpu::Cpu::new());
+        #[cfg(feature = "x86")]
+        registry.register(cpu::Cpu::through("x86", x86::X86));
         registry.register(cpu::Cpu::through("cc", cpu::ThroughC { command: None }));
         registry.register(cpu::Cpu::through("clang", cpu::ThroughC { command: Some("clang".into()) }));
         registry.register(interp::Interp);

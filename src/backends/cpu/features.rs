@@ -41,9 +41,14 @@ fn of_host<'a>() -> Vec<&'a str> {
     features
 }
 
-pub(super) fn check(requirements: &str) -> Result<()> {
+/// Those of the features that the host does not have.
+pub fn lacking<'a>(features: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     let present = of_host();
-    let missing: Vec<&str> = requirements.split_whitespace().filter(|feature| !present.contains(feature)).collect();
+    features.filter(|feature| !present.contains(feature)).collect()
+}
+
+pub(super) fn check(requirements: &str) -> Result<()> {
+    let missing = lacking(requirements.split_whitespace());
     ensure!(
         missing.is_empty(),
         Unsupported,

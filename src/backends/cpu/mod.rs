@@ -4,6 +4,7 @@ mod compiler;
 mod driver;
 pub(super) mod features;
 mod library;
+pub(super) mod pages;
 mod pool;
 mod render;
 mod route;

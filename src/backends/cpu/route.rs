@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::compiler::ThroughC;
-use super::library;
+use super::{library, pages};
 use crate::error::Result;
 use crate::exec::{Compiler, Kernel};
 use crate::lower::Target;
@@ -39,6 +39,9 @@ pub(super) fn best(_variant: Option<&str>) -> Arc<dyn Route> {
 
 /// Loads the binaries that need no compiler at hand.
 pub(super) unsafe fn load(name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
-    // SAFETY: the caller vouches for the binary.
-    unsafe { library::load(name, binary) }
+    match pages::entry(binary) {
+        Some(entry) => pages::load(binary, entry),
+        // SAFETY: the caller vouches for the binary.
+        None => unsafe { library::load(name, binary) },
+    }
 }

@@ -1,0 +1,131 @@
+//! Loads and stores. No lane whose gate is false touches memory.
+
+use super::{ADDRESS, Place, Pointer, Register, Writer, emit};
+use crate::uop::DType;
+
+/// Whether `vmaskmov` moves it.
+fn has_masked_move(dtype: DType) -> bool {
+    dtype.scalar().bytes() >= 4 && dtype.bytes() >= 16
+}
+
+impl Writer<'_> {
+    pub fn load(&mut self, step: u32) -> Place {
+        let (inputs, dtype) = (self.steps[step as usize].inputs(), self.dtype(step));
+        let pointer = self.pointer(inputs[0], inputs[1]);
+        let Some(&gate) = inputs.get(2) else { return self.unless_deferred(step, pointer) };
+        let (gate, from) = (self.register(gate), self.fresh(b'q'));
+        if !gate.is_vector() {
+            let (zeros, number) = (self.fresh(b'q'), self.repeated("00".into()));
+            emit!(self, "lea {from}, {pointer}\nlea {zeros}, [c{number}]\ntest {gate}, {gate}\ncmove {from}, {zeros}");
+        } else if has_masked_move(dtype) {
+            let value = self.fresh(Register::letter(dtype));
+            emit!(self, "vmaskmovps {value}, {}, {pointer}", gate.named(value.0));
+            return Place::Register(value);
+        } else {
+            let (zero, scratch) = (self.fresh(b'y'), self.fresh(b'q'));
+            emit!(self, "lea {from}, {pointer}");
+            let bits = self.if_partial(gate, dtype);
+            emit!(self, "vxorps {zero}, {zero}, {zero}\nlea {scratch}, [frame]\nvmovups [{scratch}], {zero}");
+            self.copy_bytes(scratch, from, bits);
+            emit!(self, "mov {from}, {scratch}\n.end");
+            return Place::Register(self.read(dtype, Pointer::at(from)));
+        }
+        self.unless_deferred(step, Pointer::at(from))
+    }
+
+    /// Does a load now, unless it has one user and nothing comes between them that could change what it reads.
+    fn unless_deferred(&mut self, step: u32, pointer: Pointer) -> Place {
+        let (uses, user) = self.uses[step as usize];
+        let is_term = self.graph.name(self.node(user)) == Some(ADDRESS);
+        if uses == 1 && self.epochs[user as usize] == self.epochs[step as usize] && !is_term {
+            return Place::Loaded(pointer);
+        }
+        Place::Register(self.read(self.dtype(step), pointer))
+    }
+
+    pub fn read(&mut self, dtype: DType, from: Pointer) -> Register {
+        let value = self.fresh(Register::letter(dtype));
+        let extend = if dtype.scalar().is_signed() { "movsx" } else { "movzx" };
+        match (dtype.bytes(), value.is_vector()) {
+            (1, _) => emit!(self, "{extend} {value}, byte {from}"),
+            (2, false) => emit!(self, "{extend} {value}, word {from}"),
+            (4, false) if dtype.scalar().is_signed() => emit!(self, "movsxd {value}, {from}"),
+            (4, false) => emit!(self, "mov {}, {from}", value.named(b'd')),
+            (_, false) => emit!(self, "mov {value}, {from}"),
+            (2, true) => emit!(self, "vpbroadcastw {value}, {from}"),
+            (4, true) => emit!(self, "vmovss {value}, {from}"),
+            (8, true) => emit!(self, "vmovsd {value}, {from}"),
+            _ => emit!(self, "vmovups {value}, {from}"),
+        }
+        value
+    }
+
+    pub fn store(&mut self, inputs: &[u32]) -> Place {
+        let (pointer, value, dtype) =
+            (self.pointer(inputs[0], inputs[1]), self.register(inputs[2]), self.dtype(inputs[2]));
+        let value = value.named(Register::letter(dtype));
+        let Some(gate) = inputs.get(3).map(|&gate| self.register(gate)) else {
+            self.put(dtype, pointer, value);
+            return Place::Nowhere;
+        };
+        if gate.is_vector() {
+            // Masked stores are slow on some cores, and a tail's mask is nearly always full.
+            let bits = self.if_partial(gate, dtype);
+            if has_masked_move(dtype) {
+                emit!(self, "vmaskmovps {pointer}, {}, {value}", gate.named(value.0));
+            } else {
+                let (to, scratch) = (self.fresh(b'q'), self.fresh(b'q'));
+                emit!(self, "lea {to}, {pointer}\nlea {scratch}, [frame]\nvmovups [{scratch}], {value}");
+                self.copy_bytes(to, scratch, bits);
+            }
+            emit!(self, ".else");
+        } else {
+            emit!(self, "test {gate}, {gate}\n.if ne");
+        }
+        self.put(dtype, pointer, value);
+        emit!(self, ".end");
+        Place::Nowhere
+    }
+
+    fn put(&mut self, dtype: DType, to: Pointer, value: Register) {
+        match (dtype.bytes(), value.is_vector()) {
+            (bytes, false) => emit!(self, "mov {to}, {}", value.named(b"bwdq"[bytes.ilog2() as usize])),
+            (2, true) => emit!(self, "vpextrw {to}, {value}, 0"),
+            (4, true) => emit!(self, "vmovss {to}, {value}"),
+            (8, true) => emit!(self, "vmovsd {to}, {value}"),
+            _ => emit!(self, "vmovups {to}, {value}"),
+        }
+    }
+
+    /// Opens the branch for a mask that is not full, and returns a register with a bit for each byte of it.
+    fn if_partial(&mut self, mask: Register, dtype: DType) -> Register {
+        let (bits, full) = (self.fresh(b'd'), (u32::MAX >> (32 - dtype.bytes())) as i32);
+        emit!(self, "vpmovmskb {bits}, {}", mask.named(Register::letter(dtype)));
+        if dtype.bytes() < 16 {
+            emit!(self, "and {bits}, {full}");
+        }
+        emit!(self, "cmp {bits}, {full}\n.if ne");
+        bits
+    }
+
+    /// Copies the bytes whose bits are set.
+    fn copy_bytes(&mut self, to: Register, from: Register, bits: Register) {
+        let (at, byte, left) = (self.fresh(b'q'), self.fresh(b'b'), self.fresh(b'd'));
+        emit!(self, "mov {left}, {bits}\ntest {left}, {left}\n.if ne\n.loop\ntzcnt {}, {left}", at.named(b'd'));
+        emit!(self, "movzx {}, byte [{from} + {at}]\nmov [{to} + {at}], {byte}", byte.named(b'd'));
+        emit!(self, "blsr {left}, {left}\n.while ne\n.end");
+    }
+
+    pub fn prefetch(&mut self, step: u32) -> Place {
+        let &[value, memory, address] = self.steps[step as usize].inputs() else { return Place::Nowhere };
+        let pointer = self.pointer(memory, address);
+        // Each copy of an unrolled load carries the same hint.
+        if self.last_prefetch.replace(pointer) != Some(pointer) {
+            emit!(self, "prefetcht1 {pointer}");
+        }
+        match self.places[value as usize] {
+            Place::Loaded(from) => self.unless_deferred(step, from),
+            _ => Place::Register(self.register(value)),
+        }
+    }
+}

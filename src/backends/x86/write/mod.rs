@@ -1,0 +1,274 @@
+//! Lays selected instructions out in loops, as assembly with any number of registers.
+
+mod access;
+mod loops;
+mod pointers;
+mod template;
+
+use std::fmt::{self, Write};
+
+use hashbrown::HashMap;
+
+use self::loops::Level;
+use self::pointers::Pointer;
+use super::REGISTER_BYTES;
+use super::select::{ACCUMULATOR, ADDRESS, BYTES, FOLD, SAME, in_vector_register};
+use crate::error::{Result, bail};
+use crate::lower::render::Kernel;
+use crate::uop::{DType, Graph, Id, Nest, Op, Step, StepKind};
+
+/// Adds a line to the innermost open loop, or to the one at a depth.
+macro_rules! emit {
+    ($writer:expr, at $depth:expr, $($line:tt)*) => {{
+        let (depth, text) = ($depth, format_args!($($line)*));
+        _ = std::fmt::Write::write_fmt(&mut $writer.levels[depth].text, format_args!("{text}\n"));
+    }};
+    ($writer:expr, $($line:tt)*) => { emit!($writer, at $writer.depth(), $($line)*) };
+}
+use emit;
+
+/// The start of the frame is for accesses that go byte by byte. Locals follow, aligned to a cache line.
+const LINE_BYTES: u64 = 64;
+
+/// A register under one of its names: `y`, `x`, `q`, `d`, `w` or `b`, and its number.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Register(u8, u32);
+
+const ARGUMENTS: Register = Register(b'q', 0);
+const FIRST_TASK: Register = Register(b'q', 1);
+const END_OF_TASKS: Register = Register(b'q', 2);
+
+impl Register {
+    fn letter(dtype: DType) -> u8 {
+        match dtype.bytes() {
+            _ if !in_vector_register(dtype) => b'q',
+            REGISTER_BYTES => b'y',
+            _ => b'x',
+        }
+    }
+
+    fn named(self, letter: u8) -> Self {
+        Self(letter, self.1)
+    }
+
+    fn is_vector(self) -> bool {
+        matches!(self.0, b'x' | b'y')
+    }
+}
+
+impl fmt::Display for Register {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char(self.0.into()).and_then(|()| self.1.fmt(f))
+    }
+}
+
+/// Where the value of a step is.
+#[derive(Clone, Copy)]
+enum Place {
+    Nowhere,
+    Register(Register),
+    /// It is made where it is needed.
+    Constant,
+    /// A load that is left to its only user.
+    Loaded(Pointer),
+    /// The start of a buffer.
+    Buffer(Pointer),
+}
+
+struct Writer<'a> {
+    kernel: &'a Kernel<'a>,
+    graph: &'a Graph,
+    steps: &'a [Step],
+    places: Vec<Place>,
+    /// For each step, how many loops are around it.
+    depths: Vec<usize>,
+    /// For each step, how often it is used, and by which step last.
+    uses: Vec<(u32, u32)>,
+    /// For each step, how many stores and edges of loops come before it.
+    epochs: Vec<u32>,
+    levels: Vec<Level>,
+    registers: u32,
+    accumulators: HashMap<u64, Register>,
+    data: HashMap<String, usize>,
+    frame_bytes: u64,
+    last_prefetch: Option<Pointer>,
+}
+
+pub(super) fn write(kernel: &Kernel<'_>, graph: &Graph, nest: &Nest) -> Result<String> {
+    let steps = nest.steps();
+    let (mut uses, mut epochs, mut epoch) = (vec![(0, 0); steps.len()], Vec::with_capacity(steps.len()), 0);
+    for (position, step) in steps.iter().enumerate() {
+        step.inputs().iter().for_each(|&input| uses[input as usize] = (uses[input as usize].0 + 1, position as u32));
+        epochs.push(epoch);
+        epoch += u32::from(matches!(graph.op(step.node()), Op::Store | Op::Range));
+    }
+    let mut writer = Writer {
+        kernel,
+        graph,
+        steps,
+        places: Vec::with_capacity(steps.len()),
+        depths: Vec::with_capacity(steps.len()),
+        uses,
+        epochs,
+        levels: vec![Level::outside_loops(LINE_BYTES)],
+        registers: END_OF_TASKS.1,
+        accumulators: HashMap::new(),
+        data: HashMap::new(),
+        frame_bytes: LINE_BYTES,
+        last_prefetch: None,
+    };
+    for position in 0..steps.len() {
+        let place = writer.step(position)?;
+        writer.places.push(place);
+        writer.depths.push(writer.depth());
+    }
+    let mut text = format!("; {}\n.frame {}\n", kernel.name, writer.frame_bytes);
+    let mut data: Vec<_> = writer.data.into_iter().collect();
+    data.sort_unstable_by_key(|&(_, number)| number);
+    data.iter().for_each(|(bytes, _)| text.extend([".data ", bytes, "\n"]));
+    Ok(text + &writer.levels[0].text)
+}
+
+/// The text with two more hexadecimal digits.
+pub(super) fn with_hex(mut text: String, byte: u8) -> String {
+    text.extend([byte >> 4, byte & 15].map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])));
+    text
+}
+
+impl Writer<'_> {
+    fn depth(&self) -> usize {
+        self.levels.len() - 1
+    }
+
+    fn node(&self, step: u32) -> Id {
+        self.steps[step as usize].node()
+    }
+
+    fn dtype(&self, step: u32) -> DType {
+        self.graph.dtype(self.node(step))
+    }
+
+    fn bits(&self, step: u32) -> Option<u64> {
+        self.graph.const_bits(self.node(step))
+    }
+
+    /// The value of a constant that an instruction can hold.
+    fn immediate(&self, step: u32) -> Option<i32> {
+        i32::try_from(self.bits(step)? as i64).ok()
+    }
+
+    fn fresh(&mut self, letter: u8) -> Register {
+        self.registers += 1;
+        Register(letter, self.registers)
+    }
+
+    fn step(&mut self, position: usize) -> Result<Place> {
+        let (graph, step) = (self.graph, &self.steps[position]);
+        let (node, inputs) = (step.node(), step.inputs());
+        let text = graph.name(node).unwrap_or_default();
+        Ok(match (step.kind(), graph.op(node)) {
+            (StepKind::Open, _) => Place::Register(self.open(position)),
+            (StepKind::Close, _) => self.close(),
+            (StepKind::Start, _) => {
+                let &[_, number, identity] = graph.sources(graph.sources(node)[0]) else { return Ok(Place::Nowhere) };
+                let accumulator = self.constant(identity, self.depth());
+                self.accumulators.insert(graph.const_bits(number).unwrap_or(0), accumulator);
+                Place::Register(accumulator)
+            }
+            (StepKind::Fold, _) => {
+                let (accumulator, value) = (self.register(inputs[0]), self.register(inputs[1]));
+                emit!(self, "{} {accumulator}, {value}", if value.is_vector() { "vmovaps" } else { "mov" });
+                Place::Nowhere
+            }
+            (_, Op::Const) => Place::Constant,
+            (_, Op::Param) => {
+                let slot = |&(param, _): &(Id, _)| self.kernel.graph.slot(param) == graph.slot(node);
+                Place::Buffer(Pointer::at(self.argument(self.kernel.params.iter().position(slot))))
+            }
+            (_, Op::Var) => {
+                let var = self.kernel.vars.iter().position(|&var| self.kernel.graph.arg(var) == graph.arg(node));
+                Place::Register(self.argument(var.map(|var| self.kernel.params.len() + var)))
+            }
+            (_, Op::Local) => self.local(graph.size(node) * graph.dtype(node).bytes() as u64)?,
+            (_, Op::Load) => self.load(position as u32),
+            (_, Op::Store) => self.store(inputs),
+            (_, Op::Prefetch) => self.prefetch(position as u32),
+            (_, Op::Asm) => match text {
+                ADDRESS => Place::Nowhere,
+                ACCUMULATOR => Place::Register(self.accumulators[&self.bits(inputs[0]).unwrap_or(0)]),
+                SAME | FOLD => Place::Register(self.register(inputs[0])),
+                _ if text.starts_with(BYTES) => Place::Constant,
+                _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
+            },
+            _ => bail!(Unsupported, "no rule selects an instruction for `{}`", graph.brief(node)),
+        })
+    }
+
+    fn argument(&mut self, position: Option<usize>) -> Register {
+        let register = self.fresh(b'q');
+        emit!(self, "mov {register}, [{ARGUMENTS} + {}]", 8 * position.unwrap_or(0));
+        register
+    }
+
+    /// A local's bytes are free again when its loop closes.
+    fn local(&mut self, bytes: u64) -> Result<Place> {
+        let (depth, most) = (self.depth(), self.kernel.target.local_bytes() * 3 / 2);
+        let start = self.levels[depth].frame_bytes;
+        self.levels[depth].frame_bytes += bytes.max(1).next_multiple_of(LINE_BYTES);
+        self.frame_bytes = self.frame_bytes.max(self.levels[depth].frame_bytes);
+        if self.frame_bytes > most {
+            bail!(Limit, "its locals take more than {most} bytes of stack");
+        }
+        Ok(Place::Buffer(Pointer::in_frame(start as i32)))
+    }
+
+    /// The value of a step in a register. A constant is made before the innermost loop, once.
+    fn register(&mut self, step: u32) -> Register {
+        match self.places[step as usize] {
+            Place::Register(register) => self.used(register),
+            Place::Loaded(pointer) => {
+                let register = self.read(self.dtype(step), pointer);
+                self.places[step as usize] = Place::Register(register);
+                register
+            }
+            _ => {
+                let (node, depth) = (self.node(step), self.depth());
+                if let Some(&register) = self.levels[depth].constants.get(&node) {
+                    return register;
+                }
+                let register = self.constant(node, depth - usize::from(self.levels[depth].is_innermost));
+                self.levels[depth].constants.insert(node, register);
+                register
+            }
+        }
+    }
+
+    fn constant(&mut self, node: Id, depth: usize) -> Register {
+        let register = self.fresh(Register::letter(self.graph.dtype(node)));
+        match self.graph.const_bits(node) {
+            Some(bits) if !register.is_vector() => emit!(self, at depth, "mov {register}, {}", bits as i64),
+            Some(0) => emit!(self, at depth, "vxorps {register}, {register}, {register}"),
+            _ => {
+                let number = self.data(node);
+                emit!(self, at depth, "vmovups {register}, [c{number}]");
+            }
+        }
+        register
+    }
+
+    /// The number of a constant in memory, where it fills a register.
+    fn data(&mut self, node: Id) -> usize {
+        match self.graph.const_bits(node) {
+            Some(bits) => {
+                let lane = &bits.to_le_bytes()[..self.graph.dtype(node).scalar().bytes()];
+                self.repeated(lane.iter().copied().fold(String::new(), with_hex))
+            }
+            None => self.repeated(self.graph.name(node).unwrap_or_default()[BYTES.len()..].into()),
+        }
+    }
+
+    fn repeated(&mut self, hexadecimal: String) -> usize {
+        let next = self.data.len();
+        *self.data.entry(hexadecimal).or_insert(next)
+    }
+}
