@@ -52,6 +52,12 @@ pub fn targets() -> Vec<Target> {
     cpus.into_iter().chain([groups]).collect()
 }
 
+/// Each route to machine code that the host has, with a number of cases that suits the speed of its compiler.
+pub fn routes() -> Vec<(&'static str, Target, u64)> {
+    let open = |(name, cases)| Some((name, Device::open(name).ok()?.target()?.clone(), cases));
+    [("cc", 30), ("x86", 400)].into_iter().filter_map(open).collect()
+}
+
 fn buffers<'a>(program: &'a Program, roles: &'a [Role]) -> impl Iterator<Item = Id> {
     program.buffers().filter(|&id| roles.contains(&program.graph().buffer_decl(id).unwrap().role))
 }
@@ -115,11 +121,13 @@ impl Case {
         Self { expected: replay(&program, "interp", seed), program, seed }
     }
 
-    /// Lowers up to a stage, and runs that on the evaluator; or on the CPU, if the stage is `source`.
+    /// Lowers up to a stage, and runs that on the evaluator; or as C, if the stage is `source`.
     pub fn check(&self, target: &Target, stage: Stage) -> Program {
-        self.check_by(target, stage, |lowered| {
-            replay(lowered, if stage == Stage::Source { "cpu" } else { "interp" }, self.seed)
-        })
+        self.check_on(if stage == Stage::Source { "cc" } else { "interp" }, target, stage)
+    }
+
+    pub fn check_on(&self, device: &str, target: &Target, stage: Stage) -> Program {
+        self.check_by(target, stage, |lowered| replay(lowered, device, self.seed))
     }
 
     pub fn check_by(&self, target: &Target, stage: Stage, run: impl FnOnce(&Program) -> Vec<HostTensor>) -> Program {

@@ -9,4 +9,5 @@ mod random;
 mod schedules;
 mod simplify;
 mod tuning;
+mod vectors;
 mod written;

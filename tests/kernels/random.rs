@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use uopc::backends::cpu;
 use uopc::lower::{Dimension, Scheduler, Site, Stage, Step, Tail, Target};
 use uopc::uop::{AxisKind, Id};
 
-use crate::harness::{Case, Dice, seeds, targets};
-use crate::{loops, networks};
+use crate::harness::{Case, Dice, routes, seeds, targets};
+use crate::{loops, networks, vectors};
 
 const STAGES: [Stage; 6] =
     [Stage::Simplify, Stage::Fuse, Stage::Schedule, Stage::Vectorise, Stage::Decompose, Stage::Guard];
@@ -93,15 +92,29 @@ fn random_schedules_keep_the_meaning() {
 
 #[test]
 fn compiled_kernels_agree_with_the_evaluator() {
-    for seed in seeds(1000..1040) {
-        let text = if seed % 3 == 0 { networks::program(seed) } else { loops::program(seed) };
-        Case::new(&text, seed).check_with_text(&cpu::target(), Stage::Source);
+    for (device, target, cases) in routes() {
+        for seed in seeds(1000..1000 + cases) {
+            let text = if seed % 5 == 0 { networks::program(seed) } else { loops::program(seed) };
+            Case::new(&text, seed).check_on(device, &target, Stage::Source);
+        }
     }
 }
 
 #[test]
 fn compiled_kernels_agree_under_random_schedules() {
-    for seed in seeds(2000..2060) {
-        Case::new(&loops::program(seed), seed).check(&at_random(&cpu::target(), seed, &Arc::default()), Stage::Source);
+    for (device, target, cases) in routes() {
+        for seed in seeds(2000..2000 + 2 * cases) {
+            let target = at_random(&target, seed, &Arc::default());
+            Case::new(&loops::program(seed), seed).check_on(device, &target, Stage::Source);
+        }
+    }
+}
+
+#[test]
+fn compiled_vectors_of_any_width_agree() {
+    for (device, target, cases) in routes() {
+        for seed in seeds(0..cases) {
+            Case::new(&vectors::program(seed), seed).check_on(device, &target, Stage::Source);
+        }
     }
 }

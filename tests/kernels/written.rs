@@ -3,7 +3,7 @@
 use uopc::backends::cpu;
 use uopc::lower::{self, Options, Stage};
 
-use crate::harness::{Case, parse};
+use crate::harness::{Case, parse, routes};
 
 #[test]
 fn odd_kernels_keep_their_meaning() {
@@ -12,7 +12,9 @@ fn odd_kernels_keep_their_meaning() {
         include_str!("written/load_in_own_index.uop"),
         include_str!("written/local_in_unrolled_loop.uop"),
     ] {
-        Case::new(text, 0).check(&cpu::target(), Stage::Source);
+        for (device, target, _) in routes() {
+            Case::new(text, 0).check_on(device, &target, Stage::Source);
+        }
     }
 }
 

@@ -157,6 +157,12 @@ impl Writer<'_> {
         i32::try_from(self.bits(step)? as i64).ok()
     }
 
+    /// The letter of a result's register. A mask is as wide as its first source.
+    fn letter(&self, dtype: DType, inputs: &[u32]) -> u8 {
+        let is_mask = dtype.is_bool() && dtype.is_vector();
+        Register::letter(inputs.first().filter(|_| is_mask).map_or(dtype, |&first| self.dtype(first)))
+    }
+
     fn fresh(&mut self, letter: u8) -> Register {
         self.registers += 1;
         Register(letter, self.registers)
@@ -196,7 +202,7 @@ impl Writer<'_> {
             (_, Op::Asm) => match text {
                 ADDRESS => Place::Nowhere,
                 ACCUMULATOR => Place::Register(self.accumulators[&self.bits(inputs[0]).unwrap_or(0)]),
-                SAME | FOLD => Place::Register(self.register(inputs[0])),
+                SAME | FOLD => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
                 _ if text.starts_with(BYTES) => Place::Constant,
                 _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
             },

@@ -38,8 +38,7 @@ impl Writer<'_> {
         if text.len() < template.len() && matches!(inputs[..], [a, b, ..] if rank(a) > rank(b)) {
             inputs.swap(0, 1);
         }
-        let is_mask = dtype.is_bool() && dtype.is_vector();
-        let letter = Register::letter(inputs.first().filter(|_| is_mask).map_or(dtype, |&first| self.dtype(first)));
+        let letter = self.letter(dtype, &inputs);
         let mut filling =
             Filling { dtype, inputs, registers: [(); 3].map(|()| self.fresh(letter)), line: String::new() };
         for instruction in text.split(';') {
@@ -101,10 +100,7 @@ impl Writer<'_> {
                             emit!(self, "vmovq {moved}, {register}");
                             register = moved;
                         }
-                        // A value may have come from a register of another width.
-                        let own =
-                            if own.is_bool() || !register.is_vector() { register.0 } else { Register::letter(own) };
-                        write!(line, "{}", named(register.named(own)))
+                        write!(line, "{}", named(register))
                     }
                 }
             }
