@@ -11,6 +11,8 @@ mod interp;
 mod opencl;
 #[cfg(feature = "x86")]
 mod x86;
+#[cfg(feature = "dsp")]
+pub(crate) mod tool;
 
 use crate::error::Result;
 use crate::exec::{Device, Registry};

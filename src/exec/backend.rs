@@ -134,6 +134,9 @@ pub struct QueueRequest {
     pub kind: QueueKind,
     /// The first value of its timeline.
     pub timeline_start: u64,
+    /// The most that the host submits ahead of any value that is still waited for. What stands for one value of the
+    /// timeline can be used again for one that is this much greater.
+    pub live_signals: u64,
     /// Every `timestamp` has an index below this.
     pub timestamps: usize,
     /// The most host threads that a kernel may use, if the user has said.

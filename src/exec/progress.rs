@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::compile::Executable;
 use super::{Queue, QueueRequest};
+use crate::encode::command_buffer::IN_FLIGHT;
 use crate::error::{Error, ErrorKind, Result};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -29,7 +30,9 @@ impl Progress {
         let Executable { threads, timeline_start, .. } = **executable;
         let mut queues = Vec::new();
         for (queue, device) in executable.commands.queues.iter().zip(&executable.queue_devices) {
-            let request = QueueRequest { kind: queue.kind, timeline_start, timestamps: queue.timestamps, threads };
+            // A replay waits for the last signal of the one before it.
+            let (kind, live_signals) = (queue.kind, (IN_FLIGHT + 1) * queue.signals);
+            let request = QueueRequest { kind, timeline_start, live_signals, timestamps: queue.timestamps, threads };
             queues.push(
                 device.driver().open_queue(&request).map_err(|error| error.context(format!("queue {}", queue.name)))?,
             );

@@ -12,7 +12,8 @@ use tempfile::TempDir;
 
 use super::arena::Arena;
 use super::queue::{Loaded, Machine, Work};
-use super::toolchain::{self, Tool};
+use super::toolchain;
+use crate::backends::tool::Tool;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::exec::Memory;
 

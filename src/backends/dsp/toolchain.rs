@@ -1,13 +1,12 @@
 //! Builds kernels into shared objects for Hexagon, with clang and lld.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use tempfile::TempDir;
 
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::backends::tool::{Tool, io_error, new_folder};
+use crate::error::Result;
 use crate::exec::Compiler;
 use crate::uop::Code;
 
@@ -25,52 +24,9 @@ const HELPERS: [(&str, &[&str]); 3] = [
 ];
 const ENTRY_STUB: &str = include_str!("c/entry.c");
 const LINKER_SCRIPT: &str = include_str!("c/library.ld");
-const MOST_LOG_LINES: usize = 30;
-
-/// An outside program: the one that an environment variable names, or else the first of some names on the `PATH`.
-pub(super) struct Tool {
-    pub variable: &'static str,
-    pub names: &'static [&'static str],
-    pub package: &'static str,
-}
 
 const CLANG: Tool = Tool { variable: "UOPC_HEXAGON_CLANG", names: &["clang-19", "clang"], package: "clang-19" };
 const LINKER: Tool = Tool { variable: "UOPC_HEXAGON_LD", names: &["ld.lld-19", "ld.lld"], package: "lld-19" };
-
-impl Tool {
-    pub fn find(&self) -> Result<OsString> {
-        let Self { variable, names, package } = self;
-        let folders: Vec<PathBuf> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-        let mut candidates = names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
-        let named = std::env::var_os(variable).filter(|name| !name.is_empty());
-        named.or_else(|| candidates.find(|path| path.is_file()).map(Into::into)).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Device,
-                format!("{} is missing; install {package}, or name it in {variable}", names[0]),
-            )
-        })
-    }
-
-    /// Runs it to its end, and returns what it has printed.
-    fn run(&self, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Result<String> {
-        let program = self.find()?;
-        let output = prepare(&mut Command::new(&program)).stdin(Stdio::null()).output();
-        let output =
-            output.map_err(|error| Error::new(ErrorKind::Compile, format!("cannot run {program:?}: {error}")))?;
-        let log = String::from_utf8_lossy(&output.stderr);
-        let log: Vec<&str> = log.lines().take(MOST_LOG_LINES).collect();
-        ensure!(output.status.success(), Compile, "{program:?} failed with {}\n{}", output.status, log.join("\n"));
-        Ok(String::from_utf8_lossy(&output.stdout).into())
-    }
-}
-
-pub(super) fn io_error(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot use a temporary file: {error}"))
-}
-
-fn new_folder() -> Result<TempDir> {
-    tempfile::Builder::new().prefix("uopc-").tempdir().map_err(io_error)
-}
 
 /// A new folder with `source` compiled to `unit.o`.
 fn object(source: &str, definitions: &[String]) -> Result<TempDir> {
