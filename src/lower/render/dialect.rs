@@ -96,6 +96,16 @@ pub trait Dialect: Send + Sync {
         }
     }
 
+    /// A scalar constant, if the language does not write it as C does.
+    fn literal(&self, scalar: Scalar, bits: u64) -> Option<String> {
+        None
+    }
+
+    /// A scalar converted as a C cast would. Neither type is a half, and a float fits the integer that it becomes.
+    fn cast(&self, from: Scalar, to: Scalar, value: &str) -> String {
+        format!("(({}){value})", self.scalar_type(to))
+    }
+
     /// The type of a vector.
     fn vector_type(&self, prelude: &mut Prelude, dtype: DType) -> String {
         let name = dtype.to_string();

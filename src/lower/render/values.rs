@@ -44,6 +44,9 @@ impl Writer<'_> {
             let one = self.constant(held.with_lanes(1), if dtype.is_bool() { bits.wrapping_neg() } else { bits });
             return self.dialect.splat(&mut self.prelude, held, &one);
         }
+        if let Some(own) = self.dialect.literal(lane, bits) {
+            return own;
+        }
         let text = match lane {
             Scalar::F32 | Scalar::F64 if !scalar::to_float(lane, bits).is_finite() => {
                 let raw = DType::from(lane.to_int(false));
@@ -361,7 +364,11 @@ impl Writer<'_> {
             return Ok(spelled);
         }
         let plain = |this: &mut Self, text: &str| {
-            if to.is_vector() { this.converted(from, to, text) } else { format!("(({}){text})", this.type_name(to)) }
+            if to.is_vector() {
+                this.converted(from, to, text)
+            } else {
+                this.dialect.cast(from.scalar(), to.scalar(), text)
+            }
         };
         let test = |this: &mut Self, operator: &str, bits: u64| {
             let constant = this.constant(from, bits);
