@@ -7,12 +7,16 @@ mod disk;
 #[cfg(feature = "dsp")]
 mod dsp;
 mod interp;
+#[cfg(feature = "metal")]
+pub(crate) mod metal;
+#[cfg(feature = "nv")]
+pub mod nv;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(any(feature = "dsp", feature = "nv", all(feature = "metal", feature = "models")))]
+pub(crate) mod tool;
 #[cfg(feature = "x86")]
 mod x86;
-#[cfg(feature = "dsp")]
-pub(crate) mod tool;
 
 use crate::error::Result;
 use crate::exec::{Device, Registry};
@@ -33,6 +37,10 @@ impl Registry {
         registry.register(dsp::Dsp);
         #[cfg(feature = "cuda")]
         registry.register(cuda::Cuda::new());
+        #[cfg(feature = "nv")]
+        registry.register(nv::Nv::new());
+        #[cfg(feature = "metal")]
+        registry.register(metal::Metal);
         registry.register(disk::Disk);
         registry
     }

@@ -8,6 +8,10 @@
 
 mod device;
 mod machine;
+#[cfg(feature = "metal")]
+mod metal;
+#[cfg(feature = "nv")]
+mod nv;
 mod panel;
 mod space;
 mod twin;
@@ -19,9 +23,12 @@ pub use panel::Panel;
 use crate::exec::Registry;
 
 /// The built-in backends, each with its model as the variants `model`, `model1`, ... and all under this panel.
+#[allow(unused_mut, unused_variables)]
 pub fn registry(panel: &Arc<Panel>) -> Registry {
-    #[allow(unused_mut)]
     let mut registry = Registry::new();
-    let _ = panel;
+    #[cfg(feature = "nv")]
+    registry.register(device::Modelled::new(crate::backends::nv::Nv::new(), nv::NvModel::default(), panel));
+    #[cfg(feature = "metal")]
+    registry.register(device::Modelled::new(crate::backends::metal::Metal, metal::MetalModel, panel));
     registry
 }

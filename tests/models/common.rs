@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use uopc::conform::Suite;
+use uopc::frontend::{Inputs, compare};
 use uopc::models::{Panel, registry};
-use uopc::uop::Program;
+use uopc::uop::{DType, Program};
 use uopc::{CompileOptions, Device, ErrorKind, Instance};
 
 use crate::support::{Need, Trial, test_with};
@@ -82,6 +83,53 @@ pub fn assert_conforms(device: &Device, filter: &str) {
     assert!(report.conforms() && report.unsupported() == 0, "{report}");
 }
 
+/// Runs a program on random inputs, here and on the evaluator.
+pub fn assert_agrees_with_evaluator(device: &Device, text: &str) {
+    let program = Program::parse("test", text).unwrap();
+    let [tested, reference] = [device, &Device::open("interp").unwrap()].map(|on| on.compile(&program).unwrap());
+    let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(1)).unwrap();
+    assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
+}
+
+/// Fails each call that [`SUMS`] makes of these functions in turn. The error names the function, unless the library has
+/// tried again, and the device works afterwards.
+pub fn assert_each_call_may_fail(name: &str, functions: &[&str]) {
+    let program = Program::parse("sums", SUMS).unwrap();
+    let attempt = |device: &Device| {
+        let mut instance = device.compile(&program)?.instantiate()?;
+        instance.set_var("n", 1).and_then(|()| instance.write("x", &[1; 64])).and_then(|()| instance.run())
+    };
+    let (device, clean) = open(name, 0, &[]);
+    attempt(&device).unwrap();
+    for function in functions {
+        let fails = |&after: &u64| {
+            let (device, panel) = open(name, 0, &[]);
+            panel.fail_call(function, after);
+            let Err(error) = attempt(&device) else { return false };
+            assert!(error.to_string().contains(function), "{function}: {error}");
+            attempt(&device).unwrap();
+            true
+        };
+        assert!((0..clean.counted(function)).filter(fails).count() > 0, "{function}");
+    }
+}
+
+/// The device may still be copying from one buffer of the host, and to another, when both are replaced and dropped.
+fn buffers_of_the_host_change_in_flight(name: &str) {
+    let (device, host) = (open(name, 2, &[]).0, Device::open("cpu").unwrap());
+    let mut instance = instance(&device, SUMS);
+    instance.set_var("n", 64).unwrap();
+    let submit = |step: i32| {
+        let [x, y] = [(); 2].map(|()| host.allocate(DType::I32, 64).unwrap());
+        x.write(&[step; 64]).unwrap();
+        instance.bind("x", &x).and_then(|()| instance.bind("y", &y)).and_then(|()| instance.submit()).unwrap();
+        y
+    };
+    for (y, step) in (1..=9).map(submit).collect::<Vec<_>>().into_iter().zip(1..) {
+        assert_eq!(y.read::<i32>().unwrap(), [step * (step + 1) / 2; 64]);
+    }
+}
+
 fn any_order_of_queues_gives_the_same(name: &str) {
     (0..8).for_each(|seed| assert!(sums_are_right(&open(name, seed, &[]).0, 7), "seed {seed}"));
 }
@@ -122,8 +170,12 @@ pub(crate) use named;
 /// The trials that are the same for every model.
 pub fn trials(backend: &'static str, tools: &Need<()>) -> Vec<Trial> {
     type Test = (&'static str, fn(&str));
-    let tests: [Test; 3] =
-        named![any_order_of_queues_gives_the_same, a_hung_queue_times_out_and_may_go_on, the_queue_cases_conform];
+    let tests: [Test; 4] = named![
+        buffers_of_the_host_change_in_flight,
+        any_order_of_queues_gives_the_same,
+        a_hung_queue_times_out_and_may_go_on,
+        the_queue_cases_conform
+    ];
     let trial = |(name, test): Test| {
         test_with(format!("{backend}::{name}"), tools.clone(), move |()| test(&format!("{backend}:model")))
     };

@@ -1,11 +1,18 @@
 //! The backends that have models, each driving its model.
 
 mod common;
+#[cfg(feature = "metal")]
+mod metal;
+#[cfg(feature = "nv")]
+mod nv;
 #[path = "../support/mod.rs"]
 mod support;
 
 fn main() -> std::process::ExitCode {
     let mut trials: Vec<support::Trial> = Vec::new();
-    trials.extend([]);
+    #[cfg(feature = "nv")]
+    trials.extend(nv::trials());
+    #[cfg(feature = "metal")]
+    trials.extend(metal::trials());
     support::run(trials)
 }
