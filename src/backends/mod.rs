@@ -7,6 +7,8 @@ mod disk;
 #[cfg(feature = "dsp")]
 mod dsp;
 mod interp;
+#[cfg(feature = "llvm")]
+mod llvm;
 #[cfg(feature = "metal")]
 pub(crate) mod metal;
 #[cfg(feature = "nv")]
@@ -30,6 +32,8 @@ impl Registry {
         registry.register(cpu::Cpu::through("x86", x86::X86));
         registry.register(cpu::Cpu::through("cc", cpu::ThroughC { command: None }));
         registry.register(cpu::Cpu::through("clang", cpu::ThroughC { command: Some("clang".into()) }));
+        #[cfg(feature = "llvm")]
+        registry.register(llvm::Llvm::new());
         registry.register(interp::Interp);
         #[cfg(feature = "opencl")]
         registry.register(opencl::OpenCl);

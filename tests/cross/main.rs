@@ -1,9 +1,11 @@
-//! The C for other processors than the host's: NEON runs under an emulator, and AVX-512 is compiled.
+//! Code for other processors than the host's: NEON runs under an emulator, and AVX-512 is compiled. And device `llvm`.
 
 // Only a part of each shared module is used here.
 #[allow(dead_code)]
 #[path = "../kernels/harness.rs"]
 mod harness;
+#[cfg(all(feature = "llvm", feature = "cli"))]
+mod llvm;
 #[allow(dead_code)]
 #[path = "../kernels/loops.rs"]
 mod loops;
@@ -79,7 +81,13 @@ fn driver(lowered: &Program, data: &Data) -> String {
     text + "}\n"
 }
 
-fn emulate(lowered: &Program, seed: u64, compiler: &Path, emulator: &Path) -> Vec<HostTensor> {
+fn emulate(
+    lowered: &Program,
+    seed: u64,
+    write_kernels: impl Fn(&Program, &Path) -> Vec<PathBuf>,
+    compiler: &Path,
+    emulator: &Path,
+) -> Vec<HostTensor> {
     let (folder, data) = (tempfile::tempdir().unwrap(), Data::new(lowered, seed));
     let file = |id: Id| folder.path().join(lowered.graph().name(id).unwrap());
     data.buffers.iter().for_each(|(buffer, bytes)| std::fs::write(file(*buffer), bytes).unwrap());
@@ -98,7 +106,7 @@ fn emulate(lowered: &Program, seed: u64, compiler: &Path, emulator: &Path) -> Ve
 
 fn neon_agrees_with_the_evaluator((compiler, emulator): (PathBuf, PathBuf)) {
     for seed in seeds(0..18) {
-        let run = |lowered: &Program| emulate(lowered, seed, &compiler, &emulator);
+        let run = |lowered: &Program| emulate(lowered, seed, write_kernels, &compiler, &emulator);
         Case::new(&text(seed), seed).check_by(&cpu::variant("neon").unwrap(), Stage::Source, run);
     }
 }
@@ -130,9 +138,9 @@ fn main() -> ExitCode {
     let wide = ["gcc", "clang"].map(|name| {
         support::test_with(format!("avx512_compiles_with_{name}"), x86(name), avx512_compiles_to_wide_multiply_adds)
     });
-    support::run(wide.into_iter().chain([support::test_with(
-        "neon_agrees_with_the_evaluator",
-        arm,
-        neon_agrees_with_the_evaluator,
-    )]))
+    let neon = support::test_with("neon_agrees_with_the_evaluator", arm.clone(), neon_agrees_with_the_evaluator);
+    let trials = wide.into_iter().chain([neon]);
+    #[cfg(all(feature = "llvm", feature = "cli"))]
+    let trials = trials.chain(llvm::trials(arm));
+    support::run(trials)
 }

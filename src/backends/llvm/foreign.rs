@@ -1,0 +1,62 @@
+//! The machines that only object files are made for.
+
+use super::compiler::Machine;
+use super::ir::Convention;
+use crate::backends::cpu;
+use crate::error::{Result, bail};
+use crate::lower::{self, Stage, Target};
+use crate::uop::{DType, Op, Scalar};
+
+/// Those that every supported LLVM knows: it ends the process on a name that it does not.
+const GPUS: [&str; 6] = ["gfx906", "gfx908", "gfx90a", "gfx1030", "gfx1100", "gfx1102"];
+/// What a group can share, less room for the alignment of each local.
+const GPU_LOCAL_BYTES: u64 = 63 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) enum Foreign {
+    AArch64,
+    AmdGpu(&'static str),
+}
+
+impl Foreign {
+    /// `None` for the host's variants.
+    pub fn named(variant: Option<&str>) -> Result<Option<Self>> {
+        match (variant, GPUS.into_iter().find(|&gpu| variant == Some(gpu))) {
+            (Some("aarch64"), _) => Ok(Some(Self::AArch64)),
+            (_, Some(gpu)) => Ok(Some(Self::AmdGpu(gpu))),
+            (Some(name), _) => match cpu::variant(name) {
+                Ok(_) => Ok(None),
+                Err(error) => bail!(Device, "{error}, and for object files aarch64, {}", GPUS.join(", ")),
+            },
+            (None, _) => Ok(None),
+        }
+    }
+
+    pub fn target(self) -> Result<Target> {
+        let Self::AmdGpu(gpu) = self else { return Ok(cpu::variant("neon")?.with_renderer(Convention::Tasks)) };
+        let lacks = |op: Op, result: DType, operand: DType| {
+            let scalars = [result.scalar(), operand.scalar()];
+            match op {
+                Op::Cast if scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32) => false,
+                _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
+                _ => matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
+            }
+        };
+        Ok(Target::new(&format!("llvm:{gpu}"), Convention::AmdGpu)
+            .with_work_groups(256)
+            .with_vectors(16, 64)
+            .with_local_bytes(GPU_LOCAL_BYTES)
+            .with_narrow_indices()
+            .with_lacks(lacks)
+            .with_rules(Stage::Decompose, lower::library_rules()?))
+    }
+
+    pub fn machine(self) -> Machine {
+        let (triple, processor, requirements) = match self {
+            Self::AArch64 => ("aarch64-unknown-linux-gnu", "generic", "aarch64 linux"),
+            Self::AmdGpu(gpu) => ("amdgcn-amd-amdhsa", gpu, gpu),
+        };
+        let requirements = requirements.into();
+        Machine { triple: Some(triple), processor: Some(processor), features: String::new(), requirements }
+    }
+}

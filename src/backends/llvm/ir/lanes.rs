@@ -1,0 +1,96 @@
+//! Ops that move lanes.
+
+use super::writer::{Value, Writer};
+use crate::error::Result;
+use crate::uop::{DType, Op, Scalar};
+
+impl Writer<'_> {
+    pub fn lane(&mut self, value: &Value, lane: u16) -> Value {
+        if !value.dtype.is_vector() {
+            return value.clone();
+        }
+        self.emit(value.dtype.with_lanes(1), format_args!("extractelement {value}, i32 {lane}"))
+    }
+
+    fn with_lane(&mut self, vector: &Value, lane: u16, value: &Value) -> Value {
+        self.emit(vector.dtype, format_args!("insertelement {vector}, {value}, i32 {lane}"))
+    }
+
+    /// Lanes of two vectors of one dtype, counted through both.
+    fn shuffle(&mut self, [a, b]: [&Value; 2], count: u16, lane: impl Fn(u16) -> u16) -> Value {
+        let lanes = Value::of_lanes(DType::I32.with_lanes(count), |at| lane(at).into());
+        self.emit(a.dtype.with_lanes(count), format_args!("shufflevector {a}, {b}, {lanes}"))
+    }
+
+    pub fn splat(&mut self, value: &Value, lanes: u16) -> Value {
+        let zeros = Value::constant(value.dtype.with_lanes(lanes), 0);
+        let first = self.with_lane(&zeros, 0, value);
+        self.emit(zeros.dtype, format_args!("shufflevector {first}, {zeros}, <{lanes} x i32> zeroinitializer"))
+    }
+
+    pub fn pick(&mut self, value: &Value, lanes: &[u16]) -> Value {
+        match *lanes {
+            [lane] => self.lane(value, lane),
+            _ if !value.dtype.is_vector() => self.splat(value, lanes.len() as u16),
+            _ => self.shuffle([value, value], lanes.len() as u16, |at| lanes[usize::from(at)]),
+        }
+    }
+
+    pub fn concat(&mut self, parts: &[Value], dtype: DType) -> Value {
+        match parts {
+            [only] => return only.clone(),
+            [a, b] if a.dtype == b.dtype && a.dtype.is_vector() => return self.shuffle([a, b], dtype.lanes(), |at| at),
+            _ => {}
+        }
+        let (mut whole, mut first, all) = (Value::constant(dtype, 0), 0, dtype.lanes());
+        for part in parts {
+            let own = first..first + part.dtype.lanes();
+            whole = if part.dtype.is_vector() {
+                let placed = self.shuffle([part, part], all, |at| if own.contains(&at) { at - first } else { 0 });
+                self.shuffle([&whole, &placed], all, |at| if own.contains(&at) { all + at } else { at })
+            } else {
+                self.with_lane(&whole, first, part)
+            };
+            first = own.end;
+        }
+        whole
+    }
+
+    /// Folds halves onto each other while they are even, and then lane by lane: the order of the C for a processor.
+    pub fn across(&mut self, fold: Op, vector: &Value) -> Result<Value> {
+        let mut vector = vector.clone();
+        while vector.dtype.lanes().is_power_of_two() && vector.dtype.lanes() > 4 {
+            let half = vector.dtype.lanes() / 2;
+            let halves = [0, half].map(|first| self.shuffle([&vector, &vector], half, |at| first + at));
+            vector = self.lanewise(fold, halves[0].dtype, &halves)?;
+        }
+        let mut total = self.lane(&vector, 0);
+        for lane in 1..vector.dtype.lanes() {
+            let next = self.lane(&vector, lane);
+            total = self.lanewise(fold, next.dtype, &[total, next])?;
+        }
+        Ok(total)
+    }
+
+    pub fn bitcast(&mut self, value: &Value, to: DType) -> Value {
+        if value.dtype == to {
+            return value.clone();
+        }
+        let bytes = self.as_stored(value);
+        self.convert("bitcast", &bytes, to)
+    }
+
+    /// A `bool` takes a byte in memory.
+    pub fn as_stored(&mut self, value: &Value) -> Value {
+        if value.dtype.is_bool() {
+            self.convert("zext", value, value.dtype.with_scalar(Scalar::U8))
+        } else {
+            value.clone()
+        }
+    }
+
+    /// Whether every lane of a mask is set.
+    pub fn all(&mut self, mask: &Value) -> Value {
+        self.intrinsic(&format!("vector.reduce.and.v{}i1", mask.dtype.lanes()), DType::BOOL, &[mask])
+    }
+}
