@@ -4,7 +4,11 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::{END_OF_TASKS, FIRST_TASK, Place, Pointer, Register, Writer, emit};
-use crate::uop::{AxisKind, Id, StepKind};
+use crate::uop::{AxisKind, Id, Op, StepKind};
+
+/// Innermost loops are unrolled up to this many points, and this many steps in all.
+const UNROLLED_POINTS: i32 = 7;
+const UNROLLED_STEPS: usize = 512;
 
 /// An open loop, or the outside of all. A loop's text joins the level around it only when it closes, so a line that is
 /// added to that level meanwhile runs before the loop.
@@ -37,15 +41,37 @@ impl Level {
 }
 
 impl Writer<'_> {
+    fn next_edge(&self, from: usize) -> Option<usize> {
+        (from..self.steps.len()).find(|&at| matches!(self.steps[at].kind(), StepKind::Open | StepKind::Close))
+    }
+
+    /// If this step opens a loop that is written once for each point, their number and the step that closes it.
+    pub fn unrolled(&self, position: usize) -> Option<(i32, usize)> {
+        let step = Some(&self.steps[position]).filter(|step| step.kind() == StepKind::Open)?;
+        let points = self.immediate(step.inputs()[0]).filter(|points| (1..=UNROLLED_POINTS).contains(points))?;
+        let close = self.next_edge(position + 1).filter(|&edge| self.steps[edge].kind() == StepKind::Close)?;
+        let is_plain = !self.runs_tasks(position)
+            && self.steps[position..close].iter().all(|step| self.graph.op(step.node()) != Op::Local);
+        (is_plain && points as usize * (close - position) <= UNROLLED_STEPS).then_some((points, close))
+    }
+
+    fn runs_tasks(&self, position: usize) -> bool {
+        matches!(self.graph.axis(self.steps[position].node()), Some((_, AxisKind::Thread)))
+    }
+
     pub fn open(&mut self, position: usize) -> Register {
         let (step, register) = (&self.steps[position], self.fresh(b'q'));
-        let edge =
-            self.steps[position + 1..].iter().find(|step| matches!(step.kind(), StepKind::Open | StepKind::Close));
-        let runs_tasks = matches!(self.graph.axis(step.node()), Some((_, AxisKind::Thread)));
+        let mut next = position + 1;
+        while let Some(edge) = self.next_edge(next)
+            && let Some((_, close)) = self.unrolled(edge)
+        {
+            next = close + 1;
+        }
+        let runs_tasks = self.runs_tasks(position);
         let counter =
             Counter { register, is_used: false, runs_tasks, count: step.inputs()[0], multiples: SmallVec::new() };
         self.levels.push(Level {
-            is_innermost: edge.is_some_and(|edge| edge.kind() == StepKind::Close),
+            is_innermost: self.next_edge(next).is_some_and(|edge| self.steps[edge].kind() == StepKind::Close),
             counter: Some(counter),
             ..Level::outside_loops(self.levels[self.depth()].frame_bytes)
         });

@@ -69,6 +69,8 @@ enum Place {
     Register(Register),
     /// It is made where it is needed.
     Constant,
+    /// The counter of an unrolled loop.
+    Point(i32),
     /// A load that is left to its only user.
     Loaded(Pointer),
     /// The start of a buffer.
@@ -117,11 +119,7 @@ pub(super) fn write(kernel: &Kernel<'_>, graph: &Graph, nest: &Nest) -> Result<S
         frame_bytes: LINE_BYTES,
         last_prefetch: None,
     };
-    for position in 0..steps.len() {
-        let place = writer.step(position)?;
-        writer.places.push(place);
-        writer.depths.push(writer.depth());
-    }
+    writer.write_steps(steps.len())?;
     let mut text = format!("; {}\n.frame {}\n", kernel.name, writer.frame_bytes);
     let mut data: Vec<_> = writer.data.into_iter().collect();
     data.sort_unstable_by_key(|&(_, number)| number);
@@ -166,6 +164,31 @@ impl Writer<'_> {
     fn fresh(&mut self, letter: u8) -> Register {
         self.registers += 1;
         Register(letter, self.registers)
+    }
+
+    /// Writes the steps that have no place yet, up to this one.
+    fn write_steps(&mut self, end: usize) -> Result<()> {
+        while self.places.len() < end {
+            let position = self.places.len();
+            let Some((points, close)) = self.unrolled(position) else {
+                let place = self.step(position)?;
+                self.settle(place);
+                continue;
+            };
+            for point in 0..points {
+                self.places.truncate(position);
+                self.depths.truncate(position);
+                self.settle(Place::Point(point));
+                self.write_steps(close)?;
+            }
+            self.settle(Place::Nowhere);
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, place: Place) {
+        self.places.push(place);
+        self.depths.push(self.depth());
     }
 
     fn step(&mut self, position: usize) -> Result<Place> {
@@ -232,6 +255,11 @@ impl Writer<'_> {
     fn register(&mut self, step: u32) -> Register {
         match self.places[step as usize] {
             Place::Register(register) => self.used(register),
+            Place::Point(point) => {
+                let register = self.fresh(b'q');
+                emit!(self, "mov {register}, {point}");
+                register
+            }
             Place::Loaded(pointer) => {
                 let register = self.read(self.dtype(step), pointer);
                 self.places[step as usize] = Place::Register(register);

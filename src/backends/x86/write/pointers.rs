@@ -43,10 +43,14 @@ impl Writer<'_> {
         let Place::Buffer(mut pointer) = self.places[memory as usize] else { return Pointer::in_frame(0) };
         let (inputs, width) = (self.steps[address as usize].inputs(), self.dtype(memory).bytes() as i64);
         let bytes = |step: u32| (self.bits(step).unwrap_or(0) as i64).wrapping_mul(width);
-        let offset = bytes(inputs[0]).wrapping_add(pointer.offset.into());
-        let mut terms: SmallVec<[(usize, u32, i64); 8]> =
-            inputs[1..].chunks(2).map(|pair| (self.depths[pair[0] as usize], pair[0], bytes(pair[1]))).collect();
-        terms.retain(|&mut (_, _, factor)| factor != 0);
+        let (mut offset, mut terms) = (bytes(inputs[0]).wrapping_add(pointer.offset.into()), SmallVec::<[_; 8]>::new());
+        for (term, factor) in inputs[1..].chunks(2).map(|pair| (pair[0], bytes(pair[1]))) {
+            match self.places[term as usize] {
+                Place::Point(point) => offset = offset.wrapping_add(factor.wrapping_mul(point.into())),
+                _ if factor == 0 => {}
+                _ => terms.push((self.depths[term as usize], term, factor)),
+            }
+        }
         // A loop's counter is the earliest of its steps, and goes last to stay the index.
         terms.sort_unstable_by_key(|&(depth, term, _)| (depth, std::cmp::Reverse(term)));
         for (position, &(depth, term, factor)) in terms.iter().enumerate() {
