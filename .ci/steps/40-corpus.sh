@@ -1,11 +1,11 @@
-# The corpus: a sample on the evaluator and with both C compilers, or all of it on every device.
+# The corpus: on the evaluator and the CPU with a sample for both C compilers, or all of it on every device.
 if [[ ! -d "$UOPC_CORPUS" ]]; then
   echo "skipped: there is no corpus at $UOPC_CORPUS"
   exit 0
 fi
 
 check() {
-  echo "uopc check --device $1${CC:+ with $CC}"
+  echo "uopc check --device $1"
   uopc check --device "$@" | grep -v '^ok '
 }
 
@@ -13,20 +13,25 @@ small=("$UOPC_CORPUS"/{edge,onnx,bench/dsp})
 check interp "${small[@]}"
 
 if ((FULL)); then
-  for compiler in gcc clang; do
-    CC=$compiler check cpu "${small[@]}" "$UOPC_CORPUS/models"
+  for device in cpu cc clang llvm; do
+    check "$device" "${small[@]}" "$UOPC_CORPUS/models"
   done
-  for device in $(uopc devices | awk '$2 != "unavailable:" && $1 !~ /^(cpu|interp|disk)$|:/ { print $1 }'); do
+  if uopc devices | grep -q '^x86 .*through'; then
+    echo "uopc check --device x86, with no compiler"
+    env PATH= "$(command -v uopc)" check --device x86 "${small[@]}" "$UOPC_CORPUS/models" | grep -v '^ok '
+  fi
+  others=$(uopc devices | awk '$2 != "unavailable:" && $1 !~ /^(cpu|cc|clang|llvm|x86|opencl|interp|disk)$|:/ { print $1 }')
+  for device in $others; do
     check "$device" "${small[@]}"
   done
   exit
 fi
 
-# Each compiler gets another eighth of the ONNX tests.
+check cpu "${small[@]}" "$UOPC_CORPUS/models/resnet18.json"
+# Each C compiler gets another sixteenth of the ONNX tests.
 offset=0
-for compiler in gcc clang; do
-  mapfile -t sample < <(printf '%s\n' "$UOPC_CORPUS"/onnx/*.json | awk -v offset=$offset 'NR % 8 == offset')
-  CC=$compiler check cpu "$UOPC_CORPUS"/{edge,bench/dsp} "${sample[@]}"
-  offset=4
+for device in cc clang; do
+  mapfile -t sample < <(printf '%s\n' "$UOPC_CORPUS"/onnx/*.json | awk -v offset=$offset 'NR % 16 == offset')
+  check "$device" "$UOPC_CORPUS"/{edge,bench/dsp} "${sample[@]}"
+  offset=8
 done
-check cpu "$UOPC_CORPUS/models/resnet18.json"

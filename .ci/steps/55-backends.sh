@@ -10,12 +10,13 @@ conform() {
   done
 }
 
-conform uopc cpu ""
+conform uopc cc queue/ loops/ variable/ reduce/ product/ f32 f16 i8 u64
 conform uopc opencl queue/ loops/ variable/ f32x i8/
 conform uopc dsp queue/ loops/ variable/ product/u8 f32/ f64/ i64/ u8x128/
 conform "$example" toy queue/ loops/ f16/
 
 # The DSP on the corpus. The step for the corpus does all of it with --full.
+[[ -d $UOPC_CORPUS ]] || { echo "skipped: there is no corpus at $UOPC_CORPUS"; exit 0; }
 mapfile -t sample < <(printf '%s\n' "$UOPC_CORPUS"/onnx/*.json | awk 'NR % 20 == 3')
 uopc check --device dsp "$UOPC_CORPUS"/{edge,bench/dsp} "${sample[@]}" | grep -v '^ok '
 

@@ -20,6 +20,8 @@ pub(crate) mod tool;
 #[cfg(feature = "x86")]
 mod x86;
 
+use std::sync::Arc;
+
 use crate::error::Result;
 use crate::exec::{Device, Registry};
 
@@ -48,6 +50,20 @@ impl Registry {
         registry.register(disk::Disk);
         registry
     }
+}
+
+/// The route of device `cpu`. A variant lowers the same on every host, so it is always C.
+fn best_route(variant: Option<&str>) -> Arc<dyn cpu::Route> {
+    let through_c = cpu::ThroughC { command: None };
+    if variant.is_some() {
+        return Arc::new(through_c);
+    }
+    // The rules are as fast as a compiler's code and far quicker to run, but they know no wider vectors than AVX2's.
+    #[cfg(feature = "x86")]
+    if x86::X86::check_host().is_ok() && (cpu::target().vector_bytes() == 32 || !through_c.is_present()) {
+        return Arc::new(x86::X86);
+    }
+    Arc::new(through_c)
 }
 
 impl Default for Registry {

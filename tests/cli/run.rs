@@ -95,7 +95,21 @@ fn wrong_usage_has_status_two() {
 #[test]
 fn a_missing_compiler_is_named() {
     let folder = Folder::new();
-    finish(folder.command(&format!("{RUN} --var n=1")).env("CC", "absent-compiler")).fails(1, "absent-compiler");
+    let line = format!("{RUN} --var n=1 --device cc");
+    finish(folder.command(&line).env("CC", "absent-compiler")).fails(1, "absent-compiler");
+}
+
+#[test]
+fn the_cpu_needs_no_compiler_where_the_rules_serve() {
+    let folder = Folder::new();
+    let run = |line: &str| finish(folder.command(line).env("CC", "absent-compiler").env("PATH", ""));
+    let devices = run("devices").succeeds();
+    let says = |name: &str, text: &str| devices.lines().any(|line| line.starts_with(name) && line.contains(text));
+    assert!(says("cc ", "absent-compiler"), "{devices}");
+    assert_eq!(says("x86 ", "through x86 rules"), says("cpu ", "through x86 rules"), "{devices}");
+    if says("x86 ", "through x86 rules") {
+        assert!(run(&format!("{RUN} --var n=1")).succeeds().ends_with("[2.0, 0.0, 0.0]\n"));
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::sync::{Arc, OnceLock};
 
@@ -23,6 +24,15 @@ const MOST_LOG_LINES: usize = 30;
 /// The route through C, built by this command, or else by `CC` or `cc`.
 pub(in crate::backends) struct ThroughC {
     pub command: Option<String>,
+}
+
+impl ThroughC {
+    /// Whether the compiler's program is there. Running it would take longer than another route needs in all.
+    pub fn is_present(&self) -> bool {
+        let program = &SystemCompiler::new(self.command.as_deref(), None).command[0];
+        let folders = std::env::var_os("PATH").unwrap_or_default();
+        std::env::split_paths(&folders).any(|folder| folder.join(program).is_file()) || Path::new(program).is_file()
+    }
 }
 
 impl Route for ThroughC {
@@ -53,7 +63,7 @@ impl SystemCompiler {
     fn new(command: Option<&str>, extensions: Option<&'static [&'static str]>) -> Self {
         let given = command.map(OsString::from).or_else(|| std::env::var_os("CC")).unwrap_or_default();
         let mut command: Vec<OsString> = match given.to_str() {
-            Some(text) if !std::path::Path::new(text).is_file() => text.split_whitespace().map(Into::into).collect(),
+            Some(text) if !Path::new(text).is_file() => text.split_whitespace().map(Into::into).collect(),
             _ => vec![given],
         };
         if command.is_empty() {

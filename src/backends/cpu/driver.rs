@@ -7,7 +7,8 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use super::compiler::ThroughC;
 use super::features;
 use super::pool::{KernelFn, Pool};
-use super::route::{Route, best, load};
+use super::route::{Route, load};
+use crate::backends::best_route;
 use crate::encode::QueueModel;
 use crate::error::{Result, ensure};
 use crate::exec::{Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest};
@@ -38,7 +39,7 @@ pub struct Cpu {
 impl Cpu {
     /// The built-in one.
     pub fn new() -> Self {
-        Self::replay_only().choosing(best)
+        Self::replay_only().choosing(best_route)
     }
 
     /// One that can load an [`crate::exec::Image`], but compile nothing.

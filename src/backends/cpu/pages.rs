@@ -38,3 +38,26 @@ pub(super) fn load(binary: &[u8], entry: usize) -> Result<Box<dyn Kernel>> {
     let code = mapped.map_err(|error| Error::new(ErrorKind::Compile, format!("cannot map pages for code: {error}")))?;
     Ok(Box::new(Pages { code, entry }))
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    fn permissions(address: u64) -> Option<String> {
+        std::fs::read_to_string("/proc/self/maps").unwrap().lines().find_map(|line| {
+            let words: Vec<&str> = line.split([' ', '-']).take(2).collect();
+            let [start, end] = [0, 1].map(|at| u64::from_str_radix(words[at], 16).unwrap());
+            (start..end).contains(&address).then(|| line.split(' ').nth(1).unwrap().into())
+        })
+    }
+
+    #[test]
+    fn code_is_never_writable_and_goes_with_its_kernel() {
+        // Code that other tests map meanwhile is far too short to cover both ends again.
+        let length = 64 << 20;
+        let kernel = super::load(&vec![0; length], 0).unwrap();
+        let places = [0, length / 3, length - 1].map(|offset| kernel.handle() + offset as u64);
+        let executable = || places.iter().filter(|&&place| permissions(place).as_deref() == Some("r-xp")).count();
+        assert_eq!(executable(), 3);
+        drop(kernel);
+        assert!(executable() < 3);
+    }
+}

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::compiler::ThroughC;
 use super::{library, pages};
 use crate::error::Result;
 use crate::exec::{Compiler, Kernel};
@@ -30,11 +29,6 @@ pub(in crate::backends) trait Route: Send + Sync {
         // SAFETY: the caller vouches for the binary.
         unsafe { load(name, binary) }
     }
-}
-
-/// The route of device `cpu`.
-pub(super) fn best(_variant: Option<&str>) -> Arc<dyn Route> {
-    Arc::new(ThroughC { command: None })
 }
 
 /// Loads the binaries that need no compiler at hand.

@@ -5,16 +5,18 @@
 
 mod assemble;
 mod select;
+#[cfg(all(test, unix, target_arch = "x86_64"))]
+mod tests;
 mod write;
 
 use std::sync::Arc;
 
-use super::cpu::{self, Route, features};
+use super::cpu::{self, Route, ThroughC, features};
 use crate::error::{Result, bail, ensure};
 use crate::exec::Compiler;
 use crate::lower::render::{Kernel, Renderer};
 use crate::lower::{Stage, Target, library_rules};
-use crate::rewrite::PatternMatcher;
+use crate::rewrite::{Observer, PatternMatcher};
 use crate::uop::{Code, DType, Nest, Op, OpDecl, Scalar};
 
 const EXTENSIONS: &[&str] = &["avx2", "fma", "f16c", "bmi1", "bmi2"];
@@ -49,7 +51,7 @@ impl Route for X86 {
         if variant.is_none() {
             Self::check_host()?;
         }
-        Ok(Arc::new(Assembler))
+        Ok(Arc::new(Assembler { for_c: ThroughC { command: None }.compiler(Some("avx2"))? }))
     }
 }
 
@@ -67,11 +69,17 @@ struct Assembly {
     rules: PatternMatcher,
 }
 
+impl Assembly {
+    fn observed(&self, kernel: &Kernel<'_>, observer: &mut dyn Observer) -> Result<String> {
+        let (mut graph, body) = select::split(kernel)?;
+        let body = self.rules.top_down(&mut graph, body, &mut (), observer)?;
+        write::write(kernel, &graph, &Nest::new(&graph, body)?)
+    }
+}
+
 impl Renderer for Assembly {
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        let (mut graph, body) = select::split(kernel)?;
-        let body = self.rules.top_down(&mut graph, body, &mut (), &mut ())?;
-        write::write(kernel, &graph, &Nest::new(&graph, body)?)
+        self.observed(kernel, &mut ())
     }
 
     fn spells(&self, op: &OpDecl) -> bool {
@@ -83,16 +91,18 @@ impl Renderer for Assembly {
     }
 }
 
-struct Assembler;
+struct Assembler {
+    /// For raw C, which device `cpu` takes whichever route it has picked.
+    for_c: Arc<dyn Compiler>,
+}
 
 impl Compiler for Assembler {
-    /// Assembling takes about as long as a file in the cache would.
     fn identity(&self) -> Result<String> {
-        Ok(String::new())
+        Ok(concat!("x86 of uopc ", env!("CARGO_PKG_VERSION")).into())
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        assemble::binary(&code.source)
+        if code.source.starts_with(';') { assemble::binary(&code.source) } else { self.for_c.compile(code) }
     }
 
     fn requirements(&self) -> String {

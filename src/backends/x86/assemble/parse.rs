@@ -1,4 +1,4 @@
-//! Reads assembly with any number of registers. docs/x86.md describes it.
+//! Reads assembly with any number of registers. docs/cpu.md describes it.
 
 use iced_x86::{Code, InstructionInfoFactory};
 use smallvec::SmallVec;
@@ -129,7 +129,9 @@ impl Listed {
         for part in parts {
             let (name, scale) = part.split_once('*').unwrap_or((part, "1"));
             match self.name(name) {
-                Some((_, name)) => index = Some((name, scale.parse().ok()?)),
+                Some((_, name)) => {
+                    index = Some((name, scale.parse().ok().filter(|scale| [1, 2, 4, 8].contains(scale))?))
+                }
                 None => offset = part.parse().ok()?,
             }
         }

@@ -1,4 +1,4 @@
-//! Fills in the text of an `asm` node. docs/x86.md lists what can stand in it.
+//! Fills in the text of an `asm` node. docs/cpu.md lists what can stand in it.
 
 use std::fmt::Write;
 
