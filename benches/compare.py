@@ -3,7 +3,6 @@
 
 import argparse
 import json
-import math
 import os
 import platform
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = ["resnet18", "minilm", "gpt2_prefill", "gpt2_decode"]
+ROUTES = ["cc", "x86", "llvm"]
 MIB = 1 << 20
 # What bounds each kernel: this many floating-point operations, or a plain read or copy of this many bytes.
 OPERATIONS = {
@@ -82,6 +82,9 @@ class Comparison:
             for suite, names in (("cpu", [*KERNELS, "chain1000"]), ("models", MODELS)):
                 for name in names:
                     self.record("uopc", [*self.uopc("bench", name), "--json", "--no-tuning"])
+                    for route in ROUTES if name != "chain1000" else []:
+                        fresh = ["--json", "--no-tuning", "--no-cache", "--device", route]
+                        self.record(route, [*self.uopc("bench", name), *fresh])
                 self.record("torch", [options.torch, options.peers / "time_torch.py", suite, *names])
             for name in MODELS:
                 self.record("tuned", [*self.uopc("bench", name), "--json", "--tuning", tuning])
@@ -105,13 +108,11 @@ class Comparison:
         return f"{peaks[f'{kind}_us {size}'] / took:.0%} of a {kind}"
 
     def tables(self) -> str:
-        def mean(names: list[str]) -> float:
-            return math.exp(
-                statistics.mean(math.log(self.time("torch", name) / self.time("uopc", name)) for name in names)
-            )
+        def mean(names: list[str], who: str = "uopc", against: str = "torch") -> float:
+            return statistics.geometric_mean(self.time(against, name) / self.time(who, name) for name in names)
 
         def table(header: str, rows: list[list[str]]) -> str:
-            lines = [header, "|".join(["---"] * len(rows[0])), *(" | ".join(row) for row in rows)]
+            lines = [header, " | ".join(["---"] * len(rows[0])), *(" | ".join(row) for row in rows)]
             return "".join(f"| {line} |\n" for line in lines)
 
         def kernel(name: str) -> list[str]:
@@ -145,6 +146,16 @@ class Comparison:
                 f"{own['link_ms']:.0f}",
             ]
 
+        def first_run(name: str) -> list[str]:
+            def took(who: str) -> float:
+                return self.best[who, name]["lower_ms"] + self.best[who, name]["compile_ms"]
+
+            own = [f"{took(route):,.1f} ({took('tinygrad') / took(route):,.0f}x)" for route in ROUTES]
+            return [name, f"{took('tinygrad'):,.0f}", *own]
+
+        def against_c(label: str, names: list[str]) -> list[str]:
+            return [label, *(f"{mean(names, route, 'cc'):.2f}" for route in ROUTES[1:])]
+
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return "\n".join(
             [
@@ -161,6 +172,14 @@ class Comparison:
                     [model(name) for name in MODELS],
                 ),
                 table("Model | Lowering, ms | tinygrad's | Binding weights, ms", [lowering(name) for name in MODELS]),
+                table(
+                    f"Lowering and compiling, ms | tinygrad | {' | '.join(ROUTES)}",
+                    [first_run(name) for name in MODELS],
+                ),
+                table(
+                    f"Speed of replay, where `cc` is 1 | {' | '.join(ROUTES[1:])}",
+                    [against_c("the kernels' geometric mean", KERNELS), *(against_c(name, [name]) for name in MODELS)],
+                ),
             ]
         )
 

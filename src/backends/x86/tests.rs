@@ -37,13 +37,18 @@ impl Route for Counting {
 /// What `value` gives for `f`, `g` and `n` with this many lanes, as `f32`.
 fn computed(device: &Device, value: &str, lanes: &str, options: &CompileOptions) -> Vec<f32> {
     let text = format!(
-        "input floats: f32[64]; input words: i32[64]; output y: f32[64]
+        "# The simplifier would leave none of this.
+        op late(n: i32{lanes}) -> i32{lanes} \"\" {{
+          cdiv(n & 255, 8) + cmod(n & 255, 8) + cast<i32>(cast<bool>(bitcast<f32{lanes}>(cast<f32>(n))))
+        }}
+        input floats: f32[64]; input words: i32[64]; output y: f32[64]
         kernel k(to: f32[64], x: f32[64], w: i32[64]) {{ for i in range<serial>(8) {{
           f = load<f32{lanes}>(x, 8 * i); g = load<f32{lanes}>(x, 56 - 8 * i); n = load<i32{lanes}>(w, 8 * i)
           to[8 * i] = cast<f32>({value})
         }} }}
         k(y, floats, words)"
     );
+    let options = &CompileOptions { allow_code: true, ..options.clone() };
     let mut instance =
         device.compile_with(&Program::parse(value, &text).unwrap(), options).unwrap().instantiate().unwrap();
     let words: Vec<i32> = (0..64i32).map(|at| at.wrapping_mul(0x3c6e_f372) >> (at % 29)).collect();
@@ -64,7 +69,8 @@ const VALUES: &[&str] = &[
     "fma(f, g, -f)",
     "where(g < f, f, g)",
     "cdiv(n & 0x7fffffff, 7) % 1000",
-    "cmod(n & 0xffff, 8) + cdiv(n & 0xffff, 8)",
+    "max(f, 1.5)",
+    "late(n)",
     "cast<u8>(n) << 3",
     "cast<i8>(n) >> 3",
 ];
