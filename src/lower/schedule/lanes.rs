@@ -226,7 +226,13 @@ impl Scheduler<'_> {
     /// Square tiles that are read along `across` and written along `along`, in blocks that use whole cache lines.
     fn transpose(&mut self, along: u32, across: u32, lanes: u64) -> Result<()> {
         self.split_as(along, lanes, Tail::Mask, AxisKind::Vector)?;
-        self.split_as(across, lanes, Tail::Mask, AxisKind::Unroll)?;
+        let copies = self.split_as(across, lanes, Tail::Mask, AxisKind::Unroll)?;
+        // The processor does not follow this many rows by itself. A tile that is read from a local takes no hints.
+        let bytes =
+            self.extent(along).saturating_mul(self.extent(across)).saturating_mul(lanes * self.target().vector_bytes());
+        if bytes > 4 * self.target().cache_bytes() && self.choose(true, &[false]) {
+            _ = self.apply(Step::Ahead(copies));
+        }
         let (wide, tall) = self.choose(TRANSPOSED_BLOCK, &[(2, 8), (8, 64), (4, 4)]);
         let tall = tall.min(self.extent(across) / 2);
         if self.extent(along) <= wide || tall < 2 {

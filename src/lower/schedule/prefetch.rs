@@ -63,6 +63,25 @@ impl Scheduler<'_> {
         self.replace_site(site, hinted)
     }
 
+    /// In a tile that is read along this unrolled axis and across its lanes, each copy asks for more of one lane's row.
+    pub(super) fn prefetch_tile(&mut self, axis: u32) -> Result<Id> {
+        const AHEAD_BYTES: usize = 128;
+        let copies = self.range(axis)?;
+        let hint = |graph: &mut Graph, id: Id, sources: &[Id]| {
+            let &[memory, index, ..] = graph.sources(id) else { return None };
+            let is_read = graph.op(id) == Op::Load && graph.op(memory) == Op::Param && !graph.dtype(id).is_vector();
+            let index = is_read.then(|| Linear::of(graph, index)).filter(|index| index.coefficient(copies) == 1)?;
+            let &(lanes, row) = index.terms.iter().find(|&&(term, _)| kind(graph, term) == AxisKind::Vector)?;
+            let ahead = index.without(copies).without(lanes).plus(&Linear::term(copies), row)?;
+            let ahead = ahead.offset((AHEAD_BYTES / graph.dtype(id).bytes()) as i64)?.index(graph);
+            let load = graph.with_sources(id, sources);
+            Some(graph.apply(Op::Prefetch, &[load, memory, ahead]))
+        };
+        let body = self.rebuild(copies, hint);
+        ensure!(body != self.body, Schedule, "no tile is read along r{axis}");
+        Ok(body)
+    }
+
     /// While a row is written, asks for the next row of the inputs; while its last long stage runs, for the row that
     /// will be written.
     pub(super) fn prefetch_rows(&mut self, axis: u32) -> Result<Id> {

@@ -98,6 +98,9 @@ impl<'a> Scheduler<'a> {
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Partial(axis) => self.partial_reduce(*axis),
+            Step::Ahead(axis) if loops::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
+                self.prefetch_tile(*axis)
+            }
             Step::Ahead(axis) => self.prefetch_rows(*axis),
             Step::Spread(axis) => self.spread_axis(*axis),
             Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),

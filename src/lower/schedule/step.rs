@@ -65,7 +65,8 @@ pub enum Step {
     /// `Prefetch(site, axis)`: while a factor's block is read once for each point of the axis, each of those passes asks
     /// for its share of the block that follows in memory.
     Prefetch(Site, u32),
-    /// In a kernel that works row by row along this axis, asks for each row's memory while other work goes on.
+    /// In a kernel that works row by row along this axis, asks for each row's memory while other work goes on. In a tile
+    /// that is unrolled along it, asks for more of the rows that it reads.
     Ahead(u32),
     /// Gives the last point of an axis a loop nest of its own, so that the others lose the tests of a tail. The two
     /// nests share their other axes, so this should come last.
