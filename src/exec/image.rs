@@ -91,6 +91,24 @@ impl Image {
         bytes
     }
 
+    /// Its parts for other tools, each with a name for its file; `docs/commands.md` describes them.
+    pub fn files(&self) -> Vec<(String, Vec<u8>)> {
+        let binary_name = |&position: &usize| format!("{position}-{}.bin", self.header.kernels[position].name);
+        let mut files = Vec::new();
+        for (position, (commands, uses)) in self.header.buffers.iter().enumerate() {
+            let stem = if position == 0 { "replay".into() } else { format!("derivation{position}") };
+            let binaries: Vec<String> = uses.iter().map(binary_name).collect();
+            let tables = serde_json::json!({ "version": VERSION, "binaries": binaries, "commands": commands });
+            files.push((format!("{stem}.txt"), commands.to_string().into()));
+            files.push((format!("{stem}.json"), tables.to_string().into()));
+            files.push((format!("{stem}.stream"), commands.stream.clone()));
+        }
+        files.extend(
+            self.binaries.iter().enumerate().map(|(position, binary)| (binary_name(&position), binary.clone())),
+        );
+        files
+    }
+
     /// Reads what [`Image::to_bytes`] gave.
     pub fn from_bytes(mut bytes: &[u8]) -> Result<Self> {
         let mut take = |count: u64| {

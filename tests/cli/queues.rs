@@ -15,6 +15,20 @@ fn encode_prints_commands_and_patches() {
 }
 
 #[test]
+fn encode_writes_streams_and_binaries_into_a_folder() {
+    let folder = Folder::new();
+    let written = folder.uopc("encode accumulate.json --device cc --no-fuse -o out").succeeds();
+    let read = |name: &str| std::fs::read(folder.path("out").join(name)).unwrap();
+    let tables: serde_json::Value = serde_json::from_slice(&read("replay.json")).unwrap();
+    assert_eq!(tables["commands"]["stream"], serde_json::json!(read("replay.stream")));
+    assert!(String::from_utf8(read("replay.txt")).unwrap().contains("queue cc/compute"));
+    let binaries = tables["binaries"].as_array().unwrap();
+    assert_eq!((binaries.len(), written.lines().count()), (2, 5));
+    assert!(binaries.iter().all(|name| !read(name.as_str().unwrap()).is_empty()));
+    folder.uopc("encode accumulate.json -o accumulate.json").fails(1, "cannot create");
+}
+
+#[test]
 fn a_profile_is_a_trace_and_a_table() {
     let folder = Folder::new();
     let table =

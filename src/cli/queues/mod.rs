@@ -1,13 +1,14 @@
 //! `uopc encode`, and the profile of `uopc run`.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::args::{LowerArgs, ProgramArg};
 use super::{Context, Failure, Outcome};
+use crate::exec::Image;
 use crate::frontend::files::write_atomically;
-use crate::{CompileOptions, Instance};
+use crate::{CompileOptions, Error, ErrorKind, Instance};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -19,6 +20,9 @@ pub(super) struct Args {
     /// What to print
     #[arg(long, value_enum, default_value_t = Stage::Buffer)]
     stage: Stage,
+    /// Compile the kernels too, and write their binaries and the command buffers into this folder
+    #[arg(long, short, value_name = "DIR", conflicts_with = "stage")]
+    output: Option<PathBuf>,
     /// Add the timestamps of a profile
     #[arg(long)]
     timestamps: bool,
@@ -40,6 +44,10 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let capture = args.program.load()?;
     let options =
         CompileOptions { lower: args.lowering.options()?, profile: args.timestamps, ..CompileOptions::default() };
+    if let Some(folder) = &args.output {
+        let image = context.registry.build(capture.program(), &args.device, &options);
+        return write_files(&image.map_err(|error| error.context(args.program.path.display()))?, folder, context);
+    }
     let encoding = context.registry.encode(capture.program(), &args.device, &options);
     let encoding = encoding.map_err(|error| error.context(args.program.path.display()))?;
     let mut text = match args.stage {
@@ -51,6 +59,17 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         text += &format!("\n## Run once, when its weights are bound\n\n{}", derivation.command_buffer());
     }
     context.out.write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn write_files(image: &Image, folder: &Path, context: &mut Context) -> Outcome {
+    std::fs::create_dir_all(folder)
+        .map_err(|error| Error::new(ErrorKind::Io, format!("cannot create {}: {error}", folder.display())))?;
+    for (name, bytes) in image.files() {
+        let path = folder.join(name);
+        write_atomically(&path, |file| file.write_all(&bytes))?;
+        writeln!(context.out, "{}", path.display())?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
