@@ -1,5 +1,8 @@
 //! The built-in devices. Each uses only what an outside crate can.
 
+#[cfg(feature = "amd")]
+#[doc(hidden)]
+pub mod amd;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -15,7 +18,7 @@ pub(crate) mod metal;
 pub mod nv;
 #[cfg(feature = "opencl")]
 mod opencl;
-#[cfg(any(feature = "dsp", feature = "nv", all(feature = "metal", feature = "models")))]
+#[cfg(any(feature = "amd", feature = "dsp", feature = "nv", all(feature = "metal", feature = "models")))]
 pub(crate) mod tool;
 #[cfg(feature = "x86")]
 mod x86;
@@ -47,6 +50,8 @@ impl Registry {
         registry.register(nv::Nv::new());
         #[cfg(feature = "metal")]
         registry.register(metal::Metal);
+        #[cfg(feature = "amd")]
+        registry.register(amd::Amd::KFD).register(amd::Amd::HSA).register(amd::Amd::HIP);
         registry.register(disk::Disk);
         registry
     }

@@ -1,0 +1,146 @@
+//! Declares what is taken from C headers, and lists it, so that a test can hold it against those headers.
+
+/// A name, an expression in C, and the value that both have.
+pub(super) type Constant = (&'static str, &'static str, u64);
+
+/// A C function: its name, the size of its result, and the name and size of each parameter.
+#[derive(Clone, Copy, Debug)]
+pub struct Function(pub &'static str, pub usize, pub &'static [(&'static str, usize)]);
+
+/// A C struct: its type, its size, and the name, offset and size of each field that is used.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout(pub &'static str, pub usize, pub &'static [(&'static str, usize, usize)]);
+
+/// What one set of headers is taken to say.
+#[derive(Debug)]
+pub struct Declarations {
+    /// Expressions in C, with their values.
+    pub values: Vec<(String, u64)>,
+    /// The functions that are called.
+    pub functions: &'static [Function],
+}
+
+/// The declarations of `kfd`, `packets`, `descriptor`, `hsa` or `hip`.
+pub fn declarations(headers: &str) -> Option<Declarations> {
+    use super::{code_object, hip, hsa, kfd};
+    let (constants, layouts, functions): (_, &[Layout], &[Function]) = match headers {
+        "kfd" => (kfd::ioctl::CONSTANTS, kfd::ioctl::LAYOUTS, &[]),
+        "packets" => (kfd::packets::CONSTANTS, &[], &[]),
+        "descriptor" => (code_object::CONSTANTS, &[], &[]),
+        "hsa" => (hsa::api::CONSTANTS, hsa::api::LAYOUTS, hsa::api::FUNCTIONS),
+        "hip" => (hip::api::CONSTANTS, &[], hip::api::FUNCTIONS),
+        _ => return None,
+    };
+    let mut values: Vec<_> = constants.iter().map(|&(_, expression, value)| (expression.to_owned(), value)).collect();
+    for &Layout(name, bytes, fields) in layouts {
+        values.push((format!("sizeof({name})"), bytes as u64));
+        for &(field, offset, bytes) in fields {
+            values.push((format!("offsetof({name}, {field})"), offset as u64));
+            values.push((format!("sizeof((({name} *)0)->{field})"), bytes as u64));
+        }
+    }
+    Some(Declarations { values, functions })
+}
+
+/// Constants and their list, `CONSTANTS`. Each has its name in C too, unless an expression follows it.
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr $(, $c:literal)?;)*) => {
+        $($(#[$doc])* #[allow(non_upper_case_globals)] pub(in crate::backends::amd) const $name: $type = $value;)*
+
+        pub(in crate::backends::amd) const CONSTANTS: &[crate::backends::amd::bindings::Constant] =
+            &[$((stringify!($name), [$($c,)? stringify!($name)][0], $name as u64)),*];
+    };
+}
+
+/// Structs and their list, `LAYOUTS`. A struct may leave out padding that its alignment implies.
+macro_rules! structs {
+    ($($name:ident $c:literal { $($field:ident: $type:ty),* $(,)? })*) => {
+        $(
+            #[repr(C)]
+            #[derive(Default)]
+            pub(in crate::backends::amd) struct $name { $(pub $field: $type),* }
+
+            impl $name {
+                pub const LAYOUT: crate::backends::amd::bindings::Layout = crate::backends::amd::bindings::Layout(
+                    $c,
+                    size_of::<$name>(),
+                    &[$((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),*],
+                );
+            }
+        )*
+
+        pub(in crate::backends::amd) const LAYOUTS: &[crate::backends::amd::bindings::Layout] = &[$($name::LAYOUT),*];
+    };
+}
+
+/// A trait with a library's functions, `Library` that implements it, and their list, `FUNCTIONS`.
+macro_rules! functions {
+    ($(#[$doc:meta])* trait $api:ident { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $result:ty;)* }) => {
+        $(#[$doc])*
+        #[allow(non_snake_case, clippy::too_many_arguments, clippy::missing_safety_doc)]
+        pub(crate) trait $api: Send + Sync {
+            $(unsafe fn $name(&self, $($argument: $type),*) -> $result;)*
+
+            /// More about the last failure than its status tells, where the implementation knows more.
+            fn remark(&self) -> Option<String> {
+                None
+            }
+        }
+
+        #[allow(non_snake_case)]
+        struct Library {
+            $($name: unsafe extern "C" fn($($type),*) -> $result,)*
+            _library: libloading::Library,
+        }
+
+        impl Library {
+            /// The first of these files that opens, which must be the library that the trait describes.
+            unsafe fn open(files: &[&str], package: &str) -> crate::Result<Self> {
+                let failed = |cause: String| {
+                    crate::Error::new(crate::ErrorKind::Device, format!("{cause}; install ROCm, or a recent {package}"))
+                };
+                // SAFETY: the caller vouches for the files, and each type is the one that the header gives.
+                unsafe {
+                    let library = files.iter().find_map(|file| libloading::Library::new(*file).ok());
+                    let library = library.ok_or_else(|| failed(format!("cannot open {}", files[0])))?;
+                    let lacks = |name: &str| failed(format!("{} lacks {name}", files[0]));
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)*
+                        _library: library,
+                    })
+                }
+            }
+        }
+
+        #[allow(non_snake_case)]
+        impl $api for Library {
+            $(unsafe fn $name(&self, $($argument: $type),*) -> $result {
+                // SAFETY: the caller keeps to the function's contract.
+                unsafe { (self.$name)($($argument),*) }
+            })*
+        }
+
+        /// The address of a function that takes a pointer to an `Arc` of the trait, and then the arguments of this one.
+        #[allow(non_snake_case)]
+        pub(super) fn entry_point(name: &str) -> Option<u64> {
+            $(unsafe extern "C" fn $name(api: &std::sync::Arc<dyn $api>, $($argument: $type),*) -> $result {
+                // SAFETY: the caller keeps to the function's contract.
+                unsafe { api.$name($($argument),*) }
+            })*
+            match name {
+                $(stringify!($name) => Some($name as *const () as u64),)*
+                _ => None,
+            }
+        }
+
+        pub(in crate::backends::amd) const FUNCTIONS: &[crate::backends::amd::Function] = &[$(
+            crate::backends::amd::Function(
+                stringify!($name),
+                size_of::<$result>(),
+                &[$((stringify!($argument), size_of::<$type>())),*],
+            )
+        ),*];
+    };
+}
+
+pub(super) use {constants, functions, structs};

@@ -1,0 +1,45 @@
+//! Builds HIP source into code objects, with clang and its lld. It needs no ROCm.
+
+use std::sync::OnceLock;
+
+use crate::backends::tool::{Tool, io_error, new_folder};
+use crate::error::Result;
+use crate::exec::Compiler;
+use crate::uop::Code;
+
+const CLANG: Tool =
+    Tool { variable: "UOPC_AMD_CLANG", names: &["clang-19", "amdclang", "clang"], package: "clang-19 and lld-19" };
+/// Every runtime since ROCm 4.1 loads version 4. In CU mode a work group's waves share one first-level cache.
+const FLAGS: &str = "-x hip --cuda-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -fuse-cuid=none \
+    -mcode-object-version=4 -mcumode -O2 -ffp-contract=off -fno-strict-aliasing -w";
+
+pub(super) struct Clang {
+    architecture: String,
+    version: OnceLock<Result<String>>,
+}
+
+impl Clang {
+    pub fn new(architecture: &str) -> Self {
+        Self { architecture: architecture.into(), version: OnceLock::new() }
+    }
+}
+
+impl Compiler for Clang {
+    fn identity(&self) -> Result<String> {
+        let version = self.version.get_or_init(|| CLANG.run(|clang| clang.arg("--version"))).clone()?;
+        Ok(format!("{} {FLAGS}\n{version}", self.architecture))
+    }
+
+    fn compile(&self, code: &Code) -> Result<Vec<u8>> {
+        let folder = new_folder()?;
+        let (input, output) = (folder.path().join("kernel.hip"), folder.path().join("kernel.hsaco"));
+        std::fs::write(&input, &code.source).map_err(io_error)?;
+        let architecture = format!("--offload-arch={}", self.architecture);
+        CLANG.run(|clang| clang.args(FLAGS.split(' ')).arg(architecture).arg(input).arg("-o").arg(&output))?;
+        std::fs::read(output).map_err(io_error)
+    }
+
+    fn requirements(&self) -> String {
+        self.architecture.clone()
+    }
+}

@@ -1,0 +1,109 @@
+//! A stream, and a timeline that it writes to the host's memory.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use super::api::*;
+use super::context::{Context, Object, call};
+use crate::backends::amd::services::Complaint;
+use crate::error::{Result, ensure};
+use crate::exec::{Queue, QueueRequest, now, poll};
+
+/// For an event on a stream that is idle.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct HipQueue {
+    /// Declared first, so that the stream is gone before all that it uses.
+    stream: Object,
+    timeline: Object,
+    timestamps: Vec<Object>,
+    complaint: Complaint,
+    context: Context,
+}
+
+impl HipQueue {
+    pub fn new(context: &Context, request: &QueueRequest) -> Result<Self> {
+        // SAFETY: it only writes the address.
+        let timeline = unsafe { call!(context, hipExtMallocWithFlags(_, 8, hipMallocSignalMemory)) }?;
+        let queue = Self {
+            timeline: context.own(timeline, Hip::hipFree),
+            stream: context.new_stream()?,
+            timestamps: (0..request.timestamps).map(|_| context.new_event(hipEventDefault)).collect::<Result<_>>()?,
+            complaint: Complaint::default(),
+            context: context.clone(),
+        };
+        queue.timeline().store(request.timeline_start, SeqCst);
+        Ok(queue)
+    }
+
+    fn timeline(&self) -> &AtomicU64 {
+        // SAFETY: signal memory is one aligned word on the host.
+        unsafe { AtomicU64::from_ptr(self.timeline.handle as *mut u64) }
+    }
+
+    extern "C" fn event(&self, stamp: usize, event: &mut Handle) -> Status {
+        *event = self.timestamps.get(stamp).map_or(0, |event| event.handle);
+        0
+    }
+
+    /// Whether the stream has nothing left to do.
+    fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is live.
+        match unsafe { self.context.enter()?.hipStreamQuery(self.stream.handle) } {
+            status if status == hipErrorNotReady => Ok(false),
+            status => self.context.checked("a command failed", status).map(|()| true),
+        }
+    }
+}
+
+impl Queue for HipQueue {
+    fn handle(&self) -> u64 {
+        std::ptr::from_ref(self) as u64
+    }
+
+    fn symbol(&self, name: &str) -> Option<u64> {
+        Some(match name {
+            "runtime" => &raw const self.context.api as u64,
+            "card" => self.context.card as u64,
+            "stream" => self.stream.handle,
+            "timeline" => self.timeline.handle,
+            "event" => Self::event as *const () as u64,
+            _ => return entry_point(name).or_else(|| self.complaint.symbol(name)),
+        })
+    }
+
+    fn wait(&self, value: u64, timeout: Duration) -> Result<u64> {
+        if !poll(timeout, || Ok(self.timeline().load(SeqCst) >= value))? && !timeout.is_zero() {
+            self.is_idle()?;
+        }
+        Ok(self.timeline().load(SeqCst))
+    }
+
+    /// A stream that has failed runs nothing more.
+    fn drain(&self, timeout: Duration) -> bool {
+        poll(timeout, || self.is_idle()).unwrap_or_else(|_| self.context.enter().is_ok())
+    }
+
+    fn explain(&self, status: i32) -> String {
+        self.complaint.explain(status).unwrap_or_else(|| self.context.explain(status))
+    }
+
+    fn timestamps(&self) -> Result<Vec<Duration>> {
+        // The runtime gives only differences, which are precise only while they are short.
+        let (context, latest) = (&self.context, self.context.new_event(hipEventDefault)?);
+        // SAFETY: the event and the stream are live.
+        unsafe { call!(context, hipEventRecord(latest.handle, self.stream.handle)) }?;
+        ensure!(poll(EVENT_TIMEOUT, || context.has_passed(&latest))?, Timeout, "timed out reading the card's clock");
+        let between = |from: &Object, to: &Object| {
+            // SAFETY: both are live; one that was never recorded gives an error.
+            let milliseconds: f32 = unsafe { call!(context, hipEventElapsedTime(_, from.handle, to.handle)) }.ok()?;
+            Duration::try_from_secs_f32(milliseconds / 1e3).ok()
+        };
+        let host = now();
+        let first =
+            self.timestamps.iter().find_map(|event| Some((event, host.saturating_sub(between(event, &latest)?))));
+        let time = |event| first.and_then(|(first, start)| Some(start + between(first, event)?)).unwrap_or_default();
+        Ok(self.timestamps.iter().map(time).collect())
+    }
+}

@@ -1,0 +1,25 @@
+//! AMD's GPUs, reached in three ways that run the same code objects.
+//!
+//! `amd` writes PM4 and SDMA packets for the kernel's driver, `hsa` writes AQL packets for the HSA runtime, and `hip`
+//! calls the HIP runtime.
+#![allow(unsafe_code)]
+
+mod batch;
+mod bindings;
+mod code_object;
+mod compiler;
+mod driver;
+pub(crate) mod hip;
+pub(crate) mod hsa;
+pub(crate) mod kfd;
+mod pins;
+mod services;
+mod staging;
+mod target;
+
+pub(crate) use driver::Amd;
+#[cfg(feature = "models")]
+pub(crate) use pins::is_read_only;
+
+#[doc(hidden)]
+pub use bindings::{Declarations, Function, declarations};

@@ -1,0 +1,124 @@
+//! Kernels as HIP source that needs no header and no device library.
+
+use crate::error::{Result, ensure};
+use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
+use crate::lower::{Stage, Target, library_rules};
+use crate::uop::{Access, AxisKind, DType, Op, Scalar};
+
+const MOST_ITEMS: u64 = 256;
+/// The 64 KiB of a work group, less room for the alignment of each local.
+const LOCAL_BYTES: u64 = 63 << 10;
+
+pub(super) fn target() -> Result<Target> {
+    let lacks = |op: Op, result: DType, operand: DType| {
+        let scalars = [result.scalar(), operand.scalar()];
+        match op {
+            Op::Cast if scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32) => false,
+            _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
+            // The hardware's sine has too large an error.
+            _ => matches!(op, Op::FloorDiv | Op::FloorMod | Op::Sin),
+        }
+    };
+    Ok(Target::new("amdgpu", HipSource)
+        .with_work_groups(MOST_ITEMS)
+        .with_vectors(16, 64)
+        .with_most_lanes(16)
+        .with_local_bytes(LOCAL_BYTES)
+        .with_narrow_indices()
+        .with_lacks(lacks)
+        .with_rules(Stage::Decompose, library_rules()?))
+}
+
+/// Each buffer is a pointer, and each variable a 64-bit integer.
+#[derive(Clone, Copy)]
+struct HipSource;
+
+impl Renderer for HipSource {
+    fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
+        let graph = kernel.graph;
+        let mut nodes = kernel.nest.steps().iter().map(|step| step.node());
+        let threads = nodes.find(|&node| graph.axis(node).is_some_and(|(_, kind)| kind == AxisKind::Thread));
+        let items = threads.map_or(1, |range| graph.bounds(range).max() + 1) * i128::from(kernel.items);
+        ensure!(items < 1 << 32, Unsupported, "a launch may have {items} items, and the device takes fewer than 2^32");
+        CLike::new(*self).render(kernel)
+    }
+}
+
+impl HipSource {
+    fn type_name(&self, prelude: &mut Prelude, dtype: DType) -> String {
+        if dtype.is_vector() { self.vector_type(prelude, dtype) } else { self.scalar_type(dtype.scalar()).into() }
+    }
+}
+
+impl Dialect for HipSource {
+    fn signature(&self, prelude: &mut Prelude, kernel: &Kernel<'_>) -> String {
+        prelude.declare("device", |_| "#pragma clang force_cuda_host_device begin".into());
+        let buffers = kernel.params.iter().enumerate().map(|(position, &(param, access))| {
+            let qualifier = if access == Access::Read { "const " } else { "" };
+            format!("{qualifier}{} *__restrict p{position}", self.scalar_type(kernel.graph.dtype(param).scalar()))
+        });
+        let variables = (0..kernel.vars.len()).map(|position| format!("long long v{position}"));
+        let (name, items, parameters) = (kernel.name, kernel.items, buffers.chain(variables).collect::<Vec<_>>());
+        format!(
+            "#pragma clang force_cuda_host_device end\n\
+             extern \"C\" __attribute__((global, amdgpu_flat_work_group_size({items}, {items})))\nvoid {name}({}) {{",
+            parameters.join(", ")
+        )
+    }
+
+    fn thread_block(&self, name: &str, _: &str) -> String {
+        format!("{{ const long long {name} = __builtin_amdgcn_workgroup_id_x();")
+    }
+
+    fn item_index(&self) -> &str {
+        "(int)__builtin_amdgcn_workitem_id_x()"
+    }
+
+    fn barrier(&self) -> &str {
+        "__builtin_amdgcn_fence(__ATOMIC_RELEASE, \"workgroup\"); __builtin_amdgcn_s_barrier(); \
+         __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, \"workgroup\");"
+    }
+
+    fn local(&self, name: &str, element: Scalar, size: u64, is_shared: bool) -> String {
+        let space = if is_shared { "shared, " } else { "" };
+        format!("__attribute__(({space}aligned(16))) {} {name}[{size}];", self.scalar_type(element))
+    }
+
+    fn unroll_hint(&self, _: u64) -> String {
+        "#pragma unroll".into()
+    }
+
+    /// C++ converts no lane in braces to a narrower type unless it is told to.
+    fn vector(&self, prelude: &mut Prelude, dtype: DType, lanes: &[String]) -> String {
+        let lane_type = self.scalar_type(dtype.scalar());
+        let lanes: Vec<String> = lanes.iter().map(|lane| format!("({lane_type})({lane})")).collect();
+        format!("({}{{{}}})", self.vector_type(prelude, dtype), lanes.join(", "))
+    }
+
+    fn bitcast(&self, prelude: &mut Prelude, from: DType, to: DType, value: &str) -> String {
+        let [from, to] = [from, to].map(|dtype| self.type_name(prelude, dtype));
+        format!("__builtin_bit_cast({to}, ({from})({value}))")
+    }
+
+    fn intrinsic(&self, prelude: &mut Prelude, intrinsic: Intrinsic, to: DType, arguments: &[&str]) -> Option<String> {
+        // Without the empty `asm`, the compiler may round the result of a product or a sum straight to a half.
+        let (name, definition) = match (intrinsic, to.scalar()) {
+            (Intrinsic::CastFrom(Scalar::F16), Scalar::F32) => {
+                ("from_half", "float from_half(unsigned short x) { return __builtin_bit_cast(_Float16, x); }")
+            }
+            (Intrinsic::CastFrom(Scalar::F32), Scalar::F16) => (
+                "to_half",
+                "unsigned short to_half(float x) { asm(\"\" : \"+v\"(x)); \
+                 return __builtin_bit_cast(unsigned short, (_Float16)x); }",
+            ),
+            _ => return None,
+        };
+        prelude.declare(name, |_| format!("static inline {definition}"));
+        if !to.is_vector() {
+            return Some(format!("{name}({})", arguments[0]));
+        }
+        let lanes: Vec<String> =
+            (0..to.lanes()).map(|lane| format!("{name}({})", self.lane(arguments[0], lane))).collect();
+        Some(self.vector(prelude, to, &lanes))
+    }
+}
