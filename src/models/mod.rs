@@ -6,6 +6,8 @@
 // With no backend that has a model, nothing uses the shared parts.
 #![allow(dead_code)]
 
+#[cfg(feature = "amd")]
+mod amd;
 mod device;
 mod machine;
 #[cfg(feature = "metal")]
@@ -30,5 +32,7 @@ pub fn registry(panel: &Arc<Panel>) -> Registry {
     registry.register(device::Modelled::new(crate::backends::nv::Nv::new(), nv::NvModel::default(), panel));
     #[cfg(feature = "metal")]
     registry.register(device::Modelled::new(crate::backends::metal::Metal, metal::MetalModel, panel));
+    #[cfg(feature = "amd")]
+    amd::register(&mut registry, panel);
     registry
 }

@@ -1,5 +1,7 @@
 //! The backends that have models, each driving its model.
 
+#[cfg(feature = "amd")]
+mod amd;
 mod common;
 #[cfg(feature = "metal")]
 mod metal;
@@ -14,5 +16,7 @@ fn main() -> std::process::ExitCode {
     trials.extend(nv::trials());
     #[cfg(feature = "metal")]
     trials.extend(metal::trials());
+    #[cfg(feature = "amd")]
+    trials.extend(amd::trials());
     support::run(trials)
 }
