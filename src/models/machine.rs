@@ -106,11 +106,9 @@ impl Machine {
     fn turn(&self, slot: &Slot) -> bool {
         let mut engine = lock(&slot.engine);
         let Some(engine) = engine.as_mut() else { return false };
-        let mut step = || {
-            let may_run = !self.panel.is_held() && slot.fault.get().is_none();
-            may_run && engine.step(self).map_err(|error| slot.fault.set(error)).unwrap_or(false)
-        };
-        (0..1 << self.pick(8)).take_while(|_| step()).count() > 0
+        let mut step =
+            || slot.fault.get().is_none() && engine.step(self).map_err(|error| slot.fault.set(error)).unwrap_or(false);
+        (0..1 << self.pick(8)).take_while(|_| self.panel.unless_held(&mut step)).count() > 0
     }
 
     /// A kernel can be found until its twin is dropped.

@@ -1,9 +1,7 @@
 //! What a test can set and see.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use crate::exec::lock;
 
@@ -11,7 +9,7 @@ use crate::exec::lock;
 #[derive(Debug, Default)]
 pub struct Panel {
     pub(super) seed: u64,
-    held: AtomicBool,
+    held: RwLock<bool>,
     counts: Mutex<HashMap<String, u64>>,
     failures: Mutex<HashMap<String, u64>>,
     settings: Mutex<HashMap<String, u64>>,
@@ -23,9 +21,10 @@ impl Panel {
         Self { seed, ..Self::default() }
     }
 
-    /// Stops every queue before its next packet, as if the device had hung, or lets them go on.
+    /// Stops every queue before its next packet, as if the device had hung, or lets them go on. A packet that is
+    /// under way is waited for.
     pub fn hold(&self, held: bool) {
-        self.held.store(held, SeqCst);
+        *self.held.write().unwrap_or_else(PoisonError::into_inner) = held;
     }
 
     /// Lets this many more calls of a driver's function succeed, and makes the one after them fail.
@@ -44,8 +43,9 @@ impl Panel {
         lock(&self.counts).get(event).copied().unwrap_or(0)
     }
 
-    pub(super) fn is_held(&self) -> bool {
-        self.held.load(SeqCst)
+    pub(super) fn unless_held(&self, step: impl FnOnce() -> bool) -> bool {
+        let held = self.held.read().unwrap_or_else(PoisonError::into_inner);
+        !*held && step()
     }
 
     pub(super) fn setting(&self, name: &str) -> Option<u64> {

@@ -91,6 +91,21 @@ pub fn assert_agrees_with_evaluator(device: &Device, text: &str) {
     assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
 }
 
+/// The times of a profile of [`SUMS`] follow its launches, and are all on one clock.
+pub fn assert_profile_is_in_order(device: &Device) {
+    let mut options = CompileOptions::default();
+    (options.profile, options.lower) = (true, options.lower.with_fuse(false));
+    let mut instance =
+        device.compile_with(&Program::parse("sums", SUMS).unwrap(), &options).unwrap().instantiate().unwrap();
+    instance.write("x", &[1; 64]).and_then(|()| instance.set_var("n", 64)).and_then(|()| instance.run()).unwrap();
+    let profile = instance.profile().unwrap();
+    let event = |name: &str| profile.events().iter().find(|event| event.name.contains(name)).unwrap();
+    let [first, second] = ["double", "accumulate"].map(event);
+    assert_eq!(profile.events().len(), 6);
+    assert!(!first.duration.is_zero() && first.start < second.start, "{:?}", profile.events());
+    assert!(profile.events().iter().all(|event| (event.start + event.duration).as_secs() < 600));
+}
+
 /// Fails each call that [`SUMS`] makes of these functions in turn. The error names the function, unless the library has
 /// tried again, and the device works afterwards.
 pub fn assert_each_call_may_fail(name: &str, functions: &[&str]) {

@@ -7,13 +7,15 @@ mod common;
 mod metal;
 #[cfg(feature = "nv")]
 mod nv;
+#[cfg(feature = "nv")]
+mod nv_embedder;
 #[path = "../support/mod.rs"]
 mod support;
 
 fn main() -> std::process::ExitCode {
     let mut trials: Vec<support::Trial> = Vec::new();
     #[cfg(feature = "nv")]
-    trials.extend(nv::trials());
+    trials.extend(nv::trials().into_iter().chain(nv_embedder::trials()));
     #[cfg(feature = "metal")]
     trials.extend(metal::trials());
     #[cfg(feature = "amd")]

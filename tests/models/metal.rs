@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use uopc::lower::Stage;
 use uopc::models::Panel;
+use uopc::rewrite::PatternMatcher;
 use uopc::uop::{DType, Program};
 use uopc::{CompileOptions, Device, Instance};
 
@@ -86,6 +88,10 @@ fn a_queue_that_stays_full_times_out() {
     assert!(error.contains("timed out") && error.contains("64 of its command buffers"), "{error}");
 }
 
+fn a_profile_is_in_order() {
+    common::assert_profile_is_in_order(&open(&[]).0);
+}
+
 fn a_failing_call_is_named_and_leaves_the_device_usable() {
     let makers = ["newLibrary", "newCommandQueue", "newIndirectCommandBuffer", "newBuffer", "commandBuffer"];
     let others = ["computeCommandEncoder", "blitCommandEncoder", "commit"];
@@ -139,6 +145,20 @@ fn the_stand_in_refuses_what_is_wrong() {
     assert!((0..8).any(|seed| !sums_are_right(&common::open("metal:model", seed, &[("lose setBarrier", 1)]).0, 7)));
 }
 
+fn the_compiler_refuses_what_metal_lacks() {
+    let (device, program) = (open(&[]).0, Program::parse("counter", COUNTER).unwrap());
+    for (spelling, cause) in
+        [("int(double({0}))", "poisoned"), ("[&] { const int *own = p0; return *own; }()", "device int")]
+    {
+        let rules = format!("op odd(a: i32) -> i32 {spelling:?} {{ a }}\nrule odd: a + b => odd(a) if a: i32, a: load");
+        let mut options = CompileOptions::default();
+        options.allow_code = true;
+        options.lower = options.lower.with_rules(Stage::Decompose, PatternMatcher::parse("odd.rules", &rules).unwrap());
+        let error = device.compile_with(&program, &options).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
 fn elsewhere_nothing_opens() {
     if cfg!(not(target_os = "macos")) {
         assert!(Device::open("metal").unwrap_err().to_string().contains("needs macOS"));
@@ -153,12 +173,14 @@ pub fn trials() -> Vec<Trial> {
         only_a_change_waits_for_earlier_replays,
         a_full_queue_makes_the_host_wait_and_is_used_again,
         a_queue_that_stays_full_times_out,
+        a_profile_is_in_order,
         a_failing_call_is_named_and_leaves_the_device_usable,
         every_object_is_released,
         only_the_m1_and_m2_get_empty_dispatches,
         a_long_batch_is_executed_in_ranges,
         doubles_and_further_buffers_conform,
         the_stand_in_refuses_what_is_wrong,
+        the_compiler_refuses_what_metal_lacks,
     ];
     let others = vec![test("metal::elsewhere_nothing_opens", elsewhere_nothing_opens)];
     [common::trials("metal", &tools), needing("metal", &tools, &own), others].into_iter().flatten().collect()

@@ -68,6 +68,10 @@ fn one_channel_serves_both_queues_of_several_instances() {
     std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| assert!(sums_are_right(&device, 9)))));
 }
 
+fn a_profile_is_in_order() {
+    common::assert_profile_is_in_order(&open(&[]).0);
+}
+
 fn a_failing_call_is_named_and_leaves_the_device_usable() {
     common::assert_each_call_may_fail("nv:model", &["allocate", "allocate_shared", "map"]);
 }
@@ -196,6 +200,7 @@ pub fn trials() -> Vec<Trial> {
         a_full_ring_makes_the_host_wait,
         a_ring_that_stays_full_times_out,
         one_channel_serves_both_queues_of_several_instances,
+        a_profile_is_in_order,
         a_failing_call_is_named_and_leaves_the_device_usable,
         every_mapping_is_given_back,
         a_long_batch_is_cut_into_push_buffers,

@@ -33,8 +33,8 @@ fn kept<T: Message>(make: impl FnOnce() -> Option<Retained<T>>) -> Option<Object
 
 /// The indirect command buffer must be live, and have that command.
 unsafe fn record(indirect: Object, command: usize, set: impl Fn(&ProtocolObject<dyn MTLIndirectComputeCommand>)) {
-    // SAFETY: the caller vouches for both.
     autoreleasepool(|_| {
+        // SAFETY: the caller vouches for both.
         set(&*unsafe { borrow::<dyn MTLIndirectCommandBuffer>(indirect).indirectComputeCommandAtIndex(command) })
     });
 }

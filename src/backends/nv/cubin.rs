@@ -103,7 +103,7 @@ impl<'a> Cubin<'a> {
         let is_plain = |param: &[u8]| number(param, 6, 2) == 8 * number(param, 4, 2) && number(param, 8, 4) >> 18 == 8;
         let arguments = of_own(PARAM).count() as u64;
         if start != ARGUMENTS_START || bytes != 8 * arguments || !of_own(PARAM).all(is_plain) {
-            bail!(Unsupported, "its arguments are not 8 bytes each, from {ARGUMENTS_START:#x} on and within 4 KiB");
+            bail!(Unsupported, "its arguments must be at most 544, of 8 bytes each, from {ARGUMENTS_START:#x} on");
         }
         // Older cubins count the barriers among the flags of the code's section.
         let flags = text.elf_section_header().sh_flags.get(LittleEndian).0;
