@@ -69,7 +69,7 @@ pub fn instance(device: &Device, text: &str) -> Instance {
 pub fn sums_are_right(device: &Device, replays: i32) -> bool {
     let (mut instance, x) = (instance(device, SUMS), (1..=64).collect::<Vec<i32>>());
     instance.write("x", &x).unwrap();
-    let counts = (0..replays).map(|replay| replay * 16 % 80);
+    let counts = (1..=replays).map(|replay| replay * 16 % 80);
     for count in counts.clone() {
         instance.set_var("n", count.into()).unwrap();
         instance.submit().unwrap();

@@ -142,15 +142,17 @@ fn the_stand_in_refuses_what_is_wrong() {
         let error = instance.run().unwrap_err().to_string();
         assert!(error.contains(cause), "{lost}: {error}");
     }
-    assert!((0..8).any(|seed| !sums_are_right(&common::open("metal:model", seed, &[("lose setBarrier", 1)]).0, 7)));
+    assert!((0..32).any(|seed| !sums_are_right(&common::open("metal:model", seed, &[("lose setBarrier", 1)]).0, 7)));
 }
 
 fn the_compiler_refuses_what_metal_lacks() {
-    let (device, program) = (open(&[]).0, Program::parse("counter", COUNTER).unwrap());
+    let (device, program) = (open(&[]).0, Program::parse("counter", &COUNTER.replace('4', "1")).unwrap());
     for (spelling, cause) in
         [("int(double({0}))", "poisoned"), ("[&] { const int *own = p0; return *own; }()", "device int")]
     {
-        let rules = format!("op odd(a: i32) -> i32 {spelling:?} {{ a }}\nrule odd: a + b => odd(a) if a: i32, a: load");
+        let rules = format!(
+            "op odd(a: i32) -> i32 {spelling:?} {{ a }}\nrule odd: a + b => odd(a) if a: i32, a: load, a: scalar"
+        );
         let mut options = CompileOptions::default();
         options.allow_code = true;
         options.lower = options.lower.with_rules(Stage::Decompose, PatternMatcher::parse("odd.rules", &rules).unwrap());

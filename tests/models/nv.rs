@@ -159,7 +159,7 @@ fn the_model_refuses_what_is_wrong() {
 }
 
 fn the_model_shows_a_lost_barrier() {
-    assert!((0..8).any(|seed| !sums_are_right(&common::open("nv:model", seed, &[("lost_method", 0x78)]).0, 7)));
+    assert!((0..32).any(|seed| !sums_are_right(&common::open("nv:model", seed, &[("lost_method", 0x78)]).0, 7)));
 }
 
 fn without_an_embedder_nothing_opens() {

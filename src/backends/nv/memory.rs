@@ -94,7 +94,12 @@ impl Memories {
     /// Memory that starts with these bytes, and has `spare` more.
     pub fn allocate_with(self: &Arc<Self>, data: &[u8], spare: usize) -> Result<Box<dyn Memory>> {
         let memory = self.allocate(data.len() + spare)?;
-        memory.write(0, data).map(|()| memory)
+        match memory.host() {
+            // SAFETY: the memory is new, and has that many bytes.
+            Some(start) => unsafe { start.as_ptr().copy_from_nonoverlapping(data.as_ptr(), data.len()) },
+            None => memory.write(0, data)?,
+        }
+        Ok(memory)
     }
 
     /// Enough for every kernel that is loaded so far. A queue keeps the one that it was opened with.

@@ -36,8 +36,9 @@ struct Recorder {
 
 impl Recorder {
     fn advance(&self, from: Phase, to: Phase) -> Result<()> {
-        let phase = std::mem::replace(&mut *lock(&self.phase), to);
-        ensure!(phase == from, Device, "the command buffer is in phase {phase:?}, not {from:?}");
+        let mut phase = lock(&self.phase);
+        ensure!(*phase == from, Device, "the command buffer is in phase {phase:?}, not {from:?}");
+        *phase = to;
         Ok(())
     }
 }
