@@ -7,6 +7,13 @@ for device in amd:model hsa:model hip:model; do
 done
 ((FULL)) || exit 0
 
+# The compiler accepts the kernels of the GPU benchmarks and of a model.
+if [[ -d $UOPC_CORPUS ]]; then
+  for capture in "$UOPC_CORPUS"/bench/gpu/*.json "$UOPC_CORPUS/models/resnet18.json"; do
+    uopc encode --device amd "$capture" -o "$CARGO_TARGET_DIR/ci/amd" >/dev/null
+  done
+fi
+
 # The numbers in PM4 and SDMA packets, against the headers of Linux's driver.
 export UOPC_LINUX_SOURCE="$CARGO_TARGET_DIR/ci/linux"
 mkdir -p "$UOPC_LINUX_SOURCE"

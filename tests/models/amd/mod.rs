@@ -12,7 +12,7 @@ use uopc::models::{Panel, registry};
 use uopc::uop::{DType, Program};
 use uopc::{CompileOptions, ErrorKind};
 
-use crate::common::{self, SHORT, SUMS, instance, named, needing, open, sums_are_right};
+use crate::common::{self, COUNTER, SHORT, SUMS, instance, named, needing, open, sums_are_right};
 use crate::support::{Need, Trial, program};
 
 const MODELS: [&str; 3] = ["amd:model", "hsa:model", "hip:model"];
@@ -70,6 +70,17 @@ fn a_ring_that_stays_full_times_out() {
         assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
         assert!(error.to_string().contains(&format!("queue {name}/")), "{error}");
         assert!(sums_are_right(&device, 3));
+    }
+}
+
+/// Its packets take over 1 MiB, and many times a small ring.
+fn a_long_batch_is_cut() {
+    let text = format!("{COUNTER}{}", "count(total)\n".repeat(5999));
+    for name in ["amd:model", "hsa:model"] {
+        let mut instance = instance(&open(name, 0, &SMALL_RING).0, &text);
+        assert!(instance.compiled().command_buffer().to_string().matches("doorbell").count() > 1, "{name}");
+        instance.run().unwrap();
+        assert_eq!(instance.read::<i32>("total").unwrap(), [6000; 4], "{name}");
     }
 }
 
@@ -203,6 +214,7 @@ pub fn trials() -> Vec<Trial> {
         rings_wrap_around,
         a_full_ring_makes_the_host_wait,
         a_ring_that_stays_full_times_out,
+        a_long_batch_is_cut,
         each_call_of_kfd_may_fail,
         each_call_of_hsa_may_fail,
         each_call_of_hip_may_fail,

@@ -28,6 +28,7 @@ pub(super) fn open(card: usize) -> Result<Arc<dyn Driver>> {
 /// A ring's size must be a power of two, and at least 64 packets.
 pub(crate) fn open_on(api: Arc<dyn api::Hsa>, card: usize, ring_packets: Option<u32>) -> Result<Arc<dyn Driver>> {
     let (agent, mut queues) = (Arc::new(Agent::open(api, card, ring_packets.unwrap_or(RING_PACKETS))?), queue_model()?);
-    queues.peer_group = queues.peer_group.filter(|_| agent.all_are_peers);
+    // What is encoded with no card present goes through the host, so that it is right on any machine.
+    queues.peer_group = agent.all_are_peers.then(|| "hsa".into());
     driver(agent.clone(), &agent.architecture, "the HSA runtime", queues)
 }

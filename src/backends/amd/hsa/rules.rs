@@ -29,7 +29,7 @@ pub(crate) fn queue_model() -> Result<QueueModel> {
         PatternMatcher::parse_with("amd/hsa/queue.rules", include_str!("queue.rules"), helpers)
     });
     let mut model = QueueModel::new(RULES.clone()?);
-    (model.copy_queue, model.peer_group, model.alignment) = (CopyQueue::External, Some("hsa".into()), 256);
+    (model.copy_queue, model.alignment) = (CopyQueue::External, 256);
     Ok(model)
 }
 
