@@ -63,10 +63,20 @@ fn best_route(variant: Option<&str>) -> Arc<dyn cpu::Route> {
     if variant.is_some() {
         return Arc::new(through_c);
     }
-    // The rules are as fast as a compiler's code and far quicker to run, but they know no wider vectors than AVX2's.
+    // The rules' code is as fast as a compiler's and far quicker to make, but it has no wider vectors than AVX2's.
     #[cfg(feature = "x86")]
-    if x86::X86::check_host().is_ok() && (cpu::target().vector_bytes() == 32 || !through_c.is_present()) {
+    if x86::X86::check_host().is_ok() && cpu::target().vector_bytes() == 32 {
         return Arc::new(x86::X86);
+    }
+    if !through_c.is_present() {
+        #[cfg(feature = "llvm")]
+        if llvm::ThroughLlvm::check_presence().is_ok() {
+            return Arc::new(llvm::ThroughLlvm);
+        }
+        #[cfg(feature = "x86")]
+        if x86::X86::check_host().is_ok() {
+            return Arc::new(x86::X86);
+        }
     }
     Arc::new(through_c)
 }

@@ -47,8 +47,10 @@ pub(super) struct Batch {
     pub cases: Vec<Case>,
 }
 
-/// The elements of each case's result, after each replay.
-type Results = Vec<Vec<Vec<u64>>>;
+/// The elements of a case's result, after each replay.
+type Replays = Vec<Vec<u64>>;
+/// Those of each case.
+type Results = Vec<Replays>;
 
 impl Batch {
     fn name_of(&self, case: &Case) -> String {
@@ -103,7 +105,7 @@ impl Batch {
         let program = Program::parse(&self.name, &self.text(cases))?;
         let got = self.results(cases, &program, device, options)?;
         let want = self.results(cases, &program, &Device::open("interp")?, &CompileOptions::default())?;
-        let verdict = |(case, (got, want)): (&Case, (&Vec<Vec<u64>>, &Vec<Vec<u64>>))| {
+        let verdict = |(case, (got, want)): (&Case, (&Replays, &Replays))| {
             let difference =
                 (0..got.len()).find_map(|replay| self.difference(case, replay, &got[replay], &want[replay]));
             difference.map_or(Verdict::Passed, Verdict::Failed)

@@ -100,14 +100,15 @@ fn a_missing_compiler_is_named() {
 }
 
 #[test]
-fn the_cpu_needs_no_compiler_where_the_rules_serve() {
+fn the_cpu_needs_no_compiler_where_another_route_serves() {
     let folder = Folder::new();
     let run = |line: &str| finish(folder.command(line).env("CC", "absent-compiler").env("PATH", ""));
     let devices = run("devices").succeeds();
     let says = |name: &str, text: &str| devices.lines().any(|line| line.starts_with(name) && line.contains(text));
     assert!(says("cc ", "absent-compiler"), "{devices}");
-    assert_eq!(says("x86 ", "through x86 rules"), says("cpu ", "through x86 rules"), "{devices}");
-    if says("x86 ", "through x86 rules") {
+    let has_a_route = says("x86 ", "through x86 rules") || says("llvm ", "through LLVM");
+    assert_eq!(has_a_route, says("cpu ", "through"), "{devices}");
+    if has_a_route {
         assert!(run(&format!("{RUN} --var n=1")).succeeds().ends_with("[2.0, 0.0, 0.0]\n"));
     }
 }

@@ -37,8 +37,11 @@ pub(super) struct Listener {
     files: BTreeMap<u32, Box<dyn Stream>>,
 }
 
+/// The inputs of a call, and room for its outputs.
+type Buffers<'a> = (Vec<&'a [u8]>, Vec<Vec<u8>>);
+
 /// A message is a list of buffers, each after its length and aligned to 8 bytes. Outputs come with only a length.
-fn unpack(message: &[u8], shape: u32) -> Option<(Vec<&[u8]>, Vec<Vec<u8>>)> {
+fn unpack(message: &[u8], shape: u32) -> Option<Buffers<'_>> {
     let (mut at, mut inputs, mut outputs) = (0, Vec::new(), Vec::new());
     for _ in 0..(shape >> 16) & 255 {
         let (bytes, start) = (word(message.get(at..)?, 0)? as usize, (at + 4).next_multiple_of(8));
