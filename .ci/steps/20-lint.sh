@@ -1,6 +1,8 @@
-# Format, lints and documentation.
+# Format, lints and documentation. The C header must be what the `header` feature writes.
 cargo fmt --all --check
-cargo clippy --locked --workspace --all-targets -- -D warnings
+header=$(<capi/include/uopc.h)
+cargo clippy --locked --workspace --all-targets --features uopc-capi/header -- -D warnings
+diff -u <(echo "$header") capi/include/uopc.h
 cargo clippy --locked --no-default-features --all-targets -- -D warnings
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
 

@@ -2,16 +2,6 @@
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# These checks need no speed, and this is a second build of the library.
-export CARGO_PROFILE_DEV_OPT_LEVEL=0
-
-cp capi/include/uopc.h "$work/committed.h"
-cargo build --locked -p uopc-capi --features header
-diff -u "$work/committed.h" capi/include/uopc.h
-
-SETUPTOOLS_RUST_CARGO_PROFILE=dev pip install --quiet --disable-pip-version-check --force-reinstall --no-deps ./python
-cargo test --locked -p uopc-capi
-cargo build --locked -p uopc-capi
 libraries="$CARGO_TARGET_DIR/debug"
 flags=(-std=c99 -Wall -Wextra -Werror -Icapi/include)
 cc "${flags[@]}" capi/examples/scale.c "$libraries/libuopc.a" -lm -ldl -lpthread -o "$work/scale"
@@ -29,4 +19,13 @@ for runner in env "${memcheck[*]}"; do
   CC=${narrow_cc:-cc} $runner "$work/api" capi/tests/scale.uop "$work/scale.saved" "$work/factor.safetensors"
 done
 
-DEV=CPU pytest --quiet -p no:cacheprovider python/tests
+if ((FULL)); then
+  SETUPTOOLS_RUST_CARGO_PROFILE=dev CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_TARGET_DIR="$CARGO_TARGET_DIR/ci/python" \
+    pip install --quiet --disable-pip-version-check --no-deps --target "$work/python" ./python
+else
+  # What pip would install, without building the library a second time.
+  mkdir "$work/python"
+  cp -r python/uopc "$work/python"
+  cp "$libraries/libuopc.so" "$work/python/uopc/_native.so"
+fi
+PYTHONPATH="$work/python" DEV=CPU pytest --quiet -p no:cacheprovider python/tests

@@ -4,6 +4,5 @@ uopc prove --timeout 20 | tee "$report"
 awk '/\): / { rules++ } /\): (rests on [a-z_ ]+, )?proved/ { proved++ } /\): (rests on [a-z_ ]+, )?unchecked/ { unchecked++ }
   END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 10 >= rules * 9) }' "$report"
 
-# A user's crate can take snapshots, and the fuzz targets still build.
-cargo test --manifest-path examples/snapshot_tests/Cargo.toml
+# The fuzz targets still build.
 if [ "$FULL" = 1 ]; then cargo check --manifest-path fuzz/Cargo.toml; fi

@@ -1,6 +1,5 @@
 # The conformance suite on each backend that runs here: a part of it, or with --full all of it.
 example="$CARGO_TARGET_DIR/debug/examples/backend"
-cargo build --locked --example backend
 
 conform() {
   local filters=("")

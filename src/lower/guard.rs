@@ -47,7 +47,12 @@ fn proven(graph: &mut Graph, access: Id, lanes: u16, size: i64) -> Option<(bool,
     };
     let gate = graph.gate(access).and_then(|gate| one_lane(graph, gate, lane));
     let (facts, element) = (Facts::under(graph, gate), Linear::exact(graph, element)?);
-    Some((facts.proves(graph, &element), facts.proves_at_most(graph, &element, size - 1)))
+    let holds =
+        |proves: &dyn Fn(&Facts) -> bool| proves(&facts) || facts.of_dividends(graph).is_some_and(|more| proves(&more));
+    Some((
+        holds(&|facts| facts.proves(graph, &element)),
+        holds(&|facts| facts.proves_at_most(graph, &element, size - 1)),
+    ))
 }
 
 /// Lane `lane` of a vector that is computed lane by lane from scalars.

@@ -22,7 +22,8 @@ fn bench_gives_every_figure_and_needs_no_data() {
 #[test]
 fn lower_prints_source_or_a_graph_that_parses() {
     let folder = Folder::new();
-    assert!(folder.uopc("lower accumulate.json").succeeds().contains("float"));
+    assert!(folder.uopc("lower accumulate.json --device cc").succeeds().contains("float"));
+    assert!(folder.uopc("lower accumulate.json --device x86").succeeds().contains("vfmadd"));
     for stage in Stage::ALL.iter().filter(|stage| stage.takes_rules()) {
         Program::parse("stage.uop", &folder.uopc(&format!("lower accumulate.json --stage {stage}")).succeeds())
             .unwrap();

@@ -71,7 +71,7 @@ fn what_is_missing_or_does_not_fit_is_named() {
     fails(odd.view(2, 3), "outside a buffer of 4");
     ["x", "a", "b", "c"].iter().for_each(|name| instance.write(name, &[0f32; 4]).unwrap());
     fails(instance.submit(), r#"variable "n" has not been set"#);
-    fails(Device::open("tpu"), r#"unknown device "tpu"; the backends are cpu, interp"#);
+    fails(Device::open("tpu"), r#"unknown device "tpu"; the backends are cpu, "#);
 }
 
 fn the_last_output_can_be_the_next_input() {

@@ -57,6 +57,22 @@ impl Facts {
         Self(gate.iter().flat_map(|&gate| conjuncts(graph, gate)).filter_map(fact).collect())
     }
 
+    /// The same, with what each fact about a remainder says of its dividend; `None` if there is no such fact.
+    pub fn of_dividends(&self, graph: &Graph) -> Option<Self> {
+        let derive = |fact: &Linear| {
+            let &(term, coefficient) = fact.terms.iter().find(|&&(term, _)| graph.op(term) == Op::FloorMod)?;
+            let (dividend, divisor) = (graph.sources(term)[0], graph.const_int(graph.sources(term)[1])?);
+            let dividend = Linear::exact(graph, dividend).filter(|_| divisor > 0)?;
+            // x % c is x less a multiple of c, and the fact holds all the more with the most favourable one.
+            let bounds = self.bounds(graph, &dividend);
+            let edge = if coefficient > 0 { bounds.min() } else { bounds.max() };
+            let remainder = dividend.offset((edge.rem_euclid(divisor) - edge).try_into().ok()?)?;
+            fact.without(term).plus(&remainder, coefficient)
+        };
+        let derived: SmallVec<[Linear; 4]> = self.0.iter().filter_map(derive).collect();
+        (!derived.is_empty()).then(|| Self(derived.into_iter().chain(self.0.iter().cloned()).collect()))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -57,7 +57,7 @@ fn asm(graph: &mut Graph, dtype: DType, text: &str, sources: &[Id]) -> Id {
 }
 
 fn bytes_constant(graph: &mut Graph, dtype: DType, bytes: impl IntoIterator<Item = u8>) -> Id {
-    let text = bytes.into_iter().fold(String::from(BYTES), |text, byte| super::write::with_hex(text, byte));
+    let text = bytes.into_iter().fold(String::from(BYTES), super::write::with_hex);
     asm(graph, dtype, &text, &[])
 }
 
