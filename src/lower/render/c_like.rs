@@ -183,10 +183,35 @@ impl<'a> Writer<'a> {
                 {
                     operands[1] = cast.inputs()[0];
                 }
+                if let (Op::Load, Some(gates)) =
+                    (self.graph.op(step.node()), inputs.get(2).and_then(|&gate| self.gates(gate)))
+                {
+                    operands.truncate(2);
+                    operands.extend(gates);
+                }
             }
             _ => {}
         }
         operands
+    }
+
+    /// A gate that joins one mask with scalar conditions, as that mask and then those. The mask can often be hoisted.
+    fn gates(&self, mut gate: u32) -> Option<Vec<u32>> {
+        let scalar = |step: u32| self.looks_through(step, Op::Splat).map(|splat| splat.inputs()[0]);
+        let (mut masks, mut conditions) = (Vec::new(), Vec::new());
+        while let Some(&[rest, last]) = self.looks_through(gate, Op::And).map(Step::inputs).filter(|_| masks.len() < 2)
+        {
+            match scalar(last) {
+                Some(condition) => conditions.push(condition),
+                None => masks.push(last),
+            }
+            gate = rest;
+        }
+        match scalar(gate) {
+            Some(condition) => conditions.push(condition),
+            None => masks.push(gate),
+        }
+        (masks.len() == 1).then(|| [masks, conditions].concat())
     }
 
     fn needed_steps(&self) -> Vec<bool> {

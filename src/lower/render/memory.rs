@@ -50,8 +50,10 @@ impl Writer<'_> {
     pub fn load(&mut self, dtype: DType, arguments: &[Argument]) -> String {
         let access = Access::new(dtype, arguments, 2);
         let mut loaded = self.load_lanes(&access);
-        if let Some(gate) = access.gate.filter(|gate| !gate.dtype.is_vector()) {
-            loaded = format!("({} ? {loaded} : {})", gate.text, self.constant(access.stored, 0));
+        let conditions: Vec<&str> =
+            arguments[2..].iter().filter(|gate| !gate.dtype.is_vector()).map(|gate| &*gate.text).collect();
+        if !conditions.is_empty() {
+            loaded = format!("({} ? {loaded} : {})", conditions.join(" & "), self.constant(access.stored, 0));
         }
         match dtype {
             _ if !dtype.is_bool() => loaded,
