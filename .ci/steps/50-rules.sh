@@ -5,4 +5,4 @@ awk '/\): / { rules++ } /\): (rests on [a-z_ ]+, )?proved/ { proved++ } /\): (re
   END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 10 >= rules * 9) }' "$report"
 
 # The fuzz targets still build.
-if [ "$FULL" = 1 ]; then cargo check --manifest-path fuzz/Cargo.toml; fi
+if [ "$FULL" = 1 ]; then cargo check --target-dir "$CARGO_TARGET_DIR/ci/fuzz" --manifest-path fuzz/Cargo.toml; fi

@@ -1,13 +1,15 @@
 # What users install and depend on, built outside the checkout from the last commit. Only with --full.
 ((FULL)) || exit 0
-checkout=$PWD
+checkout=$PWD gpt2="$CARGO_TARGET_DIR/debug/examples/gpt2"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 cargo package --locked --no-verify --allow-dirty --package uopc
 tar -xzf "$CARGO_TARGET_DIR"/package/uopc-*.crate -C "$work"
 cd "$work"
-cargo install --locked --path uopc-*/ --root from-package
+# Other steps are running the programs in the usual folder.
+export CARGO_TARGET_DIR="$CARGO_TARGET_DIR/ci/release"
+CARGO_PROFILE_DEV_OPT_LEVEL=0 cargo install --locked --path uopc-*/ --root from-package --debug
 cargo install --locked --git "file://$checkout" uopc --root from-git
 for root in from-package from-git; do
   "$root/bin/uopc" run "$checkout/examples/primes.uop" | grep -F '[4, 25, 168, 1229]'
@@ -17,7 +19,7 @@ cargo new --quiet user
 cd user
 cargo add --git "file://$checkout" uopc --no-default-features
 awk '/^```/ { inside = $0 == "```rust"; next } inside' "$checkout/README.md" > src/main.rs
-cargo run --release | grep -F '[4.0, 5.0, 10.0, 11.0]'
+cargo run | grep -F '[4.0, 5.0, 10.0, 11.0]'
 
 cp "$checkout/examples/replay_saved.rs" src/main.rs
 CARGO_PROFILE_RELEASE_STRIP=true cargo build --release
@@ -28,7 +30,6 @@ bytes=$(stat -c %s "$CARGO_TARGET_DIR/release/user")
 echo "a program that only replays takes $bytes bytes"
 ((bytes < 1500000))
 
-cd "$checkout"
 # What transformers gives for this prompt with greedy decoding.
-cargo run --locked --release --example gpt2 -- "Alan Turing theorized that computers would one day become" 8 |
+"$gpt2" "Alan Turing theorized that computers would one day become" 8 |
   grep -F "the most powerful machines on the planet."

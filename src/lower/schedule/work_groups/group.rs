@@ -277,6 +277,13 @@ impl<'s, 'a> Group<'s, 'a> {
     pub fn store_at(&mut self, store: Id, point: &Point, replaced: &[(Id, Id)]) -> Result<Id> {
         let store = self.graph().replace(store, replaced);
         let store = self.at(store, point)?;
+        // A point past the end must not read what the last one is updating.
+        let (written, enter) = (self.read().sources(store)[0], |graph: &Graph, id: Id| !graph.op(id).is_memory());
+        let store = self.graph().transform(store, enter, |graph, id, sources| {
+            let (node, is_update) =
+                (graph.with_sources(id, sources), graph.op(id) == Op::Load && sources[0] == written);
+            point.inside.iter().filter(|_| is_update).fold(node, |load, &inside| also_gated(graph, load, inside))
+        });
         Ok(self.gated(store, &point.inside))
     }
 }
