@@ -16,7 +16,7 @@ for model in "${models[@]}"; do
   python3 "$shared/peers/stand_in_data.py" "$corpus/models/$model.json" "$work/$model.safetensors" &
 done
 wait
-mapfile -t fixed < <(grep -L '^var ' "$kernels"/*.uop)
+mapfile -t fixed < <(grep -L '^var ' "$kernels"/*.uop "$kernels"/../large/*.uop)
 
 # Sets `program` to the arguments that name a benchmark or a model, with its data.
 name_program() {

@@ -30,7 +30,7 @@ impl Passes {
             }
             rules.extend(sets.into_iter().cloned().reduce(|all, more| all + more).map(|joined| (stage, joined)));
         }
-        Ok(Self { target, rules })
+        Ok(Self { target: target.allowing_tf32(options.tf32), rules })
     }
 
     /// Rewrites with the stage's rules until none applies.

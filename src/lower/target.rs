@@ -197,6 +197,14 @@ impl Target {
         self.warps.is_some_and(|warps| warps.has_matrix_units)
     }
 
+    pub(super) fn allowing_tf32(self, allows_tf32: bool) -> Self {
+        Self { warps: self.warps.map(|warps| Warps { allows_tf32, ..warps }), ..self }
+    }
+
+    pub(super) fn allows_tf32(&self) -> bool {
+        self.warps.is_some_and(|warps| warps.has_matrix_units && warps.allows_tf32)
+    }
+
     pub(super) fn narrows_indices(&self) -> bool {
         self.narrow_indices
     }

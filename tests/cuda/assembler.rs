@@ -9,10 +9,11 @@ use uopc::uop::{Arg, Program};
 
 use crate::support::{Trial, program, test_with};
 
-fn assemble(ptxas: &Path, program: &Program, architecture: &str) {
+/// Returns all the PTX.
+pub fn assemble(ptxas: &Path, program: &Program, architecture: &str, options: &Options) -> String {
     let target = Registry::new().target(&format!("cuda:{architecture}")).unwrap().unwrap();
-    let (lowered, folder) = (lower(program, &target, &Options::default()).unwrap(), tempfile::tempdir().unwrap());
-    let (graph, mut assembled) = (lowered.graph(), 0);
+    let (lowered, folder) = (lower(program, &target, options).unwrap(), tempfile::tempdir().unwrap());
+    let (graph, mut assembled) = (lowered.graph(), String::new());
     for node in graph.postorder(lowered.root()) {
         let Arg::Code(code) = graph.arg(node) else { continue };
         let unaligned = code.source.split_once("/* uopc: unaligned\n").and_then(|(_, rest)| rest.strip_suffix("*/\n"));
@@ -27,18 +28,26 @@ fn assemble(ptxas: &Path, program: &Program, architecture: &str) {
                 .arg(&path)
                 .output()
                 .unwrap();
-            assert!(output.status.success(), "{}: {}", code.name, String::from_utf8_lossy(&output.stderr));
-            assembled += 1;
+            // It only warns where it must run matrix instructions one by one.
+            let log = String::from_utf8_lossy(&output.stderr);
+            assert!(output.status.success() && !log.contains("serialized"), "{}: {log}", code.name);
+            assembled += source;
         }
     }
-    assert!(assembled > 0);
+    assert!(!assembled.is_empty());
+    assembled
 }
 
 pub fn trials() -> Vec<Trial> {
     let for_architecture = |architecture: &'static str| {
-        crate::kernels().into_iter().map(move |(name, kernel)| {
+        crate::kernels().into_iter().chain(crate::large_kernels()).map(move |(name, kernel)| {
+            let is_fed = name.starts_with("fed_") && architecture == "sm_90";
             let name = format!("assembler::{name} for {architecture}");
-            test_with(name, program(&["ptxas"]), move |ptxas| assemble(&ptxas, &kernel, architecture))
+            test_with(name, program(&["ptxas"]), move |ptxas| {
+                let ptx = assemble(&ptxas, &kernel, architecture, &Options::default());
+                assert_eq!(ptx.contains("cp.async.bulk.tensor"), is_fed);
+                assert!(!is_fed || ptx.contains("wgmma.wait_group.sync.aligned 1"), "products do not overlap");
+            })
         })
     };
     ["sm_80", "sm_90"].into_iter().flat_map(for_architecture).collect()

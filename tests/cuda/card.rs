@@ -1,8 +1,14 @@
 //! What needs a GPU. CI has none, so these are ignored without one even where tools are required.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use libtest_mimic::Completion;
+use tracing::span;
+use uopc::exec::Image;
+use uopc::frontend::{Inputs, Interface, compare};
 use uopc::uop::{DType, Program};
-use uopc::{Device, ErrorKind};
+use uopc::{CompileOptions, Device, ErrorKind, Registry};
 
 use crate::support::Trial;
 
@@ -11,7 +17,17 @@ kernel double(to: f32[4096], from: f32[4096]) { for i in 4096 { to[i] = from[i] 
 kernel first(to: f32[4096], from: f32[4096]) { for i in n { to[i] = from[i] + from[4095 - i] } }
 double(t, x)\nfirst(y, t)";
 
-fn on_card(name: String, device: &'static str, body: impl FnOnce(Device) + Send + 'static) -> Trial {
+pub fn doubled() -> Program {
+    Program::parse("double", DOUBLE).unwrap()
+}
+
+pub fn unfused() -> CompileOptions {
+    let mut options = CompileOptions::default();
+    options.lower = options.lower.with_fuse(false);
+    options
+}
+
+pub fn on_card(name: String, device: &'static str, body: impl FnOnce(Device) + Send + 'static) -> Trial {
     Trial::ignorable_test(format!("card::{name}"), move || match Device::open(device) {
         Ok(device) => {
             body(device);
@@ -22,9 +38,7 @@ fn on_card(name: String, device: &'static str, body: impl FnOnce(Device) + Send 
 }
 
 fn a_graph_follows_its_bindings_and_grids(device: Device) {
-    let mut options = uopc::CompileOptions::default();
-    options.lower = options.lower.with_fuse(false);
-    let compiled = device.compile_with(&Program::parse("double", DOUBLE).unwrap(), &options).unwrap();
+    let compiled = device.compile_with(&doubled(), &unfused()).unwrap();
     let (mut instance, whole) = (compiled.instantiate().unwrap(), device.allocate(DType::F32, 5000).unwrap());
     whole.write(&(0..5000).map(|at| at as f32).collect::<Vec<_>>()).unwrap();
     // An odd offset is not aligned for wide loads, and a count of 0 leaves a grid empty.
@@ -38,6 +52,53 @@ fn a_graph_follows_its_bindings_and_grids(device: Device) {
     }
 }
 
+/// Counts the times that the backend reports building a graph.
+#[derive(Default)]
+struct Builds(AtomicUsize);
+
+impl tracing::Subscriber for Builds {
+    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
+        metadata.target().ends_with("cuda::graph")
+    }
+
+    fn event(&self, _: &tracing::Event<'_>) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+/// A product that the copy engine feeds, with a copy that makes it a graph.
+fn product_and_copy() -> Program {
+    let (_, program) = crate::large_kernels().into_iter().find(|(name, _)| name == "fed_i8").unwrap();
+    Program::parse("product", &format!("{program}\noutput kept: i32[4096000]\ncopy(kept, out)")).unwrap()
+}
+
+fn a_graph_is_built_once_when_linking(device: Device) {
+    for program in [doubled(), product_and_copy()] {
+        let (compiled, builds) = (device.compile_with(&program, &unfused()).unwrap(), Arc::new(Builds::default()));
+        // `tracing` keeps the interest of the first thread to reach an event, so that must lie before the rebuild.
+        drop(compiled.instantiate().unwrap());
+        tracing::subscriber::with_default(builds.clone(), || {
+            tracing::callsite::rebuild_interest_cache();
+            let mut instance = compiled.instantiate().unwrap();
+            assert_eq!(builds.0.load(Ordering::Relaxed), 1);
+            let inputs = Inputs::default().with_random(1);
+            let inputs = if program.vars().count() > 0 { inputs.with_var("n", 4000) } else { inputs };
+            inputs.bind(&Interface::of(&program), &mut instance).unwrap();
+            instance.run().unwrap();
+            assert_eq!(builds.0.load(Ordering::Relaxed), 1);
+        });
+    }
+}
+
 fn running_out_of_memory_leaves_the_device_usable(device: Device) {
     assert_eq!(device.allocate(DType::U8, 1 << 44).err().map(|error| error.kind()), Some(ErrorKind::OutOfMemory));
     let values: Vec<u32> = (0..3_000_001).collect();
@@ -46,15 +107,89 @@ fn running_out_of_memory_leaves_the_device_usable(device: Device) {
     assert!(buffer.read::<u32>().unwrap() == values);
 }
 
+/// The copies' nodes are made when linking, before their buffers are known.
+fn copies_get_their_buffers_later(device: Device) {
+    let text =
+        "input x: f32[4096]\ninput h: f32[4096] on \"cpu\"\noutput y: f32[4096]\noutput z: f32[4096]\ncopy(y, x)\n";
+    for (last, is_from_host) in [("copy(z, y)", false), ("copy(z, h)", true)] {
+        let compiled = device.compile_with(&Program::parse("copies", &format!("{text}{last}")).unwrap(), &unfused());
+        let (mut instance, values) = (compiled.unwrap().instantiate().unwrap(), [[1f32; 4096], [2.0; 4096]]);
+        instance.write("x", &values[0]).unwrap();
+        instance.write("h", &values[1]).unwrap();
+        instance.run().unwrap();
+        assert!(instance.read::<f32>("y").unwrap() == values[0]);
+        assert!(instance.read::<f32>("z").unwrap() == values[usize::from(is_from_host)]);
+    }
+}
+
+/// The copy engine takes only aligned buffers, and must be told of each new one.
+fn a_product_follows_its_bindings(device: Device) {
+    const DEPTH: usize = 1424;
+    let mut instance = device.compile(&product_and_copy()).unwrap().instantiate().unwrap();
+    let values: Vec<i8> = (0..2010 * DEPTH).map(|at| (at % 23) as i8).collect();
+    let whole = device.allocate(DType::I8, values.len() as u64).unwrap();
+    whole.write(&values).unwrap();
+    instance.write("b", &vec![1i8; 2048 * DEPTH]).unwrap();
+    for offset in [0, 16, 3, 5, 4096] {
+        instance.bind("a", &whole.view(offset, 2000 * DEPTH as u64).unwrap()).unwrap();
+        instance.run().unwrap();
+        let rows = values[offset as usize..].chunks(DEPTH).take(2000);
+        let want: Vec<i32> = rows.flat_map(|row| [row.iter().map(|&value| i32::from(value)).sum(); 2048]).collect();
+        assert!(instance.read::<i32>("kept").unwrap() == want, "at offset {offset}");
+    }
+}
+
+fn a_saved_image_runs(device: Device) {
+    for (_, program) in crate::kernels().into_iter().filter(|(name, _)| ["product_f16", "variable"].contains(&&**name))
+    {
+        let bytes = Registry::new().build(&program, "cuda:sm_80", &unfused()).unwrap().to_bytes();
+        let own = Registry::new().build(&program, "cuda", &unfused()).unwrap().to_bytes();
+        for bytes in [bytes, own] {
+            #[allow(unsafe_code)]
+            // SAFETY: it was built above.
+            let loaded = unsafe { device.load(&Image::from_bytes(&bytes).unwrap(), &unfused()) };
+            crate::assert_agrees_with_evaluator(&program, &loaded.unwrap());
+        }
+    }
+}
+
+fn a_grid_may_have_more_groups_than_a_launch(device: Device) {
+    const GROUPS: u64 = (1 << 31) + 1000;
+    let text = format!(
+        "output y: u8[{GROUPS}]\nkernel number(y: u8[{GROUPS}]) {{\ni = range<thread>({GROUPS})\n\
+         for i {{ y[i] = cast<u8>(i % 251 + 1) }} }}\nnumber(y)"
+    );
+    let mut instance = device.compile(&Program::parse("number", &text).unwrap()).unwrap().instantiate().unwrap();
+    instance.run().unwrap();
+    for first in [0, GROUPS - 2000] {
+        let got = instance.buffer("y").unwrap().view(first, 2000).unwrap().read::<u8>().unwrap();
+        assert_eq!(got, (first..first + 2000).map(|at| (at % 251 + 1) as u8).collect::<Vec<_>>());
+    }
+}
+
 pub fn trials() -> Vec<Trial> {
-    let mut trials = vec![
-        on_card("a_graph_follows_its_bindings_and_grids".into(), "cuda", a_graph_follows_its_bindings_and_grids),
-        on_card(
-            "running_out_of_memory_leaves_the_device_usable".into(),
-            "cuda",
-            running_out_of_memory_leaves_the_device_usable,
-        ),
+    use crate::embedding::a_replay_runs_in_order_on_the_callers_stream;
+    macro_rules! on_card {
+        ($($function:ident,)*) => { vec![$(on_card(stringify!($function).into(), "cuda", $function)),*] };
+    }
+    let mut trials = on_card![
+        a_graph_follows_its_bindings_and_grids,
+        a_graph_is_built_once_when_linking,
+        running_out_of_memory_leaves_the_device_usable,
+        copies_get_their_buffers_later,
+        a_product_follows_its_bindings,
+        a_saved_image_runs,
+        a_grid_may_have_more_groups_than_a_launch,
+        a_replay_runs_in_order_on_the_callers_stream,
     ];
+    trials.extend(crate::large_kernels().into_iter().map(|(name, program)| {
+        on_card(name, "cuda", move |device| {
+            let [tested, reference] =
+                [device, Device::open("cpu").unwrap()].map(|device| device.compile(&program).unwrap());
+            let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(1)).unwrap();
+            assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
+        })
+    }));
     for device in ["cuda", "cuda:sm_80"] {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {
             on_card(format!("{name} on {device}"), device, move |device| {

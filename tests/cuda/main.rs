@@ -2,10 +2,12 @@
 
 mod assembler;
 mod card;
+mod embedding;
 mod formulas;
 mod schedules;
 #[path = "../support/mod.rs"]
 mod support;
+mod tf32;
 
 use std::path::Path;
 
@@ -15,7 +17,16 @@ use uopc::{Compiled, Device};
 
 /// One small program of each kind that has a plan, by name.
 fn kernels() -> Vec<(String, Program)> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cuda/kernels");
+    programs_in("kernels")
+}
+
+/// Those that are too large for the evaluator.
+fn large_kernels() -> Vec<(String, Program)> {
+    programs_in("large")
+}
+
+fn programs_in(folder: &str) -> Vec<(String, Program)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cuda").join(folder);
     let mut paths: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     let read = |path: &Path| {
@@ -43,5 +54,9 @@ fn assert_agrees_with_evaluator(program: &Program, tested: &Compiled) {
 }
 
 fn main() -> std::process::ExitCode {
-    support::run([schedules::trials(), formulas::trials(), assembler::trials(), card::trials()].into_iter().flatten())
+    support::run(
+        [schedules::trials(), formulas::trials(), assembler::trials(), tf32::trials(), card::trials()]
+            .into_iter()
+            .flatten(),
+    )
 }

@@ -17,7 +17,7 @@ const PLANS: [(&str, &str); 8] = [
     ("product_odd", " matrix "),
 ];
 
-fn target(device: &str) -> Target {
+pub fn target(device: &str) -> Target {
     Registry::new().target(device).unwrap().unwrap()
 }
 

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 
+use super::tensor_map::TensorMap;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Any of the driver's opaque pointers, or a device address.
@@ -113,6 +114,7 @@ functions! {
     function "cuModuleGetFunction" (&mut Handle, Handle, *const c_char);
     set_function_attribute "cuFuncSetAttribute" (Handle, i32, i32);
     launch "cuLaunchKernel" (Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u64, u64);
+    encode_map "cuTensorMapEncodeTiled" (&mut TensorMap, u32, u32, u64, &[u64; 3], &[u64; 2], &[u32; 3], &[u32; 3], u32, u32, u32, u32);
     create_graph "cuGraphCreate" (&mut Handle, u32);
     destroy_graph "cuGraphDestroy" (Handle);
     add_kernel "cuGraphAddKernelNode_v2" (&mut Handle, Handle, *const Handle, usize, &KernelNode);

@@ -1,4 +1,4 @@
-//! One `tasks` command as a CUDA graph. It is instantiated once, and after that only the nodes that change are touched.
+//! One `tasks` command as a CUDA graph. It is instantiated when linking, and after that only nodes that change are touched.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -6,10 +6,15 @@ use std::sync::Arc;
 use super::api::{Api, CopyNode, Handle, INVALID_VALUE, KernelNode, Status, checked, output};
 use super::context::Stream;
 use super::module::Loaded;
+use super::ptx::WARP;
+use super::tensor_map::TensorMap;
 
 /// The first word of a task.
 const LAUNCH: u64 = 0;
-const COPY: u64 = 1;
+const TRANSFER: u64 = 1;
+const HOST_COPY: u64 = 2;
+/// Stands for the address of a buffer that is not bound yet.
+pub(super) const UNBOUND: u64 = 0;
 /// Rendered kernels loop over the groups past this.
 const MOST_GROUPS: i64 = i32::MAX as i64;
 /// `CUgraphEdgeData`: the second kernel may start early, and waits for the first by itself.
@@ -20,7 +25,8 @@ struct Node {
     /// As the queue rules lay it out.
     words: Vec<u64>,
     follows: Vec<u64>,
-    /// The address of each argument among the words.
+    maps: Vec<TensorMap>,
+    /// The address of each argument among the words and the maps.
     arguments: Vec<*const u64>,
     raw: Handle,
     is_enabled: bool,
@@ -33,12 +39,34 @@ enum Work {
 }
 
 impl Node {
-    fn work(&self) -> Result<Work, Status> {
+    fn set_words(&mut self, api: &Api, words: &[u64]) -> Result<(), Status> {
+        words.clone_into(&mut self.words);
+        self.maps.clear();
+        if let [LAUNCH, kernel, _, _, _, _, _, _, ref arguments @ ..] = *words {
+            // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
+            let kernel = unsafe { &*(kernel as *const Loaded) };
+            for shape in kernel.notes.maps.iter().filter(|_| kernel.are_aligned(arguments)) {
+                let address = *arguments.get(shape.param).ok_or(INVALID_VALUE)?;
+                self.maps.push(if address == UNBOUND { TensorMap::default() } else { shape.encode(api, address)? });
+            }
+        }
+        self.arguments.clear();
+        self.arguments.extend(self.words.iter().skip(8).map(std::ptr::from_ref));
+        self.arguments.extend(self.maps.iter().map(|map| std::ptr::from_ref(map).cast()));
+        Ok(())
+    }
+
+    /// A copy's node must have real addresses, so one that has none yet copies a byte of `spare`.
+    fn work(&self, spare: Handle) -> Result<Work, Status> {
         match self.words[..] {
-            [COPY, to, from, bytes] => Ok(Work::Copy([to, from, bytes])),
+            [TRANSFER, to, from, bytes] if bytes > 0 && [to, from].contains(&UNBOUND) => {
+                Ok(Work::Copy([spare, spare + 1, 1]))
+            }
+            [TRANSFER | HOST_COPY, to, from, bytes] => Ok(Work::Copy([to, from, bytes])),
             [LAUNCH, kernel, x, y, z, items_x, items_y, items_z, ref arguments @ ..] => {
                 // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
                 let kernel = unsafe { &*(kernel as *const Loaded) };
+                let items_x = items_x + if self.maps.is_empty() { 0 } else { WARP };
                 let sizes = [x, y, z, items_x, items_y, items_z].map(|size| size as i64);
                 if sizes[0] > MOST_GROUPS && !kernel.notes.loops_over_groups {
                     return Err(INVALID_VALUE);
@@ -63,12 +91,14 @@ pub(super) struct TaskGraph {
     nodes: Vec<Node>,
     raw: Handle,
     instance: Handle,
+    /// Two bytes on the device, if a copy has needed them.
+    spare: Handle,
 }
 
 impl TaskGraph {
     pub extern "C" fn create(stream: &Arc<Stream>, _number: u64, tasks: usize, result: &mut *mut Self) -> Status {
         let nodes = (0..tasks).map(|_| Node::default()).collect();
-        *result = Box::into_raw(Box::new(Self { stream: stream.clone(), nodes, raw: 0, instance: 0 }));
+        *result = Box::into_raw(Box::new(Self { stream: stream.clone(), nodes, raw: 0, instance: 0, spare: 0 }));
         0
     }
 
@@ -83,22 +113,45 @@ impl TaskGraph {
         if node.words == words {
             return 0;
         }
-        words.clone_into(&mut node.words);
         follows.clone_into(&mut node.follows);
-        node.arguments.clear();
-        node.arguments.extend(node.words.iter().skip(8).map(std::ptr::from_ref));
-        // What the driver cannot change in place is built anew by the next launch.
-        if self.instance != 0 && self.stream.context.clone().within(|api| self.update(api, position)).is_err() {
-            self.discard();
+        let (context, maps) = (self.stream.context.clone(), node.maps.len());
+        let outcome = context.within(|api| {
+            self.nodes[position].set_words(api, words)?;
+            // What the driver cannot change in place, such as a kernel's list of arguments, is built anew by the next launch.
+            if self.instance != 0 && (self.nodes[position].maps.len() != maps || self.update(api, position).is_err()) {
+                self.discard();
+            }
+            Ok(())
+        });
+        outcome.err().unwrap_or(0)
+    }
+
+    /// Builds the graph once every task has words, of which some only stand in for what is bound later.
+    pub extern "C" fn instantiate(&mut self) -> Status {
+        let context = self.stream.context.clone();
+        let is_unbound = |kind: u64| {
+            self.nodes.iter().any(|node| node.words.first() == Some(&kind) && node.words[1..3].contains(&UNBOUND))
+        };
+        // A copy's node keeps its kinds of memory, and those of the host are not known yet.
+        if self.nodes.len() == 1 || is_unbound(HOST_COPY) {
+            return 0;
         }
-        0
+        let needs_spare = is_unbound(TRANSFER);
+        let outcome = context.within(|api| {
+            if needs_spare {
+                // SAFETY: it only writes the address.
+                self.spare = output(|address| unsafe { (api.allocate)(address, 2) })?;
+            }
+            self.build(api).inspect_err(|_| self.discard())
+        });
+        outcome.err().unwrap_or(0)
     }
 
     fn update(&mut self, api: &Api, position: usize) -> Result<(), Status> {
         let node = &mut self.nodes[position];
         // SAFETY: the node is the instance's, and the driver copies what it is given.
         unsafe {
-            match node.work()? {
+            match node.work(self.spare)? {
                 Work::Copy([to, from, bytes]) => checked((api.set_copy)(
                     self.instance,
                     node.raw,
@@ -117,6 +170,7 @@ impl TaskGraph {
     }
 
     fn build(&mut self, api: &Api) -> Result<(), Status> {
+        tracing::debug!(tasks = self.nodes.len(), "instantiating a CUDA graph");
         let (none, context) = (std::ptr::null(), self.stream.context.raw);
         // SAFETY: all handles are of this graph, and the driver copies what it is given.
         unsafe {
@@ -124,7 +178,7 @@ impl TaskGraph {
             for position in 0..self.nodes.len() {
                 let (earlier, [node, ..]) = self.nodes.split_at_mut(position) else { break };
                 (node.is_enabled, node.starts_early) = (true, false);
-                node.raw = match node.work()? {
+                node.raw = match node.work(self.spare)? {
                     Work::Copy([.., 0]) => output(|raw| (api.add_empty)(raw, self.raw, none, 0))?,
                     Work::Copy([to, from, bytes]) => {
                         output(|raw| (api.add_copy)(raw, self.raw, none, 0, &CopyNode::new(to, from, bytes), context))?
@@ -163,7 +217,7 @@ impl TaskGraph {
         let outcome = context.within(|api| unsafe {
             // A lone task starts sooner without a graph around it.
             if let [only] = &self.nodes[..] {
-                return checked(match only.work()? {
+                return checked(match only.work(self.spare)? {
                     Work::Copy([to, from, bytes]) => (api.copy)(to, from, bytes as usize, stream),
                     Work::Launch { is_empty: true, .. } => 0,
                     Work::Launch { launch: KernelNode { function, sizes, shared_bytes, arguments, .. }, .. } => {
@@ -184,5 +238,9 @@ impl TaskGraph {
 impl Drop for TaskGraph {
     fn drop(&mut self) {
         self.discard();
+        if self.spare != 0 {
+            // SAFETY: it is this one's own allocation, which no launch has used.
+            unsafe { self.stream.context.release(self.stream.context.api.free, self.spare) };
+        }
     }
 }

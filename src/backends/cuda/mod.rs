@@ -10,6 +10,7 @@ mod ptx;
 mod queue;
 mod rules;
 mod target;
+mod tensor_map;
 
 pub use driver::Cuda;
 #[cfg(feature = "nv")]

@@ -119,10 +119,13 @@ impl Loaded {
         Ok(Self { name: name.into(), notes, module, unaligned: OnceLock::new() })
     }
 
+    pub fn are_aligned(&self, arguments: &[u64]) -> bool {
+        self.notes.aligned.iter().all(|&position| arguments.get(position).is_none_or(|address| address % 16 == 0))
+    }
+
     /// The function that suits these arguments. The one for unaligned buffers is assembled when it is first needed.
     pub fn function(&self, arguments: &[u64]) -> Result<Handle, Status> {
-        let is_unaligned = |&position: &usize| arguments.get(position).is_some_and(|address| address % 16 != 0);
-        if !self.notes.aligned.iter().any(is_unaligned) {
+        if self.are_aligned(arguments) {
             return Ok(self.module.function);
         }
         let Self { name, notes, module: Module { context, .. }, .. } = self;

@@ -100,6 +100,7 @@ impl Queue for CudaQueue {
             "create_graph" => TaskGraph::create as *const (),
             "destroy_graph" => TaskGraph::destroy as *const (),
             "set_task" => TaskGraph::set_task as *const (),
+            "instantiate_graph" => TaskGraph::instantiate as *const (),
             "launch_graph" => TaskGraph::launch as *const (),
             _ => return None,
         };

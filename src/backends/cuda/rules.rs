@@ -2,10 +2,11 @@
 
 use std::sync::LazyLock;
 
+use super::graph::UNBOUND;
 use crate::encode::{Order, QueueModel};
 use crate::error::Result;
 use crate::rewrite::{Helpers, PatternMatcher};
-use crate::uop::{Command, DType, Graph, Id, IdMap};
+use crate::uop::{Command, DType, Graph, Id, IdMap, Op, Role};
 
 pub(super) fn queue_model() -> Result<QueueModel> {
     static RULES: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
@@ -21,17 +22,34 @@ fn number(graph: &mut Graph, value: usize) -> Id {
     graph.constant(DType::U64, value as u64)
 }
 
-/// The handle of a graph, once each of its tasks is set.
+/// The words with a stand-in for each that is not known when linking.
+fn at_link(graph: &mut Graph, word: Id) -> Id {
+    let is_late =
+        |id: &Id| graph.op(*id) == Op::Var || graph.buffer_decl(*id).is_some_and(|decl| decl.role != Role::Temp);
+    match graph.op(word) {
+        Op::Command(Command::Words) => {
+            let parts: Vec<Id> = graph.sources(word).to_vec().into_iter().map(|part| at_link(graph, part)).collect();
+            graph.with_sources(word, &parts)
+        }
+        Op::Command(Command::Entry) => word,
+        _ if !graph.postorder(word).iter().any(is_late) => word,
+        Op::Command(Command::Region) => graph.constant(DType::U64, UNBOUND),
+        _ => graph.constant(graph.dtype(word), 1),
+    }
+}
+
+/// The handle of a graph, which is instantiated when linking, once each of its tasks is set.
 fn graph_of(graph: &mut Graph, tasks: Id) -> Option<Id> {
     let (queue, tasks) = graph.sources(tasks).split_first().map(|(&queue, tasks)| (queue, tasks.to_vec()))?;
-    let [stream, create, destroy, set] =
-        ["stream", "create_graph", "destroy_graph", "set_task"].map(|name| graph.symbol(queue, name));
+    let [stream, create, destroy, set, instantiate] =
+        ["stream", "create_graph", "destroy_graph", "set_task", "instantiate_graph"]
+            .map(|name| graph.symbol(queue, name));
     // The first task's number tells this graph from others of its size.
     let (first, count) = (graph.sources(*tasks.first()?)[1], number(graph, tasks.len()));
     let result = graph.command(Command::Result, &[]);
     let created = graph.command(Command::Prepare, &[create, stream, first, count, result]);
     let handle = graph.command(Command::Owned, &[created, destroy]);
-    let (mut positions, mut sources) = (IdMap::default(), vec![handle]);
+    let (mut positions, mut linked, mut bound) = (IdMap::default(), vec![handle], Vec::new());
     for (position, task) in tasks.into_iter().enumerate() {
         let (position, mut words) = (number(graph, position), vec![number(graph, graph.sources(task).len() - 3)]);
         for before in &graph.sources(task)[3..] {
@@ -39,9 +57,13 @@ fn graph_of(graph: &mut Graph, tasks: Id) -> Option<Id> {
         }
         words.push(graph.sources(task)[2]);
         let words = graph.command(Command::Words, &words);
-        let [pointer, length] = [Command::Pointer, Command::Length].map(|part| graph.command(part, &[words]));
-        sources.push(graph.command(Command::Prepare, &[set, handle, position, pointer, length]));
+        for (words, calls) in [(at_link(graph, words), &mut linked), (words, &mut bound)] {
+            let [pointer, length] = [Command::Pointer, Command::Length].map(|part| graph.command(part, &[words]));
+            calls.push(graph.command(Command::Prepare, &[set, handle, position, pointer, length]));
+        }
         positions.insert(task, position);
     }
-    Some(graph.command(Command::With, &sources))
+    let linked = graph.command(Command::With, &linked);
+    let instantiated = graph.command(Command::Prepare, &[instantiate, linked]);
+    Some(graph.command(Command::With, &[&[handle, instantiated], &bound[..]].concat()))
 }

@@ -51,10 +51,10 @@ impl Sum {
         (self.terms[..] == [(range, 1)]).then_some(self.constant)
     }
 
-    /// The bounds of all but one of the terms.
-    pub fn bounds_without(&self, graph: &Graph, left_out: Id) -> Bounds {
+    /// The bounds of the constant and some of the terms.
+    pub fn bounds_where(&self, graph: &Graph, counts: impl Fn(Id) -> bool) -> Bounds {
         let (mut min, mut max) = (self.constant, self.constant);
-        for &(term, scale) in self.terms.iter().filter(|&&(term, _)| term != left_out) {
+        for &(term, scale) in self.terms.iter().filter(|&&(term, _)| counts(term)) {
             let [a, b] = [graph.bounds(term).min(), graph.bounds(term).max()].map(|end| end.saturating_mul(scale));
             (min, max) = (min.saturating_add(a.min(b)), max.saturating_add(a.max(b)));
         }

@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::lower::render::Kernel;
 use crate::uop::{Access, AxisKind, Graph, Id, IdMap, Op, Step, StepKind};
 
-pub(super) const WARP: u64 = 32;
+pub const WARP: u64 = 32;
 /// Elements of a local that one item may keep in registers.
 const MOST_REGISTERS: u64 = 256;
 
@@ -38,6 +38,8 @@ pub(super) struct Touch {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Pipeline {
     pub parts: i128,
+    /// The one that its first point reads.
+    pub first_part: i128,
     /// The points of the loop between the filling of a part and its reading.
     pub distance: i128,
 }
@@ -224,7 +226,7 @@ impl<'a> Layout<'a> {
                 (Op::CMod, parts @ 2..16) if graph.bounds(point).min() >= 0 => parts,
                 _ => return None,
             };
-            let rest = sum.bounds_without(graph, term);
+            let rest = sum.bounds_where(graph, |other| other != term);
             let size = graph.size(self.steps[touch.memory].node());
             let stays_inside = rest.min() >= 0 && rest.max() <= stride - lanes && stride * parts == size.into();
             Sum::of(graph, point).shift_of(range).filter(|_| stays_inside).map(|shift| (shift, parts))
@@ -260,7 +262,10 @@ impl<'a> Layout<'a> {
                 || self.phases[step].is_some()
                 || self.phases[step + 1] == Some(step)
         });
-        (parts == filled_parts && distance > 0 && is_flat && fills.len() == written.len())
-            .then_some(Pipeline { parts, distance })
+        (parts == filled_parts && distance > 0 && is_flat && fills.len() == written.len()).then_some(Pipeline {
+            parts,
+            first_part: read.rem_euclid(parts),
+            distance,
+        })
     }
 }

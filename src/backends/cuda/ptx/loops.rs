@@ -6,6 +6,7 @@ use super::emitter::Class::{Predicate, Word};
 use super::emitter::Operand::Integer;
 use super::emitter::{Class, Operand, emit, pure};
 use super::writer::Writer;
+use crate::error::Result;
 use crate::uop::{AxisKind, Bounds, Scalar, StepKind};
 
 /// What must be written when a loop closes.
@@ -34,7 +35,10 @@ impl Writer<'_> {
         if self.fences_matrix_units {
             self.out.line("fence.proxy.async.shared::cta");
         }
-        if self.kernel.items > 1 {
+        if self.feed.is_some() {
+            // The warp that feeds the panels takes no part.
+            emit!(self.out, "bar.sync 1, {}", self.kernel.items);
+        } else if self.kernel.items > 1 {
             self.out.line("bar.sync 0");
         }
     }
@@ -83,7 +87,7 @@ impl Writer<'_> {
         } else if is_together && kind != AxisKind::Thread {
             self.finish_products();
             self.finish_copies();
-            if pipeline.is_none() {
+            if pipeline.is_none() || self.feed.is_some() {
                 self.settle_before(self.layout.body(open));
             }
         }
@@ -108,8 +112,12 @@ impl Writer<'_> {
         }
         if let Some(pipeline) = pipeline {
             self.out.line(".pragma \"nounroll\"");
-            emit!(self.out, "cp.async.wait_group {}", pipeline.distance - 1);
-            self.barrier();
+            if self.feed.is_some() {
+                self.take_turn(counter);
+            } else {
+                emit!(self.out, "cp.async.wait_group {}", pipeline.distance - 1);
+                self.barrier();
+            }
             self.pipeline = Some(pipeline);
         }
         let unsettled = if is_branch { self.unsettled.clone() } else { Vec::new() };
@@ -117,13 +125,15 @@ impl Writer<'_> {
         self.out.cast(scalar, Scalar::I64, counter)
     }
 
-    pub fn close(&mut self, open: usize) {
+    pub fn close(&mut self, open: usize) -> Result<()> {
         self.flush_stores();
-        let Some(OpenLoop { repeats, is_branch, unsettled }) = self.loops.pop() else { return };
+        let Some(OpenLoop { repeats, is_branch, unsettled }) = self.loops.pop() else { return Ok(()) };
         let is_together = self.layout.phases[open].is_none() && self.layout.kind(open) != AxisKind::Item;
         let mut overlaps = false;
         if let Some(pipeline) = self.pipeline.take_if(|_| is_together) {
-            self.out.line("cp.async.commit_group");
+            if self.feed.is_none() {
+                self.out.line("cp.async.commit_group");
+            }
             // One product may run on into the next point, if no part that it reads is filled there.
             let is_product = |&step: &usize| self.steps[step].kind() == StepKind::Fold && self.layout.is_matrix(step);
             let is_apart = |step: usize| {
@@ -160,5 +170,6 @@ impl Writer<'_> {
             self.out.leave();
         }
         self.unsettled.extend(unsettled);
+        self.feed.clone().filter(|feed| feed.open == open).map_or(Ok(()), |feed| self.end_feed(&feed))
     }
 }

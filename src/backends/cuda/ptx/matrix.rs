@@ -8,10 +8,11 @@ use super::indices::value_at;
 use super::layout::{Place, WARP};
 use super::writer::Writer;
 use crate::error::{Error, ErrorKind, Result};
-use crate::uop::{Id, Op, Scalar, StepKind};
+use crate::lower::Warps;
+use crate::uop::{DType, Id, Op, Scalar, StepKind};
 
 /// A panel's lines have this many bytes, and one instruction takes this many along the depth.
-const LINE: u64 = 128;
+pub(super) const LINE: u64 = 128;
 const STEP: u64 = 32;
 
 /// A range and its count.
@@ -56,7 +57,16 @@ fn panel_byte(line: u64, along: u64, lines: u64) -> u64 {
 
 impl Factor {
     fn name(&self) -> &'static str {
-        if self.scalar == Scalar::I8 { "s8" } else { self.scalar.name() }
+        match self.scalar {
+            Scalar::I8 => "s8",
+            Scalar::F32 => "tf32",
+            other => other.name(),
+        }
+    }
+
+    /// The depth and the results' type in an instruction's name.
+    fn shape(&self) -> (u64, &'static str) {
+        (STEP / self.scalar.bytes() as u64, if self.scalar.is_float() { "f32" } else { "s32" })
     }
 
     /// The bytes from one step along the depth to another, before they are swizzled.
@@ -85,8 +95,18 @@ impl Writer<'_> {
             && self.moves_as(step, [rows, columns], |row, column| fragment_index(row, column, columns.1))
     }
 
-    fn factor(&self, cast: u32, width: Axis, depth: Axis) -> Option<Factor> {
-        let load = self.input_of(cast as usize, Op::Cast)?[0] as usize;
+    /// The `f32` under a value that keeps only its TF32 bits.
+    fn under_tf32(&self, value: u32) -> Option<u32> {
+        let &[bits, mask] = self.input_of(self.input_of(value as usize, Op::Bitcast)?[0] as usize, Op::And)? else {
+            return None;
+        };
+        let is_tf32 = self.graph.const_bits(self.steps[mask as usize].node()) == Some(Warps::TF32_BITS.into());
+        let single = self.input_of(bits as usize, Op::Bitcast)?[0];
+        (is_tf32 && self.graph.dtype(self.steps[single as usize].node()) == DType::F32).then_some(single)
+    }
+
+    fn factor(&self, value: u32, width: Axis, depth: Axis) -> Option<Factor> {
+        let load = self.under_tf32(value).or_else(|| Some(self.input_of(value as usize, Op::Cast)?[0]))? as usize;
         self.input_of(load, Op::Load)?;
         let scalar = self.graph.dtype(self.steps[load].node()).scalar();
         let (size, is_shared) = (scalar.bytes() as u64, matches!(self.place(load), Place::Shared(_)));
@@ -94,7 +114,9 @@ impl Writer<'_> {
             is_shared && self.moves_as(load, [lines, along], |line, at| panel_byte(line, at * size, lines.1) / size)
         };
         let form = match scalar {
-            Scalar::F16 | Scalar::BF16 | Scalar::I8 | Scalar::U8 if is_panel([width, depth]) => Form::Deep,
+            Scalar::F16 | Scalar::BF16 | Scalar::F32 | Scalar::I8 | Scalar::U8 if is_panel([width, depth]) => {
+                Form::Deep
+            }
             Scalar::F16 | Scalar::BF16 if is_panel([depth, width]) => Form::Across,
             Scalar::F16 | Scalar::BF16 if self.are_fragments(load, [width, depth]) => Form::Fragments,
             _ => return None,
@@ -201,12 +223,15 @@ impl Writer<'_> {
         };
         let rights = self.descriptors(right, *depth_bytes, Operand::Integer(0));
         let transposed = |factor: &Factor| u8::from(factor.form == Form::Across);
-        let (shape, options) = match (left.scalar.is_float(), left.form) {
-            (false, _) => ("k32.s32", String::new()),
-            (true, Form::Fragments) => ("k16.f32", format!(", 1, 1, {}", transposed(right))),
-            (true, _) => ("k16.f32", format!(", 1, 1, {}, {}", transposed(left), transposed(right))),
+        let options = match (left.scalar.bytes(), left.form) {
+            (1, _) => String::new(),
+            (4, _) => ", 1, 1".into(),
+            (_, Form::Fragments) => format!(", 1, 1, {}", transposed(right)),
+            _ => format!(", 1, 1, {}, {}", transposed(left), transposed(right)),
         };
-        let name = format!("wgmma.mma_async.sync.aligned.m64n{}{shape}.{}.{}", right.width, left.name(), right.name());
+        let ((depth, total), columns) = (left.shape(), right.width);
+        let name =
+            format!("wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{total}.{}.{}", left.name(), right.name());
         let [sets, adds] = [0, 1].map(|keeps| pure!(self.out, Predicate, "setp.ne.u32", "{keeps}, 0"));
         self.out.line("wgmma.fence.sync.aligned");
         for (step, (a, b)) in lefts.iter().zip(rights).enumerate() {
@@ -214,7 +239,8 @@ impl Writer<'_> {
             emit!(self.out, "{name} {}, {a}, {b}, {keeps}{options}", braced(results));
         }
         self.out.line("wgmma.commit_group.sync.aligned");
-        self.multiplying.extend([product.results, self.steps[left.load].inputs()[0] as usize]);
+        self.multiplying.push(product.results);
+        self.multiplying.extend((left.form == Form::Fragments).then(|| self.steps[left.load].inputs()[0] as usize));
     }
 
     pub fn finish_products(&mut self) {
@@ -253,8 +279,8 @@ impl Writer<'_> {
 
     fn by_warps(&mut self, product: &Product, results: &[Operand], fragments: &[Operand]) {
         let Product { left, right, depth_bytes, .. } = product;
-        let (shape, total) = if left.scalar.is_float() { ("k16", "f32") } else { ("k32", "s32") };
-        let name = format!("mma.sync.aligned.m16n8{shape}.row.col.{total}.{}.{}.{total}", left.name(), right.name());
+        let (depth, total) = left.shape();
+        let name = format!("mma.sync.aligned.m16n8k{depth}.row.col.{total}.{}.{}.{total}", left.name(), right.name());
         if !product.accumulates {
             results.iter().for_each(|result| emit!(self.out, "mov.b32 {result}, 0"));
         }

@@ -1,7 +1,9 @@
 //! The PTX renderer.
 
 mod access;
+mod boxes;
 mod emitter;
+mod feed;
 mod indices;
 mod layout;
 mod loops;
@@ -12,9 +14,11 @@ mod writer;
 use std::fmt::Write;
 
 use super::target::Limits;
+use super::tensor_map::MapShape;
 use crate::error::Result;
 use crate::lower::render::{Kernel, Renderer};
 use layout::Layout;
+pub(super) use layout::WARP;
 use writer::Writer;
 
 const UNALIGNED_START: &str = "/* uopc: unaligned\n";
@@ -31,6 +35,8 @@ pub(crate) struct Notes {
     /// The arguments that must be multiples of 16, and the source to use where one is not.
     pub aligned: Vec<usize>,
     pub unaligned: String,
+    /// What follows the arguments of the aligned version, which then has one more warp to feed its panels.
+    pub maps: Vec<MapShape>,
 }
 
 impl Notes {
@@ -39,6 +45,7 @@ impl Notes {
         for note in source.lines().map_while(|line| line.strip_prefix("// uopc: ")) {
             match note.split_once(' ').unwrap_or((note, "")) {
                 ("shared", bytes) => notes.shared_bytes = bytes.parse().unwrap_or(0),
+                ("map", shape) => notes.maps.extend(MapShape::parse(shape)),
                 ("waits", _) => notes.waits = true,
                 ("loops", _) => notes.loops_over_groups = true,
                 ("aligned", list) => {
@@ -71,9 +78,12 @@ impl Ptx {
             text += ".extern .shared .align 1024 .b8 locals[];\n";
         }
         let buffers = (0..kernel.params.len()).map(|at| format!(".param .u64 p{at}"));
-        let params: Vec<String> =
+        let mut params: Vec<String> =
             buffers.chain((0..kernel.vars.len()).map(|at| format!(".param .u64 v{at}"))).collect();
-        _ = writeln!(text, ".visible .entry {}({})\n.reqntid {}", kernel.name, params.join(", "), kernel.items);
+        let maps = writer.feed.as_ref().map_or(0, |feed| feed.maps().len());
+        params.extend((0..maps).map(|at| format!(".param .align 64 .b8 map{at}[128]")));
+        let items = kernel.items + if maps > 0 { WARP } else { 0 };
+        _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}", kernel.name, params.join(", "));
         text.extend(["{\n", &writer.out.declarations()]);
         if architecture >= 90 {
             text += "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n";
@@ -84,22 +94,27 @@ impl Ptx {
 
 impl Renderer for Ptx {
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        let (layout, is_hopper) = (Layout::new(kernel, self.0.shared_bytes)?, self.0.architecture == 90);
-        let writer = Writer::run(kernel, &layout, is_hopper, true)?;
+        let layout = Layout::new(kernel, self.0.shared_bytes)?;
+        let writer = Writer::run(kernel, &layout, self.0, true)?;
+        let shared_bytes = match writer.feed {
+            Some(_) => layout.shared_bytes.next_multiple_of(8) + feed::BARRIER_BYTES,
+            None => layout.shared_bytes,
+        };
         let aligned: String = writer.aligned.iter().map(|position| format!(" {position}")).collect();
         let notes = [
-            (layout.shared_bytes > 0, format!("shared {}", layout.shared_bytes)),
+            (shared_bytes > 0, format!("shared {shared_bytes}")),
             (self.0.architecture >= 90, "waits".into()),
             (writer.loops_over_groups, "loops".into()),
             (!aligned.is_empty(), format!("aligned{aligned}")),
         ];
         let mut source: String =
             notes.iter().filter(|note| note.0).map(|(_, note)| format!("// uopc: {note}\n")).collect();
+        source.extend(writer.feed.iter().flat_map(|feed| feed.maps()).map(|map| format!("// uopc: map {map}\n")));
         source += &self.module(&writer);
         if !aligned.is_empty() {
             source.extend([
                 UNALIGNED_START,
-                &self.module(&Writer::run(kernel, &layout, is_hopper, false)?),
+                &self.module(&Writer::run(kernel, &layout, self.0, false)?),
                 UNALIGNED_END,
             ]);
         }

@@ -1,18 +1,21 @@
 //! Goes through a kernel's steps, and gives each its lanes.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use hashbrown::HashMap;
 
 use super::emitter::Class::{Double, Predicate, Word};
 use super::emitter::Operand::Integer;
 use super::emitter::{Class, Emitter, Lanes, Operand, emit, pure};
+use super::feed::Feed;
 use super::layout::{Layout, Pipeline, Place};
 use super::loops::OpenLoop;
 use super::scalars::Lane;
+use crate::backends::cuda::target::Limits;
 use crate::error::{Result, bail};
 use crate::lower::render::Kernel;
-use crate::uop::{Arg, AxisKind, Bounds, Graph, Op, Scalar, Step, StepKind, scalar};
+use crate::uop::{Arg, AxisKind, Bounds, Graph, Id, Op, Scalar, Step, StepKind, scalar};
 
 pub(super) struct Writer<'a> {
     pub kernel: &'a Kernel<'a>,
@@ -32,6 +35,7 @@ pub(super) struct Writer<'a> {
     pub registers: HashMap<(usize, u64), Operand>,
     pub loops: Vec<OpenLoop>,
     pub pipeline: Option<Pipeline>,
+    pub feed: Option<Rc<Feed>>,
     /// The memory that was touched since the last barrier, and whether it was written.
     pub unsettled: Vec<(usize, bool)>,
     pub is_copying: bool,
@@ -44,7 +48,7 @@ impl<'a> Writer<'a> {
     pub fn run(
         kernel: &'a Kernel<'a>,
         layout: &'a Layout<'a>,
-        is_hopper: bool,
+        limits: Limits,
         assumes_alignment: bool,
     ) -> Result<Self> {
         let steps = kernel.nest.steps();
@@ -58,22 +62,27 @@ impl<'a> Writer<'a> {
             assumes_alignment,
             aligned: BTreeSet::new(),
             loops_over_groups: false,
-            fences_matrix_units: is_hopper && (0..steps.len()).any(|step| layout.is_matrix(step)),
+            fences_matrix_units: limits.architecture == 90 && (0..steps.len()).any(|step| layout.is_matrix(step)),
             warp_group: Integer(0),
             registers: HashMap::new(),
             loops: Vec::new(),
             pipeline: None,
+            feed: None,
             unsettled: Vec::new(),
             is_copying: false,
             multiplying: Vec::new(),
             delayed: Vec::new(),
         };
-        if this.fences_matrix_units && kernel.items > 128 {
+        if this.fences_matrix_units && assumes_alignment {
+            this.feed = this.find_feed(limits.shared_bytes).map(Rc::new);
+        }
+        if this.fences_matrix_units && (kernel.items > 128 || this.feed.is_some()) {
             // The shuffle shows the assembler that a warp's items agree.
             let item = this.item();
             let group = pure!(this.out, Word, "shr.u32", "{item}, 7");
             this.warp_group = pure!(this.out, Word, "shfl.sync.idx.b32", "{group}, 0, 31, -1");
         }
+        this.feed.clone().map_or(Ok(()), |feed| this.start_feed(&feed))?;
         for (position, is_needed) in this.needed_steps().into_iter().enumerate() {
             let lanes = if is_needed { this.step(position)? } else { Lanes::new() };
             this.values.push(lanes);
@@ -93,6 +102,9 @@ impl<'a> Writer<'a> {
     fn needed_steps(&self) -> Vec<bool> {
         let mut needed = vec![false; self.steps.len()];
         for (position, step) in self.steps.iter().enumerate().rev() {
+            if self.feed.as_ref().is_some_and(|feed| feed.replaces(self.layout.phases[position].unwrap_or(position))) {
+                continue;
+            }
             let (op, is_computed) = (self.graph.op(step.node()), step.kind() == StepKind::Compute);
             let is_matrix = self.layout.is_matrix(position);
             needed[position] |=
@@ -136,7 +148,7 @@ impl<'a> Writer<'a> {
                 match self.layout.is_matrix(position) {
                     true if self.layout.phases[open].is_none() => self.multiply(open)?,
                     true => {}
-                    false => self.close(open),
+                    false => self.close(open)?,
                 }
                 Lanes::new()
             }
@@ -156,10 +168,7 @@ impl<'a> Writer<'a> {
                 Lanes::new()
             }
             (_, Op::Const) => Lanes::from_elem(self.out.constant(scalar, graph.const_bits(node).unwrap_or(0)), lanes),
-            (_, Op::Var) => {
-                let at = self.kernel.vars.iter().position(|&var| var == node).unwrap_or(0);
-                one(pure!(self.out, Double, "ld.param.u64", "[v{at}]"))
-            }
+            (_, Op::Var) => one(self.variable(node)),
             (_, Op::Param | Op::Local) => one(self.start_of(position)),
             (_, op @ (Op::Load | Op::Store)) => {
                 if is_together {
@@ -178,7 +187,12 @@ impl<'a> Writer<'a> {
         })
     }
 
-    fn start_of(&mut self, memory: usize) -> Operand {
+    pub fn variable(&mut self, node: Id) -> Operand {
+        let at = self.kernel.vars.iter().position(|&var| var == node).unwrap_or(0);
+        pure!(self.out, Double, "ld.param.u64", "[v{at}]")
+    }
+
+    pub fn start_of(&mut self, memory: usize) -> Operand {
         let node = self.steps[memory].node();
         match self.layout.places[&memory] {
             Place::Global(slot) => {

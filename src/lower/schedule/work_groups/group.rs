@@ -268,6 +268,20 @@ impl<'s, 'a> Group<'s, 'a> {
         point
     }
 
+    pub fn is_one_fixed_range(&self, ranges: &[Id]) -> bool {
+        matches!(*ranges, [range] if fixed_count(self.read(), range).is_some())
+    }
+
+    /// Like [`Self::locate`], for what is used only where the point is inside. Along one fixed range it needs no clamp.
+    pub fn locate_gated(&mut self, space: &Space, run: Id, lane: Option<Id>) -> Point {
+        if !self.is_one_fixed_range(&space.ranges) {
+            return self.locate(space, run, lane);
+        }
+        let (range, total) = (space.ranges[0], self.runs(space));
+        let coordinate = lane.map_or(run, |lane| self.sum(&[(run, space.lanes), (lane, 1)], 0));
+        Point { pairs: vec![(range, coordinate)], inside: self.clamp(run, total).1.into_iter().collect() }
+    }
+
     pub fn at(&mut self, node: Id, point: &Point) -> Result<Id> {
         substitute(self.graph(), node, &point.pairs)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "a loop inside the nest reuses one of its axes"))

@@ -277,33 +277,33 @@ impl Scheduler<'_> {
         let [rows, columns, depth, batch] =
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
         let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
-        let narrow = found.narrow_factors(graph).filter(|_| self.target().has_matrix_units());
-        let plans: Vec<(Plan, Tiling, u64)> = match narrow {
-            Some([factor, _]) => {
-                let plan = |[rows, columns, stages, speed]: [u64; 4]| {
-                    let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
-                    let ahead = if stages > 3 { stages - 2 } else { stages - 1 };
-                    let tiling =
-                        Tiling { rows, columns, depth: LINE / graph.dtype(factor).bytes() as u64, stages, ahead };
-                    (Plan::Matrix(tiling), tiling, speed)
-                };
-                MATRIX_TILES.into_iter().map(plan).collect()
-            }
-            None => {
-                let plan = |&[rows, columns, depth, own_rows, own_columns, team, speed]: &[u64; 7]| {
-                    let stages = if warps.is_some() { 3 } else { 2 };
-                    let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
-                    (Plan::Tile(tiling, Patch { rows: own_rows, columns: own_columns, team }), tiling, speed)
-                };
-                let is_wide = graph.dtype(found.reduce).bytes() > 4;
-                if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] }
-                    .iter()
-                    .map(plan)
-                    .collect()
-            }
-        };
+        let on_matrix_units =
+            found.matrix_factors(graph, self.target()).map(|[factor, _]| graph.dtype(factor).bytes() as u64);
+        // Each with its tiling, its speed, and the cycles that come before it.
+        let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
+        if let Some(bytes) = on_matrix_units {
+            // TF32 runs at half the speed, from rounded copies of the factors.
+            let copying =
+                LAUNCH_CYCLES.saturating_add(batch.saturating_mul(depth).saturating_mul(rows + columns) / 256);
+            let (slowness, before) = if bytes == 4 { (2, copying) } else { (1, 0) };
+            plans.extend(MATRIX_TILES.map(|[rows, columns, stages, speed]| {
+                let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
+                let ahead = if stages > 3 { stages - 2 } else { stages - 1 };
+                let tiling = Tiling { rows, columns, depth: LINE / bytes, stages, ahead };
+                (Plan::Matrix(tiling), tiling, speed / slowness, before)
+            }));
+        }
+        if on_matrix_units.is_none_or(|bytes| bytes == 4) {
+            let is_wide = graph.dtype(found.reduce).bytes() > 4;
+            let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
+            plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, team, speed]| {
+                let stages = if warps.is_some() { 3 } else { 2 };
+                let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
+                (Plan::Tile(tiling, Patch { rows: own_rows, columns: own_columns, team }), tiling, speed, 0)
+            }));
+        }
         let mut costed = Vec::new();
-        for (plan, tiling, speed) in plans {
+        for (plan, tiling, speed, before) in plans {
             let tiles = batch.saturating_mul(rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
             for parts in [1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64].into_iter().filter(|&parts| parts == 1 || may_split) {
                 let divides = |&&range: &&Id| {
@@ -322,7 +322,8 @@ impl Scheduler<'_> {
                 );
                 let cycles = (tiles.saturating_mul(parts))
                     .div_ceil(self.multiprocessors())
-                    .saturating_mul(work / speed + TILE_CYCLES);
+                    .saturating_mul(work / speed + TILE_CYCLES)
+                    .saturating_add(before);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
                     Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),

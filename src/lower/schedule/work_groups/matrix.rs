@@ -1,12 +1,12 @@
 //! Tiles on matrix units, in the layouts that [`super::Warps::with_matrix_units`] describes.
 
-use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{CHUNK, Panel};
 use super::plan::Tiling;
 use super::tiles::{Contraction, no_contraction};
+use super::{Launch, Warps};
 use crate::error::{Result, ensure};
-use crate::uop::{AxisKind, Id, Op};
+use crate::uop::{Arg, AxisKind, DType, Id, Op};
 
 /// One of an item's results.
 pub(super) struct Fragment {
@@ -60,6 +60,24 @@ impl Group<'_, '_> {
         Ok(self.end(&[statement], &[item, half, eight, run, lane]))
     }
 
+    /// What matrix units read of an `f32` once this is added to its bits.
+    fn as_tf32(&mut self, value: Id, carry: i64) -> Id {
+        let graph = self.graph();
+        let mut bits = graph.node(Op::Bitcast, DType::U32, &[value], Arg::None);
+        if carry != 0 {
+            bits = graph.apply_int(Op::Add, bits, carry);
+        }
+        let kept = graph.apply_int(Op::And, bits, Warps::TF32_BITS);
+        graph.node(Op::Bitcast, DType::F32, &[kept], Arg::None)
+    }
+
+    /// The nearest TF32. Matrix units would round toward zero, and so shrink every sum.
+    pub fn rounded_to_tf32(&mut self, value: Id) -> Id {
+        let (nearest, graph) = (self.as_tf32(value, i64::from(!Warps::TF32_BITS / 2 + 1)), self.graph());
+        let (is_number, nan) = (graph.apply(Op::Eq, &[value, value]), graph.float(DType::F32, f64::NAN));
+        graph.apply(Op::Where, &[is_number, nearest, nan])
+    }
+
     /// The phase that sets private results to a product, or adds it to them. `left` loads a row and a point of the depth.
     pub fn multiply(
         &mut self,
@@ -73,7 +91,10 @@ impl Group<'_, '_> {
             [self.items / 2, panel.width, panel.depth].map(|count| self.range(count, AxisKind::Matrix));
         let (dtype, left, index) =
             (self.read().dtype(results), left(self, row, deep), self.panel_index(panel, stage, column, deep));
-        let factors = [left, self.load(memory, index, 1)].map(|factor| self.graph().cast(factor, dtype));
+        let factors = [left, self.load(memory, index, 1)].map(|factor| match self.read().dtype(factor) {
+            DType::F32 => self.as_tf32(factor, 0),
+            _ => self.graph().cast(factor, dtype),
+        });
         let (term, index) =
             (self.apply(Op::Mul, factors[0], factors[1]), self.fragment_index(row, column, panel.width));
         let (mut sum, earlier) = (self.graph().reduce(Op::Add, term, &[deep]), self.load(results, index, 1));
@@ -96,8 +117,12 @@ impl Group<'_, '_> {
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
         self.check_matrix_units(tiling)?;
         let found = Contraction::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let tile =
-            self.start_tile(&found, found.narrow_factors(self.read()).ok_or_else(no_contraction)?, tiling, true)?;
+        let tile = self.start_tile(
+            &found,
+            found.matrix_factors(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?,
+            tiling,
+            true,
+        )?;
         let (results, cleared) = self.zeros(self.read().dtype(found.reduce), tiling.columns / 2);
         let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
             let left = |group: &mut Self, row: Id, deep: Id| {

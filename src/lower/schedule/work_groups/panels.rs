@@ -38,6 +38,8 @@ pub(super) struct Factor {
     /// Whether it is read along the depth, and how many elements at once.
     pub is_deep: bool,
     pub lanes: u64,
+    /// Whether a copy of it is to be rounded.
+    pub rounds_to_tf32: bool,
 }
 
 impl Factor {
@@ -48,7 +50,8 @@ impl Factor {
         let [near_across, near_deep] =
             [width, depth].map(|ranges| ranges.last().map_or(u64::MAX, |&last| read_stride(graph, value, last)));
         let is_deep = deep || (!across && near_deep < near_across);
-        Self { value, width: width.into(), depth: depth.into(), is_deep, lanes: if deep || across { lanes } else { 1 } }
+        let lanes = if deep || across { lanes } else { 1 };
+        Self { value, width: width.into(), depth: depth.into(), is_deep, lanes, rounds_to_tf32: false }
     }
 }
 
@@ -121,12 +124,13 @@ impl Group<'_, '_> {
         };
         written.push((position, length));
         read.push((depth, length));
-        let value = self.copied(value, &written, &read);
+        let value = self.copied(factor, value, &written, &read);
         Ok(Factor::new(self.read(), value, &factor.width, &[depth]))
     }
 
     /// Has a kernel of its own store a value at every point of `written`, and loads it at `read`.
-    fn copied(&mut self, value: Id, written: &[(Id, u64)], read: &[(Id, u64)]) -> Id {
+    fn copied(&mut self, factor: &Factor, value: Id, written: &[(Id, u64)], read: &[(Id, u64)]) -> Id {
+        let value = if factor.rounds_to_tf32 { self.rounded_to_tf32(value) } else { value };
         let ranges: Sources = written.iter().map(|&(range, _)| range).collect();
         let param = self.scheduler.new_param(self.read().dtype(value), points(self.read(), &ranges));
         let index = row_major(self.graph(), written);
@@ -164,7 +168,7 @@ impl Group<'_, '_> {
             read.push((position, extent(self.read(), fresh)));
         }
         Some(self.at(value, &point).map(|value| {
-            let value = self.copied(value, &written, &read);
+            let value = self.copied(factor, value, &written, &read);
             Factor::new(self.read(), value, &factor.width, &factor.depth)
         }))
     }
@@ -216,7 +220,10 @@ impl Group<'_, '_> {
         [step, steps]: [Id; 2],
     ) -> Result<Id> {
         let Factor { value, is_deep, lanes, .. } = panel.factor;
-        let ((lines, length), (step, is_real)) = (panel.lines(), self.clamp(step, steps));
+        let moving = if source.moves_across { &panel.factor.width } else { &panel.factor.depth };
+        let is_gated = panel.is_swizzled && self.is_one_fixed_range(moving);
+        let ((lines, length), (step, is_real)) =
+            (panel.lines(), if is_gated { (step, None) } else { self.clamp(step, steps) });
         let (runs, item) = (length / lanes, self.item());
         let (copy, lane) =
             (self.range((lines * runs).div_ceil(self.items), AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
@@ -229,8 +236,17 @@ impl Group<'_, '_> {
         let (first, first_deep) = if source.moves_across { (step, zero) } else { (source.first, step) };
         let own = self.sum(&[(first, panel.width / across_lanes), (across, 1)], 0);
         let summed = self.sum(&[(first_deep, panel.depth / deep_lanes), (deep, 1)], 0);
-        let own = self.locate(&Space::new(&panel.factor.width, across_lanes), own, (!is_deep).then_some(lane));
-        let mut summed = self.locate(&Space::new(&panel.factor.depth, deep_lanes), summed, is_deep.then_some(lane));
+        let spaces = [Space::new(&panel.factor.width, across_lanes), Space::new(&panel.factor.depth, deep_lanes)];
+        let lanes_on = [(!is_deep).then_some(lane), is_deep.then_some(lane)];
+        let (own, mut summed) = if panel.is_swizzled {
+            // With its edges gated, a panel is a box of its matrix, which some devices copy as a whole.
+            let own = self.locate_gated(&spaces[0], own, lanes_on[0]);
+            let mut summed = self.locate_gated(&spaces[1], summed, lanes_on[1]);
+            summed.inside.extend_from_slice(&own.inside);
+            (own, summed)
+        } else {
+            (self.locate(&spaces[0], own, lanes_on[0]), self.locate(&spaces[1], summed, lanes_on[1]))
+        };
         summed.inside.extend(is_real);
         let value = self.at(value, &own.and(&summed).and(&source.batch))?;
         let value = self.or_else(value, &summed.inside, 0);

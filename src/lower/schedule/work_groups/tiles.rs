@@ -7,6 +7,7 @@ use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{Patch, Tiling};
 use super::{Launch, outer_reductions};
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::lower::Target;
 use crate::lower::loops::{closed, extent, kind, points};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 
@@ -70,9 +71,12 @@ impl Contraction {
     }
 
     /// The factors as matrix units take them.
-    pub fn narrow_factors(&self, graph: &Graph) -> Option<[Id; 2]> {
-        let [a, b] = [narrow_source(graph, self.factors[0])?, narrow_source(graph, self.factors[1])?];
-        (graph.dtype(a) == graph.dtype(b) || graph.dtype(a).is_int()).then_some([a, b])
+    pub fn matrix_factors(&self, graph: &Graph, target: &Target) -> Option<[Id; 2]> {
+        match self.factors.map(|factor| narrow_source(graph, factor)) {
+            _ if !target.has_matrix_units() => None,
+            [Some(a), Some(b)] if graph.dtype(a) == graph.dtype(b) || graph.dtype(a).is_int() => Some([a, b]),
+            _ => (target.allows_tf32() && graph.dtype(self.reduce) == DType::F32).then_some(self.factors),
+        }
     }
 }
 
@@ -110,10 +114,11 @@ impl Group<'_, '_> {
         let mut factors = [0, 1].map(|side| Factor::new(self.read(), values[side], &found.sides[side], &found.depth));
         for (factor, width) in factors.iter_mut().zip([tiling.rows, tiling.columns]) {
             let bytes = self.read().dtype(factor.value).bytes() as u64;
-            let is_unfit = on_matrix_units && !factor.is_deep && (bytes == 1 || width * bytes < LINE);
-            if let Some(window) =
-                (on_matrix_units && factor.lanes == 1).then(|| self.windowed(factor, found.reduce)).flatten()
-            {
+            factor.rounds_to_tf32 = on_matrix_units && bytes == 4;
+            let is_unfit =
+                factor.rounds_to_tf32 || (on_matrix_units && !factor.is_deep && (bytes == 1 || width * bytes < LINE));
+            let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
+            if let Some(window) = may_slide.then(|| self.windowed(factor, found.reduce)).flatten() {
                 *factor = window?;
             } else if is_unfit || (factor.lanes == 1 && (on_matrix_units || self.scheduler.is_fixed(factor.value))) {
                 *factor = self.packed(factor, &found.batch)?;

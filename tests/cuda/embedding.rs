@@ -1,0 +1,63 @@
+//! An embedder's own context, stream and memory. This needs a GPU.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use libloading::Library;
+use uopc::backends::cuda::Cuda;
+use uopc::uop::DType;
+use uopc::{Device, Registry};
+
+use crate::card::{doubled, unfused};
+
+type Handle = *mut c_void;
+
+/// Calls a function of the driver, which must succeed.
+macro_rules! call {
+    ($driver:expr, $name:literal($($argument:expr => $type:ty),*)) => {
+        assert_eq!($driver.get::<unsafe extern "C" fn($($type),*) -> i32>($name).unwrap()($($argument),*), 0, $name)
+    };
+}
+
+pub fn a_replay_runs_in_order_on_the_callers_stream(_: Device) {
+    const BYTES: usize = 4096 * 4;
+    /// Setting this much keeps the stream busy for longer than a replay takes to start.
+    const BALLAST: usize = 1 << 30;
+    // SAFETY: the calls follow cuda.h, and all that uopc makes is dropped before what it borrows.
+    unsafe {
+        let driver = Library::new("libcuda.so.1").unwrap();
+        let (mut context, mut stream, mut start, mut current): (Handle, Handle, u64, Handle) =
+            (null_mut(), null_mut(), 0, null_mut());
+        call!(driver, "cuCtxCreate_v2"(&mut context => &mut Handle, 0 => u32, 0 => i32));
+        call!(driver, "cuStreamCreate"(&mut stream => &mut Handle, 1 => u32));
+        call!(driver, "cuMemAlloc_v2"(&mut start => &mut u64, 2 * BYTES + BALLAST => usize));
+        let (x, y, ballast) = (start, start + BYTES as u64, start + 2 * BYTES as u64);
+        {
+            let backend = Cuda::new().with_context(context).with_stream(stream);
+            let device = Registry::empty().register(backend.clone()).open("cuda").unwrap();
+            let mut instance = device.compile_with(&doubled(), &unfused()).unwrap().instantiate().unwrap();
+            for (name, address) in [("x", x), ("y", y)] {
+                let buffer = device.wrap(backend.borrow(0, address, BYTES).unwrap());
+                instance.bind(name, &buffer.bitcast(DType::F32).unwrap()).unwrap();
+            }
+            instance.set_var("n", 4096).unwrap();
+            for value in [1f32, 2.5, -7.0] {
+                let mut got = [0f32; 4096];
+                call!(driver, "cuMemsetD8Async"(ballast => u64, 0 => u8, BALLAST => usize, stream => Handle));
+                call!(driver, "cuMemsetD32Async"(x => u64, value.to_bits() => u32, 4096 => usize, stream => Handle));
+                instance.submit().unwrap();
+                call!(driver, "cuMemcpyDtoHAsync_v2"(got.as_mut_ptr() => *mut f32, y => u64, BYTES => usize, stream => Handle));
+                call!(driver, "cuStreamSynchronize"(stream => Handle));
+                assert!(got == [4.0 * value; 4096]);
+                assert!(instance.read::<f32>("y").unwrap() == got);
+            }
+        }
+        // What was lent is still the caller's.
+        call!(driver, "cuCtxGetCurrent"(&mut current => &mut Handle));
+        assert_eq!(current, context);
+        call!(driver, "cuMemFree_v2"(start => u64));
+        call!(driver, "cuStreamDestroy_v2"(stream => Handle));
+        call!(driver, "cuCtxDestroy_v2"(context => Handle));
+    }
+}
