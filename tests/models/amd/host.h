@@ -1,4 +1,5 @@
 // Lets a kernel's HIP source run on the host. Each item of a work group is a fibre, and a barrier passes the turn on.
+#include <pthread.h>
 #include <ucontext.h>
 
 static struct { ucontext_t context; bool is_done; char stack[64 << 10]; } fibres[256];
@@ -20,6 +21,8 @@ template <class... Types> static void call(void (*kernel)(Types...)) {
 static void run_item();
 
 extern "C" void launch(const long long *given, long long groups, long long items) {
+  static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&one_at_a_time);
   arguments = given;
   for (group = 0; group < groups; group++) {
     for (item = 0; item < items; item++) {
@@ -34,4 +37,5 @@ extern "C" void launch(const long long *given, long long groups, long long items
     while (!fibres[0].is_done)
       for (item = items; item--;) swapcontext(&scheduler, &fibres[item].context);
   }
+  pthread_mutex_unlock(&one_at_a_time);
 }

@@ -20,7 +20,7 @@ struct OnHost;
 
 struct Library(libloading::Library);
 
-// SAFETY: the rule fits `launch` in host.h, and no kernel is run by two threads at once.
+// SAFETY: the rule fits `launch` in host.h, and lowered kernels stay inside their buffers.
 unsafe impl Backend for OnHost {
     fn name(&self) -> &str {
         "source"
