@@ -45,7 +45,7 @@ pub(super) enum Plan {
     Apart,
 }
 
-/// How a loop nest is laid over work groups; see [`super::Step::Group`]. It is made from a schedule's text:
+/// How a loop nest is laid over work groups; see [`crate::lower::Step::Group`]. It is made from a schedule's text:
 ///
 /// - `share ITEMS TEAM UNROLL`
 /// - `tile ROWS COLUMNS DEPTH STAGES AHEAD ITEM_ROWS ITEM_COLUMNS TEAM`
