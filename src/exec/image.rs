@@ -78,11 +78,6 @@ impl Image {
         self.header.declarations.to_program()
     }
 
-    /// Each kernel's name, and what the device's compiler made of it.
-    pub fn binaries(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.header.kernels.iter().zip(&self.binaries).map(|(kernel, binary)| (&*kernel.name, &**binary))
-    }
-
     /// Its bytes, which start with the version of their layout. They have no checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         let header = serde_json::to_vec(&self.header).unwrap_or_default();

@@ -120,8 +120,8 @@ fn a_missing_library_is_named() {
 /// The object files of a program, which the command line has written.
 fn objects(program: &Program, device: &str, folder: &Path) -> Vec<PathBuf> {
     std::fs::write(folder.join("program.uop"), program.to_string()).unwrap();
-    succeed(&mut uopc(folder, &format!("build --trusted -d {device} --binaries objects program.uop")));
-    files(&folder.join("objects"))
+    succeed(&mut uopc(folder, &format!("encode --trusted -d {device} -o objects program.uop")));
+    files(&folder.join("objects")).into_iter().filter(|path| path.extension() == Some("bin".as_ref())).collect()
 }
 
 fn aarch64_objects_agree_with_the_evaluator((linker, emulator): (PathBuf, PathBuf)) {

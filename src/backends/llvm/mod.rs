@@ -84,7 +84,7 @@ unsafe impl Backend for Llvm {
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
         if Foreign::named(variant)?.is_some() {
-            bail!(Unsupported, "it runs nothing; `uopc build --binaries` writes its object files");
+            bail!(Unsupported, "it runs nothing; `uopc encode -o` writes its object files");
         }
         ThroughLlvm::check_presence()?;
         self.0.open(variant)
