@@ -26,6 +26,9 @@ pub(super) struct Args {
     /// Add the timestamps of a profile
     #[arg(long)]
     timestamps: bool,
+    /// Allow a program that holds raw source or commands
+    #[arg(long)]
+    trusted: bool,
     #[command(flatten)]
     lowering: LowerArgs,
 }
@@ -42,8 +45,12 @@ enum Stage {
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let capture = args.program.load()?;
-    let options =
-        CompileOptions { lower: args.lowering.options()?, profile: args.timestamps, ..CompileOptions::default() };
+    let options = CompileOptions {
+        lower: args.lowering.options()?,
+        profile: args.timestamps,
+        allow_code: args.trusted,
+        ..CompileOptions::default()
+    };
     if let Some(folder) = &args.output {
         let image = context.registry.build(capture.program(), &args.device, &options);
         return write_files(&image.map_err(|error| error.context(args.program.path.display()))?, folder, context);
