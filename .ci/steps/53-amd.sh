@@ -19,4 +19,4 @@ export UOPC_LINUX_SOURCE="$CARGO_TARGET_DIR/ci/linux"
 mkdir -p "$UOPC_LINUX_SOURCE"
 tar -xf /usr/src/linux-source-6.1.tar.xz -C "$UOPC_LINUX_SOURCE" --strip-components=1 --wildcards \
   '*/amd/amdgpu/*.h' '*/amd/include/soc21_enum.h' '*/amd/include/sienna_cichlid_ip_offset.h' '*/gc/gc_11_0_0_*.h'
-cargo test --locked --test models amd::headers::packets
+cargo test --locked --workspace --test models amd::headers::packets

@@ -93,6 +93,13 @@ fn wrong_usage_has_status_two() {
 }
 
 #[test]
+fn an_empty_file_is_no_program() {
+    let folder = Folder::new();
+    folder.write("empty.uop", "\u{feff}\r\n");
+    folder.uopc("run empty.uop").fails(1, "empty.uop: the file is empty");
+}
+
+#[test]
 fn a_missing_compiler_is_named() {
     let folder = Folder::new();
     let line = format!("{RUN} --var n=1 --device cc");

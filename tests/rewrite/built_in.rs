@@ -77,12 +77,21 @@ fn every_queue_rule_fires() {
     let profile = crate::rules(include_str!("../../src/encode/profile.rules"));
     let mut options = CompileOptions::default();
     (options.lower, options.profile) = (Options::default().with_fuse(false), true);
-    for device in ["cpu", "interp"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl")) {
+    let devices = ["cpu", "interp", "opencl", "cuda", "dsp", "amd", "hsa", "hip", "nv", "metal"];
+    let is_built =
+        |device: &&str| !registry.describe(device).is_err_and(|error| error.to_string().contains("unknown device"));
+    for device in devices.into_iter().filter(is_built) {
         let (rules, mut stats) = (registry.describe(device).unwrap().queues.rules.unwrap(), Stats::new());
         let (mut graph, root) =
             registry.encode(&program, device, &options).unwrap().replay.queued().clone().into_parts();
         let root = profile.single_pass(&mut graph, root, &mut (), &mut stats).unwrap();
         rules.bottom_up(&mut graph, root, &mut (), &mut stats).unwrap();
+        if device == "cuda" {
+            // It has one queue, so only commands that are written by hand wait for another.
+            let wait = r#"wait(queue<"cuda/compute">(u64(0)), queue<"cuda/copy">(u64(0)), u64(1))"#;
+            let root = graph.read("wait.uop", wait).unwrap();
+            rules.bottom_up(&mut graph, root, &mut (), &mut stats).unwrap();
+        }
         let rules = &rules + &profile;
         let idle: Vec<String> = rules.rules().filter(|rule| stats.hits(rule) == 0).map(ToString::to_string).collect();
         assert!(idle.is_empty(), "on {device}, nothing fires {idle:?}");
