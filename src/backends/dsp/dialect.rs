@@ -3,15 +3,35 @@
 use std::fmt::Write;
 
 use super::target::VECTOR_BYTES;
-use crate::lower::render::{Dialect, Intrinsic, Kernel, Prelude};
-use crate::uop::{Access, DType, Op, Scalar};
+use crate::error::Result;
+use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
+use crate::uop::{Access, DType, Op, Scalar, Step};
 
 /// A masked load reads whole registers, and so this far to either side of its open lanes. All memory has such margins.
 pub(super) const MARGIN: usize = 512;
 
 /// `void name(const unsigned long long *args)`, where `args` holds the buffers' addresses, then the variables.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct HexagonC;
+struct HexagonC {
+    /// Whether masks are made by plain loops, out of clang's sight.
+    hides_masks: bool,
+}
+
+/// clang crashes on, or miscompiles, HVX predicates that stand for lanes which HVX cannot compare. No schedule makes
+/// such vectors, so the kernels that are written with them can do without predicates.
+pub(super) struct Hexagon;
+
+impl Renderer for Hexagon {
+    fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
+        let is_foreign = |step: &Step| {
+            let (dtype, is_loaded) = (kernel.graph.dtype(step.node()), kernel.graph.op(step.node()) == Op::Load);
+            let is_wide = matches!(dtype.scalar(), Scalar::I64 | Scalar::U64);
+            let is_odd = dtype.is_bool() || dtype.scalar() == Scalar::Index || !dtype.lanes().is_power_of_two();
+            dtype.is_vector() && (dtype.is_float() || is_wide || (is_loaded && is_odd))
+        };
+        CLike::new(HexagonC { hides_masks: kernel.nest.steps().iter().any(is_foreign) }).render(kernel)
+    }
+}
 
 impl Dialect for HexagonC {
     fn signature(&self, _: &mut Prelude, kernel: &Kernel<'_>) -> String {
@@ -64,6 +84,32 @@ impl Dialect for HexagonC {
         name
     }
 
+    fn compare(&self, prelude: &mut Prelude, dtype: DType, a: &str, operator: &str, b: &str) -> String {
+        if dtype.is_float() && !dtype.is_vector() {
+            // clang would join this with other tests, or with a choice, into instructions that mistake NaN.
+            return format!("({{ int holds = {a} {operator} {b}; __asm__(\"\" : \"+r\"(holds)); holds; }})");
+        }
+        if !dtype.is_vector() || !self.hides_masks {
+            return format!("({a} {operator} {b})");
+        }
+        let name = format!(
+            "compare_{dtype}_{}",
+            operator.replace('<', "l").replace('>', "g").replace('=', "e").replace('!', "n")
+        );
+        prelude.declare(&name, |prelude| {
+            let bits = dtype.scalar().to_int(true);
+            let [vector, mask] = [dtype, dtype.with_scalar(bits)].map(|dtype| self.vector_type(prelude, dtype));
+            let (lane, bits, lanes) = (self.scalar_type(dtype.scalar()), self.scalar_type(bits), dtype.lanes());
+            format!(
+                "static __attribute__((noinline)) void {name}_lanes(volatile {bits} *m, const volatile {lane} *a, const volatile {lane} *b) {{\n  \
+                 _Pragma(\"nounroll\") for (int i = 0; i < {lanes}; i++) m[i] = -(a[i] {operator} b[i]);\n}}\n\
+                 static inline {mask} {name}({vector} a, {vector} b) {{\n  \
+                 {mask} m;\n  {name}_lanes((void *)&m, (void *)&a, (void *)&b);\n  return m;\n}}"
+            )
+        });
+        format!("{name}({a}, {b})")
+    }
+
     fn intrinsic(
         &self,
         prelude: &mut Prelude,
@@ -73,7 +119,8 @@ impl Dialect for HexagonC {
     ) -> Option<String> {
         let name = match intrinsic {
             Intrinsic::Prefetch => return Some(format!("__builtin_prefetch({})", arguments[0])),
-            Intrinsic::Op(Op::Max) | Intrinsic::Greater if dtype.scalar() == Scalar::F32 => self.max(prelude, dtype),
+            _ if self.hides_masks && dtype.is_vector() => return None,
+            Intrinsic::Op(Op::Max) | Intrinsic::Greater if dtype == DType::F32 => self.max(prelude),
             _ if !dtype.is_vector() => return None,
             Intrinsic::Op(Op::Max) if dtype.is_int() => "__builtin_elementwise_max".into(),
             Intrinsic::All => "__builtin_reduce_and".into(),
@@ -96,16 +143,10 @@ static inline void store_bytes(char *p, i32x32 mask, i32x32 value) {
 
 impl HexagonC {
     /// Declares a maximum that keeps NaN. clang turns a comparison and a choice into `sfmax`, which drops it.
-    fn max(&self, prelude: &mut Prelude, dtype: DType) -> String {
+    fn max(&self, prelude: &mut Prelude) -> String {
         let body = "{ return __builtin_isunordered(a, b) ? a + b : __builtin_HEXAGON_F2_sfmax(a, b); }";
         prelude.declare("max_f32", |_| format!("static inline float max_f32(float a, float b) {body}"));
-        let name = format!("max_{dtype}");
-        prelude.declare(&name, |prelude| {
-            let vector = self.vector_type(prelude, dtype);
-            let each = format!("for (int i = 0; i < {}; i++) a[i] = max_f32(a[i], b[i]);", dtype.lanes());
-            format!("static inline {vector} {name}({vector} a, {vector} b) {{\n  {each}\n  return a;\n}}")
-        });
-        name
+        "max_f32".into()
     }
 
     /// Declares a masked load or store. The tests on the mask cost nothing where it is constant, as in a peeled tail.

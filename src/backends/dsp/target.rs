@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
-use super::dialect::HexagonC;
+use super::dialect::Hexagon;
 use super::schedule;
 use crate::error::Result;
-use crate::lower::render::CLike;
 use crate::lower::{Stage, Target};
 use crate::rewrite::{Helpers, Match, PatternMatcher};
 use crate::uop::{Arg, DType, Graph, Id, Op, Scalar};
@@ -33,7 +32,7 @@ fn describe() -> Result<Target> {
         "pick(concat(a, b)) if a: vector",
         part_of_concat,
     )?;
-    Ok(Target::new("dsp", CLike::new(HexagonC))
+    Ok(Target::new("dsp", Hexagon)
         .with_vectors(VECTOR_BYTES, 32)
         .with_local_bytes(1 << 20)
         .with_narrow_indices()

@@ -171,6 +171,11 @@ pub trait Dialect: Send + Sync {
         format!("__builtin_{op}{}", if scalar == Scalar::F32 { "f" } else { "" })
     }
 
+    /// Compares two values of this dtype with one of C's operators. Vectors give a mask of their own width.
+    fn compare(&self, _prelude: &mut Prelude, _dtype: DType, a: &str, operator: &str, b: &str) -> String {
+        format!("({a} {operator} {b})")
+    }
+
     /// A better spelling than the renderer's own, if there is one.
     fn intrinsic(
         &self,

@@ -108,7 +108,9 @@ impl Writer<'_> {
     /// Compares vectors of `data` into a vector of `bool`.
     pub fn compare(&mut self, data: DType, a: &str, operator: &str, b: &str) -> String {
         let (own, type_name) = (self.mask_dtype(data), self.type_name(self.mask_dtype(data)));
-        self.converted(own, data.with_scalar(Scalar::Bool), &format!("(({type_name})({a} {operator} {b}))"))
+        let held = self.held_as(data);
+        let mask = self.dialect.compare(&mut self.prelude, held, a, operator, b);
+        self.converted(own, data.with_scalar(Scalar::Bool), &format!("(({type_name}){mask})"))
     }
 
     fn select(&mut self, dtype: DType, condition: &str, a: &str, b: &str) -> String {
@@ -217,7 +219,9 @@ impl Writer<'_> {
             Op::Where => return Ok(self.select(dtype, a, b, texts[2])),
             _ if operand.is_bool() => return logic(op, dtype.is_vector(), a, b),
             Op::Lt | Op::Ne | Op::Eq if dtype.is_vector() => return Ok(self.compare(operand, a, operator(op), b)),
-            Op::Lt | Op::Ne | Op::Eq => return Ok(format!("({a} {} {b})", operator(op))),
+            Op::Lt | Op::Ne | Op::Eq => {
+                return Ok(self.dialect.compare(&mut self.prelude, operand, a, operator(op), b));
+            }
             _ => {}
         }
         if let Some(spelled) = self
