@@ -119,6 +119,9 @@ impl Dialect for HexagonC {
     ) -> Option<String> {
         let name = match intrinsic {
             Intrinsic::Prefetch => return Some(format!("__builtin_prefetch({})", arguments[0])),
+            Intrinsic::Op(Op::Div | Op::Recip) if dtype.scalar() == Scalar::F32 => {
+                return Some(self.divide(prelude, dtype, arguments));
+            }
             _ if self.hides_masks && dtype.is_vector() => return None,
             Intrinsic::Op(Op::Max) | Intrinsic::Greater if dtype == DType::F32 => self.max(prelude),
             _ if !dtype.is_vector() => return None,
@@ -142,6 +145,19 @@ static inline void store_bytes(char *p, i32x32 mask, i32x32 value) {
 }";
 
 impl HexagonC {
+    /// A quotient, or a reciprocal. Divisions whose instructions clang has interleaved can give NaN for an infinity.
+    fn divide(&self, prelude: &mut Prelude, dtype: DType, arguments: &[&str]) -> String {
+        let function = "static __attribute__((noinline)) float divide_f32(float a, float b) { return a / b; }";
+        prelude.declare("divide_f32", |_| function.into());
+        let quotient = |lane: u16| {
+            let of = |value: &&str| if dtype.is_vector() { self.lane(value, lane) } else { value.to_string() };
+            let operands: Vec<String> = arguments.iter().map(of).collect();
+            format!("divide_f32({}{})", if operands.len() == 1 { "1, " } else { "" }, operands.join(", "))
+        };
+        let lanes: Vec<String> = (0..dtype.lanes()).map(quotient).collect();
+        if dtype.is_vector() { self.vector(prelude, dtype, &lanes) } else { lanes.concat() }
+    }
+
     /// Declares a maximum that keeps NaN. clang turns a comparison and a choice into `sfmax`, which drops it.
     fn max(&self, prelude: &mut Prelude) -> String {
         let body = "{ return __builtin_isunordered(a, b) ? a + b : __builtin_HEXAGON_F2_sfmax(a, b); }";
