@@ -122,7 +122,7 @@ impl Dialect for HexagonC {
             Intrinsic::Op(Op::Div | Op::Recip) if dtype.scalar() == Scalar::F32 => {
                 return Some(self.divide(prelude, dtype, arguments));
             }
-            _ if self.hides_masks && dtype.is_vector() => return None,
+            _ if self.hides_masks && dtype.is_vector() && intrinsic != Intrinsic::MaskedLoad => return None,
             Intrinsic::Op(Op::Max) | Intrinsic::Greater if dtype == DType::F32 => self.max(prelude),
             _ if !dtype.is_vector() => return None,
             Intrinsic::Op(Op::Max) if dtype.is_int() => "__builtin_elementwise_max".into(),
