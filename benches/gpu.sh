@@ -42,6 +42,7 @@ for path in "$corpus"/bench/gpu/*.json; do names+=("$(basename "$path" .json)");
 check() {
   start conform "$uopc" conform --device cuda
   start edge "$uopc" check --device cuda "$corpus/edge"
+  start fusion "$uopc" check --device cuda "$corpus/fusion"
   start onnx "$uopc" check --device cuda "$corpus/onnx"
   for device in cuda cuda:sm_80; do
     start "kinds on $device" "$uopc" check --device "$device" --against cpu "${fixed[@]}"

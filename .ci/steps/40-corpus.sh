@@ -16,6 +16,9 @@ if ((FULL)); then
   for device in cpu cc clang llvm; do
     check "$device" "${small[@]}" "$UOPC_CORPUS/models"
   done
+  for device in cpu x86 llvm opencl nv:model; do
+    check "$device" "$UOPC_CORPUS/fusion"
+  done
   if uopc devices | grep -q '^x86 .*through'; then
     echo "uopc check --device x86, with no compiler"
     env PATH= "$(command -v uopc)" check --device x86 "${small[@]}" "$UOPC_CORPUS/models" | grep -v '^ok '
@@ -28,6 +31,7 @@ if ((FULL)); then
 fi
 
 check cpu "${small[@]}" "$UOPC_CORPUS/models/resnet18.json"
+if uopc devices | grep -q '^x86 .*through'; then check x86 "$UOPC_CORPUS/fusion"; fi
 # Each C compiler gets another sixteenth of the ONNX tests.
 offset=0
 for device in cc clang; do

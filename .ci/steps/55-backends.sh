@@ -9,9 +9,10 @@ conform() {
   done
 }
 
-conform uopc cc queue/ loops/ variable/ reduce/ product/ f32 f16 i8 u64
-conform uopc opencl queue/ loops/ variable/ f32x i8/
-conform uopc dsp queue/ loops/ variable/ product/u8 f32/ f16/ i64/ u8x128/ f32x3/
+conform uopc clang choice/
+conform uopc cc queue/ loops/ meeting/ variable/ reduce/ product/ f32 f16 i8 u64
+conform uopc opencl queue/ loops/ meeting/ choice/ variable/ f32x i8/
+conform uopc dsp queue/ loops/ meeting/ choice/ variable/ product/u8 f32/ f16/ i64/ u8x128/ f32x3/
 conform "$example" toy queue/ loops/ f16/
 
 # The DSP on the corpus. The step for the corpus does all of it with --full.

@@ -24,7 +24,13 @@ impl Kernel<'_> {
 }
 
 pub(super) fn batches() -> impl Iterator<Item = Batch> {
-    scalars().flat_map(reductions).chain(products()).chain(shapes()).chain(variables())
+    scalars()
+        .flat_map(reductions)
+        .chain(products())
+        .chain(shapes())
+        .chain(meetings())
+        .chain(choices())
+        .chain(variables())
 }
 
 /// The three folds in one kernel, along memory and across it.
@@ -93,6 +99,13 @@ fn shapes() -> Vec<Batch> {
         ),
         shape("strided", &[(U8, 900)], (U8, 299), "for i in 299 { OUT[i] = a[i * 2] + a[i * 3 + 1] + a[899 - i] }"),
         shape(
+            "odd_strides",
+            &[(Scalar::F16, 930), (Scalar::F16, 1500)],
+            (F32, 13 * 21),
+            "k = range(64)\nfor i in 13, j in 21 {\n\
+             OUT[i * 21 + j] = reduce<add>(cast<f32>(a[i * 71 + k + 2]) * cast<f32>(b[j * 69 + k + 5]), k)\n}",
+        ),
+        shape(
             "broadcast",
             &[(I32, 5), (I32, 131)],
             (I32, 655),
@@ -132,6 +145,57 @@ fn shapes() -> Vec<Batch> {
              for k in 32 { OUT[i * 32 + k] = load(after(row, filled), 31 - k) }\n}",
         ),
     ]
+}
+
+/// Stores that meet, and loads beside stores.
+fn meetings() -> [Batch; 8] {
+    let case = |name: &str, size: usize, body: &str| {
+        let inputs = &[(Scalar::I32, 6000), (Scalar::U8, 6000)];
+        Kernel { group: "meeting", name: name.into(), inputs, result: (Scalar::I32, size) }.with_body(body)
+    };
+    let bin = "cast<index>(b[i])";
+    [
+        case("total", 1, "for i in 6000 { OUT[0] = OUT[0] + a[i] }"),
+        case("bins", 4, "for i in 6000 { OUT[i % 4] = OUT[i % 4] + a[i] }"),
+        case("histogram", 200, &format!("for i in 6000 {{ OUT[{bin}] = OUT[{bin}] + 1 }}")),
+        case(
+            "rows",
+            8000,
+            &format!("for i in 150, j in 40 {{\nat = {bin} * 40 + j\nOUT[at] = max(OUT[at], a[i * 40 + j])\n}}"),
+        ),
+        case("windows", 3004, "for i in 3000, k in 5 { OUT[i + k] = OUT[i + k] - a[i] * a[k] }"),
+        case("threads", 7, "for i in range<thread>(500) { OUT[i % 7] = OUT[i % 7] + a[i] }"),
+        case("in_turn", 200, "for i in 100 { OUT[i] = OUT[i] + a[i]; OUT[i + 100] = OUT[i] * 3 }"),
+        case("swap", 200, "for i in 100 { OUT[i] = a[i]; old = OUT[i]; OUT[i] = OUT[i + 100]; OUT[i + 100] = old }"),
+    ]
+}
+
+/// Choices that compilers have got wrong.
+fn choices() -> Vec<Batch> {
+    use Scalar::{F16, F32, F64, U8, U64};
+    let masks = "for i in 256 { OUT[i] = where(where(a[i] < 70, b[i] < 140, 200 < b[i]), a[i], 9) }";
+    let inputs = &[(U8, 256), (U8, 256)];
+    let mut batches =
+        vec![Kernel { group: "choice", name: "masks".into(), inputs, result: (U8, 256) }.with_body(masks)];
+    for (from, to) in [(F32, F64), (F64, F32), (F32, F32), (F16, F32)] {
+        for (name, range) in [("lanes", "range<vector>(8)"), ("scalars", "range<serial>(8)")] {
+            let mut body = format!("i = {range}\nx = a[i] * 0.0\nfor i {{\n");
+            let tests = ["x < 0.0", "0.0 < x", "x < -0.0", "-0.0 < x"].into_iter();
+            for (position, (test, zero)) in tests.flat_map(|test| [(test, "0.0"), (test, "-0.0")]).enumerate() {
+                for (side, arms) in
+                    [format!("{to}({zero}), cast<{to}>(x)"), format!("cast<{to}>(x), {to}({zero})")].iter().enumerate()
+                {
+                    let (first, bits) = (16 * position + 8 * side, to.to_int(false));
+                    body += &format!("OUT[i + {first}] = cast<u64>(bitcast<{bits}>(where({test}, {arms})))\n");
+                }
+            }
+            let name = format!("zero_{from}_{to}_{name}");
+            batches.push(
+                Kernel { group: "choice", name, inputs: &[(from, 8)], result: (U64, 128) }.with_body(&(body + "}")),
+            );
+        }
+    }
+    batches
 }
 
 /// Each is replayed with several values of `n`.

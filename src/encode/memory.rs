@@ -1,4 +1,4 @@
-//! The memory plan: the temporaries of each device share one arena, by lifetime.
+//! The memory plan: the temporaries of each device share arenas, by lifetime.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,21 +9,27 @@ use crate::uop::limits;
 /// Best-fit placement in a space that grows at its top.
 #[derive(Default)]
 struct Arena {
+    place: usize,
     top: u64,
     gaps_by_offset: BTreeMap<u64, u64>,
     gaps_by_size: BTreeSet<(u64, u64)>,
 }
 
 impl Arena {
-    fn take(&mut self, bytes: u64) -> u64 {
+    /// `None` if its top would pass `most`.
+    fn take(&mut self, bytes: u64, most: u64) -> Option<u64> {
         if let Some(&(size, offset)) = self.gaps_by_size.range((bytes, 0)..).next() {
             self.remove_gap(offset, size);
             self.give_back(offset + bytes, size - bytes);
-            return offset;
+            return Some(offset);
         }
         let offset = self.remove_gap_ending_at(self.top).unwrap_or(self.top);
+        if offset + bytes > most {
+            self.give_back(offset, self.top - offset);
+            return None;
+        }
         self.top = offset + bytes;
-        offset
+        Some(offset)
     }
 
     fn give_back(&mut self, offset: u64, bytes: u64) {
@@ -52,7 +58,7 @@ impl Arena {
     }
 }
 
-/// Moves every span of a temporary into its device's arena, which becomes a new storage.
+/// Moves every span of a temporary into an arena of its device, and each arena becomes a new storage.
 pub(super) fn plan(workload: &mut Workload) -> Result<()> {
     let Workload { places, storages, work, .. } = workload;
     let mut last_use = vec![0; storages.len()];
@@ -61,15 +67,22 @@ pub(super) fn plan(workload: &mut Workload) -> Result<()> {
     }
     let room = |storage: &Storage| storage.bytes.next_multiple_of(places[storage.place].model.alignment.max(8));
     let is_pooled = |storage: &Storage| storage.temporary && places[storage.place].model.pools_memory;
-    let mut arenas: Vec<Arena> = places.iter().map(|_| Arena::default()).collect();
-    let mut offsets: Vec<Option<u64>> = vec![None; storages.len()];
+    let mut arenas: Vec<Arena> = (0..places.len()).map(|place| Arena { place, ..Arena::default() }).collect();
+    let mut offsets: Vec<Option<(usize, u64)>> = vec![None; storages.len()];
     for (position, work) in work.iter_mut().enumerate() {
         let mut ending = Vec::new();
         for span in work.spans.iter_mut().filter(|span| is_pooled(&storages[span.storage])) {
             let (storage, place) = (&storages[span.storage], storages[span.storage].place);
-            let offset = *offsets[span.storage].get_or_insert_with(|| arenas[place].take(room(storage)));
+            let (arena, offset) = *offsets[span.storage].get_or_insert_with(|| {
+                let (bytes, most) = (room(storage), places[place].model.largest_allocation);
+                let mut own = arenas.iter_mut().enumerate().filter(|(_, arena)| arena.place == place);
+                own.find_map(|(position, arena)| Some((position, arena.take(bytes, most)?))).unwrap_or_else(|| {
+                    arenas.push(Arena { place, top: bytes, ..Arena::default() });
+                    (arenas.len() - 1, 0)
+                })
+            });
             ensure!(
-                arenas[place].top <= limits::ELEMENTS,
+                arenas[arena].top <= limits::ELEMENTS,
                 OutOfMemory,
                 "the temporaries on {} need over {} bytes",
                 places[place].name,
@@ -78,16 +91,15 @@ pub(super) fn plan(workload: &mut Workload) -> Result<()> {
             if last_use[span.storage] == position {
                 // Given back once, even if it fills several slots.
                 last_use[span.storage] = usize::MAX;
-                ending.push((place, offset, room(storage)));
+                ending.push((arena, offset, room(storage)));
             }
-            (span.storage, span.offset) = (storages.len() + place, span.offset + offset);
+            (span.storage, span.offset) = (storages.len() + arena, span.offset + offset);
         }
-        ending.into_iter().for_each(|(place, offset, bytes)| arenas[place].give_back(offset, bytes));
+        ending.into_iter().for_each(|(arena, offset, bytes)| arenas[arena].give_back(offset, bytes));
     }
-    let arenas = arenas.iter().enumerate();
-    storages.extend(arenas.map(|(place, arena)| Storage {
+    storages.extend(arenas.iter().map(|arena| Storage {
         node: None,
-        place,
+        place: arena.place,
         bytes: arena.top,
         temporary: true,
         written: true,

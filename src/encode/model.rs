@@ -70,6 +70,8 @@ pub struct QueueModel {
     pub pools_memory: bool,
     /// The alignment of each temporary, in bytes; at least 8.
     pub alignment: u64,
+    /// The most bytes in one allocation. Temporaries that need more together take several arenas.
+    pub largest_allocation: u64,
 }
 
 impl QueueModel {
@@ -94,6 +96,7 @@ impl QueueModel {
             peer_group: None,
             pools_memory: true,
             alignment: 64,
+            largest_allocation: u64::MAX,
         }
     }
 }

@@ -144,3 +144,12 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
     });
     BUILT.as_ref().map_err(Clone::clone)
 }
+
+/// Rules for the `decompose` stage of a target whose source LLVM may compile: they keep the sign of a zero from it.
+pub fn zero_test_rules() -> PatternMatcher {
+    static RULES: LazyLock<PatternMatcher> = LazyLock::new(|| {
+        let rules = PatternMatcher::parse("zero_tests.rules", include_str!("rules/zero_tests.rules"));
+        rules.expect("the built-in rules are well formed")
+    });
+    RULES.clone()
+}

@@ -14,6 +14,16 @@ pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
     )
 }
 
+/// The element of each lane of an access.
+pub(super) fn elements(graph: &mut Graph, index: Id, lanes: u16) -> Id {
+    if graph.dtype(index).lanes() == lanes {
+        return index;
+    }
+    let (first, iota) =
+        (graph.splat(index, lanes), graph.node(Op::Iota, DType::INDEX.with_lanes(lanes), &[], Arg::None));
+    graph.apply(Op::Add, &[first, iota])
+}
+
 fn guarded(graph: &mut Graph, access: Id) -> Id {
     let (size, index) = (graph.size(graph.sources(access)[0]) as i64, graph.sources(access)[1]);
     let lanes = graph.dtype(if graph.op(access) == Op::Store { graph.sources(access)[2] } else { access }).lanes();
@@ -22,12 +32,7 @@ fn guarded(graph: &mut Graph, access: Id) -> Id {
         return access;
     }
     let (above_start, below_end) = proven(graph, access, lanes, size).unwrap_or((false, false));
-    let mut element = index;
-    if span > 0 {
-        let (first, iota) =
-            (graph.splat(index, lanes), graph.node(Op::Iota, DType::INDEX.with_lanes(lanes), &[], Arg::None));
-        element = graph.apply(Op::Add, &[first, iota]);
-    }
+    let element = elements(graph, index, lanes);
     let [before, past] = [-1, size].map(|edge| graph.int(graph.dtype(element), edge));
     let tests = [(above_start, [before, element]), (below_end, [element, past])];
     tests.iter().filter(|(is_proven, _)| !is_proven).fold(access, |access, (_, sides)| {

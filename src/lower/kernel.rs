@@ -6,7 +6,7 @@ use super::loops::points;
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::symbolic::search_divisions;
-use super::{Scheduled, Stage, Tuning, guard, launch, narrow, render, strided, vectorise};
+use super::{Scheduled, Stage, Tuning, guard, launch, long_sums, narrow, render, rounding, strided, vectorise, widths};
 use crate::error::Result;
 use crate::rewrite::Observer;
 use crate::uop::{Access, Code, DType, Graph, Id, Nest, Op, Role, StepKind, verify_kernel};
@@ -19,6 +19,8 @@ pub(super) struct Job<'a> {
     pub name: String,
     /// The role of the buffer in each slot.
     pub roles: &'a [Role],
+    /// Whether the program may compute one of its products twice.
+    pub recomputes: bool,
     pub passes: &'a Passes,
     pub tuning: &'a Tuning,
 }
@@ -118,22 +120,27 @@ impl Job<'_> {
     }
 
     fn stage(&mut self, stage: Stage, body: Id, observer: &mut dyn Observer) -> Result<Id> {
-        let Self { graph, passes, body: unscheduled, .. } = self;
+        let Self { graph, passes, body: unscheduled, recomputes, .. } = self;
         let mut target = passes.target.clone();
         match stage {
             Stage::Vectorise => {
-                let expanded = vectorise::expand(graph, body)?;
+                let blocked = long_sums::in_blocks(graph, body);
+                let expanded = vectorise::expand(graph, blocked)?;
                 let shuffled = strided::shuffle_strided_loads(graph, expanded);
                 graph.take_error()?;
                 passes.rewrite(stage, graph, shuffled, observer)
             }
             Stage::Decompose => {
-                let mut body = passes.rewrite(stage, graph, body, observer)?;
+                let fenced = rounding::fence(graph, body, *recomputes, &target);
+                let has_fences = fenced != body;
+                let mut body = passes.rewrite(stage, graph, fenced, observer)?;
                 // The divisions that a schedule makes are outside the inner loops, and as simple as they can be.
                 if divides_in_a_loop(graph, *unscheduled) {
                     body = search_divisions(graph, body)?;
                 }
-                decompositions()?.ops.bottom_up(graph, body, &mut target, observer)
+                let body = decompositions()?.ops.bottom_up(graph, body, &mut target, observer)?;
+                let body = if has_fences { rounding::unfence(graph, body) } else { body };
+                Ok(widths::at_most(graph, body, target.most_lanes()))
             }
             Stage::Guard => {
                 let guarded = guard::guard(graph, body);

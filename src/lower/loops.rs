@@ -1,7 +1,7 @@
 //! Changing the ranges under a node.
 
-use super::symbolic::Linear;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, IdSet, Op, Sources};
+use super::symbolic::{Linear, also_gated};
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, IdSet, Op, Sources};
 
 pub(crate) fn count(graph: &Graph, range: Id) -> Id {
     graph.sources(range)[0]
@@ -47,6 +47,25 @@ pub(crate) fn row_major(graph: &mut Graph, coordinates: &[(Id, u64)]) -> Id {
         graph.apply(Op::Add, &[scaled, coordinate])
     });
     Linear::of(graph, position).index(graph)
+}
+
+/// A load or a store over new sources, whose memory holds the old one's from element `first` on. It stays in that part.
+pub(crate) fn moved_access(graph: &mut Graph, access: Id, sources: &[Id], first: Id) -> Id {
+    let (size, index) = (graph.size(graph.sources(access)[0]), sources[1]);
+    let lanes = graph.dtype(if graph.op(access) == Op::Store { sources[2] } else { access }).lanes();
+    let first = graph.splat(first, graph.dtype(index).lanes());
+    let position = graph.apply(Op::Add, &[first, index]);
+    let position = Linear::of(graph, position).build(graph, graph.dtype(position));
+    let moved = graph.with_sources(access, &[&[sources[0], position], &sources[2..]].concat());
+    let elements = super::guard::elements(graph, index, lanes);
+    if graph.bounds(elements).within(Bounds::new(0, i128::from(size) - 1)) {
+        return moved;
+    }
+    let [before, past] = [-1, size.into()].map(|edge: i128| graph.int(graph.dtype(elements), edge));
+    [[before, elements], [elements, past]].iter().fold(moved, |moved, sides| {
+        let inside = graph.apply(Op::Lt, sides);
+        also_gated(graph, moved, inside)
+    })
 }
 
 /// The node over new sources, where a range that scoped a `local` or ordered an `after` may have become any

@@ -1,5 +1,7 @@
 //! From calls of plain loops to calls of source text, for any target. [`Stage`] lists the steps on the way.
 
+mod accumulate;
+mod arguments;
 mod calls;
 mod decompose;
 mod formula;
@@ -8,19 +10,23 @@ mod guard;
 mod kernel;
 mod launch;
 mod listing;
+mod long_sums;
 mod loops;
 mod narrow;
 mod options;
 mod passes;
 mod pipeline;
 pub mod render;
+mod rounding;
 mod schedule;
 mod strided;
 mod symbolic;
 mod target;
 mod tuning;
 mod vectorise;
+mod widths;
 
+pub use decompose::zero_test_rules;
 pub use formula::library_rules;
 pub use options::{Options, Stage};
 pub use schedule::{Dimension, GroupPlan, Schedule, Scheduled, Scheduler, Site, Step, Tail, Warps};

@@ -7,10 +7,10 @@ use smallvec::SmallVec;
 use super::calls::{Call, Calls, Entry};
 use super::kernel::{Job, Lowered};
 use super::passes::Passes;
-use super::{Options, Scheduled, Stage, Target, fuse};
+use super::{Options, Scheduled, Stage, Target, accumulate, arguments, fuse, rounding};
 use crate::error::Result;
 use crate::rewrite::Observer;
-use crate::uop::{Graph, Id, Op, Program, Role, Sources};
+use crate::uop::{Graph, Id, IdSet, Op, Program, Role, Sources};
 
 /// The target for a device's name; `None` is the program's own device.
 pub(super) type Targets<'a> = &'a dyn Fn(Option<&str>) -> Result<Target>;
@@ -58,8 +58,12 @@ pub(super) fn run(
         if stage == Stage::Fuse && options.fuse {
             fuse::fuse(&mut calls, &devices, observer)?;
         }
+        if stage == Stage::Fuse {
+            arguments::within_limits(&mut calls, &devices)?;
+        }
         calls.map_kernels(|graph, call| {
-            let body = devices.passes(graph, call).rewrite(stage, graph, call.body, observer)?;
+            let body = if stage == Stage::Input { accumulate::order_updates(graph, call.body)? } else { call.body };
+            let body = devices.passes(graph, call).rewrite(stage, graph, body, observer)?;
             let kernel = graph.kernel(&call.name, body);
             graph.take_error()?;
             observer.stage(stage.name(), graph, kernel);
@@ -112,6 +116,7 @@ fn lower_kernels(
     last: Stage,
     observer: Option<&mut dyn Observer>,
 ) -> Result<Vec<Scheduled>> {
+    let recomputing = if last >= Stage::Decompose { rounding::recomputing_kernels(calls) } else { IdSet::default() };
     let entries = std::mem::take(&mut calls.entries);
     let (mut positions, mut work) = (HashMap::new(), Vec::new());
     let fixed = entries
@@ -135,6 +140,7 @@ fn lower_kernels(
             body,
             name: symbol.clone(),
             roles: &variant.roles,
+            recomputes: recomputing.contains(&variant.body),
             passes: &devices.0[variant.device].1,
             tuning: &options.tuning,
         };

@@ -22,6 +22,8 @@ pub struct Target {
     vector_bytes: u64,
     vector_registers: u64,
     most_lanes: u64,
+    most_arguments: u64,
+    largest_buffer: u64,
     has_threads: bool,
     work_group_items: u64,
     warps: Option<Warps>,
@@ -42,6 +44,8 @@ impl Target {
             vector_bytes: 0,
             vector_registers: 16,
             most_lanes: u64::MAX,
+            most_arguments: u64::MAX,
+            largest_buffer: u64::MAX,
             has_threads: false,
             work_group_items: 1,
             warps: None,
@@ -70,10 +74,22 @@ impl Target {
         }
     }
 
-    /// Its language has no vectors of more lanes than this power of two, however narrow they are.
+    /// Its language has no vectors of more lanes than this power of two, however narrow they are. Longer ones are cut.
     #[must_use]
     pub fn with_most_lanes(self, most_lanes: u64) -> Self {
         Self { most_lanes, ..self }
+    }
+
+    /// A kernel takes at most this many buffers and variables. Where a call has more, small buffers are copied into one.
+    #[must_use]
+    pub fn with_most_arguments(self, most_arguments: u64) -> Self {
+        Self { most_arguments, ..self }
+    }
+
+    /// One allocation has at most this many bytes, so no schedule adds a larger buffer.
+    #[must_use]
+    pub fn with_largest_buffer(self, largest_buffer: u64) -> Self {
+        Self { largest_buffer, ..self }
     }
 
     /// A launch can run many tasks side by side.
@@ -152,6 +168,16 @@ impl Target {
     /// The most lanes in a vector.
     pub fn most_lanes(&self) -> u64 {
         self.most_lanes
+    }
+
+    /// The most buffers and variables that a kernel takes.
+    pub fn most_arguments(&self) -> u64 {
+        self.most_arguments
+    }
+
+    /// The most bytes in one buffer.
+    pub fn largest_buffer(&self) -> u64 {
+        self.largest_buffer
     }
 
     /// The number of vector registers.

@@ -1,6 +1,6 @@
 //! Turns vector axes into lanes, and unrolled axes into copies.
 
-use super::loops::{closed, fixed_count, kind, number, substitute};
+use super::loops::{closed, fixed_count, kind, number, rescoped, substitute};
 use super::symbolic::{Linear, conjunction, conjuncts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, limits};
@@ -91,6 +91,7 @@ fn widen(graph: &mut Graph, root: Id, range: Id, lanes: u16) -> Id {
                 graph.apply(Op::Prefetch, &[value, sources[1], first])
             }
             Op::End | Op::Group => graph.with_sources(id, sources),
+            Op::After => rescoped(graph, id, sources),
             Op::Reduce => graph.apply_with(Op::Reduce, sources, graph.arg(id).clone()),
             op if op.lanewise_arity().is_some() || op == Op::Bitcast => {
                 let sources: Sources = sources.iter().map(|&source| graph.splat(source, lanes)).collect();

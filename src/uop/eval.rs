@@ -1,9 +1,12 @@
 //! The reference evaluator. It defines what a graph means, at every stage of lowering.
 //!
 //! Loops run in order, a work group's items as a loop like any other. Float sums and products accumulate in `f64`.
+//! It fails where a point of a loop reads an element of a param that another point writes.
 
 use hashbrown::HashMap;
 
+use super::races::Races;
+use super::updates::{self, Update};
 use super::{Arg, DType, Graph, Id, Meaning, Nest, Op, Scalar, StepKind, scalar};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 
@@ -30,6 +33,7 @@ pub struct Evaluator {
     locals: Vec<Vec<u8>>,
     meanings: Vec<(Evaluator, Vec<Id>)>,
     result: Register,
+    races: Option<Races>,
 }
 
 /// A run of lanes in the register file.
@@ -82,13 +86,47 @@ fn accumulator_of(fold: Op, scalar: Scalar) -> Scalar {
     if scalar.is_float() && fold != Op::Max { Scalar::F64 } else { scalar }
 }
 
+/// The updates of a statement, whichever of its slots turn out to share a buffer.
+fn possible_updates(graph: &Graph, body: Id) -> Vec<Update> {
+    if !graph.op(body).is_statement() {
+        return Vec::new();
+    }
+    let written: Vec<Id> =
+        updates::stores(graph, body).iter().map(|&(store, _)| graph.storage(graph.sources(store)[0])).collect();
+    // To read a param again changes nothing, unless the kernel writes it in its own right.
+    let is_like = |a: Id, b: Id| [a, b].map(|id| graph.op(id)) == [Op::Param; 2] && graph.size(a) == graph.size(b);
+    updates::updates(graph, body, |read, stored| read == stored || (is_like(read, stored) && !written.contains(&read)))
+}
+
 impl Evaluator {
     /// Prepares a kernel, a statement or a value.
     pub fn new(graph: &Graph, root: Id) -> Result<Self> {
+        let body = if graph.op(root) == Op::Kernel { graph.sources(root)[0] } else { root };
+        let found = possible_updates(graph, body);
+        if found.iter().all(|update| update.skipped(graph).is_empty()) {
+            return Self::prepare(graph, body, &found);
+        }
+        let mut own = Graph::new();
+        let copy = own.import(graph, body);
+        let found = possible_updates(&own, copy);
+        let copy = updates::tied(&mut own, copy, &found);
+        let mut this = Self::prepare(&own, copy, &possible_updates(&own, copy))?;
+        let vars = graph.postorder(body).into_iter().filter(|&id| graph.op(id) == Op::Var);
+        let vars: HashMap<u64, Id> = vars.map(|var| (graph.fingerprint(var), var)).collect();
+        for instruction in &mut this.instructions {
+            if let Action::Var(var, _) = &mut instruction.action {
+                *var = vars[&own.fingerprint(*var)];
+            }
+        }
+        Ok(this)
+    }
+
+    fn prepare(graph: &Graph, root: Id, updates: &[Update]) -> Result<Self> {
         let nest = Nest::new(graph, root)?;
+        let races = Races::new(graph, root, &nest, updates);
         let nothing = Register { first: 0, dtype: DType::VOID };
         let mut this =
-            Self { instructions: vec![], registers: vec![0], locals: vec![], meanings: vec![], result: nothing };
+            Self { instructions: vec![], registers: vec![0], locals: vec![], meanings: vec![], result: nothing, races };
         let mut memories: HashMap<u32, Memory> = HashMap::new();
         for (position, step) in nest.steps().iter().enumerate() {
             let (node, inputs) = (step.node(), step.inputs());
@@ -173,7 +211,8 @@ impl Evaluator {
         slots: &[usize],
         var: &dyn Fn(Id) -> Option<Vec<u64>>,
     ) -> Result<()> {
-        let Self { instructions, registers, locals, meanings, .. } = self;
+        let Self { instructions, registers, locals, meanings, races, .. } = self;
+        let mut races = races.as_mut().and_then(|races| races.start(slots).then_some(races));
         let mut next = 0;
         while let Some(Instruction { action, output, inputs }) = instructions.get(next) {
             next += 1;
@@ -198,18 +237,26 @@ impl Evaluator {
                 }
                 Action::Load(memory) | Action::Store(memory) => {
                     let bytes = bytes_of(*memory, inputs[0].dtype, buffers, slots, locals)?;
-                    access(matches!(action, Action::Store(_)), bytes, registers, *output, inputs);
+                    let touches = access(matches!(action, Action::Store(_)), bytes, registers, *output, inputs);
+                    if let Some(races) = races.as_mut().filter(|_| touches) {
+                        races.touch(next - 1, registers[inputs[1].first] as usize)?;
+                    }
                 }
                 Action::Open { close } => {
                     registers[output.first] = 0;
                     if registers[inputs[0].first] as i64 <= 0 {
                         next = close + 1;
+                    } else if let Some(races) = &mut races {
+                        races.enter(next - 1, true);
                     }
                 }
                 Action::Close { open } => {
                     registers[inputs[0].first] += 1;
                     if registers[inputs[0].first] < registers[instructions[*open].inputs[0].first] {
                         next = open + 1;
+                        races.iter_mut().for_each(|races| races.enter(*open, false));
+                    } else if let Some(races) = &mut races {
+                        races.leave(*open);
                     }
                 }
                 Action::Start(fold) => {
@@ -278,13 +325,15 @@ fn read_lane(kind: Scalar, bytes: &[u8]) -> u64 {
     scalar::wrap(kind, bytes.iter().rev().fold(0, |lane, &byte| lane << 8 | u64::from(byte)))
 }
 
-fn access(stores: bool, bytes: &mut [u8], registers: &mut [u64], output: Register, inputs: &[Register]) {
+/// Returns whether any lane touched memory.
+fn access(stores: bool, bytes: &mut [u8], registers: &mut [u64], output: Register, inputs: &[Register]) -> bool {
     let (moved, gate) = if stores { (inputs[2], inputs.get(3)) } else { (output, inputs.get(2)) };
-    let (index, kind) = (inputs[1], moved.dtype.scalar());
+    let (index, kind, mut touches) = (inputs[1], moved.dtype.scalar(), false);
     for (lane, at) in moved.lanes().enumerate() {
         let element = registers[index.lane(lane)].wrapping_add(if index.dtype.is_vector() { 0 } else { lane as u64 });
         let open =
             gate.is_none_or(|gate| registers[gate.lane(lane)] != 0) && element < (bytes.len() / kind.bytes()) as u64;
+        touches |= open;
         let place = open.then(|| &mut bytes[element as usize * kind.bytes()..][..kind.bytes()]);
         match place {
             Some(place) if stores => place.copy_from_slice(&registers[at].to_le_bytes()[..kind.bytes()]),
@@ -292,6 +341,7 @@ fn access(stores: bool, bytes: &mut [u8], registers: &mut [u64], output: Registe
             place => registers[at] = place.map_or(0, |place| read_lane(kind, place)),
         }
     }
+    touches
 }
 
 fn accumulate(fold: Op, registers: &mut [u64], accumulator: Register, value: Register) {

@@ -6,6 +6,7 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
+use super::anti_dependences::reads_ahead;
 use super::{Graph, Id, IdMap, Op, Sources, limits};
 use crate::error::{Result, bail, ensure};
 
@@ -171,6 +172,13 @@ impl Placer<'_> {
         scope
     }
 
+    /// Whether a statement has run in this scope or one around it.
+    fn has_run(&self, statement: Id, scope: ScopeId) -> bool {
+        let mut scopes =
+            std::iter::successors(Some(scope), |&inner| (inner > 0).then(|| self.scopes[inner as usize].parent));
+        scopes.any(|scope| self.placed.contains_key(&(scope, statement)))
+    }
+
     fn value(&self, node: Id, scope: ScopeId) -> u32 {
         self.placed[&(self.home(node, scope), node)]
     }
@@ -189,6 +197,7 @@ impl Placer<'_> {
     fn run(&mut self, task: Task) -> Result<()> {
         let graph = self.graph;
         match task {
+            Task::Place(node, scope) if graph.op(node).is_statement() && self.has_run(node, scope) => {}
             Task::Place(node, scope) => self.visit(node, self.home(node, scope))?,
             Task::Pin(node, scope) => self.visit(node, scope)?,
             Task::Finish(node, scope) => {
@@ -234,10 +243,17 @@ impl Placer<'_> {
         match self.graph.op(node) {
             Op::Range => bail!(Invalid, "a range is used inside a second loop over a range that its count depends on"),
             Op::Reduce | Op::End => self.tasks.push(Task::Enter { node, home: scope, scope, next: 1 }),
-            op => {
-                let task = if op == Op::Group { Task::Pin } else { Task::Place };
+            Op::Group => {
+                let mut ahead = reads_ahead(self.graph, node);
                 self.tasks.push(Task::Finish(node, scope));
-                self.tasks.extend(sources.map(|&source| task(source, scope)));
+                for &statement in sources {
+                    self.tasks.push(Task::Pin(statement, scope));
+                    self.tasks.extend(ahead.pop().into_iter().flatten().rev().map(|read| Task::Place(read, scope)));
+                }
+            }
+            _ => {
+                self.tasks.push(Task::Finish(node, scope));
+                self.tasks.extend(sources.map(|&source| Task::Place(source, scope)));
             }
         }
         Ok(())

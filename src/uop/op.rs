@@ -149,8 +149,9 @@ ops! {
     /// `reduce(value, ranges...)`: folds each lane over the ranges with the argument's op, in any order.
     Reduce "reduce",
     /// `end(statement, ranges...)`: runs the statement at every point, in any order unless a range is serial.
+    /// A store of `p[i] + v` to `p[i]`, or with `*` or `max`, accumulates where points meet.
     End "end",
-    /// `group(statements...)`: runs each, in any order that their `after` edges allow.
+    /// `group(statements...)`: runs each in turn. A load sees their stores only through an `after`.
     Group "group",
 
     /// `kernel(statement)`, with a name.

@@ -1,7 +1,7 @@
 //! A whole, verified program.
 
 use super::{Arg, Graph, Id, Op, verify};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Buffers, variables and the calls over them, as one verified graph.
 #[derive(Clone, Debug)]
@@ -18,10 +18,16 @@ impl Program {
     }
 
     /// The program whose `program` node is `root`.
-    pub fn from_root(mut graph: Graph, root: Id) -> Result<Self> {
-        graph.take_error()?;
-        verify::verify_program(&graph, root)?;
-        Ok(Self { graph, root })
+    pub fn from_root(graph: Graph, root: Id) -> Result<Self> {
+        Self::verified(graph, root).map_err(|refused| refused.1)
+    }
+
+    /// Like [`Program::from_root`], but an error comes with the graph.
+    pub(super) fn verified(mut graph: Graph, root: Id) -> Result<Self, Box<(Graph, Error)>> {
+        match graph.take_error().and_then(|()| verify::verify_program(&graph, root)) {
+            Ok(()) => Ok(Self { graph, root }),
+            Err(error) => Err(Box::new((graph, error))),
+        }
     }
 
     fn make_root(graph: &mut Graph, name: &str, declarations: &[Id], steps: &[Id]) -> Id {

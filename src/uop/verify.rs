@@ -2,6 +2,7 @@
 
 use hashbrown::{HashMap, HashSet};
 
+use super::conflicts::{Conflict, conflict};
 use super::{Access, Arg, DType, Graph, Id, IdMap, IdSet, Op, Role, limits};
 use crate::error::{Result, bail, ensure};
 
@@ -79,10 +80,12 @@ pub(super) fn verify_program(graph: &Graph, root: Id) -> Result<()> {
             _ => {}
         }
     }
+    let mut searched = HashSet::new();
     for (position, &step) in graph.sources(body).iter().enumerate() {
         let sources = graph.sources(step);
         match graph.op(step) {
             Op::Call => verify_call(graph, sources[0], &sources[1..], &signatures)
+                .and_then(|()| verify_points(graph, step, &signatures, &mut searched))
                 .map_err(|error| error.context(format!("call {position}, of kernel {:?}", name(graph, sources[0]))))?,
             Op::Copy => verify_copy(graph, sources[0], sources[1])
                 .map_err(|error| error.context(format!("call {position}, a copy")))?,
@@ -122,6 +125,38 @@ fn verify_call(graph: &Graph, callee: Id, args: &[Id], signatures: &IdMap<Vec<(I
         }
     }
     Ok(())
+}
+
+/// `searched` has the kernels that were looked at, each with which of its slots share a buffer.
+fn verify_points(
+    graph: &Graph,
+    call: Id,
+    signatures: &IdMap<Vec<(Id, Access)>>,
+    searched: &mut HashSet<(Id, Vec<usize>)>,
+) -> Result<()> {
+    let (callee, args) = (graph.sources(call)[0], &graph.sources(call)[1..]);
+    let Some(params) = signatures.get(&callee) else { return Ok(()) };
+    let arg = |param: Id| args[graph.slot(param).unwrap_or(0) as usize];
+    let is_read_too = |&(written, access): &(Id, Access)| match access {
+        Access::Write => params.iter().any(|&(other, _)| other != written && arg(other) == arg(written)),
+        _ => access == Access::ReadWrite,
+    };
+    let sharing = || args.iter().map(|arg| args.iter().position(|other| other == arg).unwrap_or(0)).collect();
+    let is_new = params.iter().any(is_read_too) && searched.insert((callee, sharing()));
+    match is_new.then(|| conflict_in(graph, call)).flatten() {
+        Some(Conflict { param, element, .. }) => {
+            bail!(Invalid, "{}", Conflict::cause(format_args!("{:?}", name(graph, graph.storage(arg(param)))), element))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A conflict that can be shown in the kernel of a call.
+pub(super) fn conflict_in(graph: &Graph, call: Id) -> Option<Conflict> {
+    let (&kernel, args) = graph.sources(call).split_first().filter(|(kernel, _)| graph.op(**kernel) == Op::Kernel)?;
+    let arg =
+        |param: Id| graph.slot(param).filter(|_| graph.op(param) == Op::Param).and_then(|slot| args.get(slot as usize));
+    conflict(graph, graph.sources(kernel)[0], |a, b| a == b || (arg(a).is_some() && arg(a) == arg(b)))
 }
 
 fn verify_copy(graph: &Graph, to: Id, from: Id) -> Result<()> {

@@ -39,5 +39,16 @@ pub fn trials() -> Vec<Trial> {
             })
         }));
     }
+    trials.push(test("schedules::a_very_deep_product_is_summed_in_parts", || {
+        let text = "input a: f16[2048, 100003]; input b: f16[2048, 100003]; output c: f32[2048, 2048]
+            kernel k(c: f32[2048, 2048], a: f16[2048, 100003], b: f16[2048, 100003]) {
+              k = range(100003)
+              for i in 2048, j in 2048 { c[i * 2048 + j] = reduce<add>(cast<f32>(a[i * 100003 + k]) * cast<f32>(b[j * 100003 + k]), k) }
+            }
+            k(c, a, b)";
+        let program = uopc::uop::Program::parse("deep", text).unwrap();
+        let scheduled = listing(&program, &target("cuda:sm_90"), &Options::default(), Stage::Schedule).unwrap();
+        assert!(scheduled.contains(" 16384 mask") && scheduled.contains(" matrix "), "{scheduled}");
+    }));
     trials
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use uopc::backends::cpu;
 use uopc::frontend::{HostTensor, Tolerance};
 use uopc::lower::{self, Options, Stage, Target};
-use uopc::uop::{Id, Program, Role, scalar};
+use uopc::uop::{Id, Program, Role, Scalar, scalar};
 use uopc::{CompileOptions, Device};
 
 pub fn seeds(own: Range<u64>) -> Range<u64> {
@@ -96,7 +96,7 @@ pub fn collect(program: &Program, mut bytes: impl FnMut(Id) -> Vec<u8>) -> Vec<H
     buffers(program, &[Role::Output, Role::State]).map(tensor).collect()
 }
 
-fn replay(program: &Program, device: &str, seed: u64) -> Vec<HostTensor> {
+pub fn replay(program: &Program, device: &str, seed: u64) -> Vec<HostTensor> {
     let mut options = CompileOptions::default();
     (options.allow_code, options.cache) = (true, false);
     let compiled = Device::open(device).unwrap().compile_with(program, &options);
@@ -163,4 +163,10 @@ impl Case {
 /// The nodes of a program that have this op.
 pub fn count(program: &Program, op: uopc::uop::Op) -> usize {
     program.graph().postorder(program.root()).into_iter().filter(|&id| program.graph().op(id) == op).count()
+}
+
+/// The first output or state of a program, as numbers.
+pub fn first_result(program: &Program, device: &str, seed: u64) -> Vec<f64> {
+    let tensor = replay(program, device, seed).swap_remove(0);
+    tensor.lanes().map(|lane| f64::from_bits(scalar::cast(tensor.dtype(), Scalar::F64, lane))).collect()
 }

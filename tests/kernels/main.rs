@@ -1,9 +1,12 @@
 //! Lowering against the evaluator. `UOPC_SEEDS=first..end` replaces each random test's own seeds.
 
+mod floats;
 mod fusion;
 mod harness;
+mod limits;
 mod loops;
 mod math;
+mod meeting;
 mod networks;
 mod random;
 mod schedules;

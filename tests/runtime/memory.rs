@@ -13,6 +13,7 @@ use crate::support::{Trial, tests};
 pub fn trials() -> Vec<Trial> {
     tests![
         temporaries_share_an_arena,
+        no_arena_passes_the_largest_allocation,
         freed_memory_is_used_again_and_cleared,
         the_cache_is_given_back_when_memory_runs_out,
         memory_that_cannot_be_had_is_an_error,
@@ -24,6 +25,15 @@ pub fn trials() -> Vec<Trial> {
 fn temporaries_share_an_arena() {
     let encoding = simulated::registry().0.encode(&program(&chain(100)), "sim", &options(|_| {})).unwrap();
     assert!(encoding.replay.command_buffer().to_string().contains("arena \"arena on sim\": 128 bytes"));
+}
+
+fn no_arena_passes_the_largest_allocation() {
+    let mut model = simulated::registry().0.describe("sim").unwrap().queues;
+    model.largest_allocation = 100;
+    let encoding = uopc::encode::encode(&program(&chain(100)), "sim", &|_| Ok(model.clone()), &Default::default());
+    let listing = encoding.unwrap().replay.command_buffer().to_string();
+    let arenas: Vec<&str> = listing.lines().filter(|line| line.contains("arena \"")).collect();
+    assert!(arenas.len() == 2 && arenas.iter().all(|line| line.contains(": 64 bytes")), "{arenas:?}");
 }
 
 fn freed_memory_is_used_again_and_cleared() {

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
-use crate::lower::{Stage, Target, library_rules};
+use crate::lower::{Stage, Target, library_rules, zero_test_rules};
 use crate::uop::{Access, AxisKind, DType, Op, Scalar};
 
 const MOST_ITEMS: u64 = 256;
@@ -23,10 +23,12 @@ pub(super) fn target() -> Result<Target> {
         .with_work_groups(MOST_ITEMS)
         .with_vectors(16, 64)
         .with_most_lanes(16)
+        // HIP passes at most 4 KiB of arguments.
+        .with_most_arguments(448)
         .with_local_bytes(LOCAL_BYTES)
         .with_narrow_indices()
         .with_lacks(lacks)
-        .with_rules(Stage::Decompose, library_rules()?))
+        .with_rules(Stage::Decompose, library_rules()? + zero_test_rules()))
 }
 
 /// Each buffer is a pointer, and each variable a 64-bit integer.

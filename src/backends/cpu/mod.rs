@@ -13,4 +13,6 @@ mod target;
 pub(super) use compiler::ThroughC;
 pub use driver::Cpu;
 pub(super) use route::Route;
+#[cfg(feature = "x86")]
+pub(super) use target::processor;
 pub use target::{target, variant};

@@ -2,8 +2,8 @@
 
 use super::render::HostC;
 use crate::error::{Result, bail};
-use crate::lower::Target;
 use crate::lower::render::CLike;
+use crate::lower::{Stage, Target, zero_test_rules};
 use crate::uop::{DType, Op, Scalar};
 
 /// Locals live on the stack of whichever thread runs the kernel.
@@ -72,11 +72,16 @@ pub fn target() -> Target {
     };
     #[cfg(not(target_arch = "x86_64"))]
     let position = if cfg!(target_arch = "aarch64") { 2 } else { 3 };
-    VARIANTS[position].target()
+    VARIANTS[position].target().with_rules(Stage::Decompose, zero_test_rules())
 }
 
 /// One of `avx512`, `avx2`, `neon` and `generic`, whatever the host is.
 pub fn variant(name: &str) -> Result<Target> {
+    Ok(processor(name)?.with_rules(Stage::Decompose, zero_test_rules()))
+}
+
+/// A variant without the rules that a compiler needs.
+pub(in crate::backends) fn processor(name: &str) -> Result<Target> {
     let Some(variant) = VARIANTS.iter().find(|variant| variant.name == name) else {
         bail!(Device, "unknown CPU {name:?}; there are {}", VARIANTS.map(|variant| variant.name).join(", "))
     };

@@ -44,6 +44,8 @@ impl Limits {
             .with_work_groups(1024)
             .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())
             .with_vectors(16, 64)
+            // Arguments take at most 4 KiB, with the tensor maps that follow them.
+            .with_most_arguments(448)
             .with_local_bytes(shared_bytes + REGISTER_BYTES.min(shared_bytes * 2 / 3))
             .with_narrow_indices()
             .with_lacks(lacks)

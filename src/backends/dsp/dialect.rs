@@ -27,7 +27,9 @@ impl Renderer for Hexagon {
             let (dtype, is_loaded) = (kernel.graph.dtype(step.node()), kernel.graph.op(step.node()) == Op::Load);
             let is_wide = matches!(dtype.scalar(), Scalar::I64 | Scalar::U64);
             let is_odd = dtype.is_bool() || dtype.scalar() == Scalar::Index || !dtype.lanes().is_power_of_two();
-            dtype.is_vector() && (dtype.is_float() || is_wide || (is_loaded && is_odd))
+            // Nor can it choose between two predicates, which it also finds in `(c & a) | (!c & b)`.
+            let chooses = dtype.is_bool() && kernel.graph.op(step.node()) == Op::Where;
+            dtype.is_vector() && (dtype.is_float() || is_wide || chooses || (is_loaded && is_odd))
         };
         CLike::new(HexagonC { hides_masks: kernel.nest.steps().iter().any(is_foreign) }).render(kernel)
     }

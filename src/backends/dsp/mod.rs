@@ -25,6 +25,9 @@ use crate::error::{Result, bail, ensure};
 use crate::exec::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 use crate::rewrite::PatternMatcher;
 
+/// A call's shape has four bits for its files.
+const FASTRPC_BUFFERS: usize = 15;
+
 pub(super) struct Dsp;
 
 fn is_hardware(variant: Option<&str>) -> Result<bool> {
@@ -55,7 +58,9 @@ unsafe impl Backend for Dsp {
     fn describe(&self, variant: Option<&str>) -> Result<Description> {
         let mut queues = QueueModel::new(PatternMatcher::parse("dsp/queue.rules", include_str!("rules/queue.rules"))?);
         (queues.blocking, queues.alignment) = (true, target::VECTOR_BYTES);
-        Ok(Description::new(Toolchain::requirement(is_hardware(variant)?), Some(target::target()?), queues))
+        let is_hardware = is_hardware(variant)?;
+        let target = target::target()?.with_most_arguments(if is_hardware { FASTRPC_BUFFERS as u64 } else { u64::MAX });
+        Ok(Description::new(Toolchain::requirement(is_hardware), Some(target), queues))
     }
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {

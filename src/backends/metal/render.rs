@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude};
-use crate::lower::{Stage, Target, library_rules};
+use crate::lower::{Stage, Target, library_rules, zero_test_rules};
 use crate::uop::{Access, DType, Op, Scalar};
 
 /// A kernel has 31 slots. Buffers past these are addresses in a struct, which also holds the variables and takes the
@@ -25,6 +25,7 @@ pub(super) fn target() -> Result<Target> {
         .with_local_bytes(31 << 10)
         .with_narrow_indices()
         .with_lacks(lacks)
+        .with_rules(Stage::Decompose, zero_test_rules())
         .with_rules(Stage::Decompose, library_rules()?.filter(|rule| rule.name().ends_with("_f64"))))
 }
 

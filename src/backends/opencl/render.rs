@@ -24,8 +24,6 @@ fn uses_doubles(kernel: &Kernel) -> bool {
 impl Renderer for OpenClC {
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
         ensure!(self.has_doubles || !uses_doubles(kernel), Unsupported, "the device has no f64");
-        let widest = dtypes(kernel).map(DType::lanes).max().unwrap_or(1);
-        ensure!(widest <= MOST_LANES, Unsupported, "OpenCL C has no vectors of {widest} lanes");
         CLike::new(*self).render(kernel)
     }
 }

@@ -6,7 +6,7 @@ use opencl3::error_codes::ClError;
 use super::context::failed;
 use super::render::{MOST_LANES, OpenClC};
 use crate::error::{Result, ensure};
-use crate::lower::Target;
+use crate::lower::{Stage, Target, zero_test_rules};
 use crate::uop::{DType, Op, Scalar};
 
 /// On a CPU, locals are private arrays on the stack of one of the driver's threads.
@@ -30,6 +30,8 @@ pub(super) struct Limits {
     items: u64,
     local_bytes: u64,
     vector_bytes: u64,
+    argument_bytes: u64,
+    pub largest_buffer: u64,
     has_fma: bool,
     has_doubles: bool,
     pub rounds_division: bool,
@@ -44,6 +46,8 @@ impl Limits {
             items: 256,
             local_bytes: 32 << 10,
             vector_bytes: 16,
+            argument_bytes: 1024,
+            largest_buffer: 128 << 20,
             has_fma: true,
             has_doubles: true,
             rounds_division: false,
@@ -59,6 +63,8 @@ impl Limits {
                 items: device.max_work_group_size()?.min(first_axis) as u64,
                 local_bytes: device.local_mem_size()?,
                 vector_bytes: 4 * u64::from(device.native_vector_width_float()?).clamp(4, 16),
+                argument_bytes: device.max_parameter_size()? as u64,
+                largest_buffer: device.max_mem_alloc_size()?,
                 has_fma: floats & CL_FP_FMA != 0,
                 has_doubles: device.double_fp_config().is_ok_and(|config| config != 0),
                 rounds_division: floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0,
@@ -98,5 +104,11 @@ pub(super) fn target(style: Style, limits: &Limits) -> Target {
             .with_local_bytes(local_bytes.min(MOST_PRIVATE_BYTES))
             .with_cache_bytes(local_bytes.clamp(256 << 10, 1 << 20)),
     };
-    target.with_most_lanes(MOST_LANES.into()).with_lacks(lacks)
+    target
+        .with_most_lanes(MOST_LANES.into())
+        // A buffer is a pointer and an offset.
+        .with_most_arguments(limits.argument_bytes / 16)
+        .with_largest_buffer(limits.largest_buffer)
+        .with_lacks(lacks)
+        .with_rules(Stage::Decompose, zero_test_rules())
 }

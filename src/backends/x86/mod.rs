@@ -43,7 +43,7 @@ impl Route for X86 {
         if let Some(other) = variant.filter(|&variant| variant != "avx2") {
             bail!(Device, "unknown CPU {other:?}; there is only avx2")
         }
-        let target = cpu::variant("avx2")?.with_renderer(Assembly { rules: select::rules()? });
+        let target = cpu::processor("avx2")?.with_renderer(Assembly { rules: select::rules()? });
         Ok(target.with_lacks(lacks).with_rules(Stage::Decompose, library_rules()?))
     }
 

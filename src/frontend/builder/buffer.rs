@@ -42,7 +42,8 @@ impl<'b> Buffer<'b> {
 
     /// Adds a kernel that writes the value at every point of the ranges that the indices depend on.
     ///
-    /// The points run in any order, so none may read or write an element that another writes.
+    /// The points run in any order, so none may read an element that another writes. Adding to the element itself, as
+    /// in `bins.store([bin], bins.at([bin]) + 1)`, accumulates.
     #[track_caller]
     pub fn store(self, indices: impl Operands<'b>, value: impl Into<Operand<'b>>) {
         self.store_if(true, indices, value);

@@ -6,6 +6,7 @@ use super::shape::Shape;
 use super::{Fuser, Usage, joined_name};
 use crate::error::Result;
 use crate::lower::Stage;
+use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::loops::{fresh_copy, points, substitute};
 use crate::lower::symbolic::divisions;
@@ -112,7 +113,8 @@ impl Fuser<'_> {
         let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
         let is_as_affine = !is_reshaped
             || divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
-        Ok(is_as_affine.then(|| compacted(graph, fused)))
+        let fused = is_as_affine.then(|| compacted(graph, fused));
+        Ok(fused.filter(|(body, slots)| slots.len() <= room(graph, *body, passes.target.most_arguments())))
     }
 }
 

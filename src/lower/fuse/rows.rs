@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::stages::staged;
 use super::{Fuser, Usage, joined_name};
 use crate::error::Result;
+use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
 use crate::lower::loops::{count, points};
 use crate::uop::{Id, IdMap, Op, Sources};
@@ -191,11 +192,13 @@ impl Fuser<'_> {
         let stages: Vec<(Id, Slots)> =
             members.iter().map(|call| (call.body, positions(&mut buffers, &call.args))).collect();
         let name = earlier.iter().rev().fold(last.name.clone(), |name, call| joined_name(&call.name, &name));
+        let most_arguments = self.devices.passes(&self.calls.graph, last).target.most_arguments();
         let graph = &mut self.calls.graph;
         let kernel = memo.kernels.entry((stages, group.rows.clone())).or_insert_with_key(|(stages, _)| {
             let body = staged(graph, stages, group)?;
             Some(compacted(graph, body))
         });
-        kernel.as_ref().map(|(body, slots)| Call::new(name, *body, slots, &buffers))
+        let fits = |(body, slots): &&Kernel| slots.len() <= room(graph, *body, most_arguments);
+        kernel.as_ref().filter(fits).map(|(body, slots)| Call::new(name, *body, slots, &buffers))
     }
 }

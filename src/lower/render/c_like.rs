@@ -155,7 +155,7 @@ impl<'a> Writer<'a> {
 
     /// The steps whose names a step mentions.
     pub fn operands(&self, step: &'a Step) -> smallvec::SmallVec<[u32; 4]> {
-        let (inputs, dtype) = (step.inputs(), self.graph.dtype(step.node()));
+        let inputs = step.inputs();
         let mut operands = smallvec::SmallVec::from_slice(inputs);
         match (step.kind(), self.graph.op(step.node())) {
             (StepKind::Fold, _) if self.accumulates(step) => {
@@ -163,11 +163,8 @@ impl<'a> Writer<'a> {
                 operands[0] = inputs[0];
             }
             (StepKind::Fold, _) => {
-                let fuses = dtype.is_float()
-                    && self.graph.fold_op(step.node()) == Some(Op::Add)
-                    && !self.kernel.target.lacks(Op::Fma, dtype, dtype);
-                if let Some(product) = self.looks_through(inputs[1], Op::Mul).filter(|_| fuses) {
-                    operands = product.inputs().iter().copied().chain([inputs[0]]).collect();
+                if let Some(factors) = self.kernel.fused_factors(step) {
+                    operands = factors.iter().copied().chain([inputs[0]]).collect();
                 }
             }
             (StepKind::Compute, Op::Pick) => {

@@ -10,7 +10,7 @@ pub use dialect::{Dialect, Intrinsic, Prelude};
 
 use super::Target;
 use crate::error::Result;
-use crate::uop::{Access, Graph, Id, Nest, OpDecl};
+use crate::uop::{Access, Graph, Id, Nest, Op, OpDecl, Step, StepKind};
 
 /// Writes a kernel in a target's language.
 pub trait Renderer: Send + Sync {
@@ -48,4 +48,14 @@ pub struct Kernel<'a> {
     pub nest: &'a Nest,
     /// What it was lowered for.
     pub target: &'a Target,
+}
+
+impl<'a> Kernel<'a> {
+    /// The steps of the two factors, if a fold adds their product and the target can do that in one instruction.
+    pub fn fused_factors(&self, fold: &Step) -> Option<&'a [u32]> {
+        let (dtype, term) = (self.graph.dtype(fold.node()), &self.nest.steps()[fold.inputs()[1] as usize]);
+        let is_product = term.kind() == StepKind::Compute && self.graph.op(term.node()) == Op::Mul;
+        let is_sum = dtype.is_float() && self.graph.fold_op(fold.node()) == Some(Op::Add);
+        (is_product && is_sum && !self.target.lacks(Op::Fma, dtype, dtype)).then(|| term.inputs())
+    }
 }

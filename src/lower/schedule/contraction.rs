@@ -86,6 +86,7 @@ impl Scheduler<'_> {
             .max_by_key(size)?;
         let (factors, summed) = (self.factors(reduce)?, closed(graph, reduce));
         let lanes = self.target().vector_bytes() / graph.dtype(reduce).bytes().max(4) as u64;
+        let lanes = lanes.min(self.target().most_lanes());
         let own = |side: usize| {
             let is_own =
                 |&range: &Id| graph.depends_on(factors[side], range) && !graph.depends_on(factors[1 - side], range);
@@ -239,6 +240,7 @@ impl Scheduler<'_> {
     pub(super) fn stage_if_room(&mut self, site: Site, dimensions: Vec<Dimension>, hoists: bool) -> Result<()> {
         let element = self.graph.dtype(self.site(site)?.1).bytes() as u64;
         if dimensions.is_empty()
+            || (hoists && !self.can_add_param(self.stage_size(&dimensions).saturating_mul(element)))
             || self.stage_size(&dimensions) > if hoists { LARGEST_STAGE } else { self.local_room() / 2 / element }
         {
             return Ok(());

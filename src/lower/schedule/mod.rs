@@ -18,6 +18,7 @@ pub(super) use hoisted::extract_hoisted;
 pub(super) use nests::stride;
 pub use scheduled::Scheduled;
 pub use scheduler::Scheduler;
+pub(super) use staging::product;
 pub use step::{Dimension, Schedule, Site, Step, Tail};
 pub use work_groups::{GroupPlan, Warps};
 

@@ -2,16 +2,16 @@
 
 use super::{Dimension, Scheduler, Site};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::lower::loops::{Uses, count, extent, fixed_count, kind, number, row_major, substitute};
-use crate::lower::symbolic::{Linear, also_gated};
-use crate::uop::{Arg, AxisKind, Bounds, Graph, Id, IdMap, Op, Sources, limits};
+use crate::lower::loops::{Uses, count, extent, fixed_count, kind, moved_access, number, row_major, substitute};
+use crate::lower::symbolic::Linear;
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, Op, Sources, limits};
 
 fn shadowed() -> Error {
     Error::new(ErrorKind::Schedule, "a loop inside the value reuses one of the axes")
 }
 
 /// The two factors of the product that a reduction sums, also where a masked tail has wrapped it in a `where`.
-pub(super) fn product(graph: &Graph, reduce: Id) -> Option<Id> {
+pub(crate) fn product(graph: &Graph, reduce: Id) -> Option<Id> {
     let mut value = *graph.sources(reduce).first().filter(|_| graph.fold_op(reduce) == Some(Op::Add))?;
     if graph.op(value) == Op::Where && graph.const_bits(graph.sources(value)[2]) == Some(0) {
         value = graph.sources(value)[1];
@@ -144,11 +144,26 @@ impl Scheduler<'_> {
         let dtype = self.graph.dtype(value);
         let Some(scope) = scope else {
             self.check_unordered()?;
-            self.next_slot += 1;
-            return Ok(self.graph.param(dtype, self.next_slot - 1, size));
+            return self.new_param(dtype, size);
         };
         self.check_room(size.saturating_mul(dtype.bytes() as u64))?;
         Ok(self.graph.local(dtype, size, scope))
+    }
+
+    /// A buffer that a kernel of its own will fill.
+    pub(super) fn new_param(&mut self, dtype: DType, size: u64) -> Result<Id> {
+        ensure!(
+            self.can_add_param(size.saturating_mul(dtype.bytes() as u64)),
+            Schedule,
+            "the target takes no such buffer"
+        );
+        self.next_slot += 1;
+        Ok(self.graph.param(dtype, self.next_slot - 1, size))
+    }
+
+    pub(super) fn can_add_param(&self, bytes: u64) -> bool {
+        let vars = self.order.iter().filter(|&&id| self.graph.op(id) == Op::Var).count() as u64;
+        u64::from(self.next_slot) + vars < self.target().most_arguments() && bytes <= self.target().largest_buffer()
     }
 
     /// The bytes that locals may still take.
@@ -214,19 +229,6 @@ impl Scheduler<'_> {
 
 /// An access to a local that now has a row for each point of `range`. It must not stray into another row.
 fn in_row(graph: &mut Graph, access: Id, sources: &[Id], range: Id) -> Id {
-    let (size, index) = (graph.size(graph.sources(access)[0]), sources[1]);
-    let lanes = graph.dtype(if graph.op(access) == Op::Store { sources[2] } else { access }).lanes();
-    if lanes > 1 {
-        return graph.fail(Error::new(ErrorKind::Schedule, "a stage holds vector code"));
-    }
-    let position = row_major(graph, &[(range, 0), (index, size)]);
-    let moved = graph.with_sources(access, &[&[sources[0], position], &sources[2..]].concat());
-    if graph.bounds(index).within(Bounds::new(0, i128::from(size) - 1)) {
-        return moved;
-    }
-    let (before, size) = (graph.index(-1), graph.index(size as i64));
-    [[before, index], [index, size]].iter().fold(moved, |moved, sides| {
-        let inside = graph.apply(Op::Lt, sides);
-        also_gated(graph, moved, inside)
-    })
+    let first = graph.apply_int(Op::Mul, range, graph.size(graph.sources(access)[0]));
+    moved_access(graph, access, sources, first)
 }

@@ -28,6 +28,10 @@ pub(crate) trait Scope {
         Err(expr.span.fault("this has no value"))
     }
     fn declared_op(&self, call: &Expr) -> Option<Arc<OpDecl>>;
+    /// What a load of this memory reads, given the stores that are written above it.
+    fn view(&mut self, memory: Id) -> Id {
+        memory
+    }
     fn spread(&mut self, name: Span, sources: &mut Sources) -> Parsed<()>;
     fn dtype_of(&mut self, name: Span) -> Parsed<DType>;
     /// The number for a `range` or a `local`, which the text may have stated.
@@ -121,7 +125,7 @@ impl<S: Scope> Builder<'_, S> {
             }
         }
         let memory = children.first().filter(|_| op == Op::Store).and_then(|&memory| self.dtype(memory));
-        let sources = self.sources(expr, |position| match op {
+        let mut sources = self.sources(expr, |position| match op {
             _ if shared.contains(&position) => operand,
             Op::Where => operand.map(|dtype| dtype.with_scalar(Scalar::Bool)),
             Op::Store if position == 2 => memory,
@@ -129,6 +133,9 @@ impl<S: Scope> Builder<'_, S> {
             Op::Range => Some(DType::INDEX),
             _ => None,
         })?;
+        if let Some(memory) = sources.first_mut().filter(|_| op == Op::Load) {
+            *memory = self.scope.view(*memory);
+        }
         if head.is_none() && matches!(op, Op::Cast | Op::Bitcast | Op::Splat | Op::Iota) {
             return Ok(Value::Waiting(None));
         }

@@ -8,9 +8,11 @@ use super::build::{Scope, Value, build};
 use super::expr::{self, Expr, Kind, Tree};
 use super::lexer::{Lexer, Token};
 use super::literal::Literal;
+use super::order::Blocks;
 use super::source::{Parsed, Source, Span};
 use crate::error::Error;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, OpDecl, Role, Sources, VarDecl, limits};
+use crate::uop::verify::conflict_in;
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Meaning, Op, OpDecl, Role, Sources, VarDecl, limits};
 
 /// How deep the meaning of a declared op may rest on other declared ops.
 const MEANING_NESTING: usize = 16;
@@ -18,20 +20,31 @@ const MEANING_NESTING: usize = 16;
 /// The declared ops of a file by name, each with how deep its meaning nests.
 pub(crate) type DeclaredOps = HashMap<String, (Arc<OpDecl>, usize)>;
 
-/// The root, and the places of its steps if it is a program.
-pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Parsed<(Id, Vec<Span>)> {
+/// Where a program's steps stand, and its stores.
+#[derive(Default)]
+pub(super) struct Places {
+    steps: Vec<Span>,
+    stores: IdMap<Span>,
+}
+
+pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Parsed<(Id, Places)> {
     let (mut lexer, mut ops) = (Lexer::new(source)?, DeclaredOps::new());
     lexer.version("uop")?;
     Reader::new(&mut lexer, graph, &mut ops).file(is_program)
 }
 
-/// Points an error of the verifier at the step that it names.
-pub(super) fn locate(source: Source, steps: &[Span], error: Error) -> Error {
+/// Points an error of the verifier at the step that it names, or at the store of that step which has a conflict.
+pub(super) fn locate(source: Source, graph: &Graph, program: Id, places: &Places, error: Error) -> Error {
     let message = error.to_string();
     let number =
         message.strip_prefix("call ").or(message.strip_prefix("step ")).and_then(|rest| rest.split([',', ' ']).next());
-    match number.and_then(|number| steps.get(number.parse::<usize>().ok()?)) {
-        Some(step) => source.error(step.blame(error)),
+    let place = number.and_then(|number| number.parse::<usize>().ok()).and_then(|number| {
+        let step = *graph.sources(graph.sources(program)[0]).get(number)?;
+        let conflict = conflict_in(graph, step).filter(|_| message.contains("one point of a loop"));
+        conflict.and_then(|conflict| places.stores.get(&conflict.reader)).or(places.steps.get(number))
+    });
+    match place {
+        Some(place) => source.error(place.blame(error)),
         None => error.context(source.name),
     }
 }
@@ -51,7 +64,7 @@ pub(crate) fn parse_op_decl(lexer: &mut Lexer, ops: &mut DeclaredOps) -> Parsed<
     reader.lexer.expect("->")?;
     let result = reader.lexer.dtype()?;
     let spelling = if reader.lexer.token == Token::String { reader.lexer.strings()? } else { String::new() };
-    let value = if reader.lexer.text == "{" { Some(reader.block(Some(result))?) } else { None };
+    let value = if reader.lexer.text == "{" { Some(reader.block(Some(result), &[])?) } else { None };
     let nesting = reader.names.meaning_nesting.get() + 1;
     if nesting > MEANING_NESTING {
         return Err(word.limit(format!("meanings nest past the limit of {MEANING_NESTING}")));
@@ -87,6 +100,7 @@ struct Names<'r, 'a> {
     /// The next numbers for a range and for a local.
     numbers: [u32; 2],
     meaning_nesting: std::cell::Cell<usize>,
+    blocks: Blocks,
 }
 
 impl Names<'_, '_> {
@@ -138,6 +152,10 @@ impl Scope for Names<'_, '_> {
         Some(decl.clone())
     }
 
+    fn view(&mut self, memory: Id) -> Id {
+        self.blocks.view(self.graph, memory)
+    }
+
     fn spread(&mut self, name: Span, _: &mut Sources) -> Parsed<()> {
         Err(name.fault("only rules have `...`"))
     }
@@ -158,17 +176,27 @@ struct Reader<'r, 'a> {
     lexer: &'r mut Lexer<'a>,
     names: Names<'r, 'a>,
     tree: Tree,
+    stores: IdMap<Span>,
 }
 
 impl<'r, 'a> Reader<'r, 'a> {
     fn new(lexer: &'r mut Lexer<'a>, graph: &'r mut Graph, ops: &'r mut DeclaredOps) -> Self {
         let (source, values, meaning_nesting) = (lexer.source, HashMap::new(), Default::default());
-        let names =
-            Names { source, graph, ops, values, hidden: Vec::new(), depth: 0, numbers: [0; 2], meaning_nesting };
-        Self { lexer, names, tree: Tree::new() }
+        let names = Names {
+            source,
+            graph,
+            ops,
+            values,
+            hidden: Vec::new(),
+            depth: 0,
+            numbers: [0; 2],
+            meaning_nesting,
+            blocks: Blocks::default(),
+        };
+        Self { lexer, names, tree: Tree::new(), stores: IdMap::default() }
     }
 
-    fn file(mut self, mut is_program: bool) -> Parsed<(Id, Vec<Span>)> {
+    fn file(mut self, mut is_program: bool) -> Parsed<(Id, Places)> {
         let (mut declarations, mut steps, mut places) = (Vec::new(), Vec::new(), Vec::new());
         let (mut name, mut last_kernel) = (None, None);
         while self.lexer.token != Token::End {
@@ -212,7 +240,7 @@ impl<'r, 'a> Reader<'r, 'a> {
             ([], None) => return Err(self.lexer.expected("a program, a kernel or an expression")),
             _ => return Err(places[1].fault("a file that is no program has one result, and this is a second")),
         };
-        Ok((root, places))
+        Ok((root, Places { steps: places, stores: self.stores }))
     }
 
     fn end_of_line(&mut self) -> Parsed<()> {
@@ -264,7 +292,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         let body = self.scoped(|reader| {
             let mut slots = 0..;
             reader.list(|reader| reader.param(slots.next().unwrap_or(limits::PARAMS)))?;
-            reader.block(None)
+            reader.block(None, &[])
         })?;
         self.names.numbers = outer;
         let kernel = self.names.node(word, Op::Kernel, DType::VOID, &[body], Arg::Name(name.into()))?;
@@ -297,19 +325,28 @@ impl<'r, 'a> Reader<'r, 'a> {
         Ok(result)
     }
 
-    /// The one result between braces, or else the group of them all.
-    fn block(&mut self, expected: Option<DType>) -> Parsed<Id> {
+    /// The one result between braces, or else the group of them all. `ranges` are those of its `for`.
+    fn block(&mut self, expected: Option<DType>, ranges: &[Id]) -> Parsed<Id> {
         let (start, mut results) = (self.lexer.span, Sources::new());
         self.lexer.open("{")?;
+        self.names.blocks.open(ranges);
         while self.lexer.text != "}" && self.lexer.token != Token::End {
-            results.extend(self.statement(expected)?);
+            let first = self.lexer.span;
+            if let Some(result) = self.statement(expected)? {
+                let is_store = self.names.graph.op(result) == Op::Store;
+                self.stores.extend(is_store.then(|| (result, first.to(self.lexer.previous))));
+                self.names.blocks.add(self.names.graph, result);
+                results.push(result);
+            }
             self.end_of_line()?;
         }
         self.lexer.close("}")?;
-        match results[..] {
-            [only] => Ok(only),
-            _ => self.names.node(start, Op::Group, DType::VOID, &results, Arg::None),
-        }
+        let body = match results[..] {
+            [only] => only,
+            _ => self.names.node(start, Op::Group, DType::VOID, &results, Arg::None)?,
+        };
+        let body = self.names.blocks.close(self.names.graph, body);
+        self.names.graph.take_error().map(|()| body).map_err(|error| start.blame(error))
     }
 
     fn expression(&mut self, expected: Option<DType>) -> Parsed<Id> {
@@ -363,7 +400,8 @@ impl<'r, 'a> Reader<'r, 'a> {
                 self.names.get(word).ok_or_else(|| self.names.unknown(word, "range"))?
             });
         }
-        sources.insert(0, self.block(None)?);
+        let body = self.block(None, &sources)?;
+        sources.insert(0, body);
         self.names.node(start, Op::End, DType::VOID, &sources, Arg::None)
     }
 }

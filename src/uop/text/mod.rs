@@ -6,6 +6,7 @@ pub(crate) mod expr;
 mod file;
 pub(crate) mod lexer;
 pub(crate) mod literal;
+mod order;
 mod print;
 mod print_expr;
 pub(crate) mod source;
@@ -39,8 +40,8 @@ impl Program {
     pub fn parse(file_name: &str, text: &str) -> Result<Program> {
         let source = Source::new(file_name, text)?;
         let mut graph = Graph::new();
-        let (root, steps) = file::parse(&mut graph, source, true).map_err(|fault| source.error(fault))?;
-        Program::from_root(graph, root).map_err(|error| file::locate(source, &steps, error))
+        let (root, places) = file::parse(&mut graph, source, true).map_err(|fault| source.error(fault))?;
+        Program::verified(graph, root).map_err(|refused| file::locate(source, &refused.0, root, &places, refused.1))
     }
 }
 

@@ -169,6 +169,8 @@ struct Block<'b, 'p> {
     texts: IdMap<Text>,
     /// Statements that are written as blocks and assignments, after all values.
     structural: IdSet,
+    /// Loads that must stand above the stores which they do not see.
+    early: IdSet,
     numbered_names: HashSet<String>,
     next_name: HashMap<char, u32>,
     /// The numbers that the reader would give to the next range and the next local.
@@ -199,6 +201,7 @@ impl<'b, 'p> Block<'b, 'p> {
             uses,
             texts,
             structural,
+            early: super::order::loads_to_name(graph, root),
             numbered_names,
             next_name,
             numbers: [0; 2],
@@ -291,7 +294,7 @@ impl<'b, 'p> Block<'b, 'p> {
         let callee = if let Arg::Custom(decl) = graph.arg(id) { self.printer.ops[decl].as_str() } else { "" };
         let text = print_expr::node(graph, id, &sources, callee, unnumbered);
         let fits = text.0.len() <= INLINE_WIDTH || id == self.root || matches!(op, Op::Call | Op::Copy);
-        if own.is_none() && op != Op::Code && fits && self.uses[&id] == 1 {
+        if own.is_none() && op != Op::Code && fits && self.uses[&id] == 1 && !self.early.contains(&id) {
             self.texts.insert(id, text);
             return Ok(());
         }

@@ -1,10 +1,10 @@
 //! Finds the fills of a panel that only copy a box out of a matrix, which Hopper's copy engine (TMA) can do alone.
 
-use super::indices::{Sum, value_at};
+use super::indices::Sum;
 use super::layout::Place;
 use super::matrix::LINE;
 use super::writer::Writer;
-use crate::uop::{Graph, Id, IdMap, Op};
+use crate::uop::{Graph, Id, IdMap, Op, Pointwise};
 
 /// What an item copies at once.
 const CHUNK: i128 = 16;
@@ -60,30 +60,20 @@ impl Splitter<'_> {
             let sum = Sum::of(graph, index);
             own.iter_mut().for_each(|own| *own += sum.constant * factor);
             for (term, scale) in sum.terms {
-                let order = graph.postorder(term);
-                if !is_computable(graph, &order) {
-                    return None;
-                } else if !graph.depends_on(term, item) {
+                let mut formula = Pointwise::of(graph, term)?;
+                if !graph.depends_on(term, item) {
                     add(&mut shared, term, scale * factor);
                     continue;
-                } else if order.iter().any(|&id| id != item && matches!(graph.op(id), Op::Range | Op::Var)) {
+                } else if formula.leaves().any(|leaf| leaf != item) {
                     return None;
                 }
-                let at = |point: u64| (value_at(graph, &order, &[(item, point)]) as i64).into();
+                let at = |point: u64| formula.at(|_| point as i64).into();
                 let values = self.known.entry(term).or_insert_with(|| (0..self.items).map(at).collect());
                 own.iter_mut().zip(values).for_each(|(own, value)| *own += *value * scale * factor);
             }
         }
         Some((shared, own))
     }
-}
-
-/// Whether these nodes are scalar arithmetic on loop counters and variables.
-pub(super) fn is_computable(graph: &Graph, order: &[Id]) -> bool {
-    order.iter().all(|&id| {
-        let op = graph.op(id);
-        !graph.dtype(id).is_vector() && (op.lanewise_arity().is_some() || matches!(op, Op::Const | Op::Range | Op::Var))
-    })
 }
 
 fn add(terms: &mut Terms, term: Id, scale: i128) {

@@ -3,7 +3,7 @@
 //! Point `k` of the loop has barrier `k % RING` of two rings. *Filled* completes when the parts that it reads have
 //! arrived. *Freed* completes when every warp has reached it, and so no longer reads the parts that it fills.
 
-use super::boxes::{BoxCopy, Coordinate, is_computable};
+use super::boxes::{BoxCopy, Coordinate};
 use super::emitter::Class::{Double, Predicate, Word};
 use super::emitter::Operand::Integer;
 use super::emitter::{Operand, emit, pure};
@@ -76,7 +76,7 @@ impl Writer<'_> {
         let fits = is_alone
             && runs_once(open)
             && layout.body(open).filter(|&step| self.steps[step].kind() == StepKind::Fold).count() == 1
-            && is_computable(graph, &graph.postorder(count))
+            && crate::uop::Pointwise::of(graph, count).is_some()
             && graph.bounds(count).within(Bounds::new(-(1 << 30), 1 << 30))
             && pipeline.first_part == 0
             && pipeline.distance < RING.into();

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::uop::{Bounds, Graph, Id, IdMap, Op, Scalar, scalar};
+use crate::uop::{Bounds, Graph, Id, IdMap, Op};
 
 /// Whether an integer node is known not to have wrapped around.
 pub(super) fn is_exact(graph: &Graph, id: Id) -> bool {
@@ -78,21 +78,4 @@ pub(super) fn trailing_zeros(graph: &Graph, id: Id, known: &IdMap<u32>) -> u32 {
         Op::Where => of(1).min(of(2)),
         _ => 0,
     }
-}
-
-/// The value of an index at a point of some ranges, with all else at zero. `order` is the index's postorder.
-pub(super) fn value_at(graph: &Graph, order: &[Id], point: &[(Id, u64)]) -> u64 {
-    let (mut values, mut last) = (IdMap::<u64>::default(), 0);
-    for &id in order {
-        let sources = graph.sources(id);
-        let lanes = [0, 1, 2].map(|at| sources.get(at).map_or(0, |source| values[source]));
-        let operand = sources.last().map_or(Scalar::Index, |&source| graph.dtype(source).scalar());
-        last = match graph.op(id) {
-            op if op.lanewise_arity().is_some() => scalar::apply(op, graph.dtype(id).scalar(), operand, lanes),
-            _ => graph.const_bits(id).or(point.iter().find(|&&(range, _)| range == id).map(|&(_, value)| value)),
-        }
-        .unwrap_or(0);
-        values.insert(id, last);
-    }
-    last
 }

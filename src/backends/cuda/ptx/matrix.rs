@@ -4,16 +4,18 @@
 
 use super::emitter::Class::{Double, Predicate, Word};
 use super::emitter::{Lanes, Operand, braced, emit, pure};
-use super::indices::value_at;
+use super::indices::Sum;
 use super::layout::{Place, WARP};
 use super::writer::Writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::Warps;
-use crate::uop::{DType, Id, Op, Scalar, StepKind};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdSet, Op, Pointwise, Scalar, StepKind};
 
 /// A panel's lines have this many bytes, and one instruction takes this many along the depth.
 pub(super) const LINE: u64 = 128;
 const STEP: u64 = 32;
+
+pub(super) const NO_PRODUCT: &str = "a nest of matrix axes is not a product of panels that the matrix units can run";
 
 /// A range and its count.
 type Axis = (Id, u64);
@@ -76,23 +78,42 @@ impl Factor {
 }
 
 impl Writer<'_> {
-    /// Whether an access's index moves as `expected` says, at each power of two of both axes and at some mixed points.
-    fn moves_as(&self, step: usize, [a, b]: [Axis; 2], expected: impl Fn(u64, u64) -> u64) -> bool {
-        let order = self.graph.postorder(self.graph.sources(self.steps[step].node())[1]);
-        let at = |x: u64, y: u64| value_at(self.graph, &order, &[(a.0, x), (b.0, y)]);
-        let powers = (0..9).flat_map(|bit| [(1 << bit, 0), (0, 1 << bit)]);
-        let mut points = powers.chain((1..8).map(|mix| (mix * 37, mix * 59))).map(|(x, y)| (x % a.1, y % b.1));
+    /// Whether an access's index is `expected` at every point of both axes, plus a start that is the same for all of them
+    /// and a multiple of `alignment`.
+    fn moves_as(&self, step: usize, [a, b]: [Axis; 2], alignment: i128, expected: impl Fn(u64, u64) -> u64) -> bool {
+        let (graph, mut moving) = (self.graph, Vec::new());
+        let sum = Sum::of(graph, graph.sources(self.steps[step].node())[1]);
+        for (term, scale) in sum.terms {
+            let counts = [a, b].map(|(range, count)| if graph.depends_on(term, range) { count } else { 1 });
+            let zeros = self.layout.zeros.get(&term).map_or(0, |&zeros| zeros.min(32));
+            match Pointwise::of(graph, term).filter(|term| term.leaves().all(|leaf| leaf == a.0 || leaf == b.0)) {
+                Some(mut term) => {
+                    let at = |point: u64| {
+                        term.at(|leaf| if leaf == a.0 { point / counts[1] } else { point % counts[1] } as i64)
+                    };
+                    moving.push(((0..counts[0] * counts[1]).map(at).collect::<Vec<i64>>(), counts, scale));
+                }
+                None if counts == [1, 1] && (scale << zeros) % alignment == 0 => {}
+                None => return false,
+            }
+        }
+        let at = |x: u64, y: u64| {
+            let part = |(values, [xs, ys], scale): &(Vec<i64>, [u64; 2], i128)| {
+                scale * i128::from(values[(x.min(xs - 1) * ys + y.min(ys - 1)) as usize])
+            };
+            moving.iter().map(part).sum::<i128>() + sum.constant
+        };
         let start = at(0, 0);
         self.gate_of(step).is_none()
-            && start % 512 == 0
-            && points.all(|(x, y)| at(x, y).wrapping_sub(start) == expected(x, y))
+            && start % alignment == 0
+            && (0..a.1).all(|x| (0..b.1).all(|y| at(x, y) - start == expected(x, y).into()))
     }
 
     fn are_fragments(&self, step: usize, [rows, columns]: [Axis; 2]) -> bool {
         let size = self.graph.size(self.steps[self.steps[step].inputs()[0] as usize].node());
         self.place(step) == Place::Registers
             && size == rows.1 * columns.1
-            && self.moves_as(step, [rows, columns], |row, column| fragment_index(row, column, columns.1))
+            && self.moves_as(step, [rows, columns], 1 << 62, |row, column| fragment_index(row, column, columns.1))
     }
 
     /// The `f32` under a value that keeps only its TF32 bits.
@@ -111,7 +132,10 @@ impl Writer<'_> {
         let scalar = self.graph.dtype(self.steps[load].node()).scalar();
         let (size, is_shared) = (scalar.bytes() as u64, matches!(self.place(load), Place::Shared(_)));
         let is_panel = |[lines, along]: [Axis; 2]| {
-            is_shared && self.moves_as(load, [lines, along], |line, at| panel_byte(line, at * size, lines.1) / size)
+            is_shared
+                && self.moves_as(load, [lines, along], (8 * LINE / size).into(), |line, at| {
+                    panel_byte(line, at * size, lines.1) / size
+                })
         };
         let form = match scalar {
             Scalar::F16 | Scalar::BF16 | Scalar::F32 | Scalar::I8 | Scalar::U8 if is_panel([width, depth]) => {
@@ -143,7 +167,7 @@ impl Writer<'_> {
             && rows.1 % 64 == 0
             && matches!(columns.1, 16..=256)
             && columns.1 % 16 == 0
-            && depth.1 > 0;
+            && (1..=1024).contains(&depth.1);
         let stores: Vec<_> = self.layout.touches(body).iter().filter(|touch| touch.writes).collect();
         let (&[store], &[total, term], true) = (&stores[..], self.steps[fold].inputs(), sizes_fit) else { return None };
         let (&[a, b], stored) = (self.input_of(term as usize, Op::Mul)?, self.steps[store.step].inputs()) else {
@@ -170,8 +194,7 @@ impl Writer<'_> {
 
     /// Writes a nest whose indices have been computed at its first point.
     pub fn multiply(&mut self, open: usize) -> Result<()> {
-        let cause = "a nest of matrix axes is not a product of panels that the matrix units can run";
-        let product = self.recognise(open).ok_or_else(|| Error::new(ErrorKind::Unsupported, cause))?;
+        let product = self.recognise(open).ok_or_else(|| Error::new(ErrorKind::Unsupported, NO_PRODUCT))?;
         let results: Vec<Operand> =
             (0..product.right.width / 2).map(|slot| self.register(product.results, slot)).collect();
         let mut fragments = Lanes::new();
@@ -300,4 +323,21 @@ impl Writer<'_> {
             }
         }
     }
+}
+
+/// The statement with the rows of each nest of matrix axes spread over the items, and its other axes as plain loops.
+pub(super) fn without_matrix_axes(graph: &mut Graph, body: Id) -> Id {
+    let ends = graph.postorder(body).into_iter().filter(|&id| graph.op(id) == Op::End);
+    let rows: IdSet = ends.filter_map(|end| graph.sources(end).get(1).copied()).collect();
+    graph.transform(
+        body,
+        |_, _| true,
+        |graph, node, sources| match graph.axis(node) {
+            Some((id, AxisKind::Matrix)) => {
+                let kind = if rows.contains(&node) { AxisKind::Item } else { AxisKind::Loop };
+                graph.node(Op::Range, DType::INDEX, sources, Arg::Axis { id, kind })
+            }
+            _ => graph.with_sources(node, sources),
+        },
+    )
 }

@@ -17,6 +17,7 @@ use super::target::Limits;
 use super::tensor_map::MapShape;
 use crate::error::Result;
 use crate::lower::render::{Kernel, Renderer};
+use crate::uop::Nest;
 use layout::Layout;
 pub(super) use layout::WARP;
 use writer::Writer;
@@ -94,6 +95,19 @@ impl Ptx {
 
 impl Renderer for Ptx {
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
+        match self.source(kernel) {
+            Err(error) if error.to_string() == matrix::NO_PRODUCT => {
+                let mut graph = kernel.graph.clone();
+                let body = matrix::without_matrix_axes(&mut graph, kernel.body);
+                self.source(&Kernel { graph: &graph, body, nest: &Nest::new(&graph, body)?, ..*kernel })
+            }
+            source => source,
+        }
+    }
+}
+
+impl Ptx {
+    fn source(&self, kernel: &Kernel<'_>) -> Result<String> {
         let layout = Layout::new(kernel, self.0.shared_bytes)?;
         let writer = Writer::run(kernel, &layout, self.0, true)?;
         let shared_bytes = match writer.feed {

@@ -97,7 +97,8 @@ impl Emitter {
     fn float(&mut self, op: Op, scalar: Scalar, [a, b, c]: [Operand; 3]) -> Result<Operand> {
         let (class, kind) = (Class::of(scalar), suffix(scalar));
         Ok(match (op, class) {
-            (Op::Add | Op::Sub | Op::Mul, _) => pure!(self, class, "{op}.{kind}", "{a}, {b}"),
+            // Without a rounding mode the assembler would fuse these as it likes.
+            (Op::Add | Op::Sub | Op::Mul, _) => pure!(self, class, "{op}.rn.{kind}", "{a}, {b}"),
             (Op::Neg, _) => pure!(self, class, "neg.{kind}", "{a}"),
             (Op::Max, Word) => pure!(self, class, "max.NaN.f32", "{a}, {b}"),
             (Op::Max, _) => {

@@ -161,7 +161,17 @@ impl<'a> Writer<'a> {
                 self.out.enter();
                 for lane in 0..lanes {
                     let [total, term] = [0, 1].map(|at| self.values[inputs[at] as usize][lane]);
-                    let folded = self.fold(fold, scalar, total, term)?;
+                    let folded = match self.kernel.fused_factors(step) {
+                        Some(&[a, b]) => {
+                            let sources = [self.values[a as usize][lane], self.values[b as usize][lane], total];
+                            self.out.apply(
+                                Op::Fma,
+                                scalar,
+                                &sources.map(|value| Lane { value, bounds: Bounds::of(scalar) }),
+                            )?
+                        }
+                        _ => self.fold(fold, scalar, total, term)?,
+                    };
                     emit!(self.out, "mov.{} {total}, {folded}", Class::of(scalar).name());
                 }
                 self.out.leave();

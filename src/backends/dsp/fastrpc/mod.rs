@@ -14,6 +14,7 @@ use ioctl::{Argument, Control, Init, InvokeWithFiles, Request, SelectChannel, in
 use ion::{Ion, IonBuffer, Place};
 use listener::Listener;
 
+use super::FASTRPC_BUFFERS;
 use super::dialect::MARGIN;
 use super::queue::{Loaded, Machine, Work};
 use crate::error::{Error, ErrorKind, Result, ensure};
@@ -31,8 +32,6 @@ const LOADER_HANDLE: u32 = 0;
 const PROCESS_HANDLE: u32 = 4;
 /// The method that `c/entry.c` runs its kernel for.
 const RUN_KERNEL: u32 = 2;
-/// A call's shape has four bits for its files.
-const MOST_BUFFERS: usize = 15;
 const LOG_BYTES: usize = 255;
 
 pub(super) struct FastRpc {
@@ -87,7 +86,11 @@ impl FastRpc {
 
     fn launch(&self, kernel: &Loaded, buffers: &[u64], variables: &[u64]) -> Result<u64> {
         let (name, count) = (&kernel.name, buffers.len());
-        ensure!(count <= MOST_BUFFERS, Unsupported, "FastRPC passes {MOST_BUFFERS} buffers, and {name:?} has {count}");
+        ensure!(
+            count <= FASTRPC_BUFFERS,
+            Unsupported,
+            "FastRPC passes {FASTRPC_BUFFERS} buffers, and {name:?} has {count}"
+        );
         let places: Option<Vec<Place>> = buffers.iter().map(|&address| self.ion.place(address)).collect();
         let places = places.ok_or_else(|| Error::new(ErrorKind::Binding, "a buffer is not in ION memory"))?;
         let mut current = self.session.lock().unwrap_or_else(PoisonError::into_inner);

@@ -90,10 +90,9 @@ impl Writer<'_> {
         let (kernel, graph) = (self.kernel, self.kernel.graph);
         let (fold, dtype) = (graph.fold_op(step.node()).unwrap_or(Op::Add), graph.dtype(step.node()));
         let accumulator = self.values[step.inputs()[0] as usize].clone();
-        let (total, term) = (self.read(&accumulator, dtype), &kernel.nest.steps()[step.inputs()[1] as usize]);
-        let fuses = fold == Op::Add && dtype.is_float() && !kernel.target.lacks(Op::Fma, dtype, dtype);
-        let folded = if fuses && graph.op(term.node()) == Op::Mul {
-            let [a, b] = [0, 1].map(|side| self.operand(term.inputs()[side]));
+        let total = self.read(&accumulator, dtype);
+        let folded = if let Some(factors) = kernel.fused_factors(step) {
+            let [a, b] = [0, 1].map(|side| self.operand(factors[side]));
             self.lanewise(Op::Fma, dtype, &[a, b, total])?
         } else {
             let term = self.operand(step.inputs()[1]);

@@ -18,7 +18,7 @@ impl Scheduler<'_> {
                 Op::Local => self.new_param(
                     self.graph.dtype(id),
                     self.graph.size(id).saturating_mul(points(self.graph, &nest.rows)),
-                ),
+                )?,
                 Op::Load | Op::Store if self.graph.op(local) == Op::Local => {
                     let size = self.graph.size(local);
                     let is_inside = self.graph.bounds(sources[1]).within(Bounds::new(0, i128::from(size) - 1));

@@ -205,6 +205,7 @@ impl Group<'_, '_> {
             (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0), self.number(1));
         let totals = [&batches, &queries, &Space::new(&[key], 1)].map(|space| self.runs(space));
         let (blocks, steps) = (self.rounded_up(totals[1], tiling.rows), self.rounded_up(totals[2], keys));
+        let key_count = totals[2];
         let (batch, block) = (self.launch(totals[0]), self.launch(blocks));
         let (batch, mut panels) = (self.locate(&batches, batch, None), Vec::new());
         for (value, (own, depth, sides, stages)) in operands.into_iter().zip(shapes) {
@@ -298,7 +299,9 @@ impl Group<'_, '_> {
                     let factor = graph.cast(factor, DType::F32);
                     graph.apply(Op::Mul, &[scaled, factor])
                 });
-                known.push((found.sum, scaled));
+                // A sum of nothing is 0, whatever the factors that have left it are.
+                let has_keys = group.apply(Op::Lt, zero, key_count);
+                known.push((found.sum, group.or_else(scaled, &[has_keys], 0)));
                 let point = query_at(group, row).and(&column);
                 group.store_at(found.store, &point, &known)
             },

@@ -22,6 +22,8 @@ const BUSY_ITEMS: u64 = 1024;
 const SHORT_REDUCTION: u64 = 32;
 /// Products below which tiles do not repay their code.
 const SMALLEST_CONTRACTION: u64 = 1 << 17;
+/// Terms that one accumulator of a tile takes; deeper sums are split (split-K).
+const DEEPEST_TILE: u64 = 1 << 14;
 /// Cycles that a group takes to start and finish a tile, and that one more launch takes.
 const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
@@ -356,6 +358,15 @@ impl Scheduler<'_> {
         tilings.swap(0, first);
         if let Some(&(_, _, part @ Some(_))) = tilings.first() {
             return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
+        }
+        // A tile's accumulators are no reduction that could be put in blocks later.
+        let mut room = DEEPEST_TILE;
+        for &range in found.depth.iter().rev() {
+            if extent(self.graph, range) > room && self.graph.dtype(found.reduce).is_float() {
+                let part = Some((number(self.graph, range), power_below(room)));
+                return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
+            }
+            room /= extent(self.graph, range).max(1);
         }
         Ok(tilings.into_iter().filter(|(.., part)| part.is_none()).any(|(_, plan, _)| self.try_plan(slot, plan)))
     }

@@ -18,7 +18,7 @@ use super::Scheduler;
 use super::nests::stride;
 use crate::error::{Result, bail, ensure};
 use crate::lower::loops::{extent, kind, points};
-use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 use group::Group;
 use plan::Plan;
 
@@ -93,12 +93,6 @@ impl Scheduler<'_> {
         let is_by_rows = stages.iter().all(|&stage| graph.open_ranges(stage).iter().all(|range| rows.contains(range)));
         ensure!(is_by_rows, Schedule, "a stage of the nest that fills p{slot} lies inside a reduction");
         Ok(Launch { statement, store, rows, ranges, stages })
-    }
-
-    /// A buffer that a kernel of its own will fill.
-    fn new_param(&mut self, dtype: DType, size: u64) -> Id {
-        self.next_slot += 1;
-        self.graph.param(dtype, self.next_slot - 1, size)
     }
 
     pub(super) fn group_nest(&mut self, slot: u32, GroupPlan(plan): GroupPlan) -> Result<Id> {

@@ -124,20 +124,20 @@ impl Group<'_, '_> {
         };
         written.push((position, length));
         read.push((depth, length));
-        let value = self.copied(factor, value, &written, &read);
+        let value = self.copied(factor, value, &written, &read)?;
         Ok(Factor::new(self.read(), value, &factor.width, &[depth]))
     }
 
     /// Has a kernel of its own store a value at every point of `written`, and loads it at `read`.
-    fn copied(&mut self, factor: &Factor, value: Id, written: &[(Id, u64)], read: &[(Id, u64)]) -> Id {
+    fn copied(&mut self, factor: &Factor, value: Id, written: &[(Id, u64)], read: &[(Id, u64)]) -> Result<Id> {
         let value = if factor.rounds_to_tf32 { self.rounded_to_tf32(value) } else { value };
         let ranges: Sources = written.iter().map(|&(range, _)| range).collect();
-        let param = self.scheduler.new_param(self.read().dtype(value), points(self.read(), &ranges));
+        let param = self.scheduler.new_param(self.read().dtype(value), points(self.read(), &ranges))?;
         let index = row_major(self.graph(), written);
         let store = self.store(param, index, value, &[]);
         let fill = self.end(&[store], &ranges);
         let (memory, index) = (self.after(param, &[fill]), row_major(self.graph(), read));
-        self.load(memory, index, 1)
+        Ok(self.load(memory, index, 1))
     }
 
     /// A factor that slides, as in a convolution, as a padded copy with no element twice and a consecutive depth.
@@ -167,9 +167,9 @@ impl Group<'_, '_> {
             written.push((fresh, extent(self.read(), fresh)));
             read.push((position, extent(self.read(), fresh)));
         }
-        Some(self.at(value, &point).map(|value| {
-            let value = self.copied(factor, value, &written, &read);
-            Factor::new(self.read(), value, &factor.width, &factor.depth)
+        Some(self.at(value, &point).and_then(|value| {
+            let value = self.copied(factor, value, &written, &read)?;
+            Ok(Factor::new(self.read(), value, &factor.width, &factor.depth))
         }))
     }
 
