@@ -4,9 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use tempfile::TempDir;
-
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::exec::scratch::ScratchDir;
 
 const MOST_LOG_LINES: usize = 30;
 
@@ -48,6 +47,6 @@ pub(crate) fn io_error(error: std::io::Error) -> Error {
     Error::new(ErrorKind::Io, format!("cannot use a temporary file: {error}"))
 }
 
-pub(crate) fn new_folder() -> Result<TempDir> {
-    tempfile::Builder::new().prefix("uopc-").tempdir().map_err(io_error)
+pub(crate) fn new_folder() -> Result<ScratchDir> {
+    ScratchDir::in_temp_dir().map_err(io_error)
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::output;
+use super::sources::Sources;
 use crate::error::{Result, ensure};
 use crate::frontend::{Capture, Inputs, Interface, SavedExecutable, StoredTensor, TensorFiles};
 use crate::lower::{self, Stage};
@@ -28,6 +29,11 @@ impl ProgramArg {
             self.path.display()
         );
         Capture::load_any(&self.path)
+    }
+
+    /// Refuses an output that would replace a file which the command reads, or which its capture names.
+    pub fn protect(&self, capture: &Capture, lowering: &LowerArgs, output: &Path) -> Result<()> {
+        Sources::new(&self.path, lowering).with_capture(capture).protect(output)
     }
 }
 
@@ -111,7 +117,7 @@ pub(super) struct LowerArgs {
     tuning: Vec<PathBuf>,
     /// Take no schedules from a tuning file
     #[arg(long, conflicts_with = "tuning")]
-    no_tuning: bool,
+    pub no_tuning: bool,
 }
 
 impl LowerArgs {
@@ -119,6 +125,14 @@ impl LowerArgs {
         !(self.no_fuse || self.fast_math || self.tf32 || self.no_tuning)
             && self.rules.is_empty()
             && self.tuning.is_empty()
+    }
+
+    pub fn rule_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.rules.iter().map(|(_, path)| path.clone())
+    }
+
+    pub fn tuning_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.tuning.iter().cloned().chain(super::tune::usual_file())
     }
 
     pub fn options(&self) -> Result<lower::Options> {
@@ -133,15 +147,23 @@ impl LowerArgs {
 
 #[derive(clap::Args)]
 pub(super) struct DataArgs {
-    /// Tensors, found by the names of buffers: FILE.safetensors, or NAME=FILE.npy
+    /// Tensors, found by the names of buffers: FILE.safetensors, FILE.npz, a sharded model's index.json or folder, or NAME=FILE.npy
     #[arg(long, value_name = "FILE")]
     data: Vec<PathBuf>,
+    /// Round floats to their buffer's dtype where that is narrower
+    #[arg(long)]
+    narrow: bool,
     /// The value of a variable
     #[arg(long = "var", value_name = "NAME=VALUE", value_parser = assignment)]
     vars: Vec<(String, i64)>,
 }
 
 impl DataArgs {
+    /// The path of each argument.
+    pub fn paths<'a>(&'a self, interface: &'a Interface) -> impl Iterator<Item = &'a Path> {
+        self.data.iter().map(|argument| named_file(argument, interface).map_or(&**argument, |(_, path)| path.as_ref()))
+    }
+
     pub fn inputs(&self, interface: &Interface) -> Result<Inputs> {
         let mut tensors = TensorFiles::default();
         for argument in &self.data {
@@ -163,10 +185,8 @@ impl DataArgs {
                 }
             }
         }
-        Ok(self
-            .vars
-            .iter()
-            .fold(Inputs::default().with_tensors(tensors), |inputs, (name, value)| inputs.with_var(name, *value)))
+        let inputs = if self.narrow { Inputs::default().with_narrowing() } else { Inputs::default() };
+        Ok(self.vars.iter().fold(inputs.with_tensors(tensors), |inputs, (name, value)| inputs.with_var(name, *value)))
     }
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod build;
+mod cache;
 mod check;
 mod conform;
 mod devices;
@@ -12,6 +13,7 @@ mod queues;
 mod rules;
 mod run;
 mod runnable;
+mod sources;
 mod tune;
 
 use std::io::{self, Write};
@@ -50,6 +52,8 @@ enum Command {
     Conform(conform::Args),
     /// List the devices, and say why one is unavailable
     Devices,
+    /// Show the cache of compiled kernels, or clear it
+    Cache(cache::Args),
     #[command(flatten)]
     Rules(rules::Command),
 }
@@ -91,6 +95,10 @@ impl From<io::Error> for Failure {
 #[allow(clippy::needless_doctest_main)]
 pub fn main(registry: Registry) -> ExitCode {
     let command = CommandLine::parse().command;
+    if let Err(error) = crate::exec::scratch::remove_on_signals() {
+        output::note(format_args!("error: cannot watch for signals: {error}"));
+        return ExitCode::FAILURE;
+    }
     let context = &mut Context { registry, out: Output };
     let outcome = match command {
         Command::Run(args) => run::run(args, context),
@@ -102,6 +110,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Build(args) => build::run(args, context),
         Command::Conform(args) => conform::run(args, context),
         Command::Devices => devices::run(context),
+        Command::Cache(args) => cache::run(args, context),
         Command::Rules(command) => rules::run(command, context),
     };
     match outcome.and_then(|status| Ok(context.out.flush().map(|()| status)?)) {

@@ -59,8 +59,10 @@ pub(super) fn spinner(task: &str) -> ProgressBar {
 
 /// The path of published weights, which are downloaded if the cache lacks them.
 pub(super) fn fetch(file: &HubFile) -> Result<Option<PathBuf>> {
-    let mut bar = None;
+    let mut bar: Option<ProgressBar> = None;
     let report = |done, total| {
+        // A sharded model is several files.
+        bar.take_if(|bar| bar.length() != Some(total));
         let start = || {
             note(format_args!("downloading {file} ({} MB)", total / 1_000_000));
             styled(ProgressBar::new(total), "", "{bar:30} {bytes}/{total_bytes} {bytes_per_sec} {eta}")

@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
+use super::sources::Sources;
 use crate::error::{Result, ensure};
 use crate::frontend::{Capture, HubFile, Inputs, Interface, SavedExecutable};
 use crate::uop::Role;
@@ -19,7 +20,7 @@ pub(super) struct RunnableArgs {
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
-    lowering: LowerArgs,
+    pub lowering: LowerArgs,
 }
 
 pub(super) enum Source {
@@ -66,6 +67,15 @@ impl RunnableArgs {
             options: self.device.options(&self.lowering)?,
         })
     }
+
+    /// The files that it reads, apart from those of `--data`.
+    pub fn sources(&self, runnable: &Runnable<'_>) -> Sources {
+        let sources = Sources::new(&self.path, &self.lowering);
+        match &runnable.source {
+            Source::Program(capture) => sources.with_capture(capture),
+            Source::Saved(saved) => sources.with_weights(saved.weights()),
+        }
+    }
 }
 
 impl Runnable<'_> {
@@ -81,7 +91,7 @@ impl Runnable<'_> {
             Source::Saved(saved) => (Ok(given), saved.weights()),
         };
         let inputs = local.and_then(|inputs| {
-            inputs.verify_for(&self.interface, &[Role::Input])?;
+            inputs.verify_for(&self.interface, &[Role::Input, Role::State])?;
             inputs.with_published(&self.interface, published, locate)
         });
         inputs.and_then(|inputs| inputs.verify(&self.interface).map(|()| inputs)).map_err(self.blame())

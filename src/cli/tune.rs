@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::runnable::{RunnableArgs, Source};
 use super::{Context, Outcome, output};
 use crate::error::{Error, ErrorKind, Result};
+use crate::frontend::SavedExecutable;
 use crate::frontend::files::{io_error, read_text, write_atomically};
 use crate::lower::Tuning;
 
@@ -30,15 +31,20 @@ fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or("it must be a number of seconds".into())
 }
 
-/// `UOPC_TUNING`, or a file in the cache's folder.
-fn usual_file() -> Option<PathBuf> {
-    std::env::var_os("UOPC_TUNING")
-        .map(PathBuf::from)
-        .or_else(|| Some(crate::exec::cache_dir()?.join("schedules.tuning")))
+fn named_file() -> Option<PathBuf> {
+    std::env::var_os("UOPC_TUNING").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
+/// `UOPC_TUNING`, or a file in the cache's folder.
+pub(super) fn usual_file() -> Option<PathBuf> {
+    named_file().or_else(|| Some(crate::exec::cache_dir()?.join("schedules.tuning")))
+}
+
+/// An empty file has no schedules.
 fn read(path: &Path) -> Result<Tuning> {
-    Tuning::parse(&path.to_string_lossy(), &read_text(path)?)
+    let text = read_text(path)?;
+    let is_empty = text.trim_start_matches('\u{feff}').trim().is_empty();
+    if is_empty { Ok(Tuning::default()) } else { Tuning::parse(&path.to_string_lossy(), &text) }
 }
 
 fn read_if_there(path: &Path) -> Result<Tuning> {
@@ -47,24 +53,28 @@ fn read_if_there(path: &Path) -> Result<Tuning> {
 
 /// The schedules of these files; with none named, those of the usual one.
 pub(super) fn load(files: &[PathBuf]) -> Result<Tuning> {
-    let mut all =
-        usual_file().filter(|_| files.is_empty()).map_or(Ok(Tuning::default()), |path| read_if_there(&path))?;
+    let mut all = match (files, named_file(), usual_file()) {
+        ([], Some(named), _) => read(&named).map_err(|error| error.context("UOPC_TUNING"))?,
+        ([], None, Some(usual)) => read_if_there(&usual)?,
+        _ => Tuning::default(),
+    };
     files.iter().try_for_each(|path| read(path).map(|tuning| all.extend(tuning))).map(|()| all)
 }
 
-pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let mut runnable = args.runnable.open(&context.registry)?;
-    runnable.options.lower = runnable.options.lower.with_tuning(Tuning::default());
+pub(super) fn run(mut args: Args, context: &mut Context) -> Outcome {
+    // The search starts from no schedules, and the usual file may be the one that it makes.
+    args.runnable.lowering.no_tuning = !SavedExecutable::is_in(&args.runnable.path);
+    let runnable = args.runnable.open(&context.registry)?;
     let Source::Program(capture) = &runnable.source else {
         return Err(runnable.blame()(Error::new(ErrorKind::Invalid, "a saved executable cannot be tuned")).into());
     };
     let path = args.output.or_else(usual_file);
     let path = path.ok_or_else(|| Error::new(ErrorKind::Io, "there is no cache folder; name a file with -o"))?;
-    // A file that cannot be added to should show before the search, not after it.
-    read_if_there(&path)?;
     if let Some(folder) = path.parent() {
         std::fs::create_dir_all(folder).map_err(|error| io_error(error).context(folder.display()))?;
     }
+    // Only a tuning file is added to, so no input is lost. Any other file should show before the search.
+    read_if_there(&path)?;
     let inputs = runnable
         .inputs(args.runnable.data.inputs(&runnable.interface)?.with_random(0), |weights| Ok(weights.cached()))?;
     let bar = output::bar("tuning", args.budget.as_secs() as usize);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
-use super::cache::{Entry, cache_dir};
+use super::cache::{Entry, KernelCache, cache_dir};
 use super::compile::Devices;
 use super::{CompileOptions, Compiler, Kernel, lock};
 use crate::encode::Encoded;
@@ -108,7 +108,8 @@ impl Job<'_> {
             bail!(Unsupported, "device {} has no binaries", self.device)
         };
         let folder = options.cache.then(|| options.cache_dir.clone().or_else(cache_dir)).flatten();
-        let entry = folder.filter(|_| !identity.is_empty()).map(|folder| Entry::new(&folder, identity, &code.source));
+        let cache = folder.filter(|_| !identity.is_empty()).map(|folder| KernelCache::open(&folder)).transpose()?;
+        let entry = cache.map(|cache| cache.entry(identity, &code.source));
         if let Some(Ok(accepted)) = entry.as_ref().and_then(Entry::read).map(|binary| accept(&binary)) {
             return Ok(accepted);
         }

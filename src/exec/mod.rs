@@ -22,12 +22,13 @@ mod profile;
 mod progress;
 mod registry;
 mod replayer;
+pub(crate) mod scratch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 pub use buffer::Buffer;
-pub use cache::cache_dir;
+pub use cache::{CacheUsage, KernelCache, cache_dir};
 pub use compile::{CompileOptions, Compiled};
 pub use device::Device;
 pub use element::Element;

@@ -32,7 +32,9 @@ impl Capture {
     pub fn inputs(&self, given: Inputs, locate: impl FnOnce(&HubFile) -> Result<Option<PathBuf>>) -> Result<Inputs> {
         let mut tensors = self.data().map(TensorFiles::open).transpose()?.unwrap_or_default();
         tensors.extend(given.tensors);
-        Inputs { tensors, ..given }.with_published(&Interface::of(self.program()), self.weights(), locate)
+        let named = self.checks().iter().flat_map(|check| check.inputs.values().chain(check.expect.values()));
+        let claimed = named.cloned().collect();
+        Inputs { tensors, claimed, ..given }.with_published(&Interface::of(self.program()), self.weights(), locate)
     }
 
     /// Replays its checks in order on one instance of its compiled program, with the weights of [`Capture::inputs`].
@@ -45,23 +47,25 @@ impl Capture {
         let mut verdicts = Vec::new();
         for (position, check) in self.checks().iter().enumerate() {
             let name = format!("check {position}");
-            let differences =
-                replay(check, &interface, &mut instance, &inputs.tensors).map_err(|error| error.context(&name))?;
+            let differences = replay(check, &interface, &mut instance, inputs).map_err(|error| error.context(&name))?;
             verdicts.extend((!check.expect.is_empty()).then_some(Verdict { name, differences }));
         }
         Ok(verdicts)
     }
 }
 
-fn replay(check: &Check, interface: &Interface, instance: &mut Instance, data: &TensorFiles) -> Result<Vec<String>> {
+fn replay(check: &Check, interface: &Interface, instance: &mut Instance, inputs: &Inputs) -> Result<Vec<String>> {
     let tensor = |name: &str| {
-        data.get(name).ok_or_else(|| Error::new(ErrorKind::Binding, format!("the `data` file has no tensor {name:?}")))
+        inputs
+            .tensors
+            .get(name)
+            .ok_or_else(|| Error::new(ErrorKind::Binding, format!("the `data` file has no tensor {name:?}")))
     };
     for (name, &value) in &check.vars {
         instance.set_var(name, value)?;
     }
     for (buffer, name) in &check.inputs {
-        interface.buffer(buffer)?.write(instance, tensor(name)?)?;
+        interface.buffer(buffer)?.write(instance, tensor(name)?, inputs.narrow)?;
     }
     instance.run()?;
     let (tolerance, mut differences) = (Tolerance::Each { rtol: check.rtol, atol: check.atol }, Vec::new());

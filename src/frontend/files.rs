@@ -2,9 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::path::Path;
+use std::path::{Component, Path};
 
+use serde::Deserialize;
+
+use super::formats::{Format, START_BYTES};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::exec::scratch::Scratch;
 use crate::uop::limits;
 
 pub(crate) fn io_error(error: io::Error) -> Error {
@@ -18,12 +22,17 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 
 fn read_limited(path: &Path) -> Result<Vec<u8>> {
     let file = File::open(path).map_err(io_error)?;
+    let mut bytes = Vec::new();
+    (&file).take(START_BYTES).read_to_end(&mut bytes).map_err(io_error)?;
+    if let Some(format) = Format::of(path, &bytes) {
+        bail!(Parse, "this is {}", format.name());
+    }
     // A pipe states no length, so the read is limited too.
     let mut length = file.metadata().map_err(io_error)?.len();
-    let mut bytes = Vec::new();
     if length <= limits::FILE_BYTES {
         bytes.reserve(length as usize + 1);
-        length = file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes).map_err(io_error)? as u64;
+        file.take(limits::FILE_BYTES).read_to_end(&mut bytes).map_err(io_error)?;
+        length = bytes.len() as u64;
     }
     ensure!(
         length <= limits::FILE_BYTES,
@@ -45,6 +54,30 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
     })
 }
 
+/// Reads a JSON text, which may start with a byte-order mark. Errors give the line and the column.
+pub(crate) fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| {
+        let kind = if error.is_data() { "" } else { "broken JSON: " };
+        let place = format!("line {}, column {}", error.line(), error.column());
+        Error::new(ErrorKind::Parse, format!("{place}: {kind}{}", json_cause(&error)))
+    })
+}
+
+pub(crate) fn json_cause(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    excerpt(message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause))
+}
+
+/// The start of a text that may be as long as the file.
+pub(crate) fn excerpt(text: &str) -> String {
+    text.char_indices().nth(200).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// Whether a path that a file names stays under that file's folder, links aside.
+pub(crate) fn descends(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
 /// Writes a file under another name and then renames it, so that a failure leaves an earlier file whole.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let replace = || {
@@ -56,14 +89,15 @@ pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -
         }
         let create = |path: &Path| File::create_new(path);
         let folder = target.parent().unwrap_or(&target);
-        let mut file = BufWriter::new(tempfile::Builder::new().prefix(".uopc-").make_in(folder, create)?);
-        write(&mut file)?;
-        let file = file.into_inner()?;
+        let file = Scratch::new(|| tempfile::Builder::new().prefix(".uopc-").make_in(folder, create))?;
+        let mut buffered = BufWriter::new(file.as_file());
+        write(&mut buffered)?;
+        buffered.into_inner()?;
         if let Some(earlier) = earlier {
             file.as_file().set_permissions(earlier.permissions())?;
         }
         file.as_file().sync_data()?;
-        file.persist(&target).map(drop).map_err(|failure| failure.error)
+        file.finish(|file| file.persist(&target).map(drop).map_err(|failure| failure.error))
     };
     replace().map_err(|error| io_error(error).context(format!("cannot write {}", path.display())))
 }

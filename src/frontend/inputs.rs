@@ -1,11 +1,11 @@
 //! Giving a program its inputs, weights, state and variables by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::data::fill_random;
-use super::{HubFile, Interface, TensorFiles, Variable};
+use super::{HubFile, Interface, StoredTensor, TensorFiles, Variable};
 use crate::error::{Result, bail, ensure};
 use crate::exec::Instance;
 use crate::uop::{BufferDecl, Role};
@@ -17,6 +17,9 @@ pub struct Inputs {
     pub(crate) tensors: TensorFiles,
     pub(crate) vars: BTreeMap<String, i64>,
     pub(crate) seed: Option<u64>,
+    pub(crate) narrow: bool,
+    /// The tensors that a capture's checks name.
+    pub(crate) claimed: BTreeSet<String>,
 }
 
 impl Inputs {
@@ -40,6 +43,12 @@ impl Inputs {
         Self { seed: Some(seed), ..self }
     }
 
+    /// With leave to round floats to a buffer's dtype, as `cast` does, where that cannot hold each of their values.
+    /// Widening is exact, and needs none.
+    pub fn with_narrowing(self) -> Self {
+        Self { narrow: true, ..self }
+    }
+
     /// With the weights that are still missing, if they are published and `locate` finds their file.
     pub(crate) fn with_published(
         mut self,
@@ -59,9 +68,10 @@ impl Inputs {
         Ok(self)
     }
 
-    /// Checks that everything that the program needs is here, and fits.
+    /// Checks that everything that the program needs is here, and fits. State may be missing, unless a tensor has
+    /// nearly its name.
     pub fn verify(&self, interface: &Interface) -> Result<()> {
-        self.verify_for(interface, &[Role::Input, Role::Weight])
+        self.verify_for(interface, &[Role::Input, Role::Weight, Role::State])
     }
 
     /// Like [`Inputs::verify`], but only buffers of these roles must be here.
@@ -94,17 +104,45 @@ impl Inputs {
         Ok(())
     }
 
-    /// Checks that what is given fits, and that each buffer of these roles is given.
+    /// Checks that what is given fits, and that each buffer of these roles is given. State need only not be misnamed.
     pub(crate) fn verify_buffers(&self, interface: &Interface, needed: &[Role]) -> Result<()> {
+        let strays = self.strays(interface);
         for port in interface.buffers.iter().filter(|port| port.decl.role != Role::Output) {
             let BufferDecl { name, role, shape, .. } = &port.decl;
-            match self.tensors.get(name) {
-                Some(tensor) => port.admit(tensor)?,
-                None if self.seed.is_some() || !port.is_used || !needed.contains(role) => {}
-                None => bail!(Binding, "{} {name:?} is missing; it is {}{shape:?}", role.name(), port.dtype),
+            if let Some(tensor) = self.tensors.get(name) {
+                port.admit(tensor, self.narrow)?;
+                continue;
+            }
+            if self.seed.is_some() || !port.is_used || !needed.contains(role) {
+                continue;
+            }
+            let missing = format!("{} {name:?} is missing; it is {}{shape:?}", role.name(), port.dtype);
+            match strays.iter().find(|(stray, tensor)| tensor.size() == port.decl.size() && are_alike(stray, name)) {
+                Some((stray, tensor)) => {
+                    bail!(Binding, "{missing}. {} has {stray:?}, which names no buffer", tensor.path().display())
+                }
+                None => ensure!(*role == Role::State, Binding, "{missing}"),
             }
         }
         Ok(())
+    }
+
+    /// The tensors that nothing asks for.
+    fn strays(&self, interface: &Interface) -> Vec<(&str, &StoredTensor)> {
+        let buffers: BTreeSet<&str> = interface.buffers.iter().map(|port| port.decl.name.as_str()).collect();
+        self.tensors.iter().filter(|(name, _)| !buffers.contains(name) && !self.claimed.contains(*name)).collect()
+    }
+
+    /// A state buffer that is not given, and a tensor that would fit it but has the name of no buffer.
+    #[cfg(feature = "cli")]
+    pub(crate) fn stray_state<'a>(&'a self, interface: &'a Interface) -> Option<(&'a str, &'a str, &'a StoredTensor)> {
+        let strays = self.strays(interface);
+        let is_missing =
+            |port: &&super::Port| port.decl.role == Role::State && self.tensors.get(&port.decl.name).is_none();
+        interface.buffers.iter().filter(is_missing).find_map(|port| {
+            let fits = |tensor: &StoredTensor| tensor.size() == port.decl.size() && port.admit(tensor, true).is_ok();
+            strays.iter().find(|(_, tensor)| fits(tensor)).map(|&(name, tensor)| (&*port.decl.name, name, tensor))
+        })
     }
 
     /// Returns the time that went into making random values.
@@ -118,7 +156,7 @@ impl Inputs {
         let mut generating = Duration::ZERO;
         for port in interface.buffers.iter().filter(|port| port.decl.role != Role::Output) {
             match (self.tensors.get(&port.decl.name), self.seed) {
-                (Some(tensor), _) => port.write(instance, tensor)?,
+                (Some(tensor), _) => port.write(instance, tensor, self.narrow)?,
                 (None, Some(seed)) => instance.write_with(&port.decl.name, |memory| {
                     let start = Instant::now();
                     fill_random(memory, port.dtype, &port.decl, seed);
@@ -130,4 +168,13 @@ impl Inputs {
         }
         Ok(generating)
     }
+}
+
+/// Whether one name is the other under a prefix, as `model.acc` is `acc`, whatever their case and separators.
+fn are_alike(a: &str, b: &str) -> bool {
+    fn words(name: &str) -> impl Iterator<Item = &str> {
+        name.rsplit(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+    }
+    let mut pairs = words(a).zip(words(b)).peekable();
+    pairs.peek().is_some() && pairs.all(|(a, b)| a.eq_ignore_ascii_case(b))
 }

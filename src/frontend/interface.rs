@@ -1,10 +1,10 @@
 //! The buffers and variables through which a program is used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::compare::stores_alike;
 use super::{HostTensor, StoredTensor};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, bail};
 use crate::exec::Instance;
 use crate::uop::{Arg, BufferDecl, IdSet, Program, Role, Scalar};
 
@@ -102,27 +102,45 @@ impl Port {
         HostTensor::new(self.dtype, &self.decl.shape, instance.read_bytes(&self.decl.name)?)
     }
 
-    /// Only dtype and element count must agree.
-    pub(super) fn admit(&self, tensor: &StoredTensor) -> Result<()> {
+    /// Checks that a tensor fits. Floats may be of a narrower dtype, and with `narrow` of any.
+    pub(super) fn admit(&self, tensor: &StoredTensor, narrow: bool) -> Result<()> {
         let BufferDecl { name, role, shape, .. } = &self.decl;
         let dtype = tensor.dtype().map_err(|error| error.context(format!("{} {name:?}", role.name())))?;
-        let what = if stores_alike(dtype, self.dtype) { "size" } else { "dtype" };
-        ensure!(
-            stores_alike(dtype, self.dtype) && tensor.size() == self.decl.size(),
-            Binding,
-            "wrong {what}: {} {name:?} is {}{shape:?}, but {} gives {dtype}{:?}",
-            role.name(),
-            self.dtype,
-            tensor.path().display(),
-            tensor.shape()
-        );
-        Ok(())
+        let are_floats = dtype.is_float() && self.dtype.is_float();
+        let (what, advice) = if !stores_alike(dtype, self.dtype) && !are_floats {
+            ("dtype", "")
+        } else if tensor.size() != self.decl.size() {
+            ("size", "")
+        } else if !merge_alike(tensor.shape(), shape) {
+            ("shape", "; one must be the other with neighbouring axes merged")
+        } else if are_floats && !narrow && dtype != self.dtype && dtype.bytes() >= self.dtype.bytes() {
+            ("dtype", "; to round it, pass --narrow or use `Inputs::with_narrowing`")
+        } else {
+            return Ok(());
+        };
+        let (role, wanted, file) = (role.name(), self.dtype, tensor.path().display());
+        let given = tensor.shape();
+        bail!(Binding, "wrong {what}: {role} {name:?} is {wanted}{shape:?}, but {file} gives {dtype}{given:?}{advice}")
     }
 
-    pub(super) fn write(&self, instance: &mut Instance, tensor: &StoredTensor) -> Result<()> {
-        self.admit(tensor)?;
-        tensor.load(instance, &self.decl.name)
+    pub(super) fn write(&self, instance: &mut Instance, tensor: &StoredTensor, narrow: bool) -> Result<()> {
+        self.admit(tensor, narrow)?;
+        tensor.load(instance, &self.decl.name, self.dtype)
     }
+}
+
+/// Whether one of two shapes of one size is the other with neighbouring axes merged, axes of 1 aside.
+fn merge_alike(a: &[u64], b: &[u64]) -> bool {
+    // Merging two axes removes one of the running products.
+    let products = |shape: &[u64]| -> BTreeSet<u64> {
+        let running = shape.iter().scan(1u64, |product, &side| {
+            *product = product.saturating_mul(side);
+            Some(*product)
+        });
+        running.chain([1]).collect()
+    };
+    let (a, b) = (products(a), products(b));
+    a.contains(&0) || a.is_subset(&b) || b.is_subset(&a)
 }
 
 impl Variable {

@@ -34,6 +34,7 @@ pub struct SavedExecutable {
 struct Notes {
     /// A repository, and a file in it.
     weights: Option<(String, String)>,
+    revision: Option<String>,
 }
 
 impl SavedExecutable {
@@ -88,7 +89,8 @@ impl SavedExecutable {
         let (notes, image) = covered[HEADER_BYTES..].split_at(notes as usize);
         let notes: Notes = serde_json::from_slice(notes)
             .map_err(|error| Error::new(ErrorKind::Parse, format!("the file is damaged: {error}")))?;
-        let weights = notes.weights.map(|(repository, file)| HubFile::new(&repository, &file)).transpose()?;
+        let weights =
+            notes.weights.map(|(repository, file)| HubFile::at(&repository, &file, notes.revision)).transpose()?;
         Ok(Self { image: Image::from_bytes(image)?, weights })
     }
 
@@ -96,6 +98,7 @@ impl SavedExecutable {
     pub fn to_bytes(&self) -> Vec<u8> {
         let notes = Notes {
             weights: self.weights.as_ref().map(|weights| (weights.repository().into(), weights.file().into())),
+            revision: self.weights.as_ref().map(|weights| weights.revision().into()),
         };
         let parts = [serde_json::to_vec(&notes).unwrap_or_default(), self.image.to_bytes()];
         let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes()].concat();

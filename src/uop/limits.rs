@@ -2,8 +2,10 @@
 
 /// Bytes in a `.uop`, `.rules` or capture file.
 pub const FILE_BYTES: u64 = 256 << 20;
-/// Nodes in one graph.
+/// Nodes in one graph, and operators and calls in one text.
 pub const NODES: usize = 1 << 24;
+/// Names, literals, operators and calls in one expression of a text.
+pub const EXPRESSION_PARTS: usize = 1 << 22;
 /// Nested brackets in text.
 pub const TEXT_NESTING: usize = 256;
 /// Nested loops in a kernel, and ranges open at one node.

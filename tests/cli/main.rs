@@ -1,6 +1,11 @@
 //! The command line, run as a user runs it.
 
+mod cache;
 mod check;
+mod data;
+#[cfg(feature = "hub")]
+mod downloads;
+mod outputs;
 mod queues;
 mod reports;
 mod run;
@@ -61,6 +66,18 @@ impl Folder {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    /// The names in a folder, sorted.
+    fn list(&self, name: &str) -> Vec<String> {
+        let entries = self.path(name).read_dir().unwrap();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
     /// Writes the capture with more fields.
     fn capture(&self, name: &str, fields: &str) {
         self.write(name, ACCUMULATE.replacen('{', &format!("{{{fields}, "), 1));
@@ -85,12 +102,14 @@ impl Folder {
             .args(line.split_whitespace())
             .current_dir(self.0.path())
             .env("UOPC_CACHE_DIR", self.path("cache"))
+            .env_remove("UOPC_CACHE_MIB")
             .env_remove("UOPC_TUNING");
         command
             .env("HF_HOME", self.path("hf"))
             .env("HF_HUB_OFFLINE", "1")
             .env_remove("HF_HUB_CACHE")
-            .env_remove("HF_TOKEN");
+            .env_remove("HF_TOKEN")
+            .env_remove("HF_TOKEN_PATH");
         command
     }
 

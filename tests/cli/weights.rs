@@ -1,8 +1,8 @@
 use crate::{Folder, finish};
 
-const RUN: &str = "run published.json --device interp --data x.safetensors --var n=1";
+pub const RUN: &str = "run published.json --device interp --data x.safetensors --var n=1";
 
-fn published() -> Folder {
+pub fn published() -> Folder {
     let folder = Folder::new();
     folder.capture("published.json", r#""weights": {"hub": "owner/model", "file": "model.safetensors"}"#);
     folder.save("x.safetensors", &[("x", &[5.0; 3])]);
@@ -23,62 +23,24 @@ fn weights_come_from_the_cache_unless_they_are_given() {
     assert!(finish(folder.command(RUN).env("HF_HUB_CACHE", "elsewhere")).succeeds().ends_with("[20.0, 0.0, 0.0]\n"));
 }
 
-#[cfg(feature = "hub")]
-mod downloads {
-    use std::io::{BufRead, BufReader, Write};
-    use std::net::TcpListener;
-
-    use super::*;
-    use crate::Finished;
-
-    /// Runs against a hub that gives these answers in turn, each a head and a body, and then goes away.
-    fn run_online(folder: &Folder, answers: Vec<(String, Vec<u8>)>) -> Finished {
-        let server = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut command = folder.command(RUN);
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", format!("http://{}/", server.local_addr().unwrap()));
-        for proxy in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"] {
-            command.env_remove(proxy).env_remove(proxy.to_lowercase());
-        }
-        std::thread::spawn(move || {
-            for ((head, body), stream) in answers.into_iter().zip(server.incoming()) {
-                let mut stream = stream.unwrap();
-                let request: Vec<_> =
-                    BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-                assert!(request[0].ends_with("/model/resolve/main/model.safetensors HTTP/1.1"));
-                let head = format!("HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
-                stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
-            }
-        });
-        finish(&mut command)
+#[test]
+fn a_revision_picks_the_weights_and_is_saved_with_the_executable() {
+    let folder = published();
+    folder.write("hf/hub/models--owner--model/refs/v1", "abc");
+    for (commit, scale) in [("abc", 3.0), ("def", 4.0)] {
+        folder.save(&format!("hf/hub/models--owner--model/snapshots/{commit}/m.safetensors"), &[("scale", &[scale])]);
     }
-
-    fn found(size: usize, etag: &str) -> (String, Vec<u8>) {
-        (format!("200 OK\r\nX-Repo-Commit: abc\r\nX-Linked-Size: {size}\r\nETag: \"{etag}\""), Vec::new())
-    }
-
-    #[test]
-    fn missing_weights_are_downloaded_once() {
-        let folder = published();
-        let body = std::fs::read(folder.path("in.safetensors")).unwrap();
-        let renamed = ("307 Moved\r\nLocation: /renamed/model/resolve/main/model.safetensors".into(), Vec::new());
-        let first = run_online(&folder, vec![renamed, found(body.len(), "e"), ("200 OK".into(), body)]);
-        assert!(first.errors.starts_with("downloading owner/model/model.safetensors"), "{}", first.errors);
-        assert!(first.succeeds().ends_with("[10.0, 0.0, 0.0]\n"));
-        assert!(folder.uopc(RUN).succeeds().ends_with("[10.0, 0.0, 0.0]\n"));
-    }
-
-    #[test]
-    fn a_failed_download_is_named_and_not_kept() {
-        let folder = published();
-        let body = || ("200 OK".to_owned(), vec![0; 4]);
-        for (answers, cause) in [
-            (vec![("404 Not Found".into(), Vec::new())], "status code 404"),
-            (vec![("200 OK".into(), Vec::new())], "the server names no commit"),
-            (vec![found(5, "e"), body()], "4 of 5 bytes arrived"),
-            (vec![found(4, &"0".repeat(64)), body()], "its checksum does not match"),
-        ] {
-            run_online(&folder, answers).fails(1, cause);
-            folder.uopc(RUN).fails(1, "is not in the cache");
-        }
-    }
+    let run = |revision: &str| {
+        let weights =
+            format!(r#""weights": {{"hub": "owner/model", "file": "m.safetensors", "revision": "{revision}"}}"#);
+        folder.capture("published.json", &weights);
+        folder.uopc(RUN)
+    };
+    run("v2").fails(1, "owner/model/m.safetensors at v2 is not in the cache");
+    run("../v1").fails(1, "is not the name of a branch, a tag or a commit");
+    assert!(run("v1").succeeds().ends_with("[15.0, 0.0, 0.0]\n"));
+    assert!(run("def").succeeds().ends_with("[20.0, 0.0, 0.0]\n"));
+    folder.uopc("build published.json --device cc -o saved").succeeds();
+    let replayed = folder.uopc("run saved --trusted --data x.safetensors --var n=1").succeeds();
+    assert!(replayed.ends_with("[20.0, 0.0, 0.0]\n"));
 }

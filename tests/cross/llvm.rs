@@ -49,7 +49,7 @@ fn it_needs_no_program_and_keeps_what_it_compiled((): ()) {
     let run = || {
         succeed(&mut uopc(folder.path(), "check -d llvm --against interp scale.uop"));
         let written = |path: PathBuf| (path.metadata().unwrap().modified().unwrap(), path);
-        files(&folder.path().join("cache")).into_iter().map(written).collect::<Vec<_>>()
+        files(&folder.path().join("cache/kernels")).into_iter().map(written).collect::<Vec<_>>()
     };
     let first = run();
     assert_eq!(first.len(), 1);

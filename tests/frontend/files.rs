@@ -53,7 +53,8 @@ fn broken_safetensors_are_refused() {
     assert_fails(TensorFiles::open(file(b"")), "cut short");
     assert_fails(TensorFiles::open(file(b"plain text, no tensors")), "not a safetensors file");
     assert_fails(TensorFiles::open(file(b"\x93NUMPY\x01\0")), "NAME=FILE.npy");
-    assert_fails(TensorFiles::open(std::env::temp_dir()), "not a regular file");
+    assert_fails(TensorFiles::open(tempfile::tempdir().unwrap()), "the folder has no .safetensors file");
+    assert_fails(TensorFiles::open("/dev/null"), "not a regular file");
 }
 
 #[test]
@@ -79,16 +80,18 @@ fn broken_npy_is_refused() {
     let header = "{'descr': '<f4', 'fortran_order': False, 'shape': (2,), }";
     for (old, new, cause) in [
         ("(2,)", "(3,)", "cut short"),
-        ("(2,)", "(99999999999, 99999999999)", "cut short"),
-        ("(2,)", "(-2,)", "`shape` is not a tuple of sizes"),
-        ("<f4", "|O", r#"dtype "|O" is not supported"#),
-        ("'<f4'", "[('a', '<f4')]", "`descr` names no plain dtype"),
-        ("False", "0", "`fortran_order` is neither"),
+        ("(2,)", "(99999999999, 99999999999)", "more than 2^64 elements"),
+        ("(2,)", &"(".repeat(5000), "its header nests past the limit"),
+        ("(2,)", &" ".repeat(20000), "past the limit of 16384"),
+        ("(2,)", "(-2,)", "cannot be negative"),
+        ("<f4", "|O", "dtype '|O' is not supported"),
+        ("'<f4'", "[('a', '<f4')]", "dtype [('a', '<f4'), ] is not supported"),
+        ("False", "0", "'fortran_order' value is not a bool"),
     ] {
         assert_fails(npy(&header.replace(old, new), &[0; 8]), cause);
     }
     assert_fails(StoredTensor::open_npy(file(b"PK")), "not a .npy file");
-    assert_fails(StoredTensor::open_npy(file(b"\x93NUMPY\x04\0")), "unknown .npy version 4");
+    assert_fails(StoredTensor::open_npy(file(b"\x93NUMPY\x04\0")), "unsupported version: (4, 0)");
 }
 
 #[test]

@@ -81,6 +81,9 @@ fn input_past_a_limit_is_refused() {
         ("for i in 1 { ".repeat(1000), "brackets nest past the limit of 256"),
         (format!("op g0(a: u8) -> u8\n{meanings}"), "meanings nest past the limit of 16"),
         ("pick<lanes 0..9999>(1)".into(), "a vector has at most 4096 lanes"),
+        // The name is unknown, so these are refused before anything is built.
+        (format!("x{}", "+x".repeat(limits::NODES + 1)), "the text has more than 16777216 nodes"),
+        (format!("group({})", "x,".repeat(limits::EXPRESSION_PARTS + 1)), "the expression has more than 4194304 parts"),
         (" ".repeat(limits::FILE_BYTES as usize + 1), "the text is past the limit"),
     ] {
         let error = Graph::parse("deep.uop", &text).unwrap_err();

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::{Route, features};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::Compiler;
+use crate::exec::scratch::ScratchDir;
 use crate::lower::Target;
 use crate::uop::Code;
 
@@ -121,7 +122,7 @@ impl Compiler for SystemCompiler {
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
         let failed =
             |error: std::io::Error| Error::new(ErrorKind::Io, format!("cannot use a temporary folder: {error}"));
-        let (native, folder) = (self.probe()?.1, tempfile::Builder::new().prefix("uopc-").tempdir().map_err(failed)?);
+        let (native, folder) = (self.probe()?.1, ScratchDir::in_temp_dir().map_err(failed)?);
         let (source, library) = (folder.path().join("kernel.c"), folder.path().join("kernel.so"));
         std::fs::write(&source, &code.source).map_err(failed)?;
         let output =

@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::OsStr;
-use std::io::Write;
 use std::path::Path;
 
 use libloading::Library;
 
 use super::pool::KernelFn;
 use crate::error::{Error, ErrorKind, Result};
+use crate::exec::scratch::Scratch;
 use crate::exec::{Kernel, cache_dir};
 
 /// Loads a private copy, so that nothing which happens to the cache reaches running code.
@@ -43,16 +43,16 @@ unsafe fn load_copy(folder: &Path, name: &str, binary: &[u8], keep: bool) -> Res
     // The loader knows libraries by path, so no path may ever come twice.
     let mut builder = tempfile::Builder::new();
     builder.prefix("uopc-").suffix(".so").rand_bytes(16).disable_cleanup(keep);
-    let mut file = builder.tempfile_in(folder).map_err(in_folder)?;
-    file.write_all(binary).map_err(in_folder)?;
-    let path = file.into_temp_path();
+    let create = || builder.tempfile_in(folder).map(tempfile::NamedTempFile::into_temp_path);
+    let path = Scratch::new(create).map_err(in_folder)?;
+    std::fs::write(&*path, binary).map_err(in_folder)?;
     let explain = |error: libloading::Error| match std::error::Error::source(&error) {
         Some(cause) => cause.to_string(),
         None => error.to_string(),
     };
     // SAFETY: the caller vouches for the binary, and so for the type of its entry point.
     unsafe {
-        let library = Library::new(OsStr::new(&path)).map_err(explain)?;
+        let library = Library::new(OsStr::new(&*path)).map_err(explain)?;
         Ok(Loaded { entry: *library.get::<KernelFn>(name).map_err(explain)?, _library: library })
     }
 }

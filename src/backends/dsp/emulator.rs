@@ -8,14 +8,13 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use tempfile::TempDir;
-
 use super::arena::Arena;
 use super::queue::{Loaded, Machine, Work};
 use super::toolchain;
 use crate::backends::tool::Tool;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::exec::Memory;
+use crate::exec::scratch::ScratchDir;
 
 const QEMU: Tool =
     Tool { variable: "UOPC_HEXAGON_QEMU", names: &["qemu-hexagon", "qemu-hexagon-static"], package: "qemu-user" };
@@ -27,7 +26,7 @@ pub(super) struct Emulator {
     arena: Arc<Arena>,
     time_limit: Duration,
     /// Holds the guest program.
-    runner: OnceLock<Result<TempDir>>,
+    runner: OnceLock<Result<ScratchDir>>,
 }
 
 impl Emulator {
@@ -59,7 +58,7 @@ impl Emulator {
     }
 
     /// How the guest has ended and what QEMU has said; `None` if it ran out of time.
-    fn emulate(&self, runner: &TempDir, batch: usize) -> std::io::Result<Option<(ExitStatus, String)>> {
+    fn emulate(&self, runner: &ScratchDir, batch: usize) -> std::io::Result<Option<(ExitStatus, String)>> {
         let mut command = Command::new(&self.qemu);
         command.arg(runner.path().join("program")).arg(batch.to_string()).env_clear();
         command.stdin(self.arena.file.try_clone()?).stdout(Stdio::null()).stderr(Stdio::piped());

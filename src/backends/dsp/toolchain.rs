@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use tempfile::TempDir;
-
 use crate::backends::tool::{Tool, io_error, new_folder};
 use crate::error::Result;
 use crate::exec::Compiler;
+use crate::exec::scratch::ScratchDir;
 use crate::uop::Code;
 
 /// The combiner would turn each unaligned load into an aligned one and a shuffle, which is more instructions.
@@ -29,7 +28,7 @@ const CLANG: Tool = Tool { variable: "UOPC_HEXAGON_CLANG", names: &["clang-19", 
 const LINKER: Tool = Tool { variable: "UOPC_HEXAGON_LD", names: &["ld.lld-19", "ld.lld"], package: "lld-19" };
 
 /// A new folder with `source` compiled to `unit.o`.
-fn object(source: &str, definitions: &[String]) -> Result<TempDir> {
+fn object(source: &str, definitions: &[String]) -> Result<ScratchDir> {
     let folder = new_folder()?;
     let (input, output) = (folder.path().join("unit.c"), folder.path().join("unit.o"));
     std::fs::write(&input, source).map_err(io_error)?;
@@ -39,7 +38,7 @@ fn object(source: &str, definitions: &[String]) -> Result<TempDir> {
 }
 
 /// A new folder with `source` built into the static program `program`.
-pub(super) fn program(source: &str) -> Result<TempDir> {
+pub(super) fn program(source: &str) -> Result<ScratchDir> {
     let folder = object(source, &[])?;
     let (input, output) = (folder.path().join("unit.o"), folder.path().join("program"));
     LINKER.run(|linker| linker.arg("-static").arg(input).arg("-o").arg(output))?;
@@ -50,7 +49,7 @@ pub(super) struct Toolchain {
     /// Whether libraries get the `entry` stub that FastRPC calls.
     for_hardware: bool,
     identity: OnceLock<Result<String>>,
-    helpers: [OnceLock<Result<TempDir>>; HELPERS.len()],
+    helpers: [OnceLock<Result<ScratchDir>>; HELPERS.len()],
 }
 
 impl Toolchain {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::args::{LowerArgs, ProgramArg};
+use super::sources::Sources;
 use super::{Context, Failure, Outcome};
 use crate::exec::Image;
 use crate::frontend::files::write_atomically;
@@ -53,7 +54,13 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     };
     if let Some(folder) = &args.output {
         let image = context.registry.build(capture.program(), &args.device, &options);
-        return write_files(&image.map_err(|error| error.context(args.program.path.display()))?, folder, context);
+        let image = image.map_err(|error| error.context(args.program.path.display()))?;
+        return write_files(
+            &image,
+            folder,
+            &Sources::new(&args.program.path, &args.lowering).with_capture(&capture),
+            context,
+        );
     }
     let encoding = context.registry.encode(capture.program(), &args.device, &options);
     let encoding = encoding.map_err(|error| error.context(args.program.path.display()))?;
@@ -69,10 +76,12 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn write_files(image: &Image, folder: &Path, context: &mut Context) -> Outcome {
+fn write_files(image: &Image, folder: &Path, sources: &Sources, context: &mut Context) -> Outcome {
     std::fs::create_dir_all(folder)
         .map_err(|error| Error::new(ErrorKind::Io, format!("cannot create {}: {error}", folder.display())))?;
-    for (name, bytes) in image.files() {
+    let files = image.files();
+    files.iter().try_for_each(|(name, _)| sources.protect(&folder.join(name)))?;
+    for (name, bytes) in files {
         let path = folder.join(name);
         write_atomically(&path, |file| file.write_all(&bytes))?;
         writeln!(context.out, "{}", path.display())?;

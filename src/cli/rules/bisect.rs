@@ -28,6 +28,7 @@ pub(in crate::cli) struct Args {
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (capture, options) = (args.program.load()?, args.device.options(&args.lowering)?);
     require_trust(capture.program(), &options)?;
+    args.output.iter().try_for_each(|output| args.program.protect(&capture, &args.lowering, output))?;
     let (device, spinner) = (context.registry.open(args.device.name())?, output::spinner("comparing"));
     let found = bisect(capture.program(), &device, &options, args.work.saturating_mul(1_000_000));
     drop(spinner);

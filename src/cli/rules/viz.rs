@@ -29,6 +29,7 @@ pub(in crate::cli) struct Args {
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (capture, options) = (args.program.load()?, args.lowering.options()?);
+    args.program.protect(&capture, &args.lowering, &args.output)?;
     let no_stages = || {
         Error::new(
             ErrorKind::Unsupported,

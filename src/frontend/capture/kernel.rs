@@ -3,8 +3,9 @@
 use hashbrown::HashMap;
 use serde_json::value::RawValue;
 
-use super::wire::{self, excerpt, parse_part};
+use super::wire::{self, parse_part};
 use crate::error::{Result, bail, ensure};
+use crate::frontend::files::excerpt;
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Scalar, Sources, scalar, verify_kernel};
 
 /// Ranges keep a number below this one. The others are numbered on from it.

@@ -4,12 +4,12 @@ mod kernel;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use hashbrown::HashMap;
 use serde::Deserialize;
 
-use super::{HubFile, files};
+use super::{HubFile, TensorFiles, files};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::uop::{BufferDecl, Graph, Id, Op, Program, Role};
 
@@ -81,7 +81,7 @@ impl Capture {
         self.program
     }
 
-    /// The safetensors file that holds its constants and the tensors of its checks.
+    /// The file that holds its constants and the tensors of its checks.
     pub fn data(&self) -> Option<&Path> {
         self.data.as_deref()
     }
@@ -99,7 +99,8 @@ impl Capture {
     fn from_wire(path: &Path, file: wire::File<'_>) -> Result<Self> {
         let program = build_program(&file)?;
         let data = file.data.as_deref().map(|name| data_path(path, name)).transpose()?;
-        let weights = file.weights.map(|weights| HubFile::new(&weights.hub, &weights.file)).transpose()?;
+        let weights =
+            file.weights.map(|weights| HubFile::at(&weights.hub, &weights.file, weights.revision)).transpose()?;
         let graph = program.graph();
         let roles = program.buffers().filter_map(|id| graph.buffer_decl(id));
         let roles = roles.map(|decl| (decl.name.as_str(), decl.role)).collect();
@@ -181,13 +182,12 @@ fn declare_buffer(graph: &mut Graph, buffer: &wire::Buffer) -> Result<Id> {
     graph.take_error().map(|()| id)
 }
 
-/// The path of the `data` file, which must stay in the capture's folder, also through links.
+/// The path of the `data` file, which with any shards must stay in the capture's folder, also through links.
 fn data_path(capture: &Path, name: &str) -> Result<PathBuf> {
     let path = capture.parent().unwrap_or(Path::new("")).join(name);
-    let descends = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     ensure!(!name.is_empty(), Parse, "the `data` path is empty");
-    ensure!(descends, Parse, "the `data` path {name:?} leaves the capture's folder");
-    if let Ok(real) = path.canonicalize() {
+    ensure!(files::descends(name), Parse, "the `data` path {name:?} leaves the capture's folder");
+    for real in TensorFiles::paths(&path).iter().chain([&path]).filter_map(|path| path.canonicalize().ok()) {
         // A capture that is itself a link has two folders.
         let folders = [
             std::path::absolute(capture).ok().and_then(|capture| capture.parent()?.canonicalize().ok()),

@@ -7,6 +7,7 @@ use serde_json::value::RawValue;
 
 use super::Check;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::frontend::files::{json_cause, parse_json};
 use crate::uop::limits;
 
 const FORMAT: &str = "uop-capture";
@@ -39,6 +40,7 @@ pub(super) struct File<'a> {
 pub(super) struct Weights {
     pub hub: String,
     pub file: String,
+    pub revision: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -92,24 +94,16 @@ pub(super) struct Param {
 }
 
 pub(super) fn parse(text: &str) -> Result<File<'_>> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     ensure!(text.len() as u64 <= limits::FILE_BYTES, Limit, "the text is longer than {} MiB", limits::FILE_BYTES >> 20);
-    let located = |error: serde_json::Error| {
-        let kind = if error.is_data() { "" } else { "broken JSON: " };
-        Error::new(
-            ErrorKind::Parse,
-            format!("line {}, column {}: {kind}{}", error.line(), error.column(), cause(&error)),
-        )
-    };
     // The header comes first, as another version may have other fields.
-    let header: Header = serde_json::from_str(text).map_err(located)?;
+    let header: Header = parse_json(text)?;
     ensure!(header.format.as_deref() == Some(FORMAT), Parse, "not a capture: `format` must be {FORMAT:?}");
     match header.version {
         Some(VERSION) => {}
         Some(other) => bail!(Parse, "the capture has version {other}, and only version {VERSION} can be read"),
         None => bail!(Parse, "the capture has no `version`"),
     }
-    let file: File<'_> = serde_json::from_str(text).map_err(located)?;
+    let file: File<'_> = parse_json(text)?;
     let nodes = file.kernels.iter().map(|kernel| kernel.nodes.len()).sum::<usize>() + file.calls.len();
     ensure!(nodes <= limits::NODES, Limit, "the capture has more than {} nodes", limits::NODES);
     Ok(file)
@@ -117,15 +111,5 @@ pub(super) fn parse(text: &str) -> Result<File<'_>> {
 
 /// Reads one part of a file. Its errors carry no position, which would count from the start of the part.
 pub(super) fn parse_part<'a, T: Deserialize<'a>>(part: &'a RawValue) -> Result<T> {
-    serde_json::from_str(part.get()).map_err(|error| Error::new(ErrorKind::Parse, cause(&error)))
-}
-
-fn cause(error: &serde_json::Error) -> String {
-    let message = error.to_string();
-    excerpt(message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause))
-}
-
-/// The start of a text that may be as long as the file.
-pub(super) fn excerpt(text: &str) -> String {
-    text.char_indices().nth(200).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
+    serde_json::from_str(part.get()).map_err(|error| Error::new(ErrorKind::Parse, json_cause(&error)))
 }

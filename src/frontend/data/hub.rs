@@ -4,26 +4,50 @@ use std::env;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+#[cfg(feature = "hub")]
+use super::download::download;
+use super::shards::{INDEX_SUFFIX, Index};
 use crate::error::{Result, bail, ensure};
 
-/// A file on the main branch of a Hugging Face repository.
+const MAIN: &str = "main";
+
+/// A file in a Hugging Face repository. A `*.safetensors.index.json` stands for its shards too.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HubFile {
     repository: String,
     file: String,
+    revision: String,
+}
+
+/// Whether a name is safe as a part of a path and of an address.
+fn is_plain(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.+=".contains(c);
+    name.split('/').all(|part| !matches!(part, "" | "." | "..") && part.chars().all(is_allowed))
 }
 
 impl HubFile {
-    /// The file `file` of a repository such as `openai-community/gpt2`.
+    /// The file `file` on the main branch of a repository such as `openai-community/gpt2`.
     pub fn new(repository: &str, file: &str) -> Result<Self> {
-        // Both become parts of a path and of an address.
-        let is_plain = |part: &str| {
-            !matches!(part, "" | "." | "..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+=".contains(c))
-        };
-        let is_repository = repository.split('/').count() <= 2 && repository.split('/').all(is_plain);
+        let is_repository = repository.split('/').count() <= 2 && is_plain(repository);
         ensure!(is_repository, Parse, "{repository:?} is not the name of a Hugging Face repository");
-        ensure!(file.split('/').all(is_plain), Parse, "{file:?} is not the name of a file inside a repository");
-        Ok(Self { repository: repository.into(), file: file.into() })
+        ensure!(is_plain(file), Parse, "{file:?} is not the name of a file inside a repository");
+        Ok(Self { repository: repository.into(), file: file.into(), revision: MAIN.into() })
+    }
+
+    /// The same file at a branch, a tag or a commit.
+    pub fn with_revision(self, revision: &str) -> Result<Self> {
+        ensure!(is_plain(revision), Parse, "{revision:?} is not the name of a branch, a tag or a commit");
+        Ok(Self { revision: revision.into(), ..self })
+    }
+
+    /// One as a file names it, on the main branch unless it says.
+    pub(crate) fn at(repository: &str, file: &str, revision: Option<String>) -> Result<Self> {
+        Self::new(repository, file)?.with_revision(revision.as_deref().unwrap_or(MAIN))
+    }
+
+    /// The branch, tag or commit.
+    pub fn revision(&self) -> &str {
+        &self.revision
     }
 
     /// The repository, as `owner/name`.
@@ -39,15 +63,39 @@ impl HubFile {
     /// Its path, if the cache has it. The cache is `HF_HUB_CACHE`, or else `hub` in `HF_HOME`, which is
     /// `~/.cache/huggingface` unless set.
     pub fn cached(&self) -> Option<PathBuf> {
-        let folder = self.folder_in(&cache_folder()?);
-        let commit = std::fs::read_to_string(folder.join("refs/main")).ok()?;
-        Some(folder.join("snapshots").join(commit.trim()).join(&self.file)).filter(|path| path.is_file())
+        let path = self.cached_alone()?;
+        self.shards(&path).ok()?.iter().all(|shard| shard.cached_alone().is_some()).then_some(path)
     }
 
     /// Its path in the cache. If it is missing there, it is downloaded from `HF_ENDPOINT` or huggingface.co, unless
-    /// `HF_HUB_OFFLINE` is set. `progress` is told the bytes so far and the bytes in all.
+    /// `HF_HUB_OFFLINE` is set. `progress` is told the bytes so far and the bytes in all, of each file in turn.
     pub fn fetch(&self, mut progress: impl FnMut(u64, u64)) -> Result<PathBuf> {
-        if let Some(path) = self.cached() {
+        let path = self.fetch_alone(&mut progress)?;
+        self.shards(&path)?.iter().try_for_each(|shard| shard.fetch_alone(&mut progress).map(drop)).map(|()| path)
+    }
+
+    /// Like [`HubFile::cached`], whether or not its shards are there.
+    pub(crate) fn cached_alone(&self) -> Option<PathBuf> {
+        let folder = cache_folder()?.join(format!("models--{}", self.repository.replace('/', "--")));
+        let named = std::fs::read_to_string(folder.join("refs").join(&self.revision));
+        let commit = named.as_deref().map_or(self.revision.as_str(), str::trim);
+        Some(folder.join("snapshots").join(commit).join(&self.file)).filter(|path| path.is_file())
+    }
+
+    /// The shards that it names if it is an index, at the commit whose snapshot `path` lies in.
+    fn shards(&self, path: &Path) -> Result<Vec<Self>> {
+        if !self.file.ends_with(INDEX_SUFFIX) {
+            return Ok(Vec::new());
+        }
+        let snapshot = path.ancestors().nth(self.file.split('/').count()).and_then(Path::file_name);
+        let commit = snapshot.unwrap_or_default().to_string_lossy();
+        let beside = |shard| Path::new(&self.file).with_file_name(shard);
+        let shard = |shard| Self::new(&self.repository, &beside(shard).to_string_lossy())?.with_revision(&commit);
+        Index::read(path)?.into_keys().map(shard).collect()
+    }
+
+    fn fetch_alone(&self, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+        if let Some(path) = self.cached_alone() {
             return Ok(path);
         }
         let Some(cache) = cache_folder() else { bail!(Io, "there is no folder to keep {self} in; set HF_HOME") };
@@ -55,31 +103,27 @@ impl HubFile {
             setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
         ensure!(!offline, Io, "{self} is not in the cache at {}, and HF_HUB_OFFLINE is set", cache.display());
         tracing::info!(file = %self, "downloading");
-        download(self, &self.folder_in(&cache), &mut progress)
-            .map_err(|error| error.context(format!("cannot download {self}")))
-    }
-
-    fn folder_in(&self, cache: &Path) -> PathBuf {
-        cache.join(format!("models--{}", self.repository.replace('/', "--")))
+        download(self, &cache, progress).map_err(|error| error.context(format!("cannot download {self}")))
     }
 }
 
 impl fmt::Display for HubFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.repository, self.file)
+        write!(f, "{}/{}", self.repository, self.file)?;
+        if self.revision == MAIN { Ok(()) } else { write!(f, " at {}", self.revision) }
     }
 }
 
-fn setting(name: &str) -> Option<String> {
+pub(super) fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn folder_setting(name: &str) -> Option<PathBuf> {
+pub(super) fn folder_setting(name: &str) -> Option<PathBuf> {
     let value = setting(name)?;
     value.strip_prefix("~/").map_or_else(|| Some(PathBuf::from(&value)), |rest| Some(env::home_dir()?.join(rest)))
 }
 
-fn home_folder() -> Option<PathBuf> {
+pub(super) fn home_folder() -> Option<PathBuf> {
     let caches = || folder_setting("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     folder_setting("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
 }
@@ -91,23 +135,4 @@ fn cache_folder() -> Option<PathBuf> {
 #[cfg(not(feature = "hub"))]
 fn download(_: &HubFile, _: &Path, _: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
     bail!(Unsupported, "uopc was built without the `hub` feature")
-}
-
-#[cfg(feature = "hub")]
-fn download(wanted: &HubFile, folder: &Path, report: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
-    use crate::frontend::files::{io_error, write_atomically};
-
-    let saved_token = || Some(std::fs::read_to_string(home_folder()?.join("token")).ok()?.trim().to_owned());
-    let token = setting("HF_TOKEN").or_else(saved_token).filter(|token| !token.is_empty());
-    let endpoint = setting("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-    let address = format!("{}/{}/resolve/main/{}", endpoint.trim_end_matches('/'), wanted.repository, wanted.file);
-    let remote = super::download::Remote::find(&address, token)?;
-    let (path, branch) = (folder.join("snapshots").join(&remote.commit).join(&wanted.file), folder.join("refs/main"));
-    [&path, &branch]
-        .into_iter()
-        .filter_map(|path| path.parent())
-        .try_for_each(std::fs::create_dir_all)
-        .map_err(io_error)?;
-    remote.save(&path, report)?;
-    write_atomically(&branch, |file| file.write_all(remote.commit.as_bytes())).map(|()| path)
 }

@@ -7,12 +7,16 @@ mod hub;
 mod npy;
 mod random;
 mod safetensors;
+mod shards;
+mod source;
 mod stored;
 
 pub use host::HostTensor;
 pub use hub::HubFile;
 pub(crate) use random::fill_random;
-pub use safetensors::save_safetensors;
+#[cfg(feature = "cli")]
+pub(crate) use safetensors::is_safetensors;
+pub use safetensors::{save_safetensors, update_safetensors};
 pub use stored::{StoredTensor, TensorFiles};
 
 use crate::error::{Error, ErrorKind, Result};

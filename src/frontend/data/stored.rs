@@ -1,28 +1,44 @@
 //! Tensors in files. Only headers are read at first; elements go straight to where they are wanted.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::shards::Layout;
+use super::source::{Place, Source};
 use super::{HostTensor, element_count, npy, safetensors, zeroed};
-use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::exec::Instance;
-use crate::frontend::files::io_error;
-use crate::uop::Scalar;
+use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::exec::{Instance, lock};
+use crate::frontend::formats::Format;
+use crate::uop::{Scalar, scalar};
 
-/// Named tensors in safetensors and `.npy` files. A tensor that is added later hides one of the same name.
+/// Named tensors in files. A tensor that is added later hides one of the same name.
 #[derive(Clone, Debug, Default)]
 pub struct TensorFiles {
     tensors: BTreeMap<String, StoredTensor>,
 }
 
 impl TensorFiles {
-    /// The tensors of a safetensors file.
+    /// The tensors of a safetensors file, a NumPy `.npz` archive, a sharded model's `index.json`, or a folder.
+    ///
+    /// A folder stands for its `*.safetensors.index.json`, or else for all its `*.safetensors` files.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let tensors = Source::open(path).and_then(|source| safetensors::read_header(&source));
+        Layout::of(path.as_ref())?.open()
+    }
+
+    /// The files that [`TensorFiles::open`] reads for this path, as far as it gets.
+    pub(crate) fn paths(path: &Path) -> Vec<PathBuf> {
+        Layout::of(path).map_or_else(|_| vec![path.into()], Layout::paths)
+    }
+
+    pub(super) fn open_file(path: &Path) -> Result<Self> {
+        let tensors = Source::open(path).and_then(|source| match source.format()? {
+            Some(Format::Safetensors) | None => safetensors::read_tensors(&source),
+            Some(Format::Zip) => npy::read_npz(&source),
+            Some(Format::Npy) => bail!(Parse, "this is a .npy file, whose tensor needs a name: NAME=FILE.npy"),
+            Some(Format::Other(name)) => {
+                bail!(Parse, "this is {name}; tensors are read from safetensors, .npz and .npy")
+            }
+        });
         Ok(Self { tensors: tensors.map_err(|error| error.context(path.display()))? })
     }
 
@@ -50,8 +66,7 @@ impl TensorFiles {
 /// A tensor in an open file.
 #[derive(Clone, Debug)]
 pub struct StoredTensor {
-    pub(super) source: Arc<Source>,
-    pub(super) offset: u64,
+    pub(super) place: Place,
     /// The file's own word for a type that programs lack. A file may hold such tensors if nothing asks for them.
     pub(super) dtype: Result<Scalar, String>,
     pub(super) shape: Vec<u64>,
@@ -63,12 +78,12 @@ impl StoredTensor {
     /// The tensor of a NumPy `.npy` file.
     pub fn open_npy(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Source::open(path).and_then(npy::read_header).map_err(|error| error.context(path.display()))
+        Source::open(path).and_then(npy::read_npy).map_err(|error| error.context(path.display()))
     }
 
     /// The file that holds it.
     pub fn path(&self) -> &Path {
-        &self.source.path
+        &self.place.source.path
     }
 
     /// The type of its elements; an error for a type that programs lack.
@@ -96,12 +111,21 @@ impl StoredTensor {
         HostTensor::new(dtype, &self.shape, bytes)
     }
 
-    /// Reads it straight into a buffer of an instance, which has its dtype and size.
-    pub(crate) fn load(&self, instance: &mut Instance, name: &str) -> Result<()> {
-        if self.big_endian || self.column_major {
+    /// Reads it into a buffer of an instance, which has its size. Floats of another dtype are cast.
+    pub(crate) fn load(&self, instance: &mut Instance, name: &str, dtype: Scalar) -> Result<()> {
+        let own = self.dtype()?;
+        if own != dtype && own.is_float() {
+            let tensor = self.read()?;
+            return instance.write_with(name, |memory| {
+                cast_floats(&tensor, dtype, memory);
+                Ok(())
+            });
+        }
+        let Place { source, member, offset } = &self.place;
+        if self.big_endian || self.column_major || member.is_some() {
             return instance.write_with(name, |memory| self.read_into(memory));
         }
-        instance.load(name, &self.source.lock(), self.offset).map_err(|error| error.context(self.path().display()))
+        instance.load(name, &lock(&source.file), *offset).map_err(|error| error.context(self.path().display()))
     }
 
     /// Reads it, little-endian and row-major, into memory of exactly its size.
@@ -109,7 +133,7 @@ impl StoredTensor {
         let dtype = self.dtype()?;
         let bytes = self.size() * dtype.bytes() as u64;
         ensure!(memory.len() as u64 == bytes, Binding, "the tensor takes {bytes} bytes, not {}", memory.len());
-        self.source.read_at(self.offset, memory).map_err(|error| error.context(self.path().display()))?;
+        self.place.read(memory).map_err(|error| error.context(self.path().display()))?;
         if self.big_endian {
             memory.chunks_exact_mut(dtype.bytes()).for_each(<[u8]>::reverse);
         }
@@ -133,50 +157,14 @@ fn to_row_major(memory: &mut [u8], shape: &[u64], width: usize) -> Result<()> {
     Ok(())
 }
 
-#[derive(Debug)]
-pub(super) struct Source {
-    path: PathBuf,
-    file: Mutex<File>,
-    pub length: u64,
-}
-
-impl Source {
-    fn open(path: &Path) -> Result<Arc<Self>> {
-        // Opening a pipe would wait for its writer.
-        let metadata = path.metadata().map_err(io_error)?;
-        ensure!(metadata.is_file(), Io, "it is not a regular file");
-        let file = Mutex::new(File::open(path).map_err(io_error)?);
-        Ok(Arc::new(Self { path: path.into(), file, length: metadata.len() }))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, File> {
-        crate::exec::lock(&self.file)
-    }
-
-    fn read_at(&self, offset: u64, memory: &mut [u8]) -> Result<()> {
-        let mut file = self.lock();
-        file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(memory)).map_err(io_error)
-    }
-
-    /// Checks that the file reaches as far as `what` needs.
-    pub fn require(&self, end: u64, what: &str) -> Result<()> {
-        ensure!(
-            end <= self.length,
-            Parse,
-            "the file is cut short: it has {} bytes, and {what} needs {end}",
-            self.length
-        );
-        Ok(())
-    }
-
-    pub fn read_header(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
-        self.require(offset.saturating_add(length), "its header")?;
-        let mut bytes = zeroed(length)?;
-        self.read_at(offset, &mut bytes).map(|()| bytes)
-    }
-
-    /// A little-endian integer of the header.
-    pub fn read_number(&self, offset: u64, length: u64) -> Result<u64> {
-        Ok(self.read_header(offset, length)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+fn cast_floats(tensor: &HostTensor, to: Scalar, memory: &mut [u8]) {
+    let from = tensor.dtype();
+    let cast = |lane| scalar::from_float(to, scalar::to_float(from, lane));
+    // A large tensor of halves has far more elements than there are halves.
+    let has_table = from.bytes() == 2 && tensor.lanes().len() > 1 << 16;
+    let table: Vec<u64> = if has_table { (0..1 << 16).map(cast).collect() } else { Vec::new() };
+    let lanes = tensor.lanes().map(|lane| if has_table { table[lane as usize] } else { cast(lane) });
+    for (element, lane) in memory.chunks_exact_mut(to.bytes()).zip(lanes) {
+        element.copy_from_slice(&lane.to_le_bytes()[..element.len()]);
     }
 }

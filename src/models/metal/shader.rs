@@ -2,11 +2,10 @@
 #![allow(unsafe_code)]
 
 use libloading::Library;
-use sha2::{Digest, Sha256};
 
 use crate::backends::tool::{Tool, io_error, new_folder};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::exec::cache_dir;
+use crate::exec::{KernelCache, cache_dir};
 use crate::models::twin::HostKernel;
 
 const CLANG: Tool = Tool { variable: "UOPC_METAL_CLANG", names: &["clang++-19", "clang++"], package: "clang-19" };
@@ -82,20 +81,20 @@ fn caller(source: &str, name: &str) -> Result<(Vec<usize>, String)> {
 fn library_of(unit: &str) -> Result<Library> {
     let folder = new_folder()?;
     let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
-    let digest = Sha256::digest([FLAGS, HEADERS[0].1, HEADERS[1].1, std::env::consts::ARCH, unit].concat());
-    let key: String = digest[..20].iter().map(|byte| format!("{byte:02x}")).collect();
-    let cached = cache_dir().map(|cache| cache.join("metal-model").join(key));
-    if cached.as_ref().is_none_or(|cached| std::fs::copy(cached, &output).is_err()) {
+    let cache = cache_dir().map(|folder| KernelCache::open(&folder)).transpose()?;
+    let entry =
+        cache.map(|cache| cache.entry(&[FLAGS, HEADERS[0].1, HEADERS[1].1, std::env::consts::ARCH].concat(), unit));
+    if let Some(binary) = entry.as_ref().and_then(|entry| entry.read()) {
+        std::fs::write(&output, binary).map_err(io_error)?;
+    } else {
         for (name, text) in HEADERS.into_iter().chain([("kernel.cpp", unit)]) {
             std::fs::write(folder.path().join(name), text).map_err(io_error)?;
         }
         CLANG
             .run(|clang| clang.args(FLAGS.split(' ')).arg("-I").arg(folder.path()).arg(input).arg("-o").arg(&output))?;
-        _ = cached.and_then(|cached| {
-            let shelf = cached.parent().filter(|shelf| std::fs::create_dir_all(shelf).is_ok())?;
-            let copy = tempfile::NamedTempFile::new_in(shelf).ok()?;
-            std::fs::copy(&output, &copy).ok().and_then(|_| copy.persist(&cached).ok())
-        });
+        if let Some(entry) = entry {
+            entry.write(&std::fs::read(&output).map_err(io_error)?);
+        }
     }
     // SAFETY: it is a kernel that was lowered. Each copy has its own threadgroup memory.
     unsafe { Library::new(output) }.map_err(failed)

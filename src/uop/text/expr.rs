@@ -6,7 +6,7 @@ pub(crate) use super::args::Head;
 use super::lexer::{Lexer, Token};
 use super::literal::Literal;
 use super::source::{Parsed, Span};
-use crate::uop::{DType, Op};
+use crate::uop::{DType, Op, limits};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
@@ -96,6 +96,18 @@ impl Parser<'_, '_> {
         self.tree.len() as u32 - 1
     }
 
+    /// Checks that the expression has room for the parts that are waiting.
+    fn limit_parts(&self, waiting: usize) -> Parsed<()> {
+        if self.tree.len() + waiting < limits::EXPRESSION_PARTS {
+            return Ok(());
+        }
+        let limit = limits::EXPRESSION_PARTS;
+        Err(self
+            .lexer
+            .span
+            .limit(format!("the expression has more than {limit} parts; name some on lines of their own")))
+    }
+
     /// Whether the token comes next and goes on with the expression: outside brackets, a new line starts a new one.
     fn continues_with(&self, text: &str) -> bool {
         self.lexer.text == text && (self.brackets > 0 || !self.lexer.starts_line)
@@ -140,7 +152,9 @@ impl Parser<'_, '_> {
         while matches!(self.lexer.text, "-" | "!") || self.lexer.token == Token::Word && self.binds() {
             prefixes.push(self.lexer.advance()?);
             self.lexer.eat("@")?;
+            self.limit_parts(prefixes.len())?;
         }
+        self.limit_parts(0)?;
         let mut is_number = self.lexer.token == Token::Number || self.lexer.text == "inf";
         let mut value = self.indexed()?;
         for span in prefixes.into_iter().rev() {
@@ -187,6 +201,7 @@ impl Parser<'_, '_> {
                 Kind::Operator(Op::Load)
             };
             self.close("]")?;
+            self.limit_parts(0)?;
             value = self.push(kind, span, start, &children);
         }
         Ok(value)

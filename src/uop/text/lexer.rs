@@ -73,7 +73,30 @@ impl<'a> Lexer<'a> {
         let mut lexer =
             Self { source, token: Token::End, text: "", span, previous: span, starts_line: true, nesting: 0 };
         lexer.advance()?;
+        if source.text.len() > limits::NODES {
+            lexer.clone().limit_nodes()?;
+        }
         Ok(lexer)
+    }
+
+    /// Counts operators, loads and calls, so that a text with too many is refused before anything is built.
+    fn limit_nodes(mut self) -> Parsed<()> {
+        let (mut nodes, mut after_value) = (0, false);
+        while self.token != Token::End {
+            // `<` and `>` may be brackets, and what follows no value may be a sign or a plain bracket.
+            let is_symbol = self.token == Token::Symbol;
+            let first = self.text.as_bytes()[0];
+            nodes += usize::from(is_symbol && after_value && b"+-*/%&|^!([".contains(&first));
+            if nodes > limits::NODES {
+                return Err(self.span.limit(format!("the text has more than {} nodes", limits::NODES)));
+            }
+            after_value = !is_symbol || matches!(first, b')' | b']' | b'>');
+            // The parser reports a bad token, unless it meets an earlier fault.
+            if self.advance().is_err() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Moves to the next token, and returns the span of the one that it leaves.
