@@ -113,7 +113,9 @@ impl Inputs {
                 port.admit(tensor, self.narrow)?;
                 continue;
             }
-            if self.seed.is_some() || !port.is_used || !needed.contains(role) {
+            // A saved executable does not say which buffers are used.
+            let matters = port.is_used || *role == Role::State;
+            if self.seed.is_some() || !matters || !needed.contains(role) {
                 continue;
             }
             let missing = format!("{} {name:?} is missing; it is {}{shape:?}", role.name(), port.dtype);

@@ -34,6 +34,7 @@ pub struct SavedExecutable {
 struct Notes {
     /// A repository, and a file in it.
     weights: Option<(String, String)>,
+    /// Its branch, tag or commit; `main` if there is none.
     revision: Option<String>,
 }
 

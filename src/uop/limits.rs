@@ -2,7 +2,7 @@
 
 /// Bytes in a `.uop`, `.rules` or capture file.
 pub const FILE_BYTES: u64 = 256 << 20;
-/// Nodes in one graph, and operators and calls in one text.
+/// Nodes in one graph, and operators, calls and distinct numbers in one text.
 pub const NODES: usize = 1 << 24;
 /// Names, literals, operators and calls in one expression of a text.
 pub const EXPRESSION_PARTS: usize = 1 << 22;

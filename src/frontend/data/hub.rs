@@ -76,7 +76,7 @@ impl HubFile {
 
     /// Like [`HubFile::cached`], whether or not its shards are there.
     pub(crate) fn cached_alone(&self) -> Option<PathBuf> {
-        let folder = cache_folder()?.join(format!("models--{}", self.repository.replace('/', "--")));
+        let folder = self.folder_in(&cache_folder()?);
         let named = std::fs::read_to_string(folder.join("refs").join(&self.revision));
         let commit = named.as_deref().map_or(self.revision.as_str(), str::trim);
         Some(folder.join("snapshots").join(commit).join(&self.file)).filter(|path| path.is_file())
@@ -94,6 +94,10 @@ impl HubFile {
         Index::read(path)?.into_keys().map(shard).collect()
     }
 
+    fn folder_in(&self, cache: &Path) -> PathBuf {
+        cache.join(format!("models--{}", self.repository.replace('/', "--")))
+    }
+
     fn fetch_alone(&self, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
         if let Some(path) = self.cached_alone() {
             return Ok(path);
@@ -103,7 +107,8 @@ impl HubFile {
             setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
         ensure!(!offline, Io, "{self} is not in the cache at {}, and HF_HUB_OFFLINE is set", cache.display());
         tracing::info!(file = %self, "downloading");
-        download(self, &cache, progress).map_err(|error| error.context(format!("cannot download {self}")))
+        download(self, &self.folder_in(&cache), progress)
+            .map_err(|error| error.context(format!("cannot download {self}")))
     }
 }
 

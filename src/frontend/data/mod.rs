@@ -6,6 +6,8 @@ mod host;
 mod hub;
 mod npy;
 mod random;
+#[cfg(feature = "hub")]
+mod remote;
 mod safetensors;
 mod shards;
 mod source;

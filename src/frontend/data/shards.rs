@@ -54,7 +54,7 @@ impl Layout {
             };
         }
         let is_text = || Source::open(path).and_then(|source| source.format()).is_ok_and(|format| format.is_none());
-        if !(path.extension().is_some_and(|extension| extension == "json") && is_text()) {
+        if !(path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) && is_text()) {
             return Ok(Self::Plain([path.into()].into()));
         }
         let shards = Index::read(path)?.into_iter().map(|(shard, names)| (path.with_file_name(shard), names));

@@ -1,5 +1,7 @@
 //! Tokens, read one at a time.
 
+use std::hash::BuildHasher;
+
 use super::source::{Fault, Parsed, Source, Span};
 use crate::uop::{DType, limits};
 
@@ -79,14 +81,22 @@ impl<'a> Lexer<'a> {
         Ok(lexer)
     }
 
-    /// Counts operators, loads and calls, so that a text with too many is refused before anything is built.
+    /// Counts operators, loads, calls and distinct numbers, so that a text with too many is refused before anything is built.
     fn limit_nodes(mut self) -> Parsed<()> {
         let (mut nodes, mut after_value) = (0, false);
+        // A bit for each hash of a number. Numbers that share one count once, so the count is never too high.
+        let mut seen = vec![0u64; limits::NODES / 4];
         while self.token != Token::End {
             // `<` and `>` may be brackets, and what follows no value may be a sign or a plain bracket.
             let is_symbol = self.token == Token::Symbol;
             let first = self.text.as_bytes()[0];
             nodes += usize::from(is_symbol && after_value && b"+-*/%&|^!([".contains(&first));
+            if self.token == Token::Number {
+                let hash = foldhash::quality::FixedState::default().hash_one(self.text) as usize;
+                let (word, bit) = (&mut seen[hash / 64 % (limits::NODES / 4)], 1 << (hash % 64));
+                nodes += usize::from(*word & bit == 0);
+                *word |= bit;
+            }
             if nodes > limits::NODES {
                 return Err(self.span.limit(format!("the text has more than {} nodes", limits::NODES)));
             }
