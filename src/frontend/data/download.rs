@@ -1,89 +1,114 @@
-//! Downloading one file from a Hugging Face server.
+//! Downloading into the Hugging Face cache. What has arrived is kept, for the next attempt or the next run.
 
-use std::io::{self, Read, Write};
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::{FlockOperation, flock};
 use sha2::{Digest, Sha256};
-use ureq::{AgentBuilder, RedirectAuthHeaders, Response};
 
-use crate::error::{Error, ErrorKind, Result, bail};
+use super::HubFile;
+use super::remote::{Client, Failure, Remote};
+use crate::error::{Result, bail, ensure};
 use crate::frontend::files::write_atomically;
 
-const REDIRECTS: u32 = 8;
-/// How long the server may be silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says.
-const SILENT_SECONDS: u64 = 30;
+/// Attempts in a row that may fail with nothing gained.
+const ATTEMPTS: u32 = 5;
 
-/// A file that the server has.
-pub(super) struct Remote {
-    address: String,
-    token: Option<String>,
-    pub commit: String,
-    bytes: Option<u64>,
-    sha256: Option<String>,
-}
-
-impl Remote {
-    pub fn find(address: &str, token: Option<String>) -> Result<Self> {
-        let mut current = address.to_owned();
-        let origin = address.match_indices('/').nth(2).map_or(address, |(end, _)| &address[..end]);
-        for _ in 0..REDIRECTS {
-            // The facts are on the hub's own answer, so a redirect to storage is not followed.
-            let response = request("HEAD", &current, token.as_deref(), 0)?;
-            if let Some(path) = response.header("location").filter(|location| location.starts_with('/')) {
-                current = format!("{origin}{path}");
-                continue;
+/// Puts the file into its repository's folder of the cache, and returns its path there.
+pub(super) fn download(file: &HubFile, folder: &Path, report: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+    let (client, mut furthest, mut failures) = (Client::from_env()?, 0, 0);
+    loop {
+        let before = furthest;
+        let mut report = |done, total| {
+            furthest = furthest.max(done);
+            report(done, total);
+        };
+        match attempt(&client, file, folder, &mut report) {
+            Ok(path) => return Ok(path),
+            Err(Failure::Lasting(cause)) => bail!(Io, "{cause}"),
+            Err(Failure::Passing(cause)) => {
+                failures = if furthest > before { 1 } else { failures + 1 };
+                ensure!(failures < ATTEMPTS, Io, "{cause}, after {ATTEMPTS} attempts");
+                tracing::info!(%file, cause, "trying again");
+                std::thread::sleep(Duration::from_millis(125 << failures));
             }
-            let is_hex = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-            let Some(commit) = response.header("x-repo-commit").filter(is_hex) else {
-                bail!(Io, "the server names no commit")
-            };
-            let own_length = response.header("content-length").filter(|_| response.status() == 200);
-            let tag = response.header("x-linked-etag").or(response.header("etag")).map(|tag| tag.trim_matches('"'));
-            return Ok(Self {
-                address: current,
-                token,
-                commit: commit.into(),
-                bytes: response.header("x-linked-size").or(own_length).and_then(|bytes| bytes.parse().ok()),
-                // A large file's tag is its checksum.
-                sha256: tag.filter(is_hex).filter(|tag| tag.len() == 64).map(str::to_lowercase),
-            });
-        }
-        bail!(Io, "the server redirects without end")
-    }
-
-    /// The file appears at the path only when it is whole.
-    pub fn save(&self, path: &Path, report: &mut dyn FnMut(u64, u64)) -> Result<()> {
-        let mut body = request("GET", &self.address, self.token.as_deref(), REDIRECTS)?.into_reader();
-        write_atomically(path, |file| self.copy(&mut body, file, report))
-    }
-
-    fn copy(&self, body: &mut dyn Read, file: &mut dyn Write, report: &mut dyn FnMut(u64, u64)) -> io::Result<()> {
-        let (mut chunk, mut checksum, mut done) = (Vec::new(), Sha256::new(), 0);
-        while body.take(1 << 18).read_to_end(&mut chunk)? > 0 {
-            file.write_all(&chunk)?;
-            checksum.update(&chunk);
-            done += chunk.len() as u64;
-            report(done, self.bytes.unwrap_or(done));
-            chunk.clear();
-        }
-        let checksum: String = checksum.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        match (self.bytes, &self.sha256) {
-            (Some(bytes), _) if bytes != done => Err(io::Error::other(format!("{done} of {bytes} bytes arrived"))),
-            (_, Some(wanted)) if *wanted != checksum => Err(io::Error::other("its checksum does not match")),
-            _ => Ok(()),
         }
     }
 }
 
-fn request(method: &str, address: &str, token: Option<&str>, redirects: u32) -> Result<Response> {
-    let seconds = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse::<u32>().ok());
-    let patience = Duration::from_secs(seconds.filter(|&seconds| seconds > 0).map_or(SILENT_SECONDS, u64::from));
-    let agent = AgentBuilder::new().try_proxy_from_env(true).timeout_connect(patience).timeout_read(patience);
-    let agent = agent.redirects(redirects).redirect_auth_headers(RedirectAuthHeaders::SameHost).build();
-    let mut request = agent.request(method, address).set("accept-encoding", "identity");
-    if let Some(token) = token {
-        request = request.set("authorization", &format!("Bearer {token}"));
+fn attempt(
+    client: &Client,
+    file: &HubFile,
+    folder: &Path,
+    report: &mut dyn FnMut(u64, u64),
+) -> Result<PathBuf, Failure> {
+    let remote = client.find(file)?;
+    let path = folder.join("snapshots").join(&remote.commit).join(file.file());
+    let name = hex(Sha256::new_with_prefix(format!("{}/{}", remote.commit, file.file())));
+    let unfinished = folder.join("blobs").join(format!("{name}.incomplete"));
+    let reference = folder.join("refs").join(file.revision());
+    [&path, &unfinished, &reference].iter().filter_map(|path| path.parent()).try_for_each(std::fs::create_dir_all)?;
+
+    let mut part = File::options().read(true).append(true).create(true).open(&unfinished)?;
+    // Whoever held the lock may have finished the file.
+    flock(&part, FlockOperation::LockExclusive).map_err(io::Error::from)?;
+    if path.is_file() {
+        _ = std::fs::remove_file(&unfinished);
+    } else {
+        complete(client, &remote, &mut part, report)?;
+        std::fs::rename(&unfinished, &path)?;
     }
-    request.call().map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
+    if file.revision() != remote.commit {
+        let written = write_atomically(&reference, |file| file.write_all(remote.commit.as_bytes()));
+        written.map_err(|error| Failure::Lasting(error.to_string()))?;
+    }
+    Ok(path)
+}
+
+/// Appends what the file lacks, and tests the whole.
+fn complete(
+    client: &Client,
+    remote: &Remote,
+    part: &mut File,
+    report: &mut dyn FnMut(u64, u64),
+) -> Result<(), Failure> {
+    let (mut done, mut chunk) = (part.metadata()?.len(), vec![0; 1 << 18]);
+    if Some(done) != remote.bytes {
+        let (mut body, start) = client.read(remote, if Some(done) < remote.bytes { done } else { 0 })?;
+        part.set_len(start)?;
+        done = start;
+        while let count @ 1.. = body.read(&mut chunk).map_err(ureq::Error::from)? {
+            part.write_all(&chunk[..count])?;
+            done += count as u64;
+            report(done, remote.bytes.unwrap_or(done));
+        }
+    }
+    if let Some(bytes) = remote.bytes.filter(|&bytes| bytes != done) {
+        return Err(Failure::Passing(format!("{done} of {bytes} bytes arrived")));
+    }
+    if let Some(wanted) = &remote.sha256 {
+        let mut checksum = Sha256::new();
+        part.rewind()?;
+        while let count @ 1.. = part.read(&mut chunk)? {
+            checksum.update(&chunk[..count]);
+        }
+        if hex(checksum) != *wanted {
+            part.set_len(0)?;
+            return Err(Failure::Lasting("its checksum does not match".into()));
+        }
+    }
+    Ok(part.sync_data()?)
+}
+
+fn hex(checksum: Sha256) -> String {
+    checksum.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A fault of the local disk.
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Lasting(error.to_string())
+    }
 }
