@@ -154,7 +154,7 @@ pub fn tune(
     };
     let bench = Bench { program, device, target, options, inputs };
     let mut climbs: Vec<Climb> =
-        lower::schedules(program, target, &options.lower)?.into_iter().map(Climb::new).collect();
+        lower::schedules(program, target, &options.lowering())?.into_iter().map(Climb::new).collect();
     let untuned = bench.compile(std::iter::empty())?;
     let (mut best, mut tried) = (bench.link(&untuned)?, 0);
     let mut shares = vec![1.0; climbs.len()];

@@ -42,7 +42,7 @@ pub(super) struct DeviceArgs {
     /// Compile every kernel afresh, without the cache on disk
     #[arg(long)]
     pub no_cache: bool,
-    /// Allow a program that holds raw source, commands or machine code, which can do whatever you can
+    /// Allow a program that holds raw source, commands or machine code, and the spellings in rule files, which can do whatever you can
     #[arg(long)]
     pub trusted: bool,
 }
@@ -58,7 +58,7 @@ impl DeviceArgs {
 
     pub fn options(&self, lowering: &LowerArgs) -> Result<CompileOptions> {
         Ok(CompileOptions {
-            lower: lowering.options()?,
+            lower: lowering.options(self.trusted)?,
             cache: !self.no_cache,
             threads: self.threads.map(NonZeroUsize::get),
             allow_code: self.trusted,
@@ -121,12 +121,12 @@ impl LowerArgs {
             && self.tuning.is_empty()
     }
 
-    pub fn options(&self) -> Result<lower::Options> {
+    pub fn options(&self, is_trusted: bool) -> Result<lower::Options> {
         let options =
             lower::Options::default().with_fuse(!self.no_fuse).with_fast_math(self.fast_math).with_tf32(self.tf32);
         let options = if self.no_tuning { options } else { options.with_tuning(super::tune::load(&self.tuning)?) };
-        self.rules.iter().try_fold(options, |options, (stage, path)| {
-            Ok(options.with_rules(*stage, super::rules::load(std::slice::from_ref(path))?))
+        self.rules.iter().try_fold(options.with_code(is_trusted), |options, (stage, path)| {
+            Ok(options.with_rules(*stage, super::rules::load_for_lowering(path, is_trusted)?))
         })
     }
 }

@@ -19,6 +19,9 @@ pub(super) struct Args {
     /// Stop after this stage
     #[arg(long, value_name = "NAME", default_value = "source", value_parser = stages())]
     stage: Stage,
+    /// Use the spellings in rule files, which are code
+    #[arg(long)]
+    trusted: bool,
     #[command(flatten)]
     lowering: LowerArgs,
 }
@@ -28,7 +31,7 @@ fn stages() -> impl TypedValueParser<Value = Stage> {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.lowering.options()?);
+    let (capture, options) = (args.program.load()?, args.lowering.options(args.trusted)?);
     let text = match context.registry.target(&args.device)? {
         Some(target) => listing(capture.program(), &target, &options, args.stage)
             .map_err(|error| error.context(args.program.path.display()))?,

@@ -64,7 +64,7 @@ impl Batch {
     }
 
     /// Results are state, so that the elements which a case leaves alone are known.
-    fn text(&self, cases: &[Case]) -> String {
+    pub fn text(&self, cases: &[Case]) -> String {
         let inputs = self.inputs.iter().map(|input| (input.role, input.name.into(), input.dtype, input.lanes.len()));
         let results =
             cases.iter().enumerate().map(|(at, case)| (Role::State, format!("out{at}"), case.dtype, case.size));

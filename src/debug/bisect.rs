@@ -169,9 +169,9 @@ struct Bench<'b> {
 
 impl Bench<'_> {
     fn lower(&self, program: &Program, stage: Stage, watcher: &mut Watcher) -> Result<Program> {
-        self.device
-            .target()
-            .map_or(Ok(program.clone()), |target| lower_observed(program, target, &self.options.lower, stage, watcher))
+        self.device.target().map_or(Ok(program.clone()), |target| {
+            lower_observed(program, target, &self.options.lowering(), stage, watcher)
+        })
     }
 
     fn difference(

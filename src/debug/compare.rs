@@ -3,10 +3,10 @@
 use crate::error::Result;
 use crate::exec::{CompileOptions, Device};
 use crate::rewrite::difference::{Judge, work};
-use crate::rewrite::sample::{Random, tolerance};
+use crate::rewrite::sample::{Random, magnitude, tolerance};
 use crate::uop::{Bounds, Id, Op, Program, Role, Scalar};
 
-/// The sets of inputs: ordinary values, then two with integers at the edges of their types.
+/// The sets of inputs: ordinary values, then two with integers at the edges of their types, the last with positive floats.
 const SAMPLES: usize = 3;
 
 /// The lanes that the evaluator computes for one run, and the elements that are filled for it, at most.
@@ -47,7 +47,11 @@ impl Reference {
             let vars = program.vars().map(|var| (name(var), value(graph.bounds(var)))).collect();
             let fill = |buffer: Id| {
                 let kind = graph.dtype(buffer).scalar();
-                let mut lane = || if number > 0 && kind.is_int() { random.edge(kind) } else { random.ordinary(kind) };
+                let mut lane = || match number {
+                    1.. if kind.is_int() => random.edge(kind),
+                    2.. => magnitude(kind, random.ordinary(kind)),
+                    _ => random.ordinary(kind),
+                };
                 (
                     name(buffer),
                     (0..graph.size(buffer)).flat_map(|_| lane().to_le_bytes().into_iter().take(kind.bytes())).collect(),

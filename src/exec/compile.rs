@@ -25,7 +25,8 @@ pub struct CompileOptions {
     pub cache_dir: Option<PathBuf>,
     /// The most host threads that a kernel runs on; by default, one for each processor.
     pub threads: Option<usize>,
-    /// Accepts a program that [holds code](Program::holds_code), which can do whatever this process can.
+    /// Accepts a program that [holds code](Program::holds_code), which can do whatever this process can, and
+    /// uses the [spellings of added rules](lower::Options::with_code).
     pub allow_code: bool,
     /// Records when each launch and copy runs; see [`Instance::profile`].
     pub profile: bool,
@@ -35,6 +36,12 @@ pub struct CompileOptions {
     pub timeline_start: u64,
     /// Told how many kernels have been compiled, and how many there are.
     pub progress: Option<Arc<dyn Fn(usize, usize) + Send + Sync>>,
+}
+
+impl CompileOptions {
+    pub(crate) fn lowering(&self) -> lower::Options {
+        if self.allow_code { self.lower.clone().with_code(true) } else { self.lower.clone() }
+    }
 }
 
 impl Default for CompileOptions {
@@ -91,7 +98,7 @@ pub(super) fn lower<'a>(
         let position = runners.iter().position(|runner| *runner == name.unwrap_or(device));
         Ok(position.and_then(|position| targets[position].as_ref()).unwrap_or(any).clone())
     };
-    lower::lower_across(program, &target, &options.lower).map(Cow::Owned)
+    lower::lower_across(program, &target, &options.lowering()).map(Cow::Owned)
 }
 
 pub(super) fn encode(

@@ -1,8 +1,9 @@
 //! Replaying a capture's checks, and comparing two compilations of one program.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use super::compare::has_no_number;
 use super::{Capture, Check, HubFile, Inputs, Interface, TensorFiles, Tolerance, Variable};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Compiled, Instance};
@@ -77,10 +78,13 @@ fn replay(check: &Check, interface: &Interface, instance: &mut Instance, data: &
 ///
 /// With [`Inputs::with_random`], variables that are not given are tried in the middle and at both ends of their ranges,
 /// and each setting has a verdict. There is none if the program has nothing to compare.
+///
+/// A result with no finite element shows nothing. Random floats are then tried without their signs, and a result that
+/// still has none fails.
 pub fn compare(program: &Program, tested: &Compiled, reference: &Compiled, inputs: &Inputs) -> Result<Vec<Verdict>> {
     let interface = Interface::of(program);
     inputs.verify(&interface)?;
-    if interface.results().next().is_none() {
+    if interface.results().all(|port| port.decl.size() == 0) {
         return Ok(Vec::new());
     }
     let choices: [fn(&Variable) -> i64; 3] = [Variable::middle, |var| var.min, |var| var.max];
@@ -94,9 +98,11 @@ pub fn compare(program: &Program, tested: &Compiled, reference: &Compiled, input
         }
     }
     let tolerance = Tolerance::for_program(program);
-    let judge = |vars: BTreeMap<String, i64>| {
-        let name = vars.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ");
-        let inputs = Inputs { vars, ..inputs.clone() };
+    let mut unseen: BTreeSet<&str> = interface.results().map(|port| port.decl.name.as_str()).collect();
+    let judge = |vars: &BTreeMap<String, i64>, are_positive: bool, unseen: &mut BTreeSet<&str>| {
+        let words = vars.iter().map(|(name, value)| format!("{name}={value}"));
+        let name = words.chain(are_positive.then(|| "with positive inputs".into())).collect::<Vec<_>>().join(" ");
+        let inputs = Inputs { vars: vars.clone(), are_positive, ..inputs.clone() };
         // One instance at a time, so that a model's weights are in memory once.
         let results = |compiled: &Compiled| {
             let mut instance = compiled.instantiate()?;
@@ -105,8 +111,18 @@ pub fn compare(program: &Program, tested: &Compiled, reference: &Compiled, input
             interface.read_results(&instance)
         };
         let (got, want) = (results(tested)?, results(reference)?);
+        unseen.retain(|&name| has_no_number(&want[name]));
         let differ = |(name, got)| Some(format!("{name:?}: {}", tolerance.difference(got, &want[name])?));
         Ok(Verdict { name, differences: got.iter().filter_map(differ).collect() })
     };
-    settings.into_iter().map(judge).collect()
+    let mut verdicts = settings.iter().map(|vars| judge(vars, false, &mut unseen)).collect::<Result<Vec<_>>>()?;
+    if !unseen.is_empty() && inputs.seed.is_some() {
+        verdicts.push(judge(&settings[0], true, &mut unseen)?);
+    }
+    if let Some(last) = verdicts.last_mut() {
+        let fault =
+            |name| format!("{name:?}: no element is finite, so nothing was compared; give inputs for which one is");
+        last.differences.extend(unseen.into_iter().map(fault));
+    }
+    Ok(verdicts)
 }

@@ -71,6 +71,11 @@ impl Tolerance {
     }
 }
 
+/// Whether a tensor has elements, and all are NaN or infinite, so that a wrong result would be likely to match it.
+pub(super) fn has_no_number(tensor: &HostTensor) -> bool {
+    tensor.lanes().len() > 0 && tensor.lanes().all(|lane| !scalar::to_float(tensor.dtype(), lane).is_finite())
+}
+
 /// Whether two dtypes are the same in memory. Files hold `index` as `i64`.
 pub(crate) fn stores_alike(a: Scalar, b: Scalar) -> bool {
     a == b || matches!((a, b), (Scalar::Index, Scalar::I64) | (Scalar::I64, Scalar::Index))

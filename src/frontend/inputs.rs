@@ -17,6 +17,8 @@ pub struct Inputs {
     pub(crate) tensors: TensorFiles,
     pub(crate) vars: BTreeMap<String, i64>,
     pub(crate) seed: Option<u64>,
+    /// Whether random floats lose their signs.
+    pub(crate) are_positive: bool,
 }
 
 impl Inputs {
@@ -122,6 +124,10 @@ impl Inputs {
                 (None, Some(seed)) => instance.write_with(&port.decl.name, |memory| {
                     let start = Instant::now();
                     fill_random(memory, port.dtype, &port.decl, seed);
+                    if self.are_positive && port.dtype.is_float() {
+                        let width = port.dtype.bytes();
+                        memory.chunks_exact_mut(width).for_each(|element| element[width - 1] &= 0x7f);
+                    }
                     generating += start.elapsed();
                     Ok(())
                 })?,

@@ -82,7 +82,7 @@ fn fit_in_f64(graph: &mut Graph, value: Id) -> Id {
 fn meaning(found: &mut Match<Target>) -> Option<Id> {
     let (id, graph) = (found.root(), &mut *found.graph);
     let Arg::Custom(decl) = graph.arg(id).clone() else { return None };
-    let meaning = decl.meaning.as_ref().filter(|_| !found.context.renderer().spells(&decl))?;
+    let meaning = decl.meaning.as_ref().filter(|_| !found.context.spells(&decl))?;
     let mut new: IdMap<Id> = meaning.operands.iter().copied().zip(graph.sources(id).iter().copied()).collect();
     for part in meaning.graph.postorder(meaning.result) {
         if !new.contains_key(&part) {
@@ -94,11 +94,28 @@ fn meaning(found: &mut Match<Target>) -> Option<Id> {
     Some(new[&meaning.result])
 }
 
+/// The first node, with a quiet NaN for any NaN if the second can be the number that the third is.
+fn quiet_beside(graph: &mut Graph, nodes: &[Id]) -> Id {
+    let (value, nan) = (nodes[0], graph.float(graph.dtype(nodes[0]), f64::NAN));
+    let is_quiet = match *graph.sources(value) {
+        [test, first, kept] if graph.op(value) == Op::Where => {
+            first == nan && test == graph.apply(Op::Ne, &[kept, kept])
+        }
+        _ => graph.const_float(value).is_some_and(|number| !number.is_nan()),
+    };
+    if is_quiet || graph.const_float(nodes[1]).is_some_and(|other| Some(other) != graph.const_float(nodes[2])) {
+        return value;
+    }
+    let is_nan = graph.apply(Op::Ne, &[value, value]);
+    graph.apply(Op::Where, &[is_nan, nan, value])
+}
+
 fn helpers() -> Result<Helpers<Target>> {
     macro_rules! formulas {
         ($($name:literal)*) => { [$((concat!($name, "_formula"), include_str!(concat!("formulas/", $name, ".uop"))),)* ] };
     }
     let mut helpers = Helpers::new()
+        .with_function("quiet_beside", |found, nodes| Some(quiet_beside(found.graph, nodes)))
         .with_predicate("lacks", |graph, target: &Target, nodes| lacks(graph, target, nodes[0]))
         .with_predicate("fuses", |graph, target, nodes| {
             !target.lacks(Op::Fma, graph.dtype(nodes[0]), graph.dtype(nodes[0]))
@@ -131,9 +148,11 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
                 let root = found.root();
                 evaluate(found.graph, root)
             })?
-            .with_rule("half_arithmetic", &format!("{arithmetic} if x: f16|bf16 using reorder"), move |found| {
-                half_arithmetic(found, &sum_to_odd)
-            })?
+            .with_rule(
+                "half_arithmetic",
+                &format!("{arithmetic} if x: f16|bf16 using reorder within 1 ulp"),
+                move |found| half_arithmetic(found, &sum_to_odd),
+            )?
             .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?
             .with_rule("meaning", "custom(...)", meaning)?;
         Ok(Decompositions {

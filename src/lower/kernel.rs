@@ -129,6 +129,7 @@ impl Job<'_> {
             }
             Stage::Decompose => {
                 let mut body = passes.rewrite(stage, graph, body, observer)?;
+                body = passes.expand_meanings(graph, body, observer)?;
                 // The divisions that a schedule makes are outside the inner loops, and as simple as they can be.
                 if divides_in_a_loop(graph, *unscheduled) {
                     body = search_divisions(graph, body)?;

@@ -87,11 +87,20 @@ pub struct Options {
     pub(super) parallel: bool,
     pub(super) tuning: Arc<Tuning>,
     pub(super) rules: Vec<(Stage, PatternMatcher)>,
+    pub(super) allows_code: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fuse: true, fast_math: false, tf32: false, parallel: true, tuning: Arc::default(), rules: Vec::new() }
+        Self {
+            fuse: true,
+            fast_math: false,
+            tf32: false,
+            parallel: true,
+            tuning: Arc::default(),
+            rules: Vec::new(),
+            allows_code: false,
+        }
     }
 }
 
@@ -126,11 +135,20 @@ impl Options {
         Self { tuning: Arc::new(tuning), ..self }
     }
 
-    /// Applies these rules to every kernel at a stage, ahead of the target's and the built-in ones.
+    /// Applies these rules to every kernel at a stage, ahead of the target's and the built-in ones. Their spellings are
+    /// used only [`with_code`](Self::with_code).
     #[must_use]
     pub fn with_rules(mut self, stage: Stage, rules: PatternMatcher) -> Self {
         self.rules.push((stage, rules));
         self
+    }
+
+    /// Whether the spellings and instruction texts in added rules are used. They can do whatever the process that runs
+    /// the kernels can. If not, an op is computed by its meaning, and a rule that gives one with none is left out;
+    /// [`PatternMatcher::code_warnings`] lists both.
+    #[must_use]
+    pub fn with_code(self, allows_code: bool) -> Self {
+        Self { allows_code, ..self }
     }
 
     /// The rules that were added, each set with its stage.

@@ -1,24 +1,45 @@
 //! The rule sets of each stage, for one target and one set of options.
 
+use std::sync::Arc;
+
+use super::decompose::decompositions;
 use super::symbolic::simplifiers;
 use super::{Options, Stage, Target};
 use crate::error::{Result, ensure};
-use crate::rewrite::{Observer, PatternMatcher};
-use crate::uop::{Graph, Id};
+use crate::rewrite::{Observer, PatternMatcher, RawCode};
+use crate::uop::{Graph, Id, OpDecl};
 
 pub(super) struct Passes {
     pub target: Target,
     /// What each stage runs: the added rules, then the built-in ones.
     rules: Vec<(Stage, PatternMatcher)>,
+    users_declare_ops: bool,
+}
+
+/// The user's rules that may run, and the target without the spellings that may not.
+fn admit_rules(target: Target, options: &Options) -> (Target, Vec<(Stage, PatternMatcher)>) {
+    if options.allows_code || options.rules.is_empty() {
+        return (target, options.rules.clone());
+    }
+    let own: Vec<Arc<OpDecl>> = target.rules().flat_map(|(_, rules)| rules.declared_ops()).cloned().collect();
+    let code = RawCode::beside(&own);
+    for warning in options.rules().flat_map(|(_, rules)| rules.code_warnings()) {
+        tracing::warn!("{warning}, which needs `Options::with_code`");
+    }
+    let admitted =
+        |(stage, rules): (Stage, &PatternMatcher)| (stage, rules.filter(|rule| code.without_meaning(rule).is_none()));
+    let barred = options.rules().flat_map(|(_, rules)| code.spelled_ops(rules)).collect();
+    (target.without_spellings(barred), options.rules().map(admitted).collect())
 }
 
 impl Passes {
     pub fn new(target: Target, options: &Options) -> Result<Self> {
         let built_in = simplifiers()?;
+        let (target, users) = admit_rules(target, options);
         let mut rules = Vec::new();
         for &stage in Stage::ALL {
-            let added =
-                options.rules().chain(target.rules()).filter(|&(wanted, _)| wanted == stage).map(|(_, rules)| rules);
+            let added = users.iter().map(|(stage, rules)| (*stage, rules)).chain(target.rules());
+            let added = added.filter(|&(wanted, _)| wanted == stage).map(|(_, rules)| rules);
             let mut sets: Vec<&PatternMatcher> = added.collect();
             ensure!(sets.is_empty() || stage.takes_rules(), Unsupported, "stage {stage} takes no rules");
             match stage {
@@ -30,7 +51,19 @@ impl Passes {
             }
             rules.extend(sets.into_iter().cloned().reduce(|all, more| all + more).map(|joined| (stage, joined)));
         }
-        Ok(Self { target: target.allowing_tf32(options.tf32), rules })
+        let users_declare_ops = users.iter().any(|(_, rules)| !rules.declared_ops().is_empty());
+        Ok(Self { target: target.allowing_tf32(options.tf32), rules, users_declare_ops })
+    }
+
+    /// Replaces users' ops that are not spelled with their meanings, which the target's own rules may have to lower.
+    pub fn expand_meanings(&self, graph: &mut Graph, root: Id, observer: &mut dyn Observer) -> Result<Id> {
+        if !self.users_declare_ops {
+            return Ok(root);
+        }
+        let meanings = decompositions()?.ops.filter(|rule| rule.name() == "meaning");
+        let root = meanings.bottom_up(graph, root, &mut self.target.clone(), observer)?;
+        let mut own = self.target.rules().filter(|&(stage, _)| stage == Stage::Decompose);
+        own.try_fold(root, |root, (_, rules)| rules.bottom_up(graph, root, &mut (), observer))
     }
 
     /// Rewrites with the stage's rules until none applies.

@@ -7,7 +7,7 @@ use super::render::Renderer;
 use super::{Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
-use crate::uop::{DType, Op};
+use crate::uop::{DType, Op, OpDecl};
 
 type Lacks = dyn Fn(Op, DType, DType) -> bool + Send + Sync;
 type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
@@ -31,6 +31,7 @@ pub struct Target {
     lacks: Arc<Lacks>,
     heuristic: Option<Arc<Heuristic>>,
     rules: Vec<(Stage, PatternMatcher)>,
+    barred_spellings: Vec<Arc<OpDecl>>,
 }
 
 impl Target {
@@ -51,6 +52,7 @@ impl Target {
             lacks: Arc::new(|_, _, _| false),
             heuristic: None,
             rules: Vec::new(),
+            barred_spellings: Vec::new(),
         }
     }
 
@@ -207,6 +209,15 @@ impl Target {
 
     pub(super) fn narrows_indices(&self) -> bool {
         self.narrow_indices
+    }
+
+    pub(super) fn without_spellings(self, barred_spellings: Vec<Arc<OpDecl>>) -> Self {
+        Self { barred_spellings, ..self }
+    }
+
+    /// Whether a declared op is written by its spelling, rather than replaced with its meaning.
+    pub(super) fn spells(&self, op: &Arc<OpDecl>) -> bool {
+        !op.spelling.is_empty() && !self.barred_spellings.contains(op) && self.renderer.spells(op)
     }
 
     pub(super) fn heuristic(&self) -> Option<&Heuristic> {

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::difference::{Closeness, Pair, work};
 use super::sample::Random;
-use super::{Freedom, Observer, Rule};
+use super::{Observer, Rule, readings};
 use crate::error::{Result, bail};
 use crate::uop::{Graph, Id, Op};
 
@@ -21,8 +21,8 @@ const SETUP_WORK: u64 = 256;
 /// An observer that evaluates each firing before and after, on random and edge values, and ends the rewrite at the
 /// first that changes a result. This is how rules that are written in Rust are checked.
 ///
-/// Floats must agree exactly, or within the ulp that the rule states. Where it names a freedom, or a float reduction
-/// is involved, they are judged by their relative error on standard normal inputs.
+/// Floats must agree exactly, or within the ulp that the rule states. Where it names a freedom that applies to the
+/// node, or a float reduction is involved, they are judged by their relative error on standard normal inputs.
 ///
 /// ```
 /// use uopc::rewrite::{Checker, PatternMatcher};
@@ -53,7 +53,7 @@ impl Checker {
         self.checked
     }
 
-    /// How many were too large to evaluate, or have no meaning that the evaluator knows.
+    /// How many were too large to evaluate, gave no number, or have no meaning that the evaluator knows.
     pub fn skipped(&self) -> usize {
         self.skipped
     }
@@ -81,9 +81,9 @@ fn compare(rule: &Rule, graph: &Graph, roots: [Id; 2]) -> Option<Option<String>>
     }
     let work = Some(work(graph, roots[0]).max(work(graph, roots[1]))).filter(|&work| work <= MOST_WORK)?;
     let closeness = match &rule.freedoms[..] {
-        [] => Closeness::Ulp(rule.ulp),
-        freedoms if freedoms.contains(&Freedom::FastMath) => Closeness::Reals,
-        _ => Closeness::Norm,
+        _ if rule.is_fast_math() => Closeness::Reals,
+        freedoms @ [_, ..] if readings::are_of_use(freedoms, graph, roots[0]) => Closeness::Norm,
+        _ => Closeness::Ulp(rule.ulp),
     };
     let samples = (SHARED_WORK / (work + SETUP_WORK)).clamp(2, MOST_SAMPLES) as usize;
     let pair = Pair::new(graph, roots, MOST_WORK).ok()??;

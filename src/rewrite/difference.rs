@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::sample::{Random, show_lanes, tolerance, ulp_distance};
-use crate::error::Result;
+use super::sample::{Random, magnitude, show_lanes, tolerance, ulp_distance};
+use crate::error::{Result, ensure};
 use crate::uop::eval::Evaluator;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, IdSet, Op, Scalar, Sources, VarDecl, scalar};
 
@@ -44,20 +44,34 @@ pub(crate) struct Pair {
     /// The same for each load that has one value.
     loads: Vec<(Id, String)>,
     params: Vec<Id>,
-    /// The slots that either node writes.
-    written: Vec<u32>,
+    /// What each param that either node writes is called in messages.
+    written: Vec<(Id, String)>,
     ulp_is_loose: bool,
     zeros_are_alike: bool,
     tolerance: f64,
 }
 
+/// The locals whose contents are a result of the node: the one that it is, or those that it stores to as a statement.
+fn result_locals(graph: &Graph, root: Id) -> Vec<Id> {
+    let statements = graph.postorder_where(root, |id| graph.op(id).is_statement());
+    let stores = statements.into_iter().filter(|&id| graph.op(id) == Op::Store).map(|id| graph.sources(id)[0]);
+    let memories = stores.chain(graph.op(root).is_memory().then_some(root)).map(|memory| graph.storage(memory));
+    let outlives = |local: Id| graph.open_ranges(local).iter().all(|&range| graph.depends_on(root, range));
+    memories.filter(|&id| graph.op(id) == Op::Local && outlives(id)).collect()
+}
+
 impl Pair {
-    /// `None` where a buffer that is written has more than `most_elements`.
+    /// `None` where a buffer that is written has more than `most_elements`, or the nodes are two different memories.
     pub fn new(from: &Graph, roots: [Id; 2], most_elements: u64) -> Result<Option<Self>> {
         let mut order = roots.map(|root| from.postorder(root)).concat();
         order.sort_unstable();
         order.dedup();
-        let is_param = |id: &Id| from.op(*id) == Op::Param;
+        if from.op(roots[0]).is_memory() && from.storage(roots[0]) != from.storage(roots[1]) {
+            return Ok(None);
+        }
+        // These become params, so that they start with random contents and are compared afterwards.
+        let locals = result_locals(from, roots[0]);
+        let is_param = |id: &Id| from.op(*id) == Op::Param || locals.contains(id);
         let stored = order.iter().filter(|&&id| from.op(id) == Op::Store).map(|&id| from.storage(from.sources(id)[0]));
         let stored: IdSet = stored.filter(is_param).collect();
         // One store meets no other, so its buffer can be folded too.
@@ -85,9 +99,9 @@ impl Pair {
                     in_loops = graph.apply(Op::And, &[in_loops, inside]);
                     var
                 }
-                Op::Param => {
+                _ if is_param(&id) => {
                     let size = if is_folded(id) { FOLDED_SIZE } else { from.size(id) };
-                    params.push(graph.param(dtype, from.slot(id).unwrap_or(0), size));
+                    params.push(graph.param(dtype, params.len() as u32, size));
                     params[params.len() - 1]
                 }
                 _ => {
@@ -106,9 +120,13 @@ impl Pair {
         let loads = loads.take(4).map(|id| (new[id], from.brief(*id).to_string())).collect();
         let has_float = |ops: &[Op]| order.iter().any(|&id| ops.contains(&from.op(id)) && from.dtype(id).is_float());
         let folds_max = order.iter().any(|&id| from.fold_op(id) == Some(Op::Max));
+        let written = |&id: &Id| {
+            let kind = if from.op(id) == Op::Param { "p" } else { "local " };
+            stored.contains(&id).then(|| (new[&id], format!("{kind}{}", from.slot(id).unwrap_or(0))))
+        };
         Ok(Some(Self {
             roots: roots.map(|root| new[&root]),
-            written: stored.iter().filter_map(|&param| from.slot(param)).collect(),
+            written: order.iter().filter_map(written).collect(),
             ulp_is_loose: has_float(&[Op::Reduce, Op::Across]),
             zeros_are_alike: has_float(&[Op::Max]) || folds_max,
             tolerance: order.iter().map(|&id| tolerance(from.dtype(id).scalar())).fold(0.0, f64::max),
@@ -120,18 +138,19 @@ impl Pair {
         }))
     }
 
-    /// The first of some random inputs on which the second node differs from the first.
+    /// The first of some random inputs on which the second node differs from the first. It is an error if none of
+    /// them gives anything to compare.
     pub fn difference(&self, closeness: Closeness, samples: usize, random: &mut Random) -> Result<Option<String>> {
         let graph = &self.graph;
         let mut evaluators = [Evaluator::new(graph, self.roots[0])?, Evaluator::new(graph, self.roots[1])?];
         let mut in_loops = Evaluator::new(graph, self.in_loops)?;
-        let slots: Vec<usize> =
-            (0..=self.params.iter().filter_map(|&param| graph.slot(param)).max().unwrap_or(0) as usize).collect();
+        let (slots, mut has_compared) = (Vec::from_iter(0..self.params.len()), false);
         for sample in 0..samples {
             // Reductions may run in any order, which edge values would make plain.
             let is_exact = matches!(closeness, Closeness::Ulp(_)) && !self.ulp_is_loose;
             let mut lane = |random: &mut Random, kind: Scalar| match sample % 4 != 1 && (is_exact || !kind.is_float()) {
                 true => random.edge(kind),
+                false if sample % 8 == 1 => magnitude(kind, random.ordinary(kind)),
                 false => random.ordinary(kind),
             };
             let values: IdMap<Vec<u64>> =
@@ -152,7 +171,11 @@ impl Pair {
             if run(&mut in_loops)?.0 == [0] {
                 continue;
             }
-            let (want, got) = (run(&mut evaluators[0])?, run(&mut evaluators[1])?);
+            let want = run(&mut evaluators[0])?;
+            let got = match run(&mut evaluators[1]) {
+                Ok(got) => got,
+                Err(error) => return Ok(Some(format!("it now fails: {error}"))),
+            };
             let judge = Judge {
                 ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None },
                 zeros_are_alike: self.zeros_are_alike,
@@ -160,16 +183,15 @@ impl Pair {
                 tolerance: self.tolerance,
             };
             let kind = graph.dtype(self.roots[0]).scalar();
+            has_compared |=
+                is_exact || want.0.is_empty() || want.0.iter().any(|&lane| scalar::to_float(kind, lane).is_finite());
             let mut found = judge
                 .worst(kind, &want.0, &got.0)
                 .map(|_| format!("{} became {}", show_lanes(kind, &want.0), show_lanes(kind, &got.0)));
-            for &param in &self.params {
-                let (slot, kind) = (graph.slot(param).unwrap_or(0), graph.dtype(param).scalar());
-                if found.is_none() && self.written.contains(&slot) {
-                    found = judge
-                        .compare_bytes(kind, &want.1[slot as usize], &got.1[slot as usize])
-                        .map(|text| format!("p{slot}{text}"));
-                }
+            for (param, name) in &self.written {
+                let (slot, kind) = (graph.slot(*param).unwrap_or(0) as usize, graph.dtype(*param).scalar());
+                found = found
+                    .or_else(|| Some(format!("{name}{}", judge.compare_bytes(kind, &want.1[slot], &got.1[slot])?)));
             }
             if let Some(found) = found {
                 let inputs = self
@@ -184,6 +206,7 @@ impl Pair {
                 return Ok(Some(if inputs.is_empty() { found } else { format!("{found}, at {}", inputs.join(", ")) }));
             }
         }
+        ensure!(has_compared, Unsupported, "no input gave anything to compare");
         Ok(None)
     }
 

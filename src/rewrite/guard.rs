@@ -111,7 +111,7 @@ impl Class {
 }
 
 /// Whether a cast keeps every value.
-fn is_lossless(from: Scalar, to: Scalar) -> bool {
+pub(super) fn is_lossless(from: Scalar, to: Scalar) -> bool {
     // The digits of the significand and of the exponent.
     let format = |kind| match kind {
         Scalar::F16 => (11, 5),
@@ -147,7 +147,7 @@ impl Query {
 }
 
 impl Datum {
-    fn float(self) -> Option<f64> {
+    pub fn float(self) -> Option<f64> {
         match self {
             Self::Int(value) => Some(value as f64),
             Self::Float(value) => Some(value),

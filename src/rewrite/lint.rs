@@ -1,9 +1,10 @@
 //! What can be seen to be wrong with rules without running them.
 
 use super::guard::{Class, Term};
-use super::instance::{self, Coverage};
+use super::lanes::Lanes;
 use super::pattern::{Pattern, Shape, covers};
 use super::template::Hole;
+use super::typings::{self, Coverage};
 use super::{PatternMatcher, Rule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::text::literal::Literal;
@@ -29,7 +30,8 @@ impl<C> PatternMatcher<C> {
 
 fn check_types(rule: &Rule) -> Result<Option<String>> {
     let (mut any_fits, mut misfit) = (false, None);
-    let coverage = instance::for_each(rule, |mut instance| {
+    let lanes = Lanes::of(rule);
+    let coverage = typings::for_each(rule, &lanes.counts, |mut instance| {
         match instance.result() {
             Ok(_) => any_fits = true,
             Err(fault) if misfit.is_none() => {
@@ -40,7 +42,7 @@ fn check_types(rule: &Rule) -> Result<Option<String>> {
         }
         !any_fits || misfit.is_none() && rule.is_text()
     });
-    let is_complete = coverage == Coverage::Complete;
+    let is_complete = coverage == Coverage::Complete && !lanes.are_computed_with;
     match misfit {
         Some(error) if !any_fits && is_complete => Err(error),
         Some(error) => Ok(Some(error.to_string())),
@@ -56,7 +58,7 @@ fn shadows(earlier: &Rule, later: &Rule) -> bool {
     if earlier.template.as_ref().is_none_or(|template| template.holes.iter().any(may_decline)) {
         return false;
     }
-    later.variants.iter().filter(|variant| !variant.pattern.swapped).all(|special| {
+    later.plain_variants().all(|special| {
         earlier.variants.iter().any(|general| {
             let mut bound = vec![None; earlier.names.len()];
             subsumes(&general.pattern, &special.pattern, &mut bound)

@@ -12,6 +12,7 @@
 //! ```
 
 mod check;
+mod code;
 mod decision;
 pub(crate) mod difference;
 mod driver;
@@ -21,19 +22,23 @@ mod firing;
 mod guard;
 mod helpers;
 mod instance;
+mod lanes;
 mod lint;
 mod matcher;
 mod observer;
 mod parse;
 mod pattern;
 mod prove;
+mod readings;
 mod rule;
 pub(crate) mod sample;
 mod template;
 mod trace;
+mod typings;
 mod why;
 
 pub use check::Checker;
+pub(crate) use code::RawCode;
 #[cfg(feature = "egraph")]
 pub use egraph::{Search, Stop};
 pub use firing::Match;

@@ -127,7 +127,7 @@ impl<'a> Compiler<'a> {
             guard.push(Condition { term: self.term(&tree, tree.len() as u32 - 1)?, span: tree[tree.len() - 1].whole });
         }
         while lexer.eat(if freedoms.is_empty() { "using" } else { "," })? {
-            let known = "reorder, contract, divide, factor, mask, widen or fast_math";
+            let known = "reorder, contract, divide, factor, mask, split, widen or fast_math";
             freedoms
                 .push(lexer.word_of(known, |word| Freedom::ALL.into_iter().find(|freedom| freedom.name() == word))?);
         }

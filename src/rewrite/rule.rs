@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::guard::Condition;
+use super::guard::{Condition, Term};
 use super::pattern::Variant;
-use super::template::Template;
+use super::template::{Hole, Template};
 use crate::uop::text::source::{Source, Span};
 
 /// A liberty that a rule takes with floats.
@@ -22,6 +22,8 @@ pub enum Freedom {
     Factor,
     /// A term of a sum is skipped where indices alone make one of its factors zero.
     Mask,
+    /// A sum of `f32` products runs as products of `bf16` parts that add up to each factor.
+    Split,
     /// A half-precision temporary stays in `f32`.
     Widen,
     /// Anything that holds over the reals. Only for users who ask for it.
@@ -29,8 +31,16 @@ pub enum Freedom {
 }
 
 impl Freedom {
-    pub(super) const ALL: [Freedom; 7] =
-        [Self::Reorder, Self::Contract, Self::Divide, Self::Factor, Self::Mask, Self::Widen, Self::FastMath];
+    pub(super) const ALL: [Freedom; 8] = [
+        Self::Reorder,
+        Self::Contract,
+        Self::Divide,
+        Self::Factor,
+        Self::Mask,
+        Self::Split,
+        Self::Widen,
+        Self::FastMath,
+    ];
 
     /// The name after `using`.
     pub const fn name(self) -> &'static str {
@@ -40,6 +50,7 @@ impl Freedom {
             Self::Divide => "divide",
             Self::Factor => "factor",
             Self::Mask => "mask",
+            Self::Split => "split",
             Self::Widen => "widen",
             Self::FastMath => "fast_math",
         }
@@ -89,6 +100,23 @@ impl Rule {
     /// Whether its result is text, rather than a closure.
     pub fn is_text(&self) -> bool {
         self.template.is_some()
+    }
+
+    /// Whether it need only hold over the reals.
+    pub(super) fn is_fast_math(&self) -> bool {
+        self.freedoms.contains(&Freedom::FastMath)
+    }
+
+    /// The forms of its pattern whose operands stand as they were written.
+    pub(super) fn plain_variants(&self) -> impl Iterator<Item = &Variant> {
+        self.variants.iter().filter(|variant| !variant.pattern.swapped)
+    }
+
+    /// Every term in its guard and in the constants that its result computes.
+    pub(super) fn terms(&self) -> impl Iterator<Item = &Term> {
+        let holes = self.template.iter().flat_map(|template| &template.holes);
+        let computed = holes.filter_map(|hole| if let Hole::Constant(term, _) = hole { Some(term) } else { None });
+        self.guard.iter().map(|condition| &condition.term).chain(computed).flat_map(Term::parts)
     }
 
     pub(super) fn source(&self) -> Source<'_> {

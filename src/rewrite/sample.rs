@@ -79,6 +79,11 @@ impl Random {
     }
 }
 
+/// The lane without its sign, if it is a float. Signed inputs can make every logarithm's or root's sum NaN.
+pub(crate) fn magnitude(kind: Scalar, lane: u64) -> u64 {
+    if kind.is_float() { lane & !(1 << (kind.bits() - 1)) } else { lane }
+}
+
 /// How many values of the type lie between two lanes. NaNs are all alike, and zeros of two signs are not.
 pub(crate) fn ulp_distance(kind: Scalar, a: u64, b: u64) -> u64 {
     let [x, y] = [a, b].map(|lane| scalar::to_float(kind, lane));

@@ -8,7 +8,7 @@ use crate::uop::text::build::{Scope, Value, build};
 use crate::uop::text::expr::{Expr, Head, Kind, Tree};
 use crate::uop::text::literal::Literal;
 use crate::uop::text::source::{Parsed, Span};
-use crate::uop::{DType, Graph, Id, Op, OpDecl, Sources};
+use crate::uop::{DType, Graph, Id, Op, OpDecl, Sources, scalar};
 
 pub(super) struct Template {
     pub tree: Tree,
@@ -37,12 +37,15 @@ pub(super) trait Bindings<'r> {
 
 /// The lane of a computed constant, if the value fits the dtype.
 pub(super) fn encode(value: Datum, dtype: DType) -> Option<u64> {
-    match value {
-        Datum::Int(value) => Literal::Int(value),
-        Datum::Float(value) => Literal::Float(value),
+    let kind = dtype.scalar();
+    let (literal, is_finite) = match value {
+        // A bare `-1` is all ones in an unsigned type, but a computed value must not wrap.
+        Datum::Int(value) if value < 0 && kind.is_unsigned() => return None,
+        Datum::Int(value) => (Literal::Int(value), true),
+        Datum::Float(value) => (Literal::Float(value), value.is_finite()),
         Datum::Dtype(_) => return None,
-    }
-    .encode(dtype.scalar())
+    };
+    literal.encode(kind).filter(|&lane| scalar::to_float(kind, lane).is_finite() == is_finite)
 }
 
 impl Template {

@@ -120,10 +120,11 @@ impl Setup {
         Ok(derivations.chain([encoding.replay.command_buffer().to_string()]).collect())
     }
 
+    /// Snapshots are only printed, so they may hold any spelling.
     fn lowering(&self) -> Options {
-        self.rules
-            .iter()
-            .fold(self.options.clone(), |options, rules| options.with_rules(Stage::Simplify, rules.clone()))
+        self.rules.iter().fold(self.options.clone().with_code(true), |options, rules| {
+            options.with_rules(Stage::Simplify, rules.clone())
+        })
     }
 }
 

@@ -64,7 +64,7 @@ fn a_declared_op_has_its_meaning((): ()) {
     let listing =
         uopc(folder.path(), "lower -d llvm:generic --rules halve.rules --stage simplify average.uop").output();
     assert!(String::from_utf8(listing.unwrap().stdout).unwrap().contains("halve("));
-    succeed(&mut uopc(folder.path(), "check -d llvm --against interp --rules halve.rules average.uop"));
+    succeed(&mut uopc(folder.path(), "check -d llvm --against interp --trusted --rules halve.rules average.uop"));
 }
 
 fn bad_ir_is_an_error((): ()) {

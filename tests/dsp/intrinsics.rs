@@ -55,7 +55,8 @@ fn a_users_own(_: Device) {
     let path = |name: &str| format!("{}/tests/dsp/{name}", env!("CARGO_MANIFEST_DIR"));
     let (program, rules) = (path("average.uop"), format!("vectorise={}", path("average.rules")));
     let with_rules = |words: &[&str]| {
-        let (succeeded, text) = uopc(|command| command.args(words).args([&program, "-d", "dsp", "--rules", &rules]));
+        let (succeeded, text) =
+            uopc(|command| command.args(words).args([&program, "-d", "dsp", "--trusted", "--rules", &rules]));
         assert!(succeeded, "{text}");
         text
     };

@@ -7,12 +7,15 @@ use uopc::uop::DType;
 
 use crate::common::instance;
 use crate::on_device;
-use crate::support::Trial;
+use crate::support::{Trial, test_with};
 
 const ALONE: &str = "UOPC_TEST_SOAK";
 
 pub fn trials() -> Vec<Trial> {
-    if cfg!(target_os = "linux") { on_device![replays_leave_memory_and_handles_flat] } else { Vec::new() }
+    if cfg!(target_os = "linux") {
+        return on_device![replays_leave_memory_and_handles_flat];
+    }
+    vec![test_with("soak::replays_leave_memory_and_handles_flat", Err("the host is not Linux".into()), |()| {})]
 }
 
 const ROUND_TRIP: &str = r#"

@@ -4,15 +4,19 @@ use uopc::lower::render::{Kernel, Renderer};
 use uopc::lower::{Options, Target, decompositions, simplifier};
 use uopc::rewrite::{Checker, Observer, PatternMatcher, Search, Stats};
 use uopc::uop::{Op, OpDecl, Program, Scalar};
-use uopc::{CompileOptions, Registry};
+use uopc::{CompileOptions, Device, Registry};
 
 use crate::expression;
-use crate::support::{Trial, tests};
+use crate::support::{Trial, test_with, tests};
 
 const MEMORY: &str = "p = param<f32, slot 0 size 100>(); h = param<f16, slot 1 size 100>()\n";
 
 pub fn all() -> Vec<Trial> {
-    tests![every_rule_of_kernels_fires, every_queue_rule_fires]
+    let powers = ["interp", "cc", "x86", "llvm", "opencl", "dsp"].map(|name| {
+        let device = Device::open(name).map_err(|error| error.to_string());
+        test_with(format!("built_in::pow_is_one_for_any_nan_on_{name}"), device, pow_is_one_for_any_nan)
+    });
+    tests![every_rule_of_kernels_fires, every_queue_rule_fires].into_iter().chain(powers).collect()
 }
 
 struct Nowhere;
@@ -95,5 +99,23 @@ fn every_queue_rule_fires() {
         let rules = &rules + &profile;
         let idle: Vec<String> = rules.rules().filter(|rule| stats.hits(rule) == 0).map(ToString::to_string).collect();
         assert!(idle.is_empty(), "on {device}, nothing fires {idle:?}");
+    }
+}
+
+/// The 1 and the 0 come from memory, so that no rule folds them.
+fn pow_is_one_for_any_nan(device: Device) {
+    let nans = [("f32", "u32", "0x7f800001"), ("f64", "u64", "0x7ff0000000000001"), ("f16", "u16", "0x7c01")];
+    for (float, bits, signalling) in nans {
+        let text = format!(
+            "state zeros: {bits}[8]; output y: f32[16]
+             kernel k(y: f32[16], zeros: {bits}[8]) {{ for i in 8 {{
+               odd = bitcast<{float}>(zeros[i] + {signalling}); zero = cast<{float}>(zeros[i])
+               y[i] = cast<f32>(pow(zero + 1.0, odd)); y[i + 8] = cast<f32>(pow(odd, zero))
+             }} }}
+             k(y, zeros)"
+        );
+        let mut instance = device.compile(&Program::parse("pow.uop", &text).unwrap()).unwrap().instantiate().unwrap();
+        instance.run().unwrap();
+        assert_eq!(instance.read::<f32>("y").unwrap(), [1.0; 16], "{float}");
     }
 }

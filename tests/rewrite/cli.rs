@@ -7,7 +7,12 @@ use crate::assert_has;
 use crate::support::{Trial, tests};
 
 pub fn all() -> Vec<Trial> {
-    tests![rewrite_takes_its_flags, prove_says_that_z3_is_missing, bisect_and_viz_write_files]
+    tests![
+        rewrite_takes_its_flags,
+        prove_says_that_z3_is_missing,
+        bisect_and_viz_write_files,
+        check_passes_only_what_it_compared
+    ]
 }
 
 /// The exit status, and standard error followed by standard output.
@@ -16,6 +21,10 @@ pub fn uopc(folder: &Path, arguments: &str) -> (Option<i32>, String) {
     let output = command.args(arguments.split_whitespace()).current_dir(folder).output().unwrap();
     (output.status.code(), String::from_utf8([output.stderr, output.stdout].concat()).unwrap())
 }
+
+const ROOTS: &str = "input x: f32[99]; output y: f32[1]
+    kernel k(y: f32[1], x: f32[99]) { r = range(99); y[0] = reduce<add>(TERM, r) }
+    k(y, x)";
 
 #[track_caller]
 fn expect(arguments: &str, status: i32, parts: &[&str]) -> tempfile::TempDir {
@@ -27,6 +36,9 @@ fn expect(arguments: &str, status: i32, parts: &[&str]) -> tempfile::TempDir {
             "program.uop",
             "input x: f32[4]; output y: f32[4]\nkernel k(a: f32[4], b: f32[4]) { for i in 4 { a[i] = b[i] * 0 } }\nk(y, x)",
         ),
+        ("roots.uop", &ROOTS.replace("TERM", "sqrt(x[r])")),
+        ("nans.uop", &ROOTS.replace("TERM", "sqrt(-1.0 - x[r] * x[r])")),
+        ("roots.rules", "rule wrong: sqrt(x) => log2(x)"),
         ("wrong.rules", "rule wrong: x * 0.0 => 0.0\nrule hidden: y * 0.0 => y"),
     ] {
         std::fs::write(folder.path().join(name), text).unwrap();
@@ -52,6 +64,16 @@ fn prove_says_that_z3_is_missing() {
     expect("prove --z3 ./missing --only mul_one", 0, &["cannot run ./missing", "tested exactly", "1 rule, 1 tested"]);
     expect("prove --z3 ./missing wrong.rules --only wrong", 1, &["1 rule, 1 refuted"]);
     expect("prove --only nothing", 1, &["there is no text rule `nothing`"]);
+}
+
+fn check_passes_only_what_it_compared() {
+    expect("check roots.uop --against interp", 0, &["ok "]);
+    expect(
+        "check roots.uop --against interp --rules roots.rules",
+        1,
+        &["with positive inputs: \"y\": the relative error"],
+    );
+    expect("check nans.uop --against interp", 1, &["\"y\": no element is finite"]);
 }
 
 fn bisect_and_viz_write_files() {

@@ -44,7 +44,7 @@ fn each_fault_of_the_text_names_its_cause() {
         ("rule r: -a => a if a / 2 > 0", "guards have no `/`"),
         ("rule r: -a => a if lanes(a, a) > 0", "`lanes` takes 1 arguments, not 2"),
         ("rule r: -a => a if min(a + 1) > 0", "`min` takes names that the pattern binds"),
-        ("rule r: -a => a using luck", "expected reorder, contract, divide, factor, mask, widen or fast_math"),
+        ("rule r: -a => a using luck", "expected reorder, contract, divide, factor, mask, split, widen or fast_math"),
         ("rule r: -a => a within 2", "expected `ulp`"),
         (&many_forms, "more than 4096 forms"),
         (&deep, "at most 1024 parts, 64 deep"),
@@ -111,6 +111,8 @@ fn lint_rejects_and_warns() {
     }
     for text in [
         "rule a: p + p => p\nrule b: p + q => p",
+        "rule a: p - p => p if lanes(p) % 23 == 0, lanes(p) > 30",
+        "rule a: bitcast<u16>(splat<u64x8>(p)) => splat<u16x32>(cast<u16>(p))",
         "rule a: p + q => p if p: int\nrule b: p + q => q",
         "rule a: p % q => p if max(p) < min(q)\nrule b: p % q => p if max(q) < min(p)",
         "rule a: p + 0.0 => p\nrule b: p + -0.0 => p",

@@ -2,14 +2,17 @@
 
 mod built_in;
 mod cli;
+mod code;
 mod docs;
 mod errors;
 mod matching;
+mod mutants;
 mod proofs;
 mod search;
 #[path = "../support/mod.rs"]
 mod support;
 mod tools;
+mod x86;
 
 use std::process::ExitCode;
 
@@ -49,6 +52,18 @@ fn assert_has(text: impl ToString, parts: &[&str]) {
 }
 
 fn main() -> ExitCode {
-    let areas = [built_in::all, cli::all, docs::all, errors::all, matching::all, proofs::all, search::all, tools::all];
+    let areas = [
+        built_in::all,
+        cli::all,
+        code::all,
+        docs::all,
+        errors::all,
+        matching::all,
+        mutants::all,
+        proofs::all,
+        search::all,
+        tools::all,
+        x86::all,
+    ];
     support::run(areas.into_iter().flat_map(|all| all()))
 }

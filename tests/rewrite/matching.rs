@@ -36,6 +36,8 @@ fn each_construct_matches_what_it_says() {
         ("-(inner @ (_ % _)) => inner", "-(a % b)", "a % b"),
         ("p * const(k) => p << const(log2(k)) if is_pow2(k)", "a * 8 + a * 6 + a * b", "(a << 3) + a * 6 + a * b"),
         ("p + k => p - const(k * 100)", "(u + 2) ^ (u + 3)", "(u - 200) ^ (u + 3)"),
+        ("p + k => p - const(4 - k)", "(u + 3) ^ (u + 5)", "(u - 1) ^ (u + 5)"),
+        ("cast<f16>(const(k)) => const(k)", "cast<f16>(f32(1e9)) + cast<f16>(f32(2))", "cast<f16>(1000000000.0) + 2.0"),
         ("p % q => p if min(p) >= 0 && max(p) < min(q)", "i % j + j % i", "i + j % i"),
         ("p % q => p if !(p: var|const)", "(i + 1) % j + i % j", "i + 1 + i % j"),
         ("cast(p) => cast(-p) if dtype(p) == f32, !(p: neg)", "cast<i8>(x)", "cast<i8>(-x)"),

@@ -8,15 +8,36 @@ use crate::support::{Trial, program, test_with, tests};
 use crate::{WRONG_RULES, assert_has, rules};
 
 pub fn all() -> Vec<Trial> {
-    let with_z3: [(&str, fn()); 4] = [
+    let with_z3: [(&str, fn()); 5] = [
         ("true_rules_are_proved", true_rules_are_proved),
         ("z3_finds_what_no_sample_would", z3_finds_what_no_sample_would),
-        ("freedoms_are_proved_over_the_reals", freedoms_are_proved_over_the_reals),
+        ("what_a_freedom_names_is_proved", what_a_freedom_names_is_proved),
+        ("a_proof_says_which_lanes_it_covers", a_proof_says_which_lanes_it_covers),
         ("a_time_out_is_no_proof", a_time_out_is_no_proof),
     ];
     let with_z3 = with_z3.map(|(name, body)| test_with(format!("proofs::{name}"), program(&["z3"]), move |_| body()));
-    tests![wrong_rules_are_refuted, without_z3_rules_are_tested].into_iter().chain(with_z3).collect()
+    let plain = tests![
+        wrong_rules_are_refuted,
+        without_z3_rules_are_tested,
+        a_rule_is_refuted_at_any_lane_count,
+        testing_looks_where_rules_break,
+        a_name_may_be_used_before_its_pattern,
+        a_freedom_allows_only_what_it_names,
+    ];
+    plain.into_iter().chain(with_z3).collect()
 }
+
+/// Rules that hold only with a freedom.
+const FREE_RULES: [(&str, &str); 8] = [
+    ("(x + y) - z => x + (y - z) if x: float", "reorder"),
+    ("z - x * y => fma(x, -y, z) if x: float", "contract"),
+    ("cast<f32>(x * y) + z => fma(cast<f32>(x), cast<f32>(y), z) if x: f16", "contract"),
+    ("x * recip(y) => x / y", "divide"),
+    ("x * y + x * z => x * (y + z) if x: float", "factor"),
+    ("(y - z) / x => y / x - z / x", "factor"),
+    ("s + where(i < 9, x, 0.0) * y => where(i < 9, s + x * y, s) if i: index", "mask"),
+    ("cast<f32>(cast<bf16>(x)) => x if x: f32", "widen"),
+];
 
 fn judged(prover: &mut Prover, text: &str) -> (Verdict, String) {
     let rules = rules(text);
@@ -38,6 +59,82 @@ fn wrong_rules_are_refuted() {
     {
         assert_has(judged(&mut prover, text).1, &["refuted by\n    x: ", "evaluates to"]);
     }
+}
+
+/// With z3, where there is one, and without.
+#[track_caller]
+fn assert_refuted(texts: &[&str]) {
+    for mut prover in [Prover::new().with_timeout(Duration::from_millis(100)), Prover::with_z3("no such z3")] {
+        for text in texts {
+            let (verdict, grounds) = judged(&mut prover, &format!("rule r: {text}"));
+            assert_eq!(verdict, Verdict::Refuted, "{text}\n{grounds}");
+        }
+    }
+}
+
+fn a_rule_is_refuted_at_any_lane_count() {
+    assert_refuted(&[
+        "across<add>(v @ splat(x)) => x * const(1 << log2(lanes(v))) if x: u16",
+        "x | 0 => x | const(lanes(x) - 1)",
+        "x * 1 => x * const(1 + lanes(x) // 1000)",
+        "x - x => x if x: int, lanes(x) == 11",
+        "x + 1 => x if x: i32, dtype(x) != i32",
+        "x + 1 => x if x: i32, x: vector, !(x: i32x2)",
+        "max(i8(iota()), 0) => iota()",
+        "cast<i32>(u8(iota())) => iota()",
+        "cast<i32>(cast<f16>(n @ i32(iota()))) => n",
+        "bitcast<u8>(splat<u16x8>(h)) => splat<u8x16>(cast<u8>(h))",
+        "bitcast<u64>(u8(x)) => cast(x[0..1])",
+        "x + concat(i32x16(a), i32x8(b)) => x + concat(b, a)",
+    ]);
+}
+
+fn testing_looks_where_rules_break() {
+    assert_refuted(&[
+        "cast<i32>(cast<f32>(x)) => x if x: i32, min(x) >= 0, max(x) <= 16777250",
+        "x // y => cast<x>(cast<f32>(x) / cast<f32>(y)) if x: u32, max(x) * 3 < 50331700, min(y) > 0",
+        "exp2(x) == inf => 127.0 < x if x: f32",
+        "exp2(x) == 0.0 => x < -1074.0 if x: f64",
+        "sin(x) == 2.0 => x == 987.25 if x: f32",
+    ]);
+}
+
+fn a_name_may_be_used_before_its_pattern() {
+    assert_refuted(&["where(r < 0, -(r @ cmod(x, 4)), r) => x & 3 if x: signed", "c - (x * const(c)) => x"]);
+    let right = judged(&mut Prover::with_z3("no such z3"), "rule r: r - (r @ (x * 2)) => x - x if x: u8");
+    assert_has(right.1, &["tested exactly, on all 256 inputs"]);
+}
+
+fn a_freedom_allows_only_what_it_names() {
+    let rules = [
+        "x - inf => x",
+        "x * nan => 1.0",
+        "x == x => true if x: float",
+        "(x - y) + y => x if x: float",
+        "(x * y) / y => x if x: float",
+        "x + 0.0 => x",
+        "x / y => x * recip(y)",
+        "fma(a, b, c) => a * b + c",
+        "cast<f64>(cast<f32>(x)) => x if x: f64",
+        "where(c, x, 0.0) * y => where(c, x * y, 0.0)",
+    ];
+    let freedoms = ["reorder", "contract", "divide", "factor", "mask", "split", "widen"];
+    for (rule, freedom) in rules.into_iter().flat_map(|rule| freedoms.map(|freedom| (rule, freedom))) {
+        assert_refuted(&[&format!("{rule} using {freedom}")]);
+    }
+    for (rule, own) in FREE_RULES {
+        // These two allow any rounding of a sum, which cannot be told from some of the others by its values.
+        let others = freedoms.iter().filter(|&&other| other != own && !["reorder", "split"].contains(&other));
+        others.for_each(|other| assert_refuted(&[&format!("{rule} using {other}")]));
+    }
+    assert_refuted(&[
+        "(x + y) + z => x + y if x: float using reorder",
+        "x * y + z => x * (y + z) if x: float using factor",
+        "where(x * y < z, x * y + z, z) => where(x * y < z, fma(x, y, z), z) using contract",
+        "s + where(z < 1.0, x, 0.0) * y => where(z < 1.0, s + x * y, s) using mask",
+        "x * y + z => cast<f32>(cast<bf16>(x)) * y + z if x: f32 using split",
+        "x + 0.0 => sqrt(x) * sqrt(x) using fast_math",
+    ]);
 }
 
 fn without_z3_rules_are_tested() {
@@ -89,13 +186,33 @@ fn z3_finds_what_no_sample_would() {
     );
 }
 
-fn freedoms_are_proved_over_the_reals() {
-    assert_verdicts(Verdict::ProvedOverReals, &["rule r: x * y + x * z => x * (y + z) if x: float using factor"]);
-    assert_verdicts(Verdict::Refuted, &["rule r: x * y + z => x * (y + z) if x: float using factor"]);
-    assert_has(
-        judged(&mut Prover::new(), "rule r: x * recip(y) => x / y using divide").1,
-        &["rests on divide, proved over the reals"],
+fn what_a_freedom_names_is_proved() {
+    for (rule, freedom) in FREE_RULES {
+        let grounds = judged(&mut Prover::new(), &format!("rule r: {rule} using {freedom}")).1;
+        assert_has(grounds, &[&format!("rests on {freedom}, proved in")]);
+    }
+    assert_verdicts(Verdict::ProvedOverReals, &["rule r: (x + y) - y => x if x: float using fast_math"]);
+    assert_verdicts(Verdict::Unchecked, &["rule r: x + nan => 1.0 using fast_math"]);
+    assert_verdicts(
+        Verdict::Tested,
+        &[
+            "rule r: across<add>(v) => cast<f16>(across<add>(cast<f32>(v))) if v: f16x2 using reorder",
+            "rule r: across<add>(v * splat(k)) => across<add>(v) * k if v: f32x2 using factor",
+        ],
     );
+}
+
+fn a_proof_says_which_lanes_it_covers() {
+    for (rule, ending) in [
+        ("x * 2 => x + x if x: u8", "proved in 1 case"),
+        ("x * 2 => x + x if x: u8, x: vector", "proved in 1 case"),
+        ("bitcast<u8>(splat<i8x32>(x)) => splat<u8x32>(cast<u8>(x))", "proved in 1 case"),
+        ("across<max>(splat(x)) => x if x: u8", "proved in 3 cases, only for lanes [2, 3, 4]"),
+        ("x * 2 => x + x if x: u8, lanes(x) == 11", "proved in 1 case, only for lanes [11]"),
+    ] {
+        let grounds = judged(&mut Prover::new(), &format!("rule r: {rule}")).1;
+        assert!(grounds.ends_with(ending), "{rule}: {grounds}");
+    }
 }
 
 fn a_time_out_is_no_proof() {

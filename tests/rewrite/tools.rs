@@ -67,6 +67,12 @@ fn the_checker_passes_right_firings_and_stops_at_wrong_ones() {
         ("store(m, k, e, _) => store(m, k, e)", "store(q, r, p[r], r != 3)", false),
         ("reduce<add>(e * 3.0, k) => reduce<add>(e, k) * 3.0 using factor", "reduce<add>(p[r + s] * 3.0, s)", true),
         ("reduce<max>(e * -3.0, k) => reduce<max>(e, k) * -3.0 using factor", "reduce<max>(p[r + s] * -3.0, s)", false),
+        ("after(m, _) => m", "t = local<f32, size 8>(); after(t, end(store(t, s, q[s]), s))[i]", false),
+        ("after(m, _) => m", "t = local<f32, size 8>(); after(t, end(store(t, s, 0.0), s))[i]", false),
+        ("after(m, _) => m", "t = local<f32, size 8>(); after(t, store(t, 0, 1.0, false))[i]", true),
+        ("store(m, k, 1.0) => store(m, k, 2.0)", "t = local<f32, size 8>(); after(t, store(t, 0, 1.0))[i]", false),
+        ("e != e => false using reorder", "p[r] != p[r]", false),
+        ("reduce(log2(e), k) => reduce<add>(sqrt(e), k)", "k = range(64); reduce<add>(log2(p[k]), k)", false),
         ("e / 3.0 => e * recip(3.0)", "p[r] / 3.0", false),
         ("e / 3.0 => e * recip(3.0) within 1 ulp", "p[r] / 3.0", true),
     ] {

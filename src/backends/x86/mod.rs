@@ -5,7 +5,7 @@
 
 mod assemble;
 mod select;
-#[cfg(all(test, unix, target_arch = "x86_64"))]
+#[cfg(test)]
 mod tests;
 mod write;
 
@@ -84,6 +84,10 @@ impl Renderer for Assembly {
 
     fn spells(&self, op: &OpDecl) -> bool {
         select::is_assembly(op)
+    }
+
+    fn rules(&self) -> PatternMatcher {
+        self.rules.clone()
     }
 
     fn listing(&self, source: &str) -> Result<String> {

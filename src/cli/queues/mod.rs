@@ -26,7 +26,7 @@ pub(super) struct Args {
     /// Add the timestamps of a profile
     #[arg(long)]
     timestamps: bool,
-    /// Allow a program that holds raw source or commands
+    /// Allow a program that holds raw source or commands, and the spellings in rule files
     #[arg(long)]
     trusted: bool,
     #[command(flatten)]
@@ -46,7 +46,7 @@ enum Stage {
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let capture = args.program.load()?;
     let options = CompileOptions {
-        lower: args.lowering.options()?,
+        lower: args.lowering.options(args.trusted)?,
         profile: args.timestamps,
         allow_code: args.trusted,
         ..CompileOptions::default()

@@ -5,7 +5,7 @@ mod prove;
 mod rewrite;
 mod viz;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Context, Outcome, output};
 use crate::error::Result;
@@ -34,7 +34,7 @@ pub(super) fn run(command: Command, context: &mut Context) -> Outcome {
 }
 
 /// The rules of several files as one set, of which a later file can use the ops that an earlier one declares.
-pub(super) fn load(paths: &[PathBuf]) -> Result<PatternMatcher> {
+fn load(paths: &[PathBuf]) -> Result<PatternMatcher> {
     let mut all = PatternMatcher::default();
     for path in paths {
         let helpers = Helpers::new().with_ops(all.declared_ops().iter().cloned());
@@ -42,4 +42,13 @@ pub(super) fn load(paths: &[PathBuf]) -> Result<PatternMatcher> {
     }
     all.lint()?.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     Ok(all)
+}
+
+/// The rules of a file, with a warning for each piece of its code that lowering will not use.
+pub(super) fn load_for_lowering(path: &Path, is_trusted: bool) -> Result<PatternMatcher> {
+    let rules = load(&[path.into()])?;
+    for warning in rules.code_warnings().iter().filter(|_| !is_trusted) {
+        output::note(format_args!("warning: {}: {warning}, which needs --trusted", path.display()));
+    }
+    Ok(rules)
 }

@@ -1,6 +1,6 @@
 //! `uopc prove`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -17,9 +17,9 @@ pub(in crate::cli) struct Args {
     /// The rules to check [default: the built-in text rules]
     #[arg(value_name = "FILE.rules")]
     files: Vec<PathBuf>,
-    /// Check the rules that this device adds to lowering, instead of the built-in ones
+    /// Check the rules that this device adds to lowering, instead of the built-in ones; it can be repeated
     #[arg(long, short, value_name = "D")]
-    device: Option<String>,
+    device: Vec<String>,
     /// Check only the rule of this name
     #[arg(long, value_name = "NAME")]
     only: Vec<String>,
@@ -52,12 +52,16 @@ struct Session<'s> {
     only: &'s [String],
     counts: BTreeMap<Verdict, usize>,
     unseen: Vec<&'s String>,
+    /// The places of the rules that have been checked, for devices share some.
+    checked: BTreeSet<String>,
 }
 
 impl Session<'_> {
     fn check<C>(&mut self, rules: &PatternMatcher<C>, context: &mut C, out: &mut impl Write) -> io::Result<()> {
         let rules = rules.filter(|rule| {
-            rule.is_text() && (self.only.is_empty() || self.only.iter().any(|name| name == rule.name()))
+            rule.is_text()
+                && (self.only.is_empty() || self.only.iter().any(|name| name == rule.name()))
+                && self.checked.insert(rule.to_string())
         });
         self.prover.prove(&rules, context).try_for_each(|finding| {
             *self.counts.entry(finding.verdict()).or_default() += 1;
@@ -76,13 +80,16 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
             args.z3.display()
         ));
     }
-    let mut session = Session { prover, only: &args.only, counts: BTreeMap::new(), unseen: args.only.iter().collect() };
+    let (counts, checked) = Default::default();
+    let mut session = Session { prover, only: &args.only, counts, unseen: args.only.iter().collect(), checked };
     session.check(&rules, &mut (), out)?;
-    if let Some(device) = &args.device {
-        for (_, rules) in context.registry.target(device)?.iter().flat_map(Target::rules) {
+    for device in &args.device {
+        let Some(target) = context.registry.target(device)? else { continue };
+        for rules in target.rules().map(|(_, rules)| rules).chain([&target.renderer().rules()]) {
             session.check(rules, &mut (), out)?;
         }
-    } else if args.files.is_empty() {
+    }
+    if args.files.is_empty() && args.device.is_empty() {
         session.check(&simplifier(&Options::default().with_fast_math(true))?, &mut (), out)?;
         let mut target = Target::new("lacking", Nowhere).with_lacks(|op, _, _| op != crate::uop::Op::Fma);
         session.check(&decompositions()?, &mut target, out)?;

@@ -23,12 +23,15 @@ pub(in crate::cli) struct Args {
     /// The device to lower for, which need not be present
     #[arg(long, short, value_name = "D", default_value = "cpu")]
     device: String,
+    /// Use the spellings in rule files, which are code
+    #[arg(long)]
+    trusted: bool,
     #[command(flatten)]
     lowering: LowerArgs,
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.lowering.options()?);
+    let (capture, options) = (args.program.load()?, args.lowering.options(args.trusted)?);
     let no_stages = || {
         Error::new(
             ErrorKind::Unsupported,

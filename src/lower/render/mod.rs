@@ -10,6 +10,7 @@ pub use dialect::{Dialect, Intrinsic, Prelude};
 
 use super::Target;
 use crate::error::Result;
+use crate::rewrite::PatternMatcher;
 use crate::uop::{Access, Graph, Id, Nest, OpDecl};
 
 /// Writes a kernel in a target's language.
@@ -20,6 +21,11 @@ pub trait Renderer: Send + Sync {
     /// Whether it can write a declared op by its spelling. One that it cannot is replaced with its meaning.
     fn spells(&self, _op: &OpDecl) -> bool {
         true
+    }
+
+    /// The rules with which it selects instructions, for `uopc prove`.
+    fn rules(&self) -> PatternMatcher {
+        PatternMatcher::default()
     }
 
     /// What people are shown of a kernel that it has rendered.

@@ -1,4 +1,4 @@
-//! Float ops as SMT's IEEE floats, and as reals for rules that name a freedom.
+//! Float ops as SMT's IEEE floats, and as reals for fast math.
 
 use std::fmt::Write;
 
@@ -25,6 +25,18 @@ pub(super) fn real(value: f64) -> Option<String> {
     let digits = format!("{:.1074}", value.abs());
     let magnitude = format!("{}0", digits.trim_end_matches('0'));
     value.is_finite().then(|| if value < 0.0 { format!("(- {magnitude})") } else { magnitude })
+}
+
+/// When an op on these reals has a value.
+pub(super) fn domain(op: Op, a: &str, b: &str) -> String {
+    match op {
+        Op::Div => format!("(distinct {b} 0.0)"),
+        Op::Recip => format!("(distinct {a} 0.0)"),
+        Op::Sqrt => format!("(>= {a} 0.0)"),
+        Op::Log2 => format!("(> {a} 0.0)"),
+        Op::Pow => format!("(or (> {a} 0.0) (ite (= {a} 0.0) (>= {b} 0.0) (is_int {b})))"),
+        _ => "true".into(),
+    }
 }
 
 impl Problem {
@@ -92,7 +104,7 @@ impl Problem {
         Some(term.into())
     }
 
-    /// What has no real value, such as a division by zero, is taken not to happen.
+    /// Outside its [`domain`], an op gives any value.
     pub(super) fn real_op(&mut self, op: Op, kind: Scalar, operand: Scalar, sources: &[&Lane]) -> Option<String> {
         let (a, b) = (sources[0].term.as_str(), sources[sources.len() - 1].term.as_str());
         Some(match op {
@@ -102,17 +114,16 @@ impl Problem {
             }
             Op::Cast => return None,
             Op::Fma => format!("(+ (* {a} {}) {b})", sources[1].term),
-            Op::Div | Op::Recip => {
-                self.assume(&format!("(distinct {b} 0.0)"));
-                format!("(/ {} {b})", if op == Op::Div { a } else { "1.0" })
-            }
+            Op::Div => format!("(/ {a} {b})"),
+            Op::Recip => format!("(/ 1.0 {a})"),
             Op::Trunc => format!("(to_real (ite (< {a} 0.0) (- (to_int (- {a}))) (to_int {a})))"),
             Op::Sqrt => self.root(a),
             Op::Pow if b == "0.50" => self.root(a),
             Op::Exp2 | Op::Log2 => {
                 let (value, inverse) = (self.opaque(op, kind, &[a]), if op == Op::Exp2 { Op::Log2 } else { Op::Exp2 });
                 let back = self.opaque(inverse, kind, &[&value]);
-                self.assume(&format!("(and (= {back} {a}) (> {} 0.0))", if op == Op::Exp2 { &value } else { a }));
+                let power = if op == Op::Exp2 { &value } else { a };
+                self.assume(&format!("(=> {} (and (= {back} {a}) (> {power} 0.0)))", domain(op, a, b)));
                 value
             }
             Op::Sin => self.opaque(op, kind, &[a]),
@@ -124,7 +135,7 @@ impl Problem {
     fn root(&mut self, square: &str) -> String {
         self.once(format!("root {square}"), |problem| {
             let root = problem.declare("Real");
-            problem.assume(&format!("(and (>= {root} 0.0) (= (* {root} {root}) {square}))"));
+            problem.assume(&format!("(=> (>= {square} 0.0) (and (>= {root} 0.0) (= (* {root} {root}) {square})))"));
             root
         })
     }

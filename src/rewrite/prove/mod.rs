@@ -2,6 +2,7 @@
 
 mod bit_vectors;
 mod floats;
+mod inputs;
 mod integers;
 mod problem;
 mod solver;
@@ -15,10 +16,13 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use super::instance::{self, Coverage, Instance};
+use super::instance::Instance;
+use super::lanes::{self, Lanes};
 use super::matcher::Entry;
+use super::readings::Readings;
+use super::typings::{self, Coverage};
 use super::{PatternMatcher, Rule};
-use crate::uop::{Id, Op};
+use crate::uop::{Arg, Graph, Id, Op};
 use problem::{Floats, Problem, Theory};
 use solver::{Answer, Solver};
 use trial::{Tally, Trial};
@@ -26,14 +30,20 @@ use trial::{Tally, Trial};
 /// Samples for each typing before z3 is asked, and where it gives no answer.
 const QUICK_SAMPLES: usize = 48;
 const THOROUGH_SAMPLES: usize = 4000;
+/// The ends of the guard's ranges are sought from one input for this many samples.
+const SAMPLES_FOR_A_PROBE: usize = 400;
+/// At each further lane count: the most typings, the most lanes in all of them, and the samples for each.
+const FURTHER_TYPINGS: usize = 256;
+const FURTHER_WORK: usize = 1 << 16;
+const FURTHER_SAMPLES: usize = 6;
 
 /// What is known of a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// z3 has shown that it holds, at the real widths of all its dtypes.
+    /// z3 has shown that it holds, at the real widths of all its dtypes and for all lanes, unless the [`Finding`] lists some.
     Proved,
-    /// It names a freedom, and z3 has shown that it holds over the reals.
+    /// It is fast math, and z3 has shown that it holds over the reals.
     ProvedOverReals,
     /// It held on every value that was tried.
     Tested,
@@ -110,7 +120,9 @@ struct Evidence {
     proved: usize,
     open: usize,
     has_timed_out: bool,
+    /// The counts that were chosen where the rule leaves lanes open.
     lanes: BTreeSet<u16>,
+    meaningless: Option<String>,
     tally: Tally,
     is_sampled: bool,
 }
@@ -146,30 +158,36 @@ impl Prover {
     }
 
     fn judge<C>(&mut self, entry: &Entry<C>, context: &mut C) -> (Verdict, String) {
-        let (mut evidence, mut counterexample) = (Evidence::default(), None);
-        let coverage = instance::for_each(&entry.rule, |instance| {
-            counterexample = self.examine(instance, entry, context, &mut evidence).err();
-            counterexample.is_none()
+        let (rule, lanes) = (&entry.rule, Lanes::of(&entry.rule));
+        let (mut evidence, mut outcome) = (Evidence::default(), Ok(()));
+        let coverage = typings::for_each(rule, &lanes.counts, |instance| {
+            outcome = self.examine(instance, entry, context, &mut evidence);
+            outcome.is_ok()
         });
-        let Evidence { proved, open, tally, lanes, .. } = &evidence;
-        match (counterexample, coverage) {
-            (Some(counterexample), _) => (Verdict::Refuted, counterexample),
-            (_, Coverage::Complete) if *open == 0 && *proved > 0 => {
-                let verdict = if entry.rule.freedoms.is_empty() { Verdict::Proved } else { Verdict::ProvedOverReals };
-                let widths = if lanes.last() > Some(&1) {
-                    format!(", with lanes {:?}", Vec::from_iter(lanes))
-                } else {
-                    String::new()
-                };
-                (verdict, format!(" in {proved} {}{widths}", if *proved == 1 { "case" } else { "cases" }))
-            }
-            (_, Coverage::Foreign(op)) => {
+        let has_every_case = lanes.stand_for_all || evidence.lanes.is_empty() && evidence.proved + evidence.open > 0;
+        if outcome.is_ok() && !has_every_case && !matches!(coverage, Coverage::Foreign(_)) {
+            outcome = test_further_lanes(entry, context, &mut evidence);
+        }
+        let Evidence { proved, open, tally, .. } = &evidence;
+        match (outcome, coverage, &evidence.meaningless) {
+            (Err(counterexample), ..) => (Verdict::Refuted, counterexample),
+            (_, Coverage::Foreign(op), _) => {
                 (Verdict::Unchecked, format!(": a pattern with this `{op}` is beyond the prover"))
+            }
+            (.., Some(op)) => (Verdict::Unchecked, format!(": `{op}` has no meaning to compare")),
+            (_, Coverage::Complete, _) if *open == 0 && *proved > 0 => {
+                let verdict = if rule.is_fast_math() { Verdict::ProvedOverReals } else { Verdict::Proved };
+                let limit = if has_every_case {
+                    String::new()
+                } else {
+                    format!(", only for lanes {:?}", Vec::from_iter(&evidence.lanes))
+                };
+                (verdict, format!(" in {proved} {}{limit}", if *proved == 1 { "case" } else { "cases" }))
             }
             _ if tally.fired == 0 => (Verdict::Unchecked, ": it fired on no value that was tried".into()),
             _ => {
                 let closeness = match tally.worst_ulp {
-                    _ if !entry.rule.freedoms.is_empty() => "up to rounding".into(),
+                    _ if tally.allows_rounding => "up to rounding".into(),
                     0 => "exactly".into(),
                     ulp => format!("within {ulp} ulp"),
                 };
@@ -194,11 +212,18 @@ impl Prover {
     ) -> Result<(), String> {
         // A typing for which the result is ill-typed is an error when it is met, and never a wrong value.
         let Ok(result) = instance.result() else { return Ok(()) };
-        let mut trial = Trial::new(&instance, entry, context);
+        if let Some(op) = without_meaning(&instance.graph) {
+            evidence.meaningless = Some(op);
+            return Ok(());
+        }
+        let readings = Readings::new(&mut instance.graph, instance.root, &entry.rule.freedoms);
+        let claim = result.map(|result| readings.claim(&mut instance.graph, result));
+        let mut trial = Trial::new(&instance, &readings, entry, context);
         trial.sample(QUICK_SAMPLES)?;
-        evidence.lanes.extend(instance.leaves.iter().map(|leaf| instance.graph.dtype(leaf.var).lanes()));
-        let problems =
-            encodings(&instance).into_iter().filter_map(|encoding| Problem::new(&instance, result?, encoding));
+        evidence.lanes.extend(&instance.open_lanes);
+        let problems = encodings(&instance).into_iter().filter_map(|encoding| {
+            claim.as_ref().and_then(|(forms, result)| Problem::new(&instance, forms, *result, encoding))
+        });
         // Once the verdict cannot be "proved", z3 is asked only in case it finds a counterexample at once.
         let timeout = if evidence.open == 0 { self.timeout } else { self.timeout / 20 };
         for problem in problems {
@@ -211,18 +236,55 @@ impl Prover {
                     evidence.proved += 1;
                     return Ok(());
                 }
-                Answer::Sat => problem.model(&instance, solver).map_or(Ok(()), |inputs| trial.run(&inputs))?,
+                Answer::Sat => problem.model(&instance, solver).map_or(Ok(()), |inputs| trial.confirm(&inputs))?,
                 Answer::Unknown => evidence.has_timed_out = true,
             }
         }
         // Rules with hundreds of typings get fewer samples for each.
         let samples = THOROUGH_SAMPLES / (1 + evidence.open / 16);
         evidence.open += 1;
-        trial.sample(samples)?;
-        evidence.is_sampled |= !trial.exhaust()?;
+        if !trial.exhaust()? {
+            evidence.is_sampled = true;
+            trial.sample(samples)?;
+            trial.probe_ends(samples / SAMPLES_FOR_A_PROBE)?;
+        }
         evidence.tally.add(&trial.tally);
         Ok(())
     }
+}
+
+/// Tests a rule at lane counts that its proof does not cover. The error is a counterexample.
+fn test_further_lanes<C>(entry: &Entry<C>, context: &mut C, evidence: &mut Evidence) -> Result<(), String> {
+    let mut outcome = Ok(());
+    evidence.is_sampled = true;
+    for &count in lanes::FURTHER {
+        let mut room = 0..(FURTHER_WORK / usize::from(count)).min(FURTHER_TYPINGS);
+        typings::for_each(&entry.rule, &[count, 1], |mut instance| {
+            if !instance.open_lanes.contains(&count) || instance.result().is_err() {
+                return true;
+            }
+            let readings = Readings::new(&mut instance.graph, instance.root, &entry.rule.freedoms);
+            let mut trial = Trial::new(&instance, &readings, entry, context);
+            // The rounding of a long sum would pass for a fault.
+            if trial.tally.allows_rounding && count > 8 {
+                return true;
+            }
+            outcome = trial.sample(FURTHER_SAMPLES);
+            evidence.tally.add(&trial.tally);
+            outcome.is_ok() && room.next().is_some()
+        });
+        outcome.clone()?;
+    }
+    Ok(())
+}
+
+/// The name of an op in the graph that is only text for a device.
+fn without_meaning(graph: &Graph) -> Option<String> {
+    (0..graph.len()).map(Id::from_index).find_map(|id| match (graph.op(id), graph.arg(id)) {
+        (Op::Asm, _) => Some(Op::Asm.to_string()),
+        (_, Arg::Custom(decl)) if decl.meaning.is_none() => Some(decl.name.clone()),
+        _ => None,
+    })
 }
 
 /// The encodings to try, in order. Division is hard for z3 in bit-vectors, and its integers know little of bitwise ops.
@@ -230,7 +292,7 @@ fn encodings(instance: &Instance) -> [(Theory, Floats); 2] {
     let graph = &instance.graph;
     let mut nodes = (0..graph.len()).map(Id::from_index);
     let is_nonlinear = |id| matches!(graph.op(id), Op::CDiv | Op::CMod | Op::FloorDiv | Op::FloorMod | Op::Mul);
-    let floats = if instance.rule.freedoms.is_empty() { Floats::Exact } else { Floats::Reals };
+    let floats = if instance.rule.is_fast_math() { Floats::Reals } else { Floats::Exact };
     let has_floats = nodes.clone().any(|id| graph.dtype(id).is_float());
     match (floats, has_floats) {
         (Floats::Exact, true) => [(Theory::BitVectors, Floats::Sketched), (Theory::BitVectors, Floats::Exact)],

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use super::inputs::Input;
 use super::solver::{Answer, Solver};
-use super::trial::Input;
 use crate::rewrite::instance::Instance;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, scalar};
 
@@ -57,15 +57,18 @@ pub(super) struct Problem {
     pub ties: Vec<String>,
     /// Facts of which one holds, to be asked about one by one. Each makes a division linear.
     pub cases: Vec<String>,
+    /// When a term has a real value, for each that may have none.
+    defined: HashMap<String, String>,
     /// What has been named, by its definition.
     known: HashMap<String, String>,
 }
 
 impl Problem {
-    pub fn new(instance: &Instance, result: Id, (theory, floats): (Theory, Floats)) -> Option<Self> {
-        let (script, lanes, bounds, constants, ties, cases, known) = Default::default();
+    /// Asks for inputs on which `result` differs from each of `readings`, which are forms of the instance's pattern.
+    pub fn new(instance: &Instance, readings: &[Id], result: Id, (theory, floats): (Theory, Floats)) -> Option<Self> {
+        let (script, lanes, bounds, constants, ties, cases, defined, known) = Default::default();
         let over_reals = floats == Floats::Reals;
-        let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, cases, known };
+        let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, cases, defined, known };
         let graph = &instance.graph;
         for var in
             instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1))
@@ -74,21 +77,30 @@ impl Problem {
             problem.lanes.insert(var, lanes);
         }
         let mut lanes = std::mem::take(&mut problem.lanes);
-        let before = problem.expression(graph, instance.root, &mut lanes)?;
+        // The guard asks about the pattern's own nodes.
+        problem.expression(graph, instance.root, &mut lanes)?;
+        let readings = readings.iter().map(|&reading| problem.expression(graph, reading, &mut lanes));
+        let readings: Vec<Vec<Lane>> = readings.collect::<Option<_>>()?;
         let ties = problem.ties.join(" ");
         let after = problem.expression(graph, result, &mut lanes)?;
         problem.lanes = lanes;
         problem.assume_guard(instance)?;
         let kind = graph.dtype(result).scalar();
         let mut agreements = String::new();
-        for (before, after) in before.iter().zip(&after) {
-            let (a, b) = (problem.settled(before, kind), problem.settled(after, kind));
-            let either_zero = if kind.is_float() && !over_reals {
-                format!("(and (or false {ties}) (fp.eq {a} {b}))")
-            } else {
-                "false".into()
-            };
-            write!(agreements, " (or (= {} {}) (= {a} {b}) {either_zero})", before.term, after.term).ok()?;
+        for (lane, after) in after.iter().enumerate() {
+            agreements += " (or false";
+            for before in readings.iter().map(|reading| &reading[lane]) {
+                let (a, b) = (problem.settled(before, kind), problem.settled(after, kind));
+                let either_zero = if kind.is_float() && !over_reals {
+                    format!("(and (or false {ties}) (fp.eq {a} {b}))")
+                } else {
+                    "false".into()
+                };
+                let equal = format!("(or (= {} {}) (= {a} {b}) {either_zero})", before.term, after.term);
+                let (had_value, has_value) = (problem.has_value(before), problem.has_value(after));
+                write!(agreements, " (=> {had_value} (and {has_value} {equal}))").ok()?;
+            }
+            agreements += ")";
         }
         problem.assume(&format!("(not (and true{agreements}))"));
         Some(problem)
@@ -115,6 +127,11 @@ impl Problem {
 
     pub fn over_reals(&self) -> bool {
         self.floats == Floats::Reals
+    }
+
+    /// When the lane has a value. Over the reals, a division by zero and the like have none.
+    fn has_value(&self, lane: &Lane) -> &str {
+        self.defined.get(&lane.term).map_or("true", String::as_str)
     }
 
     pub fn assume(&mut self, fact: &str) {
@@ -252,7 +269,19 @@ impl Problem {
             _ if self.theory == Theory::Integers => self.integer_op(op, operand, sources)?,
             _ => super::bit_vectors::op(op, kind, operand, a, b)?.into(),
         };
-        Some(Lane { term: self.define(&self.sort(kind), lane.term), ..lane })
+        let lane = Lane { term: self.define(&self.sort(kind), lane.term), ..lane };
+        if self.over_reals() {
+            let each: Vec<&str> = sources.iter().map(|source| self.has_value(source)).collect();
+            let defined = match each[..] {
+                [condition, first, second] if op == Op::Where => {
+                    format!("(and {condition} (ite {a} {first} {second}))")
+                }
+                _ => format!("(and {} {})", each.join(" "), super::floats::domain(op, a, b)),
+            };
+            let defined = self.define("Bool", defined);
+            self.defined.insert(lane.term.clone(), defined);
+        }
+        Some(lane)
     }
 
     /// The inputs of the solution that the solver has found.

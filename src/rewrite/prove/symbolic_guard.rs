@@ -58,14 +58,12 @@ impl Problem {
             _ if !kind.is_int() => None,
             _ => {
                 let value = self.integer(symbol)?;
-                let [least, most] =
-                    [Bounds::of(kind.to_int(true)).min(), Bounds::of(kind).max()].map(|end| self.number(end));
+                let [least, most] = [Bounds::of(kind).min(), Bounds::of(kind).max()].map(|end| self.number(end));
                 let outside = [self.compare(Op::Lt, &value, &least)?, self.compare(Op::Lt, &most, &value)?];
                 self.assume(&format!("(not (or {}))", outside.join(" ")));
                 Some(match self.theory {
                     Theory::BitVectors => bit_vectors::resize(&value.0, value.1, kind.bits(), true),
-                    Theory::Integers if kind.is_signed() => value.0,
-                    Theory::Integers => format!("(ite (< {0} 0) (+ {0} {1}) {0})", value.0, 1u128 << kind.bits()),
+                    Theory::Integers => value.0,
                 })
             }
         }

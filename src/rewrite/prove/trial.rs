@@ -2,45 +2,44 @@
 
 use std::sync::Arc;
 
-use crate::rewrite::guard::{Class, Facts, Query, Term};
-use crate::rewrite::instance::{Instance, Leaf};
+use super::inputs::{FloatValues, Input, Inputs, at_rank, rank, rank_limits};
+use crate::rewrite::instance::Instance;
 use crate::rewrite::matcher::Entry;
-use crate::rewrite::sample::{Random, show_lanes, tolerance, ulp_distance};
+use crate::rewrite::readings::Readings;
+use crate::rewrite::sample::{show_lanes, tolerance, ulp_distance};
 use crate::uop::eval::Evaluator;
-use crate::uop::{Arg, Bounds, Graph, Id, Op, Scalar, VarDecl, scalar};
+use crate::uop::{Arg, Graph, Id, Op, Scalar, VarDecl, scalar};
 
 /// All inputs are tried where they have at most this many bits.
 const EXHAUSTIVE_BITS: u32 = 16;
-
-/// The value of a leaf, and what the compiler knows of it.
-#[derive(Clone)]
-pub(super) struct Input {
-    pub lanes: Vec<u64>,
-    pub range: Option<(i64, i64)>,
-    pub is_const: bool,
-}
+/// How many inputs on which the rule has fired are kept to search from.
+const MOST_STARTS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Tally {
     pub fired: usize,
     pub worst_ulp: u64,
+    /// Whether floats were only held to a relative error.
+    pub allows_rounding: bool,
 }
 
 impl Tally {
     pub fn add(&mut self, other: &Tally) {
         (self.fired, self.worst_ulp) = (self.fired + other.fired, self.worst_ulp.max(other.worst_ulp));
+        self.allows_rounding |= other.allows_rounding;
     }
-}
-
-/// What a guard or a closure can ask of a leaf.
-#[derive(Clone, Copy)]
-struct Interest {
-    value: bool,
-    bounds: bool,
 }
 
 /// What a rule has given, and evaluators for the node before and after.
 type Fired = (Id, [Evaluator; 2]);
+
+/// How an input has fared. Rules break where this changes.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Idle,
+    Value,
+    Truth(bool),
+}
 
 /// Its methods fail with a counterexample.
 pub(super) struct Trial<'t, C> {
@@ -48,73 +47,63 @@ pub(super) struct Trial<'t, C> {
     entry: &'t Entry<C>,
     context: &'t mut C,
     graph: Graph,
-    random: Random,
-    interests: Vec<Interest>,
+    inputs: Inputs,
+    /// For what the rule's freedoms allow beside the plain reading, over the instance's own variables.
+    other_readings: Vec<Evaluator>,
     /// A float `max` may give either zero.
     zeros_are_alike: bool,
+    /// The relative error that the narrowest float of the pattern may have.
+    tolerance: f64,
     /// The last node that the rule was tried on, and what it gave.
     last: Option<(Id, Option<Fired>)>,
+    starts: Vec<(Vec<Input>, Outcome)>,
     pub tally: Tally,
 }
 
 impl<'t, C> Trial<'t, C> {
-    pub fn new(instance: &'t Instance<'t>, entry: &'t Entry<C>, context: &'t mut C) -> Self {
-        let terms = instance
-            .rule
-            .guard
-            .iter()
-            .map(|condition| &condition.term)
-            .chain(instance.computed.iter().map(|pair| pair.0));
-        let terms: Vec<&Term> = terms.flat_map(Term::parts).collect();
-        let asks_rust = !instance.rule.is_text() || terms.iter().any(|term| matches!(term, Term::Predicate(..)));
-        let interest = |leaf: &Leaf| Interest {
-            value: asks_rust
-                || terms.iter().any(|term| match term {
-                    Term::Value(slot) => instance.node(*slot) == leaf.var,
-                    Term::Is(slot, classes) => {
-                        instance.node(*slot) == leaf.var && classes.contains(&Class::Op(Op::Const))
-                    }
-                    _ => false,
-                }),
-            bounds: asks_rust || terms.iter().any(|term| matches!(term, Term::Query(Query::Min | Query::Max, _))),
-        };
+    pub fn new(instance: &'t Instance<'t>, readings: &Readings, entry: &'t Entry<C>, context: &'t mut C) -> Self {
         let graph = instance.graph.clone();
-        let zeros_are_alike =
-            graph.postorder(instance.root).into_iter().any(|id| graph.op(id) == Op::Max && graph.dtype(id).is_float());
-        let interests = instance.leaves.iter().map(interest).collect();
+        let mut floats = graph.postorder(instance.root);
+        floats.retain(|&id| graph.dtype(id).is_float());
+        let values = match readings.are_all {
+            _ if instance.rule.is_fast_math() && !floats.is_empty() => FloatValues::ShortAndFinite,
+            true => FloatValues::Any,
+            false => FloatValues::Short,
+        };
         Self {
             instance,
             entry,
             context,
+            inputs: Inputs::new(instance, values),
+            other_readings: readings.forms[1..].iter().filter_map(|&form| Evaluator::new(&graph, form).ok()).collect(),
+            zeros_are_alike: floats.iter().any(|&id| graph.op(id) == Op::Max),
+            tolerance: floats.iter().map(|&id| tolerance(graph.dtype(id).scalar())).fold(0.0, f64::max),
             graph,
-            random: Random(1),
-            interests,
-            zeros_are_alike,
             last: None,
-            tally: Tally::default(),
+            starts: Vec::new(),
+            tally: Tally { allows_rounding: values != FloatValues::Any, ..Tally::default() },
         }
     }
 
     /// Tries every input, if there are few enough.
     pub fn exhaust(&mut self) -> Result<bool, String> {
-        let dtypes: Vec<_> = self.instance.leaves.iter().map(|leaf| self.graph.dtype(leaf.var)).collect();
+        let unknowns = self.inputs.unknowns.clone();
         let width = |kind: Scalar| if kind == Scalar::Bool { 1 } else { kind.bits() };
-        let bits: u32 = dtypes.iter().map(|dtype| width(dtype.scalar()) * u32::from(dtype.lanes())).sum();
-        if bits > EXHAUSTIVE_BITS || !self.instance.rule.freedoms.is_empty() {
+        let bits: u32 = unknowns.iter().map(|each| width(each.dtype.scalar()) * u32::from(each.dtype.lanes())).sum();
+        if bits > EXHAUSTIVE_BITS || self.tally.allows_rounding {
             return Ok(false);
         }
         self.tally.fired = 0;
         for mut rest in 0..1u64 << bits {
             let mut inputs = Vec::new();
-            for ((dtype, leaf), interest) in dtypes.iter().zip(&self.instance.leaves).zip(&self.interests) {
+            for unknown in &unknowns {
+                let kind = unknown.dtype.scalar();
                 let lane = |_| {
-                    let bits = rest & ((1 << width(dtype.scalar())) - 1);
-                    rest >>= width(dtype.scalar());
-                    scalar::wrap(dtype.scalar(), bits)
+                    let bits = rest & ((1 << width(kind)) - 1);
+                    rest >>= width(kind);
+                    scalar::wrap(kind, bits)
                 };
-                let lanes: Vec<u64> = (0..dtype.lanes()).map(lane).collect();
-                let range = hull(dtype.scalar(), &lanes).filter(|_| interest.bounds);
-                inputs.push(Input { lanes, range, is_const: leaf.is_const || interest.value });
+                inputs.push(unknown.exactly((0..unknown.dtype.lanes()).map(lane).collect()));
             }
             self.run(&inputs)?;
         }
@@ -122,32 +111,55 @@ impl<'t, C> Trial<'t, C> {
     }
 
     pub fn sample(&mut self, count: usize) -> Result<(), String> {
-        (0..count).try_for_each(|_| {
-            let inputs: Vec<Input> = (0..self.interests.len()).map(|position| self.random_input(position)).collect();
-            self.run(&inputs)
-        })
+        for _ in 0..count {
+            let inputs = self.inputs.draw();
+            let outcome = self.run(&inputs)?;
+            if outcome != Outcome::Idle && self.starts.len() < MOST_STARTS {
+                self.starts.push((inputs, outcome));
+            }
+        }
+        Ok(())
     }
 
-    fn random_input(&mut self, position: usize) -> Input {
-        let (leaf, interest, random) = (self.instance.leaves[position], self.interests[position], &mut self.random);
-        let dtype = self.graph.dtype(leaf.var);
-        let kind = dtype.scalar();
-        let lane = |_| match kind.is_float() && !self.instance.rule.freedoms.is_empty() {
-            // Few digits and no extremes, so that rounding cannot pass for a fault.
-            true => scalar::from_float(kind, (random.below(33) as f64 - 16.0) / 4.0),
-            false => random.edge(kind),
-        };
-        let lanes: Vec<u64> = (0..dtype.lanes()).map(lane).collect();
-        let range = hull(kind, &lanes).filter(|_| interest.bounds).map(|(min, max)| {
-            let all = Bounds::of(kind);
-            let lower = random.within(Bounds::new(all.min(), min.into())) as i64;
-            let upper = random.within(Bounds::new(max.into(), all.max().min(i64::MAX.into()))) as i64;
-            (if random.below(4) == 0 { lower } else { min }, if random.below(4) == 0 { upper } else { max })
-        });
-        Input { lanes, range, is_const: leaf.is_const || interest.value && random.below(3) > 0 }
+    /// From some inputs on which the rule has fired, moves each leaf to where the guard ends or a comparison turns.
+    pub fn probe_ends(&mut self, starts: usize) -> Result<(), String> {
+        if self.tally.allows_rounding {
+            return Ok(());
+        }
+        for (start, outcome) in std::mem::take(&mut self.starts).into_iter().take(starts) {
+            for (position, unknown) in self.inputs.unknowns.clone().into_iter().enumerate() {
+                let (kind, mut inputs) = (unknown.dtype.scalar(), start.clone());
+                let mut is_alike_at = |rank: i128| {
+                    let lanes = vec![at_rank(kind, rank); unknown.dtype.lanes().into()];
+                    inputs[position] = Input { is_const: start[position].is_const, ..unknown.exactly(lanes) };
+                    self.run(&inputs).map(|found| found == outcome)
+                };
+                for limit in rank_limits(kind) {
+                    let (mut inside, mut outside) = (rank(kind, start[position].lanes[0]), limit);
+                    if is_alike_at(limit)? {
+                        continue;
+                    }
+                    while inside.abs_diff(outside) > 1 {
+                        let middle = inside.midpoint(outside);
+                        *(if is_alike_at(middle)? { &mut inside } else { &mut outside }) = middle;
+                    }
+                    (inside - 3..=inside + 3).try_for_each(|rank| is_alike_at(rank).map(drop))?;
+                }
+            }
+        }
+        Ok(())
     }
 
-    pub fn run(&mut self, inputs: &[Input]) -> Result<(), String> {
+    /// Tries what the solver takes for a counterexample.
+    pub fn confirm(&mut self, inputs: &[Input]) -> Result<(), String> {
+        // On such values, an order of a sum that is not among the readings could give anything.
+        if self.tally.allows_rounding && !self.instance.rule.is_fast_math() {
+            return Ok(());
+        }
+        self.run(inputs).map(drop)
+    }
+
+    fn run(&mut self, inputs: &[Input]) -> Result<Outcome, String> {
         let mut pairs = Vec::new();
         for (leaf, input) in self.instance.leaves.iter().zip(inputs) {
             let (dtype, name) = (self.graph.dtype(leaf.var), self.instance.graph.name(leaf.var).unwrap_or_default());
@@ -165,18 +177,62 @@ impl<'t, C> Trial<'t, C> {
             let evaluator = |id| Evaluator::new(&self.graph, id).ok();
             self.last = Some((before, after.and_then(|after| Some((after, [evaluator(before)?, evaluator(after)?])))));
         }
-        let Some((_, Some((after, evaluators)))) = &mut self.last else { return Ok(()) };
-        let lanes = |var| Some(inputs[pairs.iter().position(|pair| pair.1 == var)?].lanes.clone());
-        let [Ok(want), Ok(got)] =
-            evaluators.each_mut().map(|evaluator| evaluator.run(&mut [], &[], lanes).map(<[u64]>::to_vec))
-        else {
-            return Ok(());
+        let Some((_, Some((after, evaluators)))) = &mut self.last else { return Ok(Outcome::Idle) };
+        let lanes = |var| {
+            let position = pairs.iter().position(|pair| pair.0 == var || pair.1 == var)?;
+            let Input { lanes, is_const, .. } = &inputs[position];
+            Some(if *is_const { vec![lanes[0]; lanes.len()] } else { lanes.clone() })
         };
+        let evaluate = |evaluator: &mut Evaluator| evaluator.run(&mut [], &[], lanes).map(<[u64]>::to_vec).ok();
+        let [Some(want), Some(got)] = evaluators.each_mut().map(evaluate) else { return Ok(Outcome::Idle) };
         let (after, kind) = (*after, self.graph.dtype(before).scalar());
-        self.tally.fired += 1;
-        if want.iter().zip(&got).all(|(&want, &got)| self.agree(kind, want, got, inputs)) {
-            return Ok(());
+        if self.instance.rule.is_fast_math() && want.iter().all(|&lane| !scalar::to_float(kind, lane).is_finite()) {
+            return Ok(Outcome::Idle);
         }
+        self.tally.fired += 1;
+        let others: Vec<Vec<u64>> =
+            self.other_readings.iter_mut().filter(|_| want != got).filter_map(evaluate).collect();
+        let scale = if self.tally.allows_rounding { self.scale(inputs) } else { 0.0 };
+        let has_zero = inputs.iter().any(|input| input.lanes.contains(&0));
+        let is_wrong = |&lane: &usize| {
+            let mut allowed = [&want].into_iter().chain(&others).map(|reading| reading[lane]);
+            !allowed.any(|want| self.agree(kind, [want, got[lane]], scale, has_zero))
+        };
+        match (0..want.len()).find(is_wrong) {
+            Some(lane) => Err(self.counterexample(inputs, [(before, want), (after, got)], lane)),
+            None if kind == Scalar::Bool => Ok(Outcome::Truth(want[0] != 0)),
+            None => Ok(Outcome::Value),
+        }
+    }
+
+    /// The largest finite magnitude among the rule's constants and these inputs, and at least 1.
+    fn scale(&self, inputs: &[Input]) -> f64 {
+        let floats = self.inputs.unknowns.iter().zip(inputs).filter(|(unknown, _)| unknown.dtype.is_float());
+        let values = floats.flat_map(|(unknown, input)| {
+            input.lanes.iter().map(|&lane| scalar::to_float(unknown.dtype.scalar(), lane))
+        });
+        let constants = self.inputs.constants.iter().filter_map(|constant| constant.float());
+        values.chain(constants).map(f64::abs).filter(|value| value.is_finite()).fold(1.0, f64::max)
+    }
+
+    /// `has_zero` says that an input is zero, so that a step on the way may have had no real value.
+    fn agree(&mut self, kind: Scalar, [want, got]: [u64; 2], scale: f64, has_zero: bool) -> bool {
+        let [a, b] = [want, got].map(|lane| scalar::to_float(kind, lane));
+        if kind.is_float() && self.tally.allows_rounding {
+            return match (a.is_finite(), b.is_finite()) {
+                (true, true) => (a - b).abs() <= 4.0 * self.tolerance * scale.max(a.abs()),
+                (false, false) => true,
+                (was_finite, _) => self.instance.rule.is_fast_math() && (!was_finite || has_zero),
+            };
+        }
+        let distance =
+            if kind.is_float() && self.zeros_are_alike && a == b { 0 } else { ulp_distance(kind, want, got) };
+        let agrees = distance <= self.instance.rule.ulp && distance != u64::MAX;
+        self.tally.worst_ulp = self.tally.worst_ulp.max(if agrees { distance } else { 0 });
+        agrees
+    }
+
+    fn counterexample(&self, inputs: &[Input], sides: [(Id, Vec<u64>); 2], lane: usize) -> String {
         let mut text = String::from(" by");
         for (leaf, input) in self.instance.leaves.iter().zip(inputs) {
             let (name, dtype) = (self.graph.brief(leaf.var), self.graph.dtype(leaf.var));
@@ -187,39 +243,16 @@ impl<'t, C> Trial<'t, C> {
                 show_lanes(dtype.scalar(), &input.lanes)
             );
         }
-        for (node, lanes) in [(before, want), (after, got)] {
+        for (node, lanes) in sides {
+            let kind = self.graph.dtype(node).scalar();
             text += &format!("\n    `{}` evaluates to {}", self.graph.brief(node), show_lanes(kind, &lanes));
-        }
-        Err(text)
-    }
-
-    fn agree(&mut self, kind: Scalar, want: u64, got: u64, inputs: &[Input]) -> bool {
-        let [a, b] = [want, got].map(|lane| scalar::to_float(kind, lane));
-        if kind.is_float() && !self.instance.rule.freedoms.is_empty() {
-            let leaves = self.instance.leaves.iter().map(|leaf| self.graph.dtype(leaf.var).scalar()).zip(inputs);
-            let (mut scale, mut allowed) = (a.abs().max(1.0), tolerance(kind));
-            for (kind, input) in leaves.filter(|(kind, _)| kind.is_float()) {
-                scale = input.lanes.iter().fold(scale, |scale, &lane| scale.max(scalar::to_float(kind, lane).abs()));
-                allowed = allowed.max(tolerance(kind));
+            if lane > 0 {
+                text += &format!(", with {} in lane {lane}", show_lanes(kind, &lanes[lane..=lane]));
             }
-            return !a.is_finite()
-                || !b.is_finite() && self.passes_infinity(inputs)
-                || (a - b).abs() <= 4.0 * allowed * scale;
         }
-        let distance =
-            if kind.is_float() && self.zeros_are_alike && a == b { 0 } else { ulp_distance(kind, want, got) };
-        self.tally.worst_ulp = self.tally.worst_ulp.max(distance);
-        distance <= self.instance.rule.ulp && distance != u64::MAX
+        if !self.instance.rule.freedoms.is_empty() && !self.instance.rule.is_fast_math() {
+            text += "\n    and nothing that its freedoms allow gives that";
+        }
+        text
     }
-
-    /// Whether an input is zero, so that a step on the way may have had no real value.
-    fn passes_infinity(&self, inputs: &[Input]) -> bool {
-        inputs.iter().any(|input| input.lanes.contains(&0))
-    }
-}
-
-/// The least and greatest of integer lanes, if a variable can have that range.
-fn hull(kind: Scalar, lanes: &[u64]) -> Option<(i64, i64)> {
-    let values = lanes.iter().map(|&lane| scalar::to_int(kind, lane)).filter(|_| !kind.is_float());
-    values.clone().min()?.try_into().ok().zip(values.max()?.try_into().ok())
 }

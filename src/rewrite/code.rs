@@ -1,0 +1,87 @@
+//! The raw code in rules. A spelling or an instruction's text reaches a compiler as it is, and can do anything.
+
+use std::sync::Arc;
+
+use super::template::Hole;
+use super::{PatternMatcher, Rule};
+use crate::uop::text::expr::Kind;
+use crate::uop::{Arg, Op, OpDecl};
+
+/// The ops, and all that their meanings are stated in.
+fn with_parts<'d>(ops: impl Iterator<Item = &'d Arc<OpDecl>>) -> Vec<Arc<OpDecl>> {
+    let (mut pending, mut all): (Vec<&Arc<OpDecl>>, Vec<Arc<OpDecl>>) = (ops.collect(), Vec::new());
+    while let Some(op) = pending.pop() {
+        if all.contains(op) {
+            continue;
+        }
+        all.push(op.clone());
+        let Some(meaning) = &op.meaning else { continue };
+        for id in meaning.graph.postorder(meaning.result) {
+            if let Arg::Custom(part) = meaning.graph.arg(id) {
+                pending.push(part);
+            }
+        }
+    }
+    all
+}
+
+fn is_raw(op: Op) -> bool {
+    matches!(op, Op::Asm | Op::Code | Op::Command(_))
+}
+
+/// What a set of rules has that is code.
+pub(crate) struct RawCode<'k> {
+    /// Ops whose spellings are trusted wherever they are declared.
+    known: &'k [Arc<OpDecl>],
+}
+
+impl<'k> RawCode<'k> {
+    pub fn beside(known: &'k [Arc<OpDecl>]) -> Self {
+        Self { known }
+    }
+
+    /// The declared ops whose meanings must stand in for their spellings.
+    pub fn spelled_ops<C>(&self, rules: &PatternMatcher<C>) -> Vec<Arc<OpDecl>> {
+        let mut ops = with_parts(rules.declared_ops().iter());
+        ops.retain(|op| !op.spelling.is_empty() && !self.known.contains(op));
+        ops.sort_by(|a, b| a.name.cmp(&b.name));
+        ops
+    }
+
+    /// The name of an op in the rule's result that is code, and has no meaning to stand in for it.
+    pub fn without_meaning(&self, rule: &Rule) -> Option<String> {
+        let template = rule.template.as_ref()?;
+        let mut built: Vec<Op> = template
+            .tree
+            .iter()
+            .filter_map(|part| if let Kind::Op(op, _) = part.kind { Some(op) } else { None })
+            .collect();
+        let declared = template.holes.iter().filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None });
+        for op in with_parts(declared).into_iter().filter(|op| !self.known.contains(op)) {
+            match &op.meaning {
+                Some(meaning) => {
+                    built.extend(meaning.graph.postorder(meaning.result).iter().map(|&id| meaning.graph.op(id)))
+                }
+                None if op.spelling.is_empty() => {}
+                None => return Some(op.name.clone()),
+            }
+        }
+        built.into_iter().find(|&op| is_raw(op)).map(|op| op.to_string())
+    }
+}
+
+impl<C> PatternMatcher<C> {
+    /// What lowering does instead of using the raw code in these rules, unless
+    /// [code is allowed](crate::lower::Options::with_code). It is empty if they hold none.
+    pub fn code_warnings(&self) -> Vec<String> {
+        let code = RawCode::beside(&[]);
+        let spelled = code.spelled_ops(self).into_iter().filter(|op| op.meaning.is_some());
+        let spelled = spelled
+            .map(|op| format!("op `{}` is computed by its meaning: its spelling is code", op.name.escape_debug()));
+        let left_out = self.rules().filter_map(|rule| {
+            let op = code.without_meaning(rule)?;
+            Some(format!("rule {rule} is left out: `{}` has no meaning, and is code", op.escape_debug()))
+        });
+        spelled.chain(left_out).collect()
+    }
+}

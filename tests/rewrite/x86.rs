@@ -1,0 +1,61 @@
+//! The code that the rules of device `x86` give agrees with the evaluator.
+
+use uopc::frontend::{Inputs, compare};
+use uopc::lower::{Stage, listing};
+use uopc::uop::Program;
+use uopc::{CompileOptions, Device};
+
+use crate::support::{Trial, test_with};
+use crate::{assert_has, rules};
+
+pub fn all() -> Vec<Trial> {
+    let tests: [(&str, fn(Device)); 3] = [
+        ("it_conforms", it_conforms),
+        ("forms_that_the_suite_lacks_agree", forms_that_the_suite_lacks_agree),
+        ("a_declared_op_is_its_assembly_or_else_its_meaning", a_declared_op_is_its_assembly_or_else_its_meaning),
+    ];
+    let device = || Device::open("x86").map_err(|error| error.to_string());
+    tests.map(|(name, body)| test_with(format!("x86::{name}"), device(), body)).into()
+}
+
+fn with_code() -> CompileOptions {
+    let mut options = CompileOptions::default();
+    options.allow_code = true;
+    options
+}
+
+fn it_conforms(device: Device) {
+    let report = uopc::conform::run(&device);
+    assert!(report.conforms(), "{report}");
+}
+
+fn forms_that_the_suite_lacks_agree(device: Device) {
+    let program = Program::parse("x86.uop", include_str!("x86.uop")).unwrap();
+    let words: Vec<i32> = (0..64i32).map(|at| at.wrapping_mul(0x3c6e_f372) >> (at % 29)).collect();
+    let [got, wanted] = [device, Device::open("interp").unwrap()].map(|device| {
+        let mut instance = device.compile_with(&program, &with_code()).unwrap().instantiate().unwrap();
+        instance.write("words", &words).unwrap();
+        instance.write("floats", &words.iter().map(|&word| (word % 64) as f32 / 4.0).collect::<Vec<_>>()).unwrap();
+        instance.run().unwrap();
+        ["singly", "by_lanes"].map(|name| instance.read::<f32>(name).unwrap())
+    });
+    assert_eq!(got, wanted);
+}
+
+fn a_declared_op_is_its_assembly_or_else_its_meaning(device: Device) {
+    let text =
+        "state y: i32[8]; kernel k(to: i32[8]) { n = load<i32x8>(to, 0) - 50; to[0] = where(n < 0, -n, n) }; k(y)";
+    let program = Program::parse("abs.uop", text).unwrap();
+    let reference = Device::open("interp").unwrap().compile(&program).unwrap();
+    for (spelling, instruction) in [("vpabsd {r}, {0m}", "vpabsd"), ("_mm256_abs_epi32({0})", "vpmaxsd")] {
+        let text = format!(
+            "op abs(a: i32x8) -> i32x8 {spelling:?} {{ max(a, a * -1) }}\nrule r: where(a < 0, -a, a) => abs(a)"
+        );
+        let mut options = CompileOptions::default();
+        options.lower = options.lower.with_rules(Stage::Input, rules(&text)).with_code(true);
+        let tested = device.compile_with(&program, &options).unwrap();
+        let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(0)).unwrap();
+        assert!(verdicts[0].passed(), "{verdicts:?}");
+        assert_has(listing(&program, device.target().unwrap(), &options.lower, Stage::Source).unwrap(), &[instruction]);
+    }
+}
