@@ -1,8 +1,25 @@
-# No built-in text rule is refuted or left unchecked, and at least 90% of them are proved.
-report="$CARGO_TARGET_DIR/ci/proofs.txt"
-uopc prove --timeout 20 | tee "$report"
-awk '/\): / { rules++ } /\): (rests on [a-z_ ]+, )?proved/ { proved++ } /\): (rests on [a-z_ ]+, )?unchecked/ { unchecked++ }
-  END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 10 >= rules * 9) }' "$report"
+# No text rule of the core or of any device is refuted. One is unchecked only if it gives instructions, which the
+# conformance suite runs, or matches a reduction, whose firings the tests compare with the evaluator.
+#
+#   prove LEAST_PERCENT_PROVED ARGUMENTS...
+prove() {
+  uopc prove "${@:2}" | awk -v least="$1" '
+    { sub(/: rests on [a-z_ ]+,/, ":") }
+    /has no meaning to compare$|this `reduce` is beyond the prover$/ { next }
+    { print }
+    /\): / { rules++ } /\): proved/ { proved++ } /\): unchecked/ { unchecked++ }
+    END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 100 >= rules * least) }'
+}
 
-# The fuzz targets still build.
-if [ "$FULL" = 1 ]; then cargo check --target-dir "$CARGO_TARGET_DIR/ci/fuzz" --manifest-path fuzz/Cargo.toml; fi
+prove 90 --timeout 20
+
+# Some targets belong to a variant that no host lists.
+mapfile -t devices < <(uopc devices | awk '{ print "--device=" $1 }')
+prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=llvm:aarch64
+
+if ((FULL)); then
+  # No mutant of the built-in rules that the evaluator refutes is called proved.
+  cargo test --locked --workspace --test rewrite -- --ignored --exact mutants::all
+  # The fuzz targets still build.
+  cargo check --target-dir "$CARGO_TARGET_DIR/ci/fuzz" --manifest-path fuzz/Cargo.toml
+fi

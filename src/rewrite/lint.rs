@@ -4,7 +4,7 @@ use super::guard::{Class, Term};
 use super::lanes::Lanes;
 use super::pattern::{Pattern, Shape, covers};
 use super::template::Hole;
-use super::typings::{self, Coverage};
+use super::typings;
 use super::{PatternMatcher, Rule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::text::literal::Literal;
@@ -42,7 +42,7 @@ fn check_types(rule: &Rule) -> Result<Option<String>> {
         }
         !any_fits || misfit.is_none() && rule.is_text()
     });
-    let is_complete = coverage == Coverage::Complete && !lanes.are_computed_with;
+    let is_complete = coverage.has_all_scalars() && !lanes.are_computed_with;
     match misfit {
         Some(error) if !any_fits && is_complete => Err(error),
         Some(error) => Ok(Some(error.to_string())),

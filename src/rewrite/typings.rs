@@ -14,9 +14,17 @@ const MOST_ATTEMPTS: usize = 200_000;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Coverage {
     Complete,
+    /// Every typing, but with only the given counts where the rule leaves lanes open.
+    GivenLanes,
     Partial,
     /// The pattern has this op, which is no arithmetic.
     Foreign(Op),
+}
+
+impl Coverage {
+    pub fn has_all_scalars(self) -> bool {
+        matches!(self, Self::Complete | Self::GivenLanes)
+    }
 }
 
 /// Counts through all sequences of choices, like an odometer whose wheels appear as they are asked for.
@@ -137,6 +145,9 @@ impl Maker<'_, '_> {
         DType::from(scalar).with_lanes(lanes.unwrap_or_else(|| {
             let count = self.choices.choose(self.counts);
             self.instance.open_lanes.push(count);
+            if *self.coverage == Coverage::Complete {
+                *self.coverage = Coverage::GivenLanes;
+            }
             count
         }))
     }

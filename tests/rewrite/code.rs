@@ -45,7 +45,7 @@ fn a_spelling_needs_an_opt_in() {
 
 fn code_with_no_meaning_is_left_out() {
     for (text, op) in [
-        (r#"op raw(a: i32) -> i32 "({0} + 7777)"; rule plant: x + 3 => raw(x) if x: i32"#, "raw"),
+        (r#"op raw(a: i32) -> i32 "({0} + 7777)" rule plant: x + 3 => raw(x) if x: i32"#, "raw"),
         (r#"op raw(a: i32) -> i32 "7777" op wrap(a: i32) -> i32 { raw(a) } rule plant: x + 3 => wrap(x)"#, "raw"),
         (r#"rule plant: x + 3 => asm<"mov {r}, 7777">(x)"#, "asm"),
         (r#"op wrap(a: i32) -> i32 { asm<"mov {r}, 7777">(a) } rule plant: x + 3 => wrap(x)"#, "asm"),

@@ -196,7 +196,7 @@ fn what_a_freedom_names_is_proved() {
     assert_verdicts(
         Verdict::Tested,
         &[
-            "rule r: across<add>(v) => cast<f16>(across<add>(cast<f32>(v))) if v: f16x2 using reorder",
+            "rule r: across<add>(v) => cast<f16>(across<add>(cast<f32>(v))) if v: f16x4 using reorder",
             "rule r: across<add>(v * splat(k)) => across<add>(v) * k if v: f32x2 using factor",
         ],
     );

@@ -164,7 +164,7 @@ impl Prover {
             outcome = self.examine(instance, entry, context, &mut evidence);
             outcome.is_ok()
         });
-        let has_every_case = lanes.stand_for_all || evidence.lanes.is_empty() && evidence.proved + evidence.open > 0;
+        let has_every_case = lanes.stand_for_all || coverage == Coverage::Complete;
         if outcome.is_ok() && !has_every_case && !matches!(coverage, Coverage::Foreign(_)) {
             outcome = test_further_lanes(entry, context, &mut evidence);
         }
@@ -175,14 +175,17 @@ impl Prover {
                 (Verdict::Unchecked, format!(": a pattern with this `{op}` is beyond the prover"))
             }
             (.., Some(op)) => (Verdict::Unchecked, format!(": `{op}` has no meaning to compare")),
-            (_, Coverage::Complete, _) if *open == 0 && *proved > 0 => {
+            _ if coverage.has_all_scalars() && *open == 0 && *proved > 0 => {
                 let verdict = if rule.is_fast_math() { Verdict::ProvedOverReals } else { Verdict::Proved };
-                let limit = if has_every_case {
-                    String::new()
-                } else {
-                    format!(", only for lanes {:?}", Vec::from_iter(&evidence.lanes))
+                let limit = match Vec::from_iter(&evidence.lanes) {
+                    _ if has_every_case => String::new(),
+                    counts if counts.is_empty() => ", only for the lanes that it states".into(),
+                    counts => format!(", only for lanes {counts:?}"),
                 };
                 (verdict, format!(" in {proved} {}{limit}", if *proved == 1 { "case" } else { "cases" }))
+            }
+            _ if tally.fired == 0 && tally.gave_no_meaning => {
+                (Verdict::Unchecked, ": what it gives has no meaning to compare".into())
             }
             _ if tally.fired == 0 => (Verdict::Unchecked, ": it fired on no value that was tried".into()),
             _ => {
@@ -191,7 +194,7 @@ impl Prover {
                     0 => "exactly".into(),
                     ulp => format!("within {ulp} ulp"),
                 };
-                let values = if evidence.is_sampled || coverage != Coverage::Complete { "" } else { "all " };
+                let values = if evidence.is_sampled || !coverage.has_all_scalars() { "" } else { "all " };
                 let rest = match (evidence.has_timed_out, proved) {
                     (true, _) => format!("; z3 proved {proved} of {} cases, and timed out or gave up", proved + open),
                     (_, 1..) => format!("; z3 proved {proved} of {} cases", proved + open),

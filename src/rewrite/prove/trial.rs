@@ -21,12 +21,15 @@ pub(super) struct Tally {
     pub worst_ulp: u64,
     /// Whether floats were only held to a relative error.
     pub allows_rounding: bool,
+    /// Whether the rule gave something that the evaluator cannot run.
+    pub gave_no_meaning: bool,
 }
 
 impl Tally {
     pub fn add(&mut self, other: &Tally) {
         (self.fired, self.worst_ulp) = (self.fired + other.fired, self.worst_ulp.max(other.worst_ulp));
         self.allows_rounding |= other.allows_rounding;
+        self.gave_no_meaning |= other.gave_no_meaning;
     }
 }
 
@@ -175,7 +178,9 @@ impl<'t, C> Trial<'t, C> {
         if self.last.as_ref().is_none_or(|last| last.0 != before) {
             let after = self.entry.apply(&mut self.graph, before, self.context).ok().flatten();
             let evaluator = |id| Evaluator::new(&self.graph, id).ok();
-            self.last = Some((before, after.and_then(|after| Some((after, [evaluator(before)?, evaluator(after)?])))));
+            let fired = after.and_then(|after| Some((after, [evaluator(before)?, evaluator(after)?])));
+            self.tally.gave_no_meaning |= after.is_some() && fired.is_none();
+            self.last = Some((before, fired));
         }
         let Some((_, Some((after, evaluators)))) = &mut self.last else { return Ok(Outcome::Idle) };
         let lanes = |var| {
