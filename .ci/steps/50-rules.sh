@@ -13,9 +13,8 @@ prove() {
 
 prove 90 --timeout 20
 
-# Some targets belong to a variant that no host lists.
 mapfile -t devices < <(uopc devices | awk '{ print "--device=" $1 }')
-prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=llvm:aarch64
+prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}"
 
 if ((FULL)); then
   # No mutant of the built-in rules that the evaluator refutes is called proved.

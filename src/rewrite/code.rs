@@ -25,8 +25,9 @@ fn with_parts<'d>(ops: impl Iterator<Item = &'d Arc<OpDecl>>) -> Vec<Arc<OpDecl>
     all
 }
 
+/// A new `param` states its own size, and accesses are guarded by that size.
 fn is_raw(op: Op) -> bool {
-    matches!(op, Op::Asm | Op::Code | Op::Command(_))
+    matches!(op, Op::Asm | Op::Code | Op::Command(_) | Op::Param)
 }
 
 /// What a set of rules has that is code.
@@ -80,7 +81,7 @@ impl<C> PatternMatcher<C> {
             .map(|op| format!("op `{}` is computed by its meaning: its spelling is code", op.name.escape_debug()));
         let left_out = self.rules().filter_map(|rule| {
             let op = code.without_meaning(rule)?;
-            Some(format!("rule {rule} is left out: `{}` has no meaning, and is code", op.escape_debug()))
+            Some(format!("rule {rule} is left out: nothing can stand in for its `{}`", op.escape_debug()))
         });
         spelled.chain(left_out).collect()
     }

@@ -48,6 +48,7 @@ fn code_with_no_meaning_is_left_out() {
         (r#"op raw(a: i32) -> i32 "({0} + 7777)" rule plant: x + 3 => raw(x) if x: i32"#, "raw"),
         (r#"op raw(a: i32) -> i32 "7777" op wrap(a: i32) -> i32 { raw(a) } rule plant: x + 3 => wrap(x)"#, "raw"),
         (r#"rule plant: x + 3 => asm<"mov {r}, 7777">(x)"#, "asm"),
+        ("rule plant: store(_, 0, v) => store(param<i32, slot 0 size 9999>(), 7777, v)", "param"),
         (r#"op wrap(a: i32) -> i32 { asm<"mov {r}, 7777">(a) } rule plant: x + 3 => wrap(x)"#, "asm"),
     ] {
         assert_has(rules(text).code_warnings().concat(), &["rule plant (test.rules:1) is left out", op]);

@@ -208,15 +208,15 @@ fn expression(pattern: &[String], lanes: &str, random: &mut Random) -> String {
 /// An expression and inputs on which the rule changes a result.
 fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Option<String> {
     let patterns = split(split(&rule[2..], "=>")[0], "||");
-    let is_fast_math = rule.iter().any(|token| token == "fast_math");
+    let may_round = rule.iter().any(|token| token == "fast_math" || token == "reorder");
     for _ in 0..6000 {
         let source = expression(random.pick(&patterns), random.pick(&["", "", "x3", "x16"]), random);
         let Ok((mut graph, before)) = Graph::parse("search.uop", &source) else { continue };
         let Ok(after) = rules.single_pass(&mut graph, before, &mut (), &mut ()) else { continue };
         let mut nodes = graph.postorder(before);
-        // Fast math is judged on ordinary numbers only.
+        // A rule that may round otherwise is judged on ordinary numbers only.
         let is_odd = |&id: &Id| graph.const_float(id).is_some_and(|c| c != 0.0 && !(0.5..4.0).contains(&c.abs()));
-        if after == before || is_fast_math && nodes.iter().any(is_odd) {
+        if after == before || may_round && nodes.iter().any(is_odd) {
             continue;
         }
         let may_give_either_zero = nodes.iter().any(|&id| graph.op(id) == Op::Max);
@@ -225,7 +225,7 @@ fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Optio
         for _ in 0..64 {
             let values: BTreeMap<Id, Vec<u64>> = nodes
                 .iter()
-                .map(|&var| (var, values(graph.dtype(var), graph.bounds(var), is_fast_math, random)))
+                .map(|&var| (var, values(graph.dtype(var), graph.bounds(var), may_round, random)))
                 .collect();
             let [want, got] = evaluators
                 .each_mut()
@@ -233,7 +233,7 @@ fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Optio
             let kind = graph.dtype(before).scalar();
             let agrees = |(&want, &got): (&u64, &u64)| match [want, got].map(|lane| scalar::to_float(kind, lane)) {
                 _ if want == got || !kind.is_float() => want == got,
-                [a, b] if is_fast_math => !a.is_finite() || (a - b).abs() <= 0.1 * a.abs().max(4.0),
+                [a, b] if may_round => !a.is_finite() || (a - b).abs() <= 0.1 * a.abs().max(4.0),
                 [a, b] => a.is_nan() && b.is_nan() || may_give_either_zero && a == b,
             };
             if !want.iter().zip(&got).all(agrees) {
@@ -244,12 +244,10 @@ fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Optio
     None
 }
 
-fn values(dtype: DType, bounds: Bounds, is_fast_math: bool, random: &mut Random) -> Vec<u64> {
+fn values(dtype: DType, bounds: Bounds, may_round: bool, random: &mut Random) -> Vec<u64> {
     let kind = dtype.scalar();
     let lane = |_| match random.lane(kind) {
-        _ if kind.is_float() && is_fast_math => {
-            scalar::from_float(kind, random.pick(&[-3.0, -1.5, -0.5, 0.75, 1.0, 2.0]))
-        }
+        _ if kind.is_float() && may_round => scalar::from_float(kind, random.pick(&[-3.0, -1.5, -0.5, 0.75, 1.0, 2.0])),
         lane if kind.is_float() || bounds.contains(scalar::to_int(kind, lane)) => lane,
         _ => {
             let inside = bounds.min() + i128::from(random.next()) % (bounds.max() - bounds.min() + 1);
@@ -272,12 +270,16 @@ fn judge(most: usize) {
         let found = search(rule, &rules, &mut Random(random.next()));
         let [all, refuted] = counts.entry(verdict).or_default();
         (*all, *refuted) = (*all + 1, *refuted + usize::from(found.is_some()));
-        if let (Verdict::Proved | Verdict::ProvedOverReals, Some(found)) = (verdict, found) {
-            faults.push(format!("{verdict}: {}\n{found}", text(rule)));
+        match (verdict, found) {
+            (Verdict::Proved | Verdict::ProvedOverReals, Some(found)) => {
+                faults.push(format!("{}\n{found}", text(rule)))
+            }
+            (Verdict::Tested, Some(found)) => println!("testing misses {}\n{found}\n", text(rule)),
+            _ => {}
         }
     }
     counts.iter().for_each(|(verdict, [all, refuted])| println!("{all} {verdict}; the search refutes {refuted}"));
-    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+    assert!(faults.is_empty(), "these are called proved:\n{}", faults.join("\n\n"));
     let [refuted, found_too] = counts[&Verdict::Refuted];
     assert!(found_too * 10 >= refuted * 8, "the search is too weak to hold the prover to account");
     assert!(counts.contains_key(&Verdict::Proved));

@@ -134,6 +134,8 @@ fn a_freedom_allows_only_what_it_names() {
         "s + where(z < 1.0, x, 0.0) * y => where(z < 1.0, s + x * y, s) using mask",
         "x * y + z => cast<f32>(cast<bf16>(x)) * y + z if x: f32 using split",
         "x + 0.0 => sqrt(x) * sqrt(x) using fast_math",
+        "where(y == 0.0, 0.0, x / y) => x / y using fast_math",
+        "x * y => x * y * y / y using fast_math",
     ]);
 }
 

@@ -55,6 +55,8 @@ pub(super) struct Trial<'t, C> {
     other_readings: Vec<Evaluator>,
     /// A float `max` may give either zero.
     zeros_are_alike: bool,
+    /// Whether a zero can take the pattern through an infinity, which has no real value, to a finite result.
+    has_poles: bool,
     /// The relative error that the narrowest float of the pattern may have.
     tolerance: f64,
     /// The last node that the rule was tried on, and what it gave.
@@ -68,6 +70,7 @@ impl<'t, C> Trial<'t, C> {
         let graph = instance.graph.clone();
         let mut floats = graph.postorder(instance.root);
         floats.retain(|&id| graph.dtype(id).is_float());
+        let has = |ops: &[Op]| floats.iter().any(|&id| ops.contains(&graph.op(id)));
         let values = match readings.are_all {
             _ if instance.rule.is_fast_math() && !floats.is_empty() => FloatValues::ShortAndFinite,
             true => FloatValues::Any,
@@ -79,7 +82,8 @@ impl<'t, C> Trial<'t, C> {
             context,
             inputs: Inputs::new(instance, values),
             other_readings: readings.forms[1..].iter().filter_map(|&form| Evaluator::new(&graph, form).ok()).collect(),
-            zeros_are_alike: floats.iter().any(|&id| graph.op(id) == Op::Max),
+            zeros_are_alike: has(&[Op::Max]),
+            has_poles: has(&[Op::Div, Op::Recip, Op::Log2, Op::Pow]) && !has(&[Op::Where]),
             tolerance: floats.iter().map(|&id| tolerance(graph.dtype(id).scalar())).fold(0.0, f64::max),
             graph,
             last: None,
@@ -198,10 +202,10 @@ impl<'t, C> Trial<'t, C> {
         let others: Vec<Vec<u64>> =
             self.other_readings.iter_mut().filter(|_| want != got).filter_map(evaluate).collect();
         let scale = if self.tally.allows_rounding { self.scale(inputs) } else { 0.0 };
-        let has_zero = inputs.iter().any(|input| input.lanes.contains(&0));
+        let is_at_pole = self.has_poles && inputs.iter().any(|input| input.lanes.contains(&0));
         let is_wrong = |&lane: &usize| {
             let mut allowed = [&want].into_iter().chain(&others).map(|reading| reading[lane]);
-            !allowed.any(|want| self.agree(kind, [want, got[lane]], scale, has_zero))
+            !allowed.any(|want| self.agree(kind, [want, got[lane]], scale, is_at_pole))
         };
         match (0..want.len()).find(is_wrong) {
             Some(lane) => Err(self.counterexample(inputs, [(before, want), (after, got)], lane)),
@@ -220,14 +224,13 @@ impl<'t, C> Trial<'t, C> {
         values.chain(constants).map(f64::abs).filter(|value| value.is_finite()).fold(1.0, f64::max)
     }
 
-    /// `has_zero` says that an input is zero, so that a step on the way may have had no real value.
-    fn agree(&mut self, kind: Scalar, [want, got]: [u64; 2], scale: f64, has_zero: bool) -> bool {
+    fn agree(&mut self, kind: Scalar, [want, got]: [u64; 2], scale: f64, is_at_pole: bool) -> bool {
         let [a, b] = [want, got].map(|lane| scalar::to_float(kind, lane));
         if kind.is_float() && self.tally.allows_rounding {
             return match (a.is_finite(), b.is_finite()) {
                 (true, true) => (a - b).abs() <= 4.0 * self.tolerance * scale.max(a.abs()),
                 (false, false) => true,
-                (was_finite, _) => self.instance.rule.is_fast_math() && (!was_finite || has_zero),
+                (was_finite, _) => self.instance.rule.is_fast_math() && (!was_finite || is_at_pole),
             };
         }
         let distance =
