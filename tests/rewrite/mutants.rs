@@ -208,7 +208,7 @@ fn expression(pattern: &[String], lanes: &str, random: &mut Random) -> String {
 /// An expression and inputs on which the rule changes a result.
 fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Option<String> {
     let patterns = split(split(&rule[2..], "=>")[0], "||");
-    let may_round = rule.iter().any(|token| token == "fast_math" || token == "reorder");
+    let may_round = rule.iter().any(|token| ["fast_math", "reorder", "within"].contains(&token.as_str()));
     for _ in 0..6000 {
         let source = expression(random.pick(&patterns), random.pick(&["", "", "x3", "x16"]), random);
         let Ok((mut graph, before)) = Graph::parse("search.uop", &source) else { continue };
