@@ -182,14 +182,14 @@ fn expression(pattern: &[String], lanes: &str, random: &mut Random) -> String {
                 let name = if token == "_" { format!("any{at}") } else { token.clone() };
                 if names.insert(name.clone()) {
                     let kind = any_kind(random);
-                    let is_const = at >= 2 && pattern[at - 2] == "const" || random.next() % 8 == 0;
+                    let is_const = at >= 2 && pattern[at - 2] == "const" || random.next().is_multiple_of(8);
                     let mut ends = [0, 1].map(|_| scalar::to_int(kind, random.lane(kind)));
                     lines += &if is_const {
                         let near = scalar::from_int(kind, last + random.pick(&[-1, 0, 1]));
-                        let lane = if random.next() % 2 == 0 { near } else { random.lane(kind) };
+                        let lane = if random.next().is_multiple_of(2) { near } else { random.lane(kind) };
                         last = scalar::to_int(kind, lane);
                         format!("{name} = const<{kind}{lanes}, bits {lane}>()\n")
-                    } else if kind.is_int() && random.next() % 4 > 0 {
+                    } else if kind.is_int() && !random.next().is_multiple_of(4) {
                         ends.sort_unstable();
                         let [min, max] = ends.map(|end| end.min(i64::MAX.into()));
                         format!("var {name}: {kind}{lanes} in {min}..={max}\n")

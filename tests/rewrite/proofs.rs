@@ -96,6 +96,7 @@ fn testing_looks_where_rules_break() {
         "exp2(x) == inf => 127.0 < x if x: f32",
         "exp2(x) == 0.0 => x < -1074.0 if x: f64",
         "sin(x) == 2.0 => x == 987.25 if x: f32",
+        "where(x < const(d), const(c), x) => max(x, c) if x: f32, d == c",
     ]);
 }
 

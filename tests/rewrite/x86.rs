@@ -9,8 +9,8 @@ use crate::support::{Trial, test_with};
 use crate::{assert_has, rules};
 
 pub fn all() -> Vec<Trial> {
-    let tests: [(&str, fn(Device)); 3] = [
-        ("it_conforms", it_conforms),
+    let tests = [
+        ("it_conforms", it_conforms as fn(Device)),
         ("forms_that_the_suite_lacks_agree", forms_that_the_suite_lacks_agree),
         ("a_declared_op_is_its_assembly_or_else_its_meaning", a_declared_op_is_its_assembly_or_else_its_meaning),
     ];

@@ -44,6 +44,8 @@ pub(super) struct Inputs {
     pub constants: Vec<Datum>,
     floats: FloatValues,
     random: Random,
+    /// Whether all leaves of this draw come from a few values, so that several meet at a zero.
+    is_crowded: bool,
 }
 
 fn datum(kind: Scalar, lane: u64) -> Datum {
@@ -84,12 +86,19 @@ impl Inputs {
         let mut constants = constants_of(&instance.graph);
         constants.extend(terms.iter().filter(|term| term.is_static()).filter_map(|term| term.evaluate(instance)));
         constants.retain(|constant| constant.float().is_some_and(f64::is_finite));
-        Self { unknowns: instance.leaves.iter().map(unknown).collect(), constants, floats, random: Random(1) }
+        Self {
+            unknowns: instance.leaves.iter().map(unknown).collect(),
+            constants,
+            floats,
+            random: Random(1),
+            is_crowded: false,
+        }
     }
 
     /// A value for each leaf.
     pub fn draw(&mut self) -> Vec<Input> {
         let (mut inputs, mut earlier) = (Vec::new(), Vec::new());
+        self.is_crowded = self.floats == FloatValues::Any && self.random.below(8) == 0;
         for position in 0..self.unknowns.len() {
             let input = self.input(self.unknowns[position], &earlier);
             earlier.push(datum(self.unknowns[position].dtype.scalar(), input.lanes[0]));
@@ -117,6 +126,14 @@ impl Inputs {
     }
 
     fn lane(&mut self, kind: Scalar, earlier: &[Datum]) -> u64 {
+        if self.is_crowded {
+            let value = [0.0, -0.0, 1.0, -1.0, f64::NAN][self.random.below(5)];
+            return if kind.is_float() {
+                scalar::from_float(kind, value)
+            } else {
+                scalar::from_int(kind, value as i128)
+            };
+        }
         let centres = match self.random.below(8) {
             0 | 1 => &self.constants[..],
             2 => earlier,
