@@ -20,6 +20,8 @@ pub struct Inputs {
     pub(crate) narrow: bool,
     /// The tensors that a capture's checks name.
     pub(crate) claimed: BTreeSet<String>,
+    /// Whether random floats lose their signs.
+    pub(crate) are_positive: bool,
 }
 
 impl Inputs {
@@ -162,6 +164,10 @@ impl Inputs {
                 (None, Some(seed)) => instance.write_with(&port.decl.name, |memory| {
                     let start = Instant::now();
                     fill_random(memory, port.dtype, &port.decl, seed);
+                    if self.are_positive && port.dtype.is_float() {
+                        let width = port.dtype.bytes();
+                        memory.chunks_exact_mut(width).for_each(|element| element[width - 1] &= 0x7f);
+                    }
                     generating += start.elapsed();
                     Ok(())
                 })?,

@@ -134,6 +134,7 @@ impl Job<'_> {
                 let fenced = rounding::fence(graph, body, *recomputes, &target);
                 let has_fences = fenced != body;
                 let mut body = passes.rewrite(stage, graph, fenced, observer)?;
+                body = passes.expand_meanings(graph, body, observer)?;
                 // The divisions that a schedule makes are outside the inner loops, and as simple as they can be.
                 if divides_in_a_loop(graph, *unscheduled) {
                     body = search_divisions(graph, body)?;
