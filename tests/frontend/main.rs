@@ -4,6 +4,7 @@ mod captures;
 mod comparing;
 mod files;
 mod loops;
+mod mathematics;
 mod random_tensors;
 mod tensors;
 

@@ -1,6 +1,5 @@
-//! The operators and functions that values and tensors share. On tensors they work on each element, and broadcast.
+//! The operators and ops that values and tensors share. On tensors they work on each element, and broadcast.
 
-use std::f64::consts::{FRAC_PI_2, LN_2, LOG2_E};
 use std::ops;
 
 use super::{Operand, Tensor, Value, operand};
@@ -177,46 +176,10 @@ macro_rules! arithmetic {
                 self.apply(Op::Bitcast, Some(dtype), &[self.into()])
             }
 
-            /// e to this power.
-            #[track_caller]
-            pub fn exp(self) -> Self {
-                (self * LOG2_E).exp2()
-            }
-
-            /// The natural logarithm.
-            #[track_caller]
-            pub fn ln(self) -> Self {
-                self.log2() * LN_2
-            }
-
-            /// The cosine, as a shifted sine.
-            #[track_caller]
-            pub fn cos(self) -> Self {
-                (FRAC_PI_2 - self).sin()
-            }
-
             /// `max(x, 0)`.
             #[track_caller]
             pub fn relu(self) -> Self {
                 self.maximum(0)
-            }
-
-            /// `1 / (1 + exp(-x))`.
-            #[track_caller]
-            pub fn sigmoid(self) -> Self {
-                ((self * -LOG2_E).exp2() + 1).recip()
-            }
-
-            /// The hyperbolic tangent, as `2 * sigmoid(2 * x) - 1`.
-            #[track_caller]
-            pub fn tanh(self) -> Self {
-                (self * 2).sigmoid() * 2 - 1
-            }
-
-            /// GELU, in the approximation by `tanh` that GPT-2 uses.
-            #[track_caller]
-            pub fn gelu(self) -> Self {
-                self * ((self + self * self * self * 0.044715) * (2.0 / FRAC_PI_2.sqrt())).sigmoid()
             }
         }
     };

@@ -1,10 +1,11 @@
-//! Products, convolutions and norms, written in the other operations on tensors.
+//! Products, convolutions and pooling, written in the other operations on tensors.
 
+use super::functions::working;
 use super::tensor::common_shape;
 use super::{Operand, Operands, Tensor, Value};
 use crate::error::ensure;
 use crate::uop::tensor::{Shape, factors, shape};
-use crate::uop::{Bounds, DType};
+use crate::uop::{Bounds, DType, Op};
 
 /// How the window of a convolution or a pooling moves along each spatial axis. The default is a step of 1, and no
 /// padding, dilation or groups.
@@ -60,9 +61,9 @@ impl<'b> Tensor<'b> {
             Ok(self.id)
         });
         match (left.rank(), other.rank()) {
-            (_, 1) => (left * other).sum(&[-1]),
-            (1, _) => (left.unsqueeze(-1) * other).sum(&[-2]),
-            _ => (left.unsqueeze(-1) * other.unsqueeze(-3)).sum(&[-2]),
+            (_, 1) => left.contract(other, &[-1]),
+            (1, _) => left.unsqueeze(-1).contract(other, &[-2]),
+            _ => left.unsqueeze(-1).contract(other.unsqueeze(-3), &[-2]),
         }
     }
 
@@ -90,7 +91,7 @@ impl<'b> Tensor<'b> {
         let patches = patches.reshape([&[*batch, groups.into(), 1.into(), (*channels).into()], places].concat());
         let filter = weight.reshape([&[groups, outputs / groups, *channels], &vec![1; spatial][..], sides].concat());
         let summed: Vec<isize> = [3].into_iter().chain(-(spatial as isize)..0).collect();
-        (patches * filter).sum(&summed).reshape([&[*batch, (*outputs).into()], &places[..spatial]].concat())
+        patches.contract(filter, &summed).reshape([&[*batch, (*outputs).into()], &places[..spatial]].concat())
     }
 
     /// The greatest element of each window of these sides, over the last axes.
@@ -103,46 +104,12 @@ impl<'b> Tensor<'b> {
         self.windows(sides, window, self.builder.constant(dtype, lowest)).max(&within)
     }
 
-    /// The mean along these axes, which are dropped.
+    /// The sum of the products along these axes. Halves multiply and add in `f32`, and `bool` stays `bool`.
     #[track_caller]
-    pub fn mean(self, axes: &[isize]) -> Self {
-        let dtype = self.dtype();
-        // The sum and the count soon pass what a narrow float holds.
-        let wide = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
-        let mut count = self.builder.constant(DType::INDEX, 1);
-        for &axis in axes {
-            count = count * self.size(axis);
-        }
-        let (sum, count) = (self.cast(wide).sum(axes), count.cast(wide));
-        (sum / count).cast(dtype)
-    }
-
-    /// The first position of the greatest element along an axis, which is dropped, as `i32`. NaN counts as greatest.
-    #[track_caller]
-    pub fn argmax(self, axis: isize) -> Self {
-        let size = self.size(axis).cast(DType::I32);
-        let positions = self.builder.arange(self.size(axis)).cast(DType::I32).along(axis, self.rank());
-        let is_greatest = self.eq(self.max(&[axis]).unsqueeze(axis)) | self.ne(self);
-        -is_greatest.select(-positions, -size).max(&[axis])
-    }
-
-    /// `exp(x)` over its sum along an axis, computed so that it cannot overflow.
-    #[track_caller]
-    pub fn softmax(self, axis: isize) -> Self {
-        let powers = (self - self.max(&[axis]).unsqueeze(axis)).exp();
-        powers * powers.sum(&[axis]).unsqueeze(axis).recip()
-    }
-
-    /// Shifted and scaled to mean 0 and variance 1 along the last axis.
-    #[track_caller]
-    pub fn layer_norm(self, epsilon: f64) -> Self {
-        (self - self.mean(&[-1]).unsqueeze(-1)).rms_norm(epsilon)
-    }
-
-    /// Scaled to a mean square of 1 along the last axis.
-    #[track_caller]
-    pub fn rms_norm(self, epsilon: f64) -> Self {
-        self * ((self * self).mean(&[-1]) + epsilon).sqrt().recip().unsqueeze(-1)
+    fn contract(self, other: Self, axes: &[isize]) -> Self {
+        // Factors of two dtypes are left for the product to refuse.
+        let wide = if self.dtype() == other.dtype() { working(self.dtype()) } else { return self * other };
+        (self.cast(wide) * other.cast(wide)).fold("sum", Op::Add, axes).cast(self.dtype())
     }
 
     /// Each window over the last axes, with new last axes that run within one.

@@ -3,12 +3,14 @@
 mod arithmetic;
 mod buffer;
 mod cut;
+mod functions;
 mod index;
 mod kernel;
 mod layers;
 mod movement;
 mod operand;
 mod rules;
+mod statistics;
 mod tensor;
 mod value;
 

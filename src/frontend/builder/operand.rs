@@ -24,6 +24,16 @@ impl Operand<'_> {
         }
     }
 
+    /// The greatest count of a range.
+    pub(super) fn most_steps(self, builder: &Builder) -> u64 {
+        match self.0 {
+            Kind::Node(owner, id) if std::ptr::eq(owner, builder) => {
+                builder.inspect(|graph| (graph.bounds(id).max().max(0) as u64).saturating_add(1))
+            }
+            _ => 1,
+        }
+    }
+
     /// Its node. A plain number gets this dtype, which must be able to hold it.
     pub(super) fn node(self, builder: &Builder, graph: &mut Graph, dtype: DType) -> Result<Id> {
         match self.0 {

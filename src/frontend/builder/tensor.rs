@@ -1,5 +1,6 @@
 //! Whole tensors: making, combining, reducing and writing them.
 
+use super::functions::{sum_dtypes, working};
 use super::{Buffer, Builder, Draft, Operand, Operands, Step, Value, arithmetic, index};
 use crate::error::{Result, bail, ensure};
 use crate::uop::tensor::{Shape, shape};
@@ -79,16 +80,19 @@ impl<'b> Tensor<'b> {
         Value { builder: self.builder, id }
     }
 
-    /// The sum along these axes, which are dropped.
+    /// The sum along these axes, which are dropped. That of `bool` is the count: an `i32`, or an `i64` if it could pass that.
     #[track_caller]
     pub fn sum(self, axes: &[isize]) -> Self {
-        self.fold("sum", Op::Add, axes)
+        let sizes = self.max_shape();
+        let size = |&axis: &isize| axis.checked_rem_euclid(sizes.len() as isize).map_or(1, |axis| sizes[axis as usize]);
+        let [wide, result] = sum_dtypes(self.dtype(), axes.iter().map(size));
+        self.cast(wide).fold("sum", Op::Add, axes).cast(result)
     }
 
     /// The product along these axes, which are dropped.
     #[track_caller]
     pub fn product(self, axes: &[isize]) -> Self {
-        self.fold("product", Op::Mul, axes)
+        self.cast(working(self.dtype())).fold("product", Op::Mul, axes).cast(self.dtype())
     }
 
     /// The greatest element along these axes, which are dropped.
@@ -134,7 +138,7 @@ impl<'b> Tensor<'b> {
     }
 
     #[track_caller]
-    fn fold(self, what: &str, op: Op, axes: &[isize]) -> Self {
+    pub(super) fn fold(self, what: &str, op: Op, axes: &[isize]) -> Self {
         self.derive(what, |graph, shape| {
             let axes = resolve_axes(graph, shape, axes)?;
             let mut shrunk = shape.to_vec();

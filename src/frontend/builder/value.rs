@@ -1,5 +1,6 @@
 //! Scalars inside loops.
 
+use super::functions::{sum_dtypes, working};
 use super::{Builder, Operand, Operands, arithmetic, operand};
 use crate::uop::{Arg, DType, Id, Op};
 
@@ -15,16 +16,18 @@ pub struct Value<'b> {
 }
 
 impl<'b> Value<'b> {
-    /// The sum over these ranges.
+    /// The sum over these ranges. That of `bool` is the count, as for [`super::Tensor::sum`].
     #[track_caller]
     pub fn sum(self, ranges: impl Operands<'b>) -> Self {
-        self.reduce("sum", Op::Add, &ranges.into_operands())
+        let ranges = ranges.into_operands();
+        let [wide, result] = sum_dtypes(self.dtype(), ranges.iter().map(|range| range.most_steps(self.builder)));
+        self.cast(wide).reduce("sum", Op::Add, &ranges).cast(result)
     }
 
     /// The product over these ranges.
     #[track_caller]
     pub fn product(self, ranges: impl Operands<'b>) -> Self {
-        self.reduce("product", Op::Mul, &ranges.into_operands())
+        self.cast(working(self.dtype())).reduce("product", Op::Mul, &ranges.into_operands()).cast(self.dtype())
     }
 
     /// The greatest value over these ranges.
