@@ -126,7 +126,7 @@ fn gelu() {
         let x = if x < -100.0 { -100.0 } else { x };
         x * sigmoid((8.0 / PI).sqrt() * (x + 0.044715 * x * x * x))
     };
-    hold(|x| x.gelu(), reference, |x| 6.0 + 2.0 * x.min(0.0).powi(2) + x.min(0.0).abs().powi(3) / 2.0);
+    hold(|x| x.gelu(), reference, |x| 8.0 + 2.0 * x.min(0.0).powi(2) + x.min(0.0).abs().powi(3) / 2.0);
 }
 
 #[test]

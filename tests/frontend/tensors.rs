@@ -69,6 +69,16 @@ fn a_convolution_is_one_affine_kernel() {
 }
 
 #[test]
+fn a_factor_is_stored_as_the_half_that_it_is() {
+    let builder = Builder::new("twice");
+    let x = builder.input("x", DType::F16, &[8, 8]).tensor();
+    x.matmul(x).gelu().matmul(x).output("y");
+    let program = builder.finish().unwrap();
+    let dtypes: Vec<DType> = program.buffers().map(|buffer| program.graph().dtype(buffer)).collect();
+    assert_eq!(dtypes, [DType::F16; 3]);
+}
+
+#[test]
 fn helpers_give_known_values() {
     let window = Window::default().with_stride(2).with_padding(1);
     assert_eq!(values(|b| (-counting(b, &[3, 3]) - 1).max_pool(&[2, 2], window)).1, [-1.0, -2.0, -4.0, -5.0]);

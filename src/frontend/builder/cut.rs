@@ -60,6 +60,10 @@ fn kind(graph: &Graph, id: Id) -> Option<TensorOp> {
     if let Op::Tensor(op) = graph.op(id) { Some(op) } else { None }
 }
 
+fn widens(graph: &Graph, map: Id) -> bool {
+    graph.fold_op(map) == Some(Op::Cast) && graph.dtype(map).bytes() > graph.dtype(graph.sources(map)[1]).bytes()
+}
+
 /// The tensors that a node reads. An `assign` does not read its view.
 fn operands(graph: &Graph, id: Id) -> impl Iterator<Item = Id> {
     graph.sources(id)[1..].iter().copied().filter(|&source| tensor::is_tensor(graph, source))
@@ -112,6 +116,8 @@ fn propose(graph: &Graph, tensors: &[Id], assigns: &[Id]) -> IdMap<Demand> {
         let is_cut = match op {
             Some(Contiguous) => true,
             Some(Fold) => used.demand != Demand::Once || reducing.contains(&used.kernel),
+            // Its source is cut instead: that takes less memory, and matrix units need to see that a factor is a half.
+            Some(Map) if widens(graph, id) => false,
             Some(Map | Gather) => used.demand != Demand::Once,
             _ => false,
         };

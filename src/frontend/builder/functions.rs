@@ -22,7 +22,7 @@ pub(super) struct Format {
     under_log2_e: f64,
     /// ln 2 as a short part and the rest, and how many low bits a factor must lack to multiply the first exactly.
     ln_2: (f64, f64, u32),
-    /// `tanh(x) / x` below [`TANH_SPLIT`] as a ratio of polynomials in `x * x`: Lambert's continued fraction, cut short.
+    /// `(x - tanh(x)) / x^3` below [`TANH_SPLIT`] as a ratio of polynomials in `x * x`, from Lambert's continued fraction.
     tanh: [&'static [f64]; 2],
     /// A number of the highest binade that is all but a multiple of pi, with its cosine and sine.
     half_turns: [f64; 3],
@@ -44,7 +44,7 @@ const SINGLE: Format = Format {
     greatest: f32::MAX as f64,
     under_log2_e: LOG2_E - 4.0 * f32::EPSILON as f64,
     ln_2: (355.0 / 512.0, LN_2 - 355.0 / 512.0, 9),
-    tanh: [&[1.0, 105.0, 945.0], &[15.0, 420.0, 945.0]],
+    tanh: [&[14.0, 315.0], &[15.0, 420.0, 945.0]],
     half_turns: [2.5229175724488532e38, -1.0, 4.624949951738393e-8],
 };
 
@@ -57,7 +57,7 @@ const DOUBLE: Format = Format {
     greatest: f64::MAX,
     under_log2_e: LOG2_E - 4.0 * f64::EPSILON,
     ln_2: (1453635.0 / 2097152.0, (LN_2 - 1453635.0 / 2097152.0) + 2.3190468138462996e-17, 21),
-    tanh: [&[1.0, 990.0, 135135.0, 4729725.0, 34459425.0], &[45.0, 13860.0, 945945.0, 16216200.0, 34459425.0]],
+    tanh: [&[44.0, 12870.0, 810810.0, 11486475.0], &[45.0, 13860.0, 945945.0, 16216200.0, 34459425.0]],
     half_turns: [1.241672507613542e308, 1.0, -2.586287505210448e-17],
 };
 
@@ -131,10 +131,12 @@ macro_rules! functions {
                 let (x, format) = self.widened("tanh");
                 let (size, [above, below]) = (x.magnitude(), format.tanh);
                 let (is_near_zero, square, small) = (size.lt(TANH_SPLIT), x * x, (size * (-2.0 * LOG2_E)).exp2());
-                let above = is_near_zero.select(size * square.polynomial(above), 1 - small);
-                let ratio = above / is_near_zero.select(square.polynomial(below), small + 1);
+                // It is x, or 1, less a small ratio, whose errors then count for little.
+                let above = is_near_zero.select(size * square * square.polynomial(above), small + small);
+                let below = is_near_zero.select(square.polynomial(below), small + 1);
+                let result = is_near_zero.select(size, 1) - above / below;
                 let sign = x.bitcast(format.bits) & format.sign_mask;
-                (ratio.bitcast(format.bits) | sign).bitcast(x.dtype()).cast(self.dtype())
+                (result.bitcast(format.bits) | sign).bitcast(x.dtype()).cast(self.dtype())
             }
 
             /// GELU, in the approximation by `tanh` that GPT-2 uses.
@@ -159,7 +161,7 @@ macro_rules! functions {
 
             /// `abs` of an `f32` or `f64`, in one op.
             #[track_caller]
-            pub(super) fn magnitude(self) -> Self {
+            fn magnitude(self) -> Self {
                 let format = Format::of(self.dtype());
                 (self.bitcast(format.bits) & (format.sign_mask - 1)).bitcast(self.dtype())
             }

@@ -77,7 +77,9 @@ impl Tensor<'_> {
             return (x, unscaled);
         }
         let Format { bits, exponent_mask, least_normal, greatest, .. } = *format;
-        let size = x.magnitude().max(&[-1]).maximum(epsilon.sqrt().max(least_normal * SCALED_TO)).minimum(greatest);
+        // Integers compare faster, as they have no NaN.
+        let size = (x.bitcast(bits) & exponent_mask).max(&[-1]).bitcast(x.dtype());
+        let size = size.maximum(epsilon.sqrt().max(least_normal * SCALED_TO)).minimum(greatest);
         // Inverting the exponent's bits gives about the reciprocal.
         let scale = (!size.bitcast(bits) & exponent_mask).bitcast(x.dtype()) * SCALED_TO;
         // A constant row needs some of it to be left.
