@@ -1,3 +1,7 @@
+import threading
+from collections import deque
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from tinygrad import Context, Tensor, TinyJit, UOp, Variable, dtypes, nn
@@ -39,6 +43,46 @@ def test_another_shape_or_number_is_compiled_anew():
     for size, scale in [(3, 2), (9, 2), (3, 5), (3, 2)] * 3:
         assert scaled_sum(Tensor(list(range(size))), scale).item() == sum(range(size)) * scale
     assert scaled_sum.replayed == 9
+
+
+class Slotted:
+    __slots__ = ("lock", "values")
+
+    def __init__(self):
+        self.lock, self.values = threading.Lock(), [0]
+
+
+# How to make an argument, and how to reach something in it that takes `[0] = number`.
+MUTABLE = {
+    "array": (lambda: np.zeros(2, np.float32), lambda it: it),
+    "strided array": (lambda: np.zeros(4, np.float32)[::2], lambda it: it),
+    "large array by columns": (lambda: np.zeros((300, 300), np.float32, order="F"), lambda it: it[7]),
+    "array in a list": (lambda: [np.zeros(2, np.float32)], lambda it: it[0]),
+    "bytearray": (lambda: bytearray(2), lambda it: it),
+    "memoryview": (lambda: memoryview(bytearray(2)), lambda it: it),
+    "deque": (lambda: deque([0]), lambda it: it),
+    "attribute": (lambda: SimpleNamespace(values=[0], weight=Tensor([1])), lambda it: it.values),
+    "slot beside a lock": (Slotted, lambda it: it.values),
+}
+
+
+@pytest.mark.parametrize("name", MUTABLE)
+def test_an_argument_that_is_changed_in_place_is_seen(name):
+    make, reach = MUTABLE[name]
+    argument, results = make(), []
+    double = uopc.jit(lambda it: Tensor(np.asarray(reach(it), np.float32)) * 2)
+    for number in [0, 1, 2, 3, 4, 4, 4, 0]:
+        reach(argument)[0] = number
+        results.append(double(argument).tolist()[0])
+    assert (results, double.replayed) == ([0, 2, 4, 6, 8, 8, 8, 0], 3)
+
+
+def test_a_model_as_an_argument_is_replayed_until_it_gets_another_tensor():
+    layer, apply = nn.Linear(1, 1, bias=False), uopc.jit(lambda layer, x: layer(x))
+    for weight in (2.0, 3.0):
+        layer.weight = Tensor([[weight]])
+        assert [apply(layer, Tensor([x])).item() for x in (1.0, 2.0, 3.0)] == [weight, 2 * weight, 3 * weight]
+    assert apply.replayed == 4
 
 
 def test_kept_outputs_are_not_overwritten():

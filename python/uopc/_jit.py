@@ -14,6 +14,7 @@ from tinygrad.uop.ops import Ops, UOp
 from ._errors import Error, Unsupported
 from ._ffi import Instance
 from ._kernels import buffer_of
+from ._keys import Same, key_of
 from ._trace import (
     Program,
     Schedule,
@@ -33,19 +34,6 @@ Result = TypeVar("Result")
 
 _KEPT_SIGNATURES = 64
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
-
-
-class _Same:
-    """An object as a key that is equal only to itself, and that keeps it from being freed."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
 
 
 class _Arguments:
@@ -76,7 +64,7 @@ class _Arguments:
             return tuple((key, self._describe(value)) for key, value in tree.items())
         if isinstance(tree, tuple | list):
             return type(tree), tuple(self._describe(member) for member in tree)
-        return repr(tree) if isinstance(tree, _PLAIN) else _Same(getattr(tree, "__func__", tree))
+        return repr(tree) if isinstance(tree, _PLAIN) else key_of(tree)
 
     def _unbind(self, uop: UOp) -> UOp:
         unbound, values = uop.unbind_all()
@@ -193,19 +181,28 @@ class Jit(Generic[Parameters, Result]):
         self.replayed = 0
 
     def __get__(self, instance: object, _owner: object = None) -> Callable[..., Result]:
-        method = cast(Callable[..., Result], self)
-        return method if instance is None else functools.partial(method, instance)
+        return cast(Callable[..., Result], self) if instance is None else functools.partial(self._call_method, instance)
 
     def reset(self) -> None:
         """Forgets all that was captured."""
         self._replays.clear()
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        call = functools.partial(self._function, *args, **kwargs)
+        return self._call(functools.partial(self._function, *args, **kwargs), None, args, kwargs)
+
+    def _call_method(self, instance: object, /, *args: Any, **kwargs: Any) -> Result:
+        """The attributes of `self` are to a method what globals are to a function, so only its identity counts."""
+        method = cast(Callable[..., Result], self._function)
+        call = functools.partial(method, instance, *args, **kwargs)
+        if isinstance(instance, Tensor | dict | tuple | list):
+            return self._call(call, None, (instance, *args), kwargs)
+        return self._call(call, Same(instance), args, kwargs)
+
+    def _call(self, call: Callable[[], Result], owner: Same | None, args: object, kwargs: Mapping[str, Any]) -> Result:
         if capturing:
             return call()
         arguments = _Arguments((args, dict(sorted(kwargs.items()))))
-        signature = (arguments.signature, TRAINING.value)
+        signature = (owner, arguments.signature, TRAINING.value)
         is_known, replay = signature in self._replays, self._replays.pop(signature, None)
         if replay is not None and not replay.is_current():
             is_known, replay = False, None
