@@ -43,7 +43,7 @@ check() {
   start conform "$uopc" conform --device cuda
   start edge "$uopc" check --device cuda "$corpus/edge"
   start onnx "$uopc" check --device cuda "$corpus/onnx"
-  for device in cuda cuda:sm_80; do
+  for device in cuda cuda:sm_80 cuda:sm_90; do
     start "kinds on $device" "$uopc" check --device "$device" --against cpu "${fixed[@]}"
   done
   for name in "${names[@]}"; do

@@ -8,6 +8,7 @@ pub mod debug;
 pub mod encode;
 mod error;
 pub mod exec;
+mod float_mode;
 pub mod frontend;
 pub mod lower;
 #[cfg(feature = "models")]
@@ -15,6 +16,7 @@ pub mod models;
 pub mod rewrite;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod threads;
 mod tune;
 pub mod uop;
 

@@ -10,7 +10,7 @@ captures+=("$UOPC_CORPUS"/edge/*.json "$UOPC_CORPUS"/bench/gpu/*.json)
 
 for capture in "${captures[@]}"; do
   # Each kernel is a module of its own, from its version to its last brace.
-  uopc lower --device cuda:sm_90 "$capture" | awk -v stem="$work/$(basename "$capture" .json)" '
+  uopc lower --device cuda:sm_90a "$capture" | awk -v stem="$work/$(basename "$capture" .json)" '
     /^\.version/ { file = stem "." ++count ".ptx" }
     file { print > file }
     /^}$/ { close(file); file = "" }'

@@ -127,9 +127,12 @@ void uopc_program_free(struct UopcProgram *program);
 // Uses a contiguous DLPack tensor for a buffer, without a copy. Its dtype and its number of elements must fit.
 //
 // uopc owns the tensor from now on, also if this fails, and calls its deleter when no replay needs it any more.
+//
+// For CUDA and ROCm, uopc's stream in DLPack's sense is the legacy default stream, so export the tensor with no
+// `stream`. A replay waits for the work that is on that stream when it starts, and later work there waits for it.
 enum UopcStatus uopc_bind_dlpack(struct UopcInstance *instance, const char *name, struct DLManagedTensor *tensor);
 
-// Like `uopc_bind_dlpack`, for a tensor of DLPack 1.
+// Like `uopc_bind_dlpack`, for a tensor of DLPack 1. One that is read-only or a copy cannot be an output or state.
 enum UopcStatus uopc_bind_dlpack_versioned(struct UopcInstance *instance,
                                            const char *name,
                                            struct DLManagedTensorVersioned *tensor);

@@ -11,6 +11,7 @@ use crate::instance::UopcInstance;
 use crate::memory::Foreign;
 
 const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -111,8 +112,12 @@ impl DLTensor {
                 port.dtype
             ));
         }
-        if flags & READ_ONLY != 0 && matches!(port.decl.role, Role::Output | Role::State) {
+        let is_written = matches!(port.decl.role, Role::Output | Role::State);
+        if is_written && flags & READ_ONLY != 0 {
             return refuse("the tensor is read-only".into());
+        }
+        if is_written && flags & IS_COPIED != 0 {
+            return refuse("the tensor is a copy, so its producer would never see what is written".into());
         }
         // SAFETY: the caller vouches for the tensor.
         let bytes = unsafe { self.compact_size() }
@@ -140,6 +145,9 @@ impl DLTensor {
 /// Uses a contiguous DLPack tensor for a buffer, without a copy. Its dtype and its number of elements must fit.
 ///
 /// uopc owns the tensor from now on, also if this fails, and calls its deleter when no replay needs it any more.
+///
+/// For CUDA and ROCm, uopc's stream in DLPack's sense is the legacy default stream, so export the tensor with no
+/// `stream`. A replay waits for the work that is on that stream when it starts, and later work there waits for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uopc_bind_dlpack(
     instance: Option<&mut UopcInstance>,
@@ -154,7 +162,7 @@ pub unsafe extern "C" fn uopc_bind_dlpack(
     })
 }
 
-/// Like `uopc_bind_dlpack`, for a tensor of DLPack 1.
+/// Like `uopc_bind_dlpack`, for a tensor of DLPack 1. One that is read-only or a copy cannot be an output or state.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uopc_bind_dlpack_versioned(
     instance: Option<&mut UopcInstance>,

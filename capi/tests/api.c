@@ -91,6 +91,9 @@ static void replays(UopcProgram *program, const char *weights) {
   read_only.version.major = 1;
   FAILS(uopc_bind_dlpack_versioned(second, "y", &read_only), BINDING, "read-only");
   OK(uopc_bind_dlpack_versioned(second, "x", &read_only));
+  DLManagedTensorVersioned copied = {{1, 0}, NULL, NULL, 2, tensor.dl_tensor};
+  FAILS(uopc_bind_dlpack_versioned(second, "y", &copied), BINDING, "is a copy");
+  OK(uopc_bind_dlpack_versioned(second, "x", &copied));
 
   x[4] = 7;
   OK(uopc_set_var(second, "n", 4));

@@ -3,6 +3,7 @@
 #[cfg(feature = "amd")]
 #[doc(hidden)]
 pub mod amd;
+mod choice;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -23,10 +24,8 @@ pub(crate) mod tool;
 #[cfg(feature = "x86")]
 mod x86;
 
-use std::sync::Arc;
-
 use crate::error::Result;
-use crate::exec::{Device, Registry};
+use crate::exec::{Device, Kernel, Registry};
 
 impl Registry {
     /// The built-in backends.
@@ -57,28 +56,20 @@ impl Registry {
     }
 }
 
-/// The route of device `cpu`. A variant lowers the same on every host, so it is always C.
-fn best_route(variant: Option<&str>) -> Arc<dyn cpu::Route> {
-    let through_c = cpu::ThroughC { command: None };
-    if variant.is_some() {
-        return Arc::new(through_c);
-    }
-    // The rules' code is as fast as a compiler's and far quicker to make, but it has no wider vectors than AVX2's.
-    #[cfg(feature = "x86")]
-    if x86::X86::check_host().is_ok() && cpu::target().vector_bytes() == 32 {
-        return Arc::new(x86::X86);
-    }
-    if !through_c.is_present() {
-        #[cfg(feature = "llvm")]
-        if llvm::ThroughLlvm::check_presence().is_ok() {
-            return Arc::new(llvm::ThroughLlvm);
-        }
-        #[cfg(feature = "x86")]
-        if x86::X86::check_host().is_ok() {
-            return Arc::new(x86::X86);
-        }
-    }
-    Arc::new(through_c)
+/// Links an object file, which is what `llvm` makes of a kernel, into this process.
+///
+/// # Safety
+///
+/// It is code for this processor.
+#[allow(unsafe_code)]
+#[cfg_attr(not(feature = "llvm"), allow(unused_variables))]
+unsafe fn link_object(name: &str, object: &[u8]) -> Result<Box<dyn Kernel>> {
+    #[cfg(feature = "llvm")]
+    // SAFETY: the caller vouches for it.
+    let linked = llvm::ThroughLlvm::check_presence().map(|()| unsafe { llvm::link(name, object) });
+    #[cfg(not(feature = "llvm"))]
+    let linked = Err(crate::Error::new(crate::ErrorKind::Unsupported, "this uopc lacks the feature `llvm`"));
+    linked.map_err(|error: crate::Error| error.context("it was built through LLVM, and needs that to be linked"))?
 }
 
 impl Default for Registry {

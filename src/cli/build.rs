@@ -25,6 +25,9 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let build = |options: &_| context.registry.build(capture.program(), args.device.name(), options);
     let image = args::with_progress(capture.program(), &options, build)
         .map_err(|error| error.context(args.program.path.display()))?;
+    for (device, requirements) in image.requirements() {
+        super::output::note(format_args!("built for {device}; it needs {requirements}"));
+    }
     capture
         .weights()
         .cloned()

@@ -60,6 +60,8 @@ pub struct QueueModel {
     pub copy_queue: CopyQueue,
     /// The handles of its memory are host addresses.
     pub host_memory: bool,
+    /// The handles of its own memory are addresses on the device, by which bindings are checked for overlap and alignment.
+    pub handles_are_addresses: bool,
     /// Its commands do their work in the host thread that issues them.
     pub blocking: bool,
     /// Devices with the same name here copy from each other's memory and wait on each other's timelines directly.
@@ -90,6 +92,7 @@ impl QueueModel {
             order: Order::InOrder,
             copy_queue: CopyQueue::Absent,
             host_memory: true,
+            handles_are_addresses: false,
             blocking: false,
             peer_group: None,
             pools_memory: true,

@@ -40,7 +40,7 @@ pub unsafe trait Backend: Send + Sync {
     /// The name that it is registered under.
     fn name(&self) -> &str;
 
-    /// Describes a device without looking for it.
+    /// Describes a device, which need not be present.
     fn describe(&self, variant: Option<&str>) -> Result<Description>;
 
     /// Opens a device. The error says what is missing, and how to get it.
@@ -117,6 +117,11 @@ pub trait Compiler: Send + Sync {
     /// What its binaries need of a device, for [`Driver::check_requirements`].
     fn requirements(&self) -> String {
         String::new()
+    }
+
+    /// The same for the kernels of one image, where it depends on their source.
+    fn requirements_of(&self, _kernels: &[&Code]) -> String {
+        self.requirements()
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 
 use super::allocation::{Allocation, HostAccess, host_bytes};
 use super::{Device, Element, element};
+use crate::encode::QueueModel;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::uop::DType;
 
@@ -40,13 +41,16 @@ impl Buffer {
         &self.allocation.device
     }
 
-    /// An address space, and its start and end there. Host memory is one space, as a caller may wrap it twice.
-    pub(super) fn place(&self) -> (usize, usize, usize) {
-        let (space, base) = match self.device().description().queues.host_memory {
-            true => (0, self.allocation.handle as usize),
-            false => (Arc::as_ptr(&self.allocation) as usize, 0),
+    /// An address space, and its start and end there. A caller may wrap the same memory twice, so the space is the
+    /// host, or a device whose handles are addresses, or else one handle of a device.
+    pub(super) fn place(&self) -> ((usize, u64), usize, usize) {
+        let (device, handle) = (Arc::as_ptr(&self.device().0) as usize, self.allocation.handle);
+        let (space, base) = match self.device().description().queues {
+            QueueModel { host_memory: true, .. } => ((0, 0), handle as usize),
+            QueueModel { handles_are_addresses: true, .. } => ((device, 0), handle as usize),
+            _ => ((device, handle), 0),
         };
-        (space, base + self.bytes.start, base + self.bytes.end)
+        (space, base.saturating_add(self.bytes.start), base.saturating_add(self.bytes.end))
     }
 
     /// `size` elements of the same memory, from element `offset` on.

@@ -1,6 +1,7 @@
 //! A compiled program as plain data.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::compile::{self, Describe, Devices};
 use super::interface::Declarations;
 use super::kernels::{self, FindCompiler};
-use super::{CompileOptions, Compiled, Device, Kernel};
+use super::{CompileOptions, Compiled, Compiler, Device, Kernel};
 use crate::encode::{CommandBuffer, Encoded, Encoding, check_bounds};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::uop::Program;
+use crate::uop::{Code, Program};
 
 const VERSION: u32 = 1;
 
@@ -56,10 +57,16 @@ impl Image {
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
         let (jobs, uses) = kernels::gather(&encoded, find)?;
         let binaries = kernels::run_all(&jobs, options, |job| job.compile(options, |binary| Ok(binary.to_vec())))?;
+        let mut sources: BTreeMap<&str, (&dyn Compiler, Vec<&Code>)> = BTreeMap::new();
+        for (job, (code, compiler, _)) in jobs.iter().filter_map(|job| Some((job, job.source.as_ref()?))) {
+            sources.entry(job.device).or_insert((&**compiler, Vec::new())).1.push(code);
+        }
+        let requirements: BTreeMap<&str, String> =
+            sources.into_iter().map(|(device, (compiler, codes))| (device, compiler.requirements_of(&codes))).collect();
         let saved = |(job, binary): (&kernels::Job, &Vec<u8>)| SavedKernel {
             device: job.device.into(),
             name: job.name().into(),
-            requirements: job.source.as_ref().map(|(_, compiler, _)| compiler.requirements()).unwrap_or_default(),
+            requirements: requirements.get(job.device).cloned().unwrap_or_default(),
             bytes: binary.len(),
         };
         let kernels = jobs.iter().zip(&binaries).map(saved).collect();
@@ -71,6 +78,12 @@ impl Image {
     /// The name of the device that it was built for.
     pub fn device(&self) -> &str {
         &self.header.device
+    }
+
+    /// What its kernels need of each device that runs some, by the device's name.
+    pub fn requirements(&self) -> BTreeMap<&str, &str> {
+        let stated = self.header.kernels.iter().filter(|kernel| !kernel.requirements.is_empty());
+        stated.map(|kernel| (&*kernel.device, &*kernel.requirements)).collect()
     }
 
     /// A program that declares its inputs, outputs, weights, state and variables, and has no steps.

@@ -4,13 +4,13 @@
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
-use rayon::prelude::*;
 
 use super::cache::{Entry, cache_dir};
 use super::compile::Devices;
 use super::{CompileOptions, Compiler, Kernel, lock};
 use crate::encode::Encoded;
 use crate::error::{Result, bail};
+use crate::threads::side_by_side;
 use crate::uop::{Arg, Code, Graph, Id};
 
 pub(super) type FindCompiler<'a> = &'a dyn Fn(&str) -> Result<Option<Arc<dyn Compiler>>>;
@@ -60,7 +60,7 @@ pub(super) fn run_all<T: Send>(
     work: impl Fn(&Job) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let (done, failed) = (Mutex::new(0), Mutex::new(usize::MAX));
-    let run = |(position, job): (usize, &Job)| {
+    let run = |position: usize, job: &Job| {
         let wanted = position < *lock(&failed);
         let outcome = wanted.then(|| work(job))?;
         if outcome.is_err() {
@@ -73,8 +73,7 @@ pub(super) fn run_all<T: Send>(
         }
         Some(outcome.map_err(|error| error.context(format!("kernel {:?}", job.name()))))
     };
-    let outcomes: Vec<Result<T>> = jobs.par_iter().with_max_len(1).enumerate().filter_map(run).collect();
-    outcomes.into_iter().collect()
+    side_by_side(jobs, run).into_iter().flatten().collect()
 }
 
 /// The loaded kernels of each command buffer, in its order.

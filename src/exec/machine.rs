@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use super::progress::Progress;
-use super::{Buffer, HostMemory, Memory, device_fence, poll};
+use super::{Buffer, HostMemory, Memory, device_fence, poll, with_standard_floats};
 use crate::encode::command_buffer::{Fixed, MOST_ARGUMENTS, Returns, Slot, Step};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::uop::{DType, Op, Role, Scalar, scalar};
@@ -88,7 +88,7 @@ impl Machine {
                 self.changed |= input.mask;
             }
         }
-        let outcome = self.run(&commands.replay);
+        let outcome = with_standard_floats(|| self.run(&commands.replay));
         self.changed = 0;
         outcome.map_err(|(step, error)| {
             progress.fail(match commands.command_at(step) {

@@ -39,6 +39,9 @@ pub use polling::{device_fence, poll};
 pub use profile::{Profile, ProfileEvent};
 pub use registry::{DeviceStatus, Registry};
 
+pub use crate::float_mode::with_standard_floats;
+pub use crate::threads::Process;
+
 /// Nothing here is left half-changed by a caller's panic, so a poisoned lock is as good as any.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::compile::Executable;
-use super::{Queue, QueueRequest};
+use super::{Process, Queue, QueueRequest};
 use crate::encode::command_buffer::IN_FLIGHT;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -19,6 +19,8 @@ pub(super) struct Progress {
     pub executable: Arc<Executable>,
     /// The step of the replay program that the host is at, if that is a call or a wait.
     pub step: AtomicUsize,
+    /// Its replays make progress in no other.
+    pub process: Process,
     finished: AtomicU64,
     timeout_nanoseconds: AtomicU64,
     /// Why a replay stopped half-way, and whether the devices have let go of its memory.
@@ -42,6 +44,7 @@ impl Progress {
             queues,
             executable: executable.clone(),
             step: usize::MAX.into(),
+            process: Process::current(),
             finished: 0.into(),
             timeout_nanoseconds: (USUAL_TIMEOUT.as_nanos() as u64).into(),
             failure: OnceLock::new(),
@@ -105,6 +108,10 @@ impl Progress {
                 return Ok(());
             }
             self.check()?;
+            if !self.process.is_current() {
+                let cause = "a replay was in flight when the process forked; wait for it before that";
+                return Err(self.fail(Error::new(ErrorKind::Device, cause)));
+            }
             match self.timeout().checked_sub(since.get_or_insert_with(Instant::now).elapsed()) {
                 Some(left) => slice = left.min(SLICE),
                 None => return Err(self.timed_out(queue, reached)),

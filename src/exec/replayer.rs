@@ -117,15 +117,14 @@ impl Replayer {
         }
         let owner =
             |position: usize| bindings[position].as_ref().map_or(0, |buffer| Arc::as_ptr(&buffer.allocation) as usize);
-        let place = |position: usize| bindings[position].as_ref().map_or((0, 0, 0), Buffer::place);
+        let place = |position: usize| bindings[position].as_ref().map_or(((0, 0), 0, 0), Buffer::place);
         self.claims.sort_unstable_by_key(|&(position, _)| (place(position), position));
         // Of the bindings so far, the one that reaches furthest, and the written one that does.
         let (mut furthest, mut furthest_written) = (None, None);
         for &(position, written) in self.claims.iter().filter(|claim| uses[claim.0].bytes > 0) {
-            let (allocation, start, end) = place(position);
-            let reaches = |other: Option<usize>, byte| {
-                other.filter(|&other| place(other).0 == allocation && place(other).2 > byte)
-            };
+            let (space, start, end) = place(position);
+            let reaches =
+                |other: Option<usize>, byte| other.filter(|&other| place(other).0 == space && place(other).2 > byte);
             if let Some(other) = reaches(if written { furthest } else { furthest_written }, start) {
                 bail!(
                     Binding,
@@ -149,6 +148,9 @@ impl Replayer {
 
     /// Starts a replay. With `inline`, a command buffer that blocks the host runs in this thread.
     pub fn submit(&mut self, inline: bool) -> Result<()> {
+        if !self.progress().process.is_current() {
+            self.link_in_child()?;
+        }
         if self.claims_are_stale {
             self.refresh_claims()?;
         }
@@ -170,6 +172,18 @@ impl Replayer {
             self.shared.replay(&self.frame)?;
         }
         self.frame.rebound = 0;
+        Ok(())
+    }
+
+    /// After a `fork` the worker is gone, and may have left the machine locked. The buffers and variables stay.
+    #[cold]
+    fn link_in_child(&mut self) -> Result<()> {
+        self.wait()?;
+        let mut own = Self::link(&self.progress().executable)?;
+        own.progress().set_timeout(self.progress().timeout());
+        own.variables = std::mem::take(&mut self.variables);
+        own.bindings = std::mem::take(&mut self.bindings);
+        *self = own;
         Ok(())
     }
 
@@ -244,6 +258,9 @@ impl Shared {
 
 impl Drop for Replayer {
     fn drop(&mut self) {
+        if !self.progress().process.is_current() {
+            return std::mem::forget((self.shared.clone(), self.worker.take()));
+        }
         let quiet = self.progress().wait_until_quiet(self.submitted);
         lock(&self.shared.backlog).closed = true;
         self.shared.filled.notify_one();

@@ -4,6 +4,7 @@
 //! parts, and the SHA-256 of all that. Numbers are little-endian.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -113,6 +114,11 @@ impl SavedExecutable {
     /// The name of the device that it was built for.
     pub fn device(&self) -> &str {
         self.image.device()
+    }
+
+    /// What its kernels need of each device that runs some, by the device's name.
+    pub fn requirements(&self) -> BTreeMap<&str, &str> {
+        self.image.requirements()
     }
 
     /// Where its weights are published.

@@ -1,7 +1,6 @@
 //! A whole program through the stages.
 
 use hashbrown::{HashMap, HashSet};
-use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::calls::{Call, Calls, Entry};
@@ -9,7 +8,9 @@ use super::kernel::{Job, Lowered};
 use super::passes::Passes;
 use super::{Options, Scheduled, Stage, Target, fuse};
 use crate::error::Result;
+use crate::float_mode::with_standard_floats;
 use crate::rewrite::Observer;
+use crate::threads::side_by_side;
 use crate::uop::{Graph, Id, Op, Program, Role, Sources};
 
 /// The target for a device's name; `None` is the program's own device.
@@ -42,6 +43,16 @@ impl Devices {
 
 /// The program after `last`, and each kernel's schedule once there are any.
 pub(super) fn run(
+    program: &Program,
+    targets: Targets<'_>,
+    options: &Options,
+    last: Stage,
+    observer: Option<&mut dyn Observer>,
+) -> Result<(Program, Vec<Scheduled>)> {
+    with_standard_floats(|| run_stages(program, targets, options, last, observer))
+}
+
+fn run_stages(
     program: &Program,
     targets: Targets<'_>,
     options: &Options,
@@ -142,7 +153,7 @@ fn lower_kernels(
     };
     let results: Vec<Result<Lowered>> = match observer {
         Some(observer) => work.iter().map(|item| lower(item, observer)).collect(),
-        None if options.parallel && work.len() > 1 => work.par_iter().map(|item| lower(item, &mut ())).collect(),
+        None if options.parallel && work.len() > 1 => side_by_side(&work, |_, item| lower(item, &mut ())),
         None => work.iter().map(|item| lower(item, &mut ())).collect(),
     };
     let mut lowered: Vec<Lowered> = results.into_iter().collect::<Result<_>>()?;

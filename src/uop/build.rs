@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Arg, AxisKind, BufferDecl, DType, Graph, Id, Op, Sources, VarDecl, scalar, typing};
 use crate::error::{Error, ErrorKind};
+use crate::float_mode::with_standard_floats;
 
 impl Graph {
     /// The dtype that a node gets from its sources and argument; `None` where it must be stated, as for `cast`.
@@ -49,12 +50,12 @@ impl Graph {
 
     /// This integer, cast to the dtype.
     pub fn int(&mut self, dtype: DType, value: impl Into<i128>) -> Id {
-        self.constant(dtype, scalar::from_int(dtype.scalar(), value.into()))
+        self.constant(dtype, with_standard_floats(|| scalar::from_int(dtype.scalar(), value.into())))
     }
 
     /// This float, cast to the dtype.
     pub fn float(&mut self, dtype: DType, value: f64) -> Id {
-        self.constant(dtype, scalar::from_float(dtype.scalar(), value))
+        self.constant(dtype, with_standard_floats(|| scalar::from_float(dtype.scalar(), value)))
     }
 
     /// An `index` constant.
@@ -161,7 +162,9 @@ impl Graph {
     /// The value of a float constant.
     pub fn const_float(&self, id: Id) -> Option<f64> {
         let dtype = self.dtype(id);
-        self.const_bits(id).filter(|_| dtype.is_float()).map(|bits| scalar::to_float(dtype.scalar(), bits))
+        self.const_bits(id)
+            .filter(|_| dtype.is_float())
+            .map(|bits| with_standard_floats(|| scalar::to_float(dtype.scalar(), bits)))
     }
 
     /// The number and kind of a range.

@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 
 use super::{Arg, DType, Graph, Id, Meaning, Nest, Op, Scalar, StepKind, scalar};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::float_mode::with_standard_floats;
 
 /// The lanes of an expression without params, encoded as in [`scalar`]. `var` gives the lanes of each `var` node.
 ///
@@ -163,7 +164,7 @@ impl Evaluator {
         slots: &[usize],
         var: impl Fn(Id) -> Option<Vec<u64>>,
     ) -> Result<&[u64]> {
-        self.run_dyn(buffers, slots, &var)?;
+        with_standard_floats(|| self.run_dyn(buffers, slots, &var))?;
         Ok(if self.result.dtype == DType::VOID { &[] } else { &self.registers[self.result.lanes()] })
     }
 
@@ -246,7 +247,7 @@ fn lanewise(op: Op, registers: &mut [u64], output: Register, inputs: &[Register]
     let operand = inputs[inputs.len() - 1].dtype.scalar();
     for (lane, at) in output.lanes().enumerate() {
         let lanes = [0, 1, 2].map(|position| inputs.get(position).map_or(0, |input| registers[input.first + lane]));
-        registers[at] = scalar::apply(op, output.dtype.scalar(), operand, lanes).unwrap_or(0);
+        registers[at] = scalar::apply_in_mode(op, output.dtype.scalar(), operand, lanes).unwrap_or(0);
     }
 }
 
@@ -266,7 +267,7 @@ fn rearrange(op: Op, arg: &Arg, registers: &mut [u64], output: Register, inputs:
         }
         (_, Arg::Lanes(picked)) => fill(&mut picked.iter().map(|&lane| first[usize::from(lane)])),
         (_, Arg::Fold(fold)) => {
-            let step = |a, b| scalar::apply(*fold, kind, kind, [a, b, 0]).unwrap_or(0);
+            let step = |a, b| scalar::apply_in_mode(*fold, kind, kind, [a, b, 0]).unwrap_or(0);
             fill(&mut first.iter().copied().reduce(step).into_iter());
         }
         // A `prefetch` is its first source, and `fill` stops after that one's lanes.
@@ -299,7 +300,7 @@ fn accumulate(fold: Op, registers: &mut [u64], accumulator: Register, value: Reg
     let (wide, lanes) = (accumulator_of(fold, narrow), accumulator.lanes().len());
     for (at, from) in accumulator.lanes().zip(value.lanes()) {
         let term = scalar::cast(narrow, wide, registers[from]);
-        registers[at + lanes] = scalar::apply(fold, wide, wide, [registers[at + lanes], term, 0]).unwrap_or(0);
+        registers[at + lanes] = scalar::apply_in_mode(fold, wide, wide, [registers[at + lanes], term, 0]).unwrap_or(0);
         registers[at] = scalar::cast(wide, narrow, registers[at + lanes]);
     }
 }

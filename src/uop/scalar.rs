@@ -6,6 +6,7 @@
 use half::{bf16, f16};
 
 use super::{Op, Scalar};
+use crate::float_mode::with_standard_floats;
 
 /// The lane whose low bits these are.
 pub fn wrap(scalar: Scalar, bits: u64) -> u64 {
@@ -97,7 +98,13 @@ pub fn identity(fold: Op, scalar: Scalar) -> u64 {
 
 /// One lane of a lanewise op. `operand` is the type of its last source, and lanes past its arity are ignored.
 /// `None` for an op that is not lanewise, or not defined on that type.
-pub fn apply(op: Op, result: Scalar, operand: Scalar, [a, b, c]: [u64; 3]) -> Option<u64> {
+pub fn apply(op: Op, result: Scalar, operand: Scalar, lanes: [u64; 3]) -> Option<u64> {
+    let apply = || apply_in_mode(op, result, operand, lanes);
+    if result.is_float() || operand.is_float() { with_standard_floats(apply) } else { apply() }
+}
+
+/// [`apply`] for a caller that has set the floating-point mode, which takes about as long to check as an op takes.
+pub(super) fn apply_in_mode(op: Op, result: Scalar, operand: Scalar, [a, b, c]: [u64; 3]) -> Option<u64> {
     match op {
         Op::Where => Some(if a != 0 { b } else { c }),
         Op::Cast => Some(cast(operand, result, a)),

@@ -20,6 +20,36 @@ fn it_replays_with_no_compiler_and_its_variable_varies() {
     assert!(folder.uopc("bench saved --trusted --json").succeeds().contains(r#""name":"accumulate""#));
 }
 
+/// What `cpu` means where it is loaded depends on the processor and on the tools there.
+#[test]
+fn it_loads_whichever_route_the_host_would_take() {
+    let folder = Folder::new();
+    let with = |line: &str, compiler: &str| finish(folder.command(line).env("CC", compiler));
+    let mut builds = vec![("cpu", "cc"), ("cpu:generic", "cc")];
+    if with("devices", "absent-compiler")
+        .succeeds()
+        .lines()
+        .any(|line| line.starts_with("cpu") && line.contains("through"))
+    {
+        builds.push(("cpu", "absent-compiler"));
+    }
+    for (device, compiler) in builds {
+        with(&format!("build accumulate.json --device {device} -o saved"), compiler).succeeds();
+        for compiler in ["cc", "absent-compiler"] {
+            let printed = with(&format!("{RUN} --trusted --var n=2 --device cpu"), compiler).succeeds();
+            assert!(printed.ends_with("y: f32[3] = [2.0, 4.0, 0.0]\n"), "{printed}");
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn a_build_says_what_it_needs() {
+    let built = Folder::new().uopc("build accumulate.json --device cuda:sm_90 -o saved");
+    assert_eq!(built.errors, "built for cuda:sm_90; it needs sm_90 or later, PTX 8.1, 0 bytes of shared memory\n");
+    built.succeeds();
+}
+
 #[test]
 fn it_is_refused_without_trust_or_where_it_does_not_fit() {
     let (folder, _) = built();

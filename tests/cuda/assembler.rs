@@ -41,7 +41,7 @@ pub fn assemble(ptxas: &Path, program: &Program, architecture: &str, options: &O
 pub fn trials() -> Vec<Trial> {
     let for_architecture = |architecture: &'static str| {
         crate::kernels().into_iter().chain(crate::large_kernels()).map(move |(name, kernel)| {
-            let is_fed = name.starts_with("fed_") && architecture == "sm_90";
+            let is_fed = name.starts_with("fed_") && architecture == "sm_90a";
             let name = format!("assembler::{name} for {architecture}");
             test_with(name, program(&["ptxas"]), move |ptxas| {
                 let ptx = assemble(&ptxas, &kernel, architecture, &Options::default());
@@ -50,5 +50,5 @@ pub fn trials() -> Vec<Trial> {
             })
         })
     };
-    ["sm_80", "sm_90"].into_iter().flat_map(for_architecture).collect()
+    ["sm_80", "sm_90", "sm_90a"].into_iter().flat_map(for_architecture).collect()
 }

@@ -153,6 +153,20 @@ fn a_saved_image_runs(device: Device) {
     }
 }
 
+fn an_image_for_a_later_card_is_refused(device: Device) {
+    let bytes = Registry::new().build(&doubled(), "cuda:sm_80", &unfused()).unwrap().to_bytes();
+    // A stated requirement, and one that only the PTX shows, as in a file that states none.
+    for [old, new] in [["sm_80 or later", "sm_999 orlater"], ["\n.target sm_80\n.", "\n.target sm_999\n"]] {
+        let mut changed = bytes.clone();
+        let at = changed.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
+        changed[at..][..new.len()].copy_from_slice(new.as_bytes());
+        #[allow(unsafe_code)]
+        // SAFETY: its instructions are the ones that were built above.
+        let error = unsafe { device.load(&Image::from_bytes(&changed).unwrap(), &unfused()) }.unwrap_err();
+        assert!(error.to_string().contains("the kernels need sm_999 or later, and "), "{error}");
+    }
+}
+
 fn a_grid_may_have_more_groups_than_a_launch(device: Device) {
     const GROUPS: u64 = (1 << 31) + 1000;
     let text = format!(
@@ -168,7 +182,7 @@ fn a_grid_may_have_more_groups_than_a_launch(device: Device) {
 }
 
 pub fn trials() -> Vec<Trial> {
-    use crate::embedding::a_replay_runs_in_order_on_the_callers_stream;
+    use crate::embedding::*;
     macro_rules! on_card {
         ($($function:ident,)*) => { vec![$(on_card(stringify!($function).into(), "cuda", $function)),*] };
     }
@@ -181,6 +195,9 @@ pub fn trials() -> Vec<Trial> {
         a_saved_image_runs,
         a_grid_may_have_more_groups_than_a_launch,
         a_replay_runs_in_order_on_the_callers_stream,
+        a_replay_runs_in_order_with_the_default_stream,
+        lent_memory_is_checked_by_its_address,
+        an_image_for_a_later_card_is_refused,
     ];
     trials.extend(crate::large_kernels().into_iter().map(|(name, program)| {
         on_card(name, "cuda", move |device| {
@@ -190,7 +207,7 @@ pub fn trials() -> Vec<Trial> {
             assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
         })
     }));
-    for device in ["cuda", "cuda:sm_80"] {
+    for device in ["cuda", "cuda:sm_80", "cuda:sm_90"] {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {
             on_card(format!("{name} on {device}"), device, move |device| {
                 crate::assert_agrees_with_evaluator(&program, &device.compile(&program).unwrap());

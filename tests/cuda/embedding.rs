@@ -21,6 +21,30 @@ macro_rules! call {
 }
 
 pub fn a_replay_runs_in_order_on_the_callers_stream(_: Device) {
+    runs_in_order(true);
+}
+
+/// That is the stream for which DLPack's producers make a tensor ready.
+pub fn a_replay_runs_in_order_with_the_default_stream(_: Device) {
+    runs_in_order(false);
+}
+
+pub fn lent_memory_is_checked_by_its_address(device: Device) {
+    let mut instance = device.compile_with(&doubled(), &unfused()).unwrap().instantiate().unwrap();
+    instance.set_var("n", 4096).unwrap();
+    let mut submit = |x: u64, y: u64| {
+        for (name, address) in [("x", x), ("y", y)] {
+            // SAFETY: each pair is refused, so nothing touches the addresses.
+            let buffer = unsafe { device.wrap(Cuda::new().borrow(0, address, 4096 * 4)?) };
+            instance.bind(name, &buffer.bitcast(DType::F32)?)?;
+        }
+        instance.submit()
+    };
+    assert!(submit(1 << 20, (1 << 20) + 4095 * 4).unwrap_err().to_string().contains("bound to the same memory"));
+    assert!(submit(1 << 20, (2 << 20) + 2).unwrap_err().to_string().contains("multiple of 4 bytes"));
+}
+
+fn runs_in_order(has_stream: bool) {
     const BYTES: usize = 4096 * 4;
     /// Setting this much keeps the stream busy for longer than a replay takes to start.
     const BALLAST: usize = 1 << 30;
@@ -30,11 +54,14 @@ pub fn a_replay_runs_in_order_on_the_callers_stream(_: Device) {
         let (mut context, mut stream, mut start, mut current): (Handle, Handle, u64, Handle) =
             (null_mut(), null_mut(), 0, null_mut());
         call!(driver, "cuCtxCreate_v2"(&mut context => &mut Handle, 0 => u32, 0 => i32));
-        call!(driver, "cuStreamCreate"(&mut stream => &mut Handle, 1 => u32));
+        if has_stream {
+            call!(driver, "cuStreamCreate"(&mut stream => &mut Handle, 1 => u32));
+        }
         call!(driver, "cuMemAlloc_v2"(&mut start => &mut u64, 2 * BYTES + BALLAST => usize));
         let (x, y, ballast) = (start, start + BYTES as u64, start + 2 * BYTES as u64);
         {
-            let backend = Cuda::new().with_context(context).with_stream(stream);
+            let backend = Cuda::new().with_context(context);
+            let backend = if has_stream { backend.with_stream(stream) } else { backend };
             let device = Registry::empty().register(backend.clone()).open("cuda").unwrap();
             let mut instance = device.compile_with(&doubled(), &unfused()).unwrap().instantiate().unwrap();
             for (name, address) in [("x", x), ("y", y)] {
@@ -57,7 +84,9 @@ pub fn a_replay_runs_in_order_on_the_callers_stream(_: Device) {
         call!(driver, "cuCtxGetCurrent"(&mut current => &mut Handle));
         assert_eq!(current, context);
         call!(driver, "cuMemFree_v2"(start => u64));
-        call!(driver, "cuStreamDestroy_v2"(stream => Handle));
+        if has_stream {
+            call!(driver, "cuStreamDestroy_v2"(stream => Handle));
+        }
         call!(driver, "cuCtxDestroy_v2"(context => Handle));
     }
 }

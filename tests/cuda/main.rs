@@ -4,6 +4,7 @@ mod assembler;
 mod card;
 mod embedding;
 mod formulas;
+mod requirements;
 mod schedules;
 #[path = "../support/mod.rs"]
 mod support;
@@ -55,8 +56,15 @@ fn assert_agrees_with_evaluator(program: &Program, tested: &Compiled) {
 
 fn main() -> std::process::ExitCode {
     support::run(
-        [schedules::trials(), formulas::trials(), assembler::trials(), tf32::trials(), card::trials()]
-            .into_iter()
-            .flatten(),
+        [
+            schedules::trials(),
+            formulas::trials(),
+            requirements::trials(),
+            assembler::trials(),
+            tf32::trials(),
+            card::trials(),
+        ]
+        .into_iter()
+        .flatten(),
     )
 }

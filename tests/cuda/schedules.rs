@@ -22,7 +22,7 @@ pub fn target(device: &str) -> Target {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let devices = ["cuda:sm_90"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl:groups"));
+    let devices = ["cuda:sm_90a"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl:groups"));
     let mut trials = Vec::new();
     for device in devices {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {

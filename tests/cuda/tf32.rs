@@ -81,7 +81,7 @@ pub fn trials() -> Vec<Trial> {
         test("tf32::on_the_evaluator", on_the_evaluator),
         test("tf32::the_heuristic_asks_first", the_heuristic_asks_first),
     ];
-    for (device, architecture) in [("cuda:sm_80", "sm_80"), ("cuda", "sm_90")] {
+    for (device, architecture) in [("cuda:sm_80", "sm_80"), ("cuda:sm_90a", "sm_90a")] {
         trials.push(test_with(format!("tf32::assembles for {architecture}"), program(&["ptxas"]), move |ptxas| {
             assert!(
                 assemble(&ptxas, &product(SIDE), architecture, &options(&target(device), true)).contains(".tf32.tf32")

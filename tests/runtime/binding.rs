@@ -1,5 +1,6 @@
 //! Buffers, variables and weights by name.
 
+use uopc::exec::Memory;
 use uopc::uop::DType;
 use uopc::{Compiled, Device, Error, ErrorKind, Instance};
 
@@ -12,6 +13,7 @@ pub fn trials() -> Vec<Trial> {
         what_is_missing_or_does_not_fit_is_named,
         the_last_output_can_be_the_next_input,
         one_buffer_can_be_read_twice_but_not_also_written,
+        lent_device_memory_is_checked_by_its_real_address,
         derived_buffers_follow_their_weights,
         instances_share_weights_across_threads,
         a_failed_write_leaves_the_input_missing,
@@ -105,6 +107,44 @@ fn one_buffer_can_be_read_twice_but_not_also_written() {
         instance.submit().unwrap();
         assert_eq!(all.read::<i32>().unwrap(), [1, 2, 3, 4, 5, 3, 5, 7, 9]);
     }
+}
+
+/// Four `i32` of a device's memory, which no replay gets to touch unless they are apart.
+struct Lent(u64);
+
+#[allow(unsafe_code)]
+// SAFETY: the test keeps the memory behind it for longer.
+unsafe impl Memory for Lent {
+    fn handle(&self) -> u64 {
+        self.0
+    }
+
+    fn bytes(&self) -> usize {
+        16
+    }
+}
+
+fn lent_device_memory_is_checked_by_its_real_address() {
+    let text = "input x: i32[4]\noutput y: i32[4]
+        kernel next(to: i32[4], from: i32[4]) { for i in 4 { to[i] = from[i] + 1 } }\nnext(y, x)";
+    let mut memory = [1, 2, 3, 4, 0, 0, 0, 0];
+    let start = memory.as_mut_ptr() as u64;
+    let run = |name: &str, offset: u64| {
+        let device = simulated::registry().0.open(name)?;
+        let mut instance = instance(&device, text);
+        for (name, address) in [("x", start), ("y", start + offset)] {
+            #[allow(unsafe_code)]
+            // SAFETY: the address is within `memory`, which outlives the instance.
+            instance.bind(name, &unsafe { device.wrap(Lent(address)) }.bitcast(DType::I32)?)?;
+        }
+        instance.run()
+    };
+    for (name, offset) in [("sim", 0), ("sim:addresses", 0), ("sim:addresses", 12)] {
+        fails(run(name, offset), "are bound to the same memory");
+    }
+    fails(run("sim:addresses", 14), "does not start at a multiple of 4 bytes");
+    run("sim:addresses", 16).unwrap();
+    assert_eq!(memory, [1, 2, 3, 4, 2, 3, 4, 5]);
 }
 
 fn derived_buffers_follow_their_weights() {

@@ -5,6 +5,10 @@ mod checker;
 mod common;
 mod compiling;
 mod counting;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod float_mode;
+#[cfg(unix)]
+mod forking;
 mod memory;
 mod queues;
 mod random;
@@ -13,6 +17,13 @@ mod simulated;
 mod support;
 
 fn main() -> std::process::ExitCode {
+    #[cfg(unix)]
+    forking::fork_if_asked();
     let areas = [binding::trials(), checker::trials(), compiling::trials(), memory::trials(), queues::trials()];
-    support::run(areas.into_iter().flatten())
+    let trials = areas.into_iter().flatten();
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    let trials = trials.chain(float_mode::trials());
+    #[cfg(unix)]
+    let trials = trials.chain(forking::trials());
+    support::run(trials)
 }

@@ -5,13 +5,16 @@ use std::num::NonZero;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use super::compiler::ThroughC;
-use super::features;
 use super::pool::{KernelFn, Pool};
-use super::route::{Route, load};
-use crate::backends::best_route;
+use super::route::Route;
+use super::{binary, features};
+use crate::backends::choice::best_route;
 use crate::encode::QueueModel;
 use crate::error::{Result, ensure};
-use crate::exec::{Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest};
+use crate::exec::{
+    Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest,
+    with_standard_floats,
+};
 use crate::rewrite::PatternMatcher;
 
 static RULES: LazyLock<Result<PatternMatcher>> =
@@ -121,7 +124,6 @@ unsafe impl Backend for Cpu {
             backend: self.clone(),
             description,
             compiler: route.as_ref().map(|route| route.compiler(None)).transpose()?,
-            route,
             processors: processors(),
             pools: Mutex::default(),
         }))
@@ -135,7 +137,6 @@ fn processors() -> usize {
 struct CpuDriver {
     backend: Cpu,
     description: Description,
-    route: Option<Arc<dyn Route>>,
     compiler: Option<Arc<dyn Compiler>>,
     processors: usize,
     /// One for each number of threads that was asked for.
@@ -166,7 +167,7 @@ impl Driver for CpuDriver {
 
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
         // SAFETY: the caller vouches for the binary.
-        unsafe { self.route.as_ref().map_or_else(|| load(name, binary), |route| route.load(name, binary)) }
+        unsafe { binary::load(name, binary) }
     }
 
     fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
@@ -203,6 +204,6 @@ unsafe extern "C" fn spread_tasks(
     match parts {
         0 => {}
         1 => part(0),
-        _ => spread(parts as usize, &part),
+        _ => spread(parts as usize, &|number| with_standard_floats(|| part(number))),
     }
 }

@@ -1,5 +1,6 @@
 //! The host's processor: its schedules, threads and queue rules, and the route to machine code through C.
 
+mod binary;
 mod compiler;
 mod driver;
 pub(super) mod features;

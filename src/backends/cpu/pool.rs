@@ -12,6 +12,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::exec::{Process, with_standard_floats};
+
 pub(super) type KernelFn = unsafe extern "C" fn(arguments: *const u64, begin: i64, end: i64);
 
 /// Kernels may use 768 KiB.
@@ -61,10 +63,45 @@ struct Shared {
     closed: AtomicBool,
 }
 
-pub(super) struct Pool {
+/// The running threads.
+struct Crew {
     shared: Arc<Shared>,
-    /// Started by the first launch that has use for them. Whoever holds the lock has the pool.
-    workers: Mutex<Option<Vec<JoinHandle<()>>>>,
+    workers: Vec<JoinHandle<()>>,
+    process: Process,
+}
+
+impl Crew {
+    /// A thread that cannot be started is done without.
+    fn start(threads: usize) -> Self {
+        let shares = (0..threads).map(|_| Share::default()).collect();
+        let (launch, completion) = Default::default();
+        let shared = Arc::new(Shared { shares, launch, completion, closed: false.into() });
+        let start = |own: usize| {
+            let (shared, builder) = (shared.clone(), thread::Builder::new().name(format!("uopc cpu {own}")));
+            builder.stack_size(STACK_BYTES).spawn(move || with_standard_floats(|| shared.serve(own))).ok()
+        };
+        Self { workers: (1..threads).map_while(start).collect(), shared, process: Process::current() }
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        let workers = std::mem::take(&mut self.workers);
+        if !self.process.is_current() {
+            return std::mem::forget(workers);
+        }
+        self.shared.closed.store(true, SeqCst);
+        for worker in workers {
+            worker.thread().unpark();
+            _ = worker.join();
+        }
+    }
+}
+
+pub(super) struct Pool {
+    threads: usize,
+    /// Started by the first launch in a process that has use for it. Whoever holds the lock has the pool.
+    crew: Mutex<Option<Crew>>,
 }
 
 impl Pool {
@@ -72,23 +109,11 @@ impl Pool {
 
     /// The caller counts as one of the threads.
     pub fn new(threads: usize) -> Self {
-        let shares = (0..threads).map(|_| Share::default()).collect();
-        let shared =
-            Shared { shares, launch: Launch::default(), completion: Completion::default(), closed: false.into() };
-        Self { shared: Arc::new(shared), workers: Mutex::new(None) }
+        Self { threads, crew: Mutex::new(None) }
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
-    }
-
-    /// A thread that cannot be started is done without.
-    fn start_workers(&self) -> Vec<JoinHandle<()>> {
-        let start = |own: usize| {
-            let (shared, builder) = (self.shared.clone(), thread::Builder::new().name(format!("uopc cpu {own}")));
-            builder.stack_size(STACK_BYTES).spawn(move || shared.serve(own)).ok()
-        };
-        (1..self.threads()).map_while(start).collect()
+        self.threads
     }
 
     /// Runs tasks `0..tasks`, and returns when all have finished. If another launch has the pool, its threads are busy
@@ -101,13 +126,13 @@ impl Pool {
         if tasks <= 0 {
             return;
         }
-        let Some(mut workers) = (tasks > 1 && self.threads() > 1).then(|| self.workers.try_lock().ok()).flatten()
-        else {
+        let Some(mut crew) = (tasks > 1 && self.threads > 1).then(|| self.crew.try_lock().ok()).flatten() else {
             // SAFETY: the caller vouches for it.
             return unsafe { kernel(arguments, 0, tasks) };
         };
-        let workers = workers.get_or_insert_with(|| self.start_workers());
-        let Shared { shares, launch, completion, .. } = &*self.shared;
+        crew.take_if(|crew| !crew.process.is_current());
+        let Crew { shared, workers, .. } = crew.get_or_insert_with(|| Crew::start(self.threads));
+        let Shared { shares, launch, completion, .. } = &**shared;
         let unit_shift = tasks.ilog2().saturating_sub(30);
         let units = (tasks as u64).div_ceil(1 << unit_shift);
         let threads = units.min(workers.len() as u64 + 1);
@@ -127,18 +152,8 @@ impl Pool {
                 worker.thread().unpark();
             }
         }
-        self.shared.work(0);
+        shared.work(0);
         completion.wait();
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        self.shared.closed.store(true, SeqCst);
-        for worker in self.workers.get_mut().unwrap_or_else(PoisonError::into_inner).take().into_iter().flatten() {
-            worker.thread().unpark();
-            _ = worker.join();
-        }
     }
 }
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::api::{Api, Handle, Status, checked, output};
+use super::requirements::Card;
 use super::target::Limits;
 use crate::error::{Result, ensure};
 
@@ -22,16 +23,18 @@ impl Context {
         Ok(count as usize)
     }
 
-    pub fn primary(ordinal: usize) -> Result<Arc<Self>> {
+    fn device(ordinal: usize) -> Result<i32> {
         let (api, count) = (Api::get()?, Self::count()?);
         ensure!(ordinal < count, Device, "there is no CUDA device {ordinal}; the driver has {count}");
-        // SAFETY: each call only writes its result.
-        unsafe {
-            let device = output(|device| (api.device)(device, ordinal as i32)).map_err(api.failed("cuDeviceGet"))?;
-            let raw =
-                output(|raw| (api.retain_context)(raw, device)).map_err(api.failed("cuDevicePrimaryCtxRetain"))?;
-            Ok(Arc::new(Self { api, raw, retained: Some(device) }))
-        }
+        // SAFETY: it only writes the device.
+        output(|device| unsafe { (api.device)(device, ordinal as i32) }).map_err(api.failed("cuDeviceGet"))
+    }
+
+    pub fn primary(ordinal: usize) -> Result<Arc<Self>> {
+        let (api, device) = (Api::get()?, Self::device(ordinal)?);
+        // SAFETY: it only writes the context.
+        let raw = output(|raw| unsafe { (api.retain_context)(raw, device) });
+        Ok(Arc::new(Self { api, raw: raw.map_err(api.failed("cuDevicePrimaryCtxRetain"))?, retained: Some(device) }))
     }
 
     /// The context must outlive the result.
@@ -60,27 +63,39 @@ impl Context {
         _ = self.within(|_| checked(unsafe { destroy(handle) }));
     }
 
-    /// The device's name and limits, and the driver's version.
-    pub fn properties(&self) -> Result<(String, Limits, i32)> {
-        const MULTIPROCESSORS: i32 = 16;
-        const MAJOR: i32 = 75;
-        const MINOR: i32 = 76;
-        const SHARED_BYTES: i32 = 97;
-        // SAFETY: each call only writes its result, and the name has the stated room.
-        self.attempt("cuDeviceGetAttribute", |api| unsafe {
-            let (device, mut name) = (output(|device| (api.context_device)(device))?, [0u8; 256]);
-            checked((api.device_name)(name.as_mut_ptr(), 255, device))?;
-            let attribute =
-                |which| output(|value| (api.device_attribute)(value, which, device)).map(|value| value as u64);
-            let limits = Limits {
-                architecture: attribute(MAJOR)? * 10 + attribute(MINOR)?,
-                multiprocessors: attribute(MULTIPROCESSORS)?,
-                shared_bytes: attribute(SHARED_BYTES)?,
-            };
-            let name = String::from_utf8_lossy(&name).trim_end_matches('\0').into();
-            Ok((name, limits, output(|version| (api.version)(version))?))
-        })
+    /// What the context's device reports.
+    pub fn card(&self) -> Result<Card> {
+        // SAFETY: it only writes the device.
+        let device = self.attempt("cuCtxGetDevice", |api| output(|device| unsafe { (api.context_device)(device) }))?;
+        card(self.api, device)
     }
+
+    /// What the device of this number reports. That needs no context, which is slow to make.
+    pub fn card_at(ordinal: usize) -> Result<Card> {
+        card(Api::get()?, Self::device(ordinal)?)
+    }
+}
+
+fn card(api: &Api, device: i32) -> Result<Card> {
+    const MULTIPROCESSORS: i32 = 16;
+    const MAJOR: i32 = 75;
+    const MINOR: i32 = 76;
+    const SHARED_BYTES: i32 = 97;
+    // SAFETY: each call only writes its result, and the name has the stated room.
+    let ask = || unsafe {
+        let mut name = [0u8; 256];
+        checked((api.device_name)(name.as_mut_ptr(), 255, device))?;
+        let attribute = |which| output(|value| (api.device_attribute)(value, which, device)).map(|value| value as u64);
+        let limits = Limits {
+            architecture: attribute(MAJOR)? * 10 + attribute(MINOR)?,
+            multiprocessors: attribute(MULTIPROCESSORS)?,
+            shared_bytes: attribute(SHARED_BYTES)?,
+            is_portable: false,
+        };
+        let name = String::from_utf8_lossy(&name).trim_end_matches('\0').into();
+        Ok(Card { name, limits, driver: output(|version| (api.version)(version))? as u64 })
+    };
+    ask().map_err(api.failed("cuDeviceGetAttribute"))
 }
 
 impl Drop for Context {
@@ -99,11 +114,12 @@ pub(super) struct Stream {
 }
 
 impl Stream {
+    /// It keeps in order with the legacy default stream, for which DLPack's producers make their tensors ready.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        const NON_BLOCKING: u32 = 1;
+        const BLOCKING: u32 = 0;
         // SAFETY: it only writes the handle.
         let raw =
-            context.attempt("cuStreamCreate", |api| output(|raw| unsafe { (api.create_stream)(raw, NON_BLOCKING) }))?;
+            context.attempt("cuStreamCreate", |api| output(|raw| unsafe { (api.create_stream)(raw, BLOCKING) }))?;
         Ok(Self { context: context.clone(), raw, is_own: true })
     }
 

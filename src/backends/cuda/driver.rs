@@ -8,13 +8,14 @@ use super::context::{Context, Stream};
 use super::memory::{Copier, DeviceMemory, Pinned};
 use super::module::{Assembler, Loaded};
 use super::queue::CudaQueue;
+use super::requirements::{Card, Requirements};
 use super::rules::queue_model;
 use super::target::{Limits, OLDEST};
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::exec::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 
-/// The backend of devices `cuda` and `cuda:N`. `cuda:sm_80` is the first device, given only the instructions of that
-/// architecture. Where there is no device to ask, `cuda` is described as an H100.
+/// The backend of devices `cuda` and `cuda:N`. `cuda:sm_80` is the first device, given only what every card from that
+/// architecture on has, and `cuda:sm_90a` has all of an H100's instructions. Where there is no device to ask, `cuda` is described as an H100.
 ///
 /// Register one that is set up otherwise in place of the built-in one.
 #[derive(Clone, Debug, Default)]
@@ -24,7 +25,8 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// The built-in one, which works in each device's primary context, on streams of its own.
+    /// The built-in one, which works in each device's primary context, on streams of its own. They keep in order with
+    /// the legacy default stream.
     pub fn new() -> Self {
         Self::default()
     }
@@ -71,18 +73,38 @@ impl Cuda {
     }
 }
 
-/// The device's number, and the architecture if the variant names one.
-fn parse(variant: Option<&str>) -> Result<(usize, Option<u64>)> {
-    let Some(variant) = variant else { return Ok((0, None)) };
-    let parsed = match variant.strip_prefix("sm_") {
-        Some(number) => {
-            number.parse().ok().filter(|number| (OLDEST..1000).contains(number)).map(|number| (0, Some(number)))
+#[derive(Clone, Copy)]
+enum Variant {
+    /// All that the card of this number has.
+    Card(usize),
+    /// What every card from this architecture on has.
+    Onward(u64),
+    /// All that sm_90 has.
+    Hopper,
+}
+
+impl Variant {
+    fn parse(variant: Option<&str>) -> Result<Self> {
+        let Some(variant) = variant else { return Ok(Self::Card(0)) };
+        let parsed = match variant.strip_prefix("sm_") {
+            Some("90a") => Some(Self::Hopper),
+            Some(number) => number.parse().ok().filter(|number| (OLDEST..1000).contains(number)).map(Self::Onward),
+            None => variant.parse().ok().map(Self::Card),
+        };
+        let choices = format!("a device's number, sm_{OLDEST} or a later architecture, or sm_90a");
+        parsed.ok_or_else(|| Error::new(ErrorKind::Device, format!("cuda has no variant {variant:?}; give {choices}")))
+    }
+
+    /// What it may use of a card.
+    fn limits_on(self, Card { name, limits, .. }: &Card) -> Result<Limits> {
+        let (own, oldest) = (limits.architecture, if let Self::Onward(oldest) = self { oldest } else { OLDEST });
+        ensure!(own >= oldest, Unsupported, "{name} is sm_{own}, and sm_{oldest} or later is needed");
+        match self {
+            Self::Onward(architecture) => Ok(Limits { architecture, ..limits.portable() }),
+            Self::Hopper if own != 90 => bail!(Unsupported, "{name} is sm_{own}, and only sm_90 runs sm_90a"),
+            _ => Ok(*limits),
         }
-        None => variant.parse().ok().map(|device| (device, None)),
-    };
-    let cause =
-        || format!("cuda has no variant {variant:?}; give a device's number, or sm_{OLDEST} or a later architecture");
-    parsed.ok_or_else(|| Error::new(ErrorKind::Device, cause()))
+    }
 }
 
 fn description(name: &str, limits: Limits) -> Result<Description> {
@@ -97,28 +119,36 @@ unsafe impl Backend for Cuda {
     }
 
     fn describe(&self, variant: Option<&str>) -> Result<Description> {
-        description("an NVIDIA GPU", Limits::typical(parse(variant)?.1.unwrap_or(90)))
+        let variant = Variant::parse(variant)?;
+        let limits = match variant {
+            Variant::Card(device) if Context::count().is_ok_and(|count| count > 0) => {
+                let card = if self.context.is_some() { self.context(device)?.card() } else { Context::card_at(device) };
+                variant.limits_on(&card?)?
+            }
+            Variant::Onward(architecture) => Limits::typical(architecture).portable(),
+            _ => Limits::typical(90),
+        };
+        description("an NVIDIA GPU", limits)
     }
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
-        let (device, architecture) = parse(variant)?;
-        let context = self.context(device)?;
-        let (name, mut limits, version) = context.properties()?;
-        let (own, wanted) = (limits.architecture, architecture.unwrap_or(OLDEST));
-        ensure!(own >= wanted, Unsupported, "{name} is sm_{own}, and sm_{wanted} or later is needed");
-        limits.architecture = architecture.unwrap_or(own);
-        let assembler = Assembler { context: Some(context.clone()), identity: format!("cuda {version} sm_{own}") };
+        let variant = Variant::parse(variant)?;
+        let context = self.context(if let Variant::Card(device) = variant { device } else { 0 })?;
+        let card = context.card()?;
+        let identity = format!("cuda {} sm_{}", card.driver, card.limits.architecture);
+        let assembler = Assembler { context: Some(context.clone()), identity };
         Ok(Arc::new(CudaDriver {
-            description: description(&name, limits)?,
+            description: description(&card.name, variant.limits_on(&card)?)?,
             assembler: Arc::new(assembler),
             copier: Copier::new(self.stream_in(&context)?),
             backend: self.clone(),
             context,
+            card,
         }))
     }
 
     fn image_compiler(&self, variant: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
-        parse(variant)?;
+        Variant::parse(variant)?;
         Ok(Some(Arc::new(Assembler { context: None, identity: String::new() })))
     }
 
@@ -133,6 +163,7 @@ struct CudaDriver {
     assembler: Arc<Assembler>,
     copier: Arc<Copier>,
     context: Arc<Context>,
+    card: Card,
 }
 
 impl Driver for CudaDriver {
@@ -152,9 +183,14 @@ impl Driver for CudaDriver {
         Some(self.assembler.clone())
     }
 
+    fn check_requirements(&self, requirements: &str) -> Result<()> {
+        // Where a file states none, loading finds them in the PTX.
+        if requirements.is_empty() { Ok(()) } else { Requirements::parse(requirements)?.check(&self.card) }
+    }
+
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
         // SAFETY: the caller vouches for the binary.
-        Ok(Box::new(unsafe { Loaded::new(&self.context, name, binary) }?))
+        Ok(Box::new(unsafe { Loaded::new(&self.context, &self.card, name, binary) }?))
     }
 
     fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {

@@ -8,6 +8,7 @@ mod memory;
 mod module;
 mod ptx;
 mod queue;
+mod requirements;
 mod rules;
 mod target;
 mod tensor_map;

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use super::api::{Handle, INVALID_VALUE, Status, checked, output};
 use super::context::Context;
 use super::ptx::Notes;
+use super::requirements::{Card, Requirements};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Compiler, Kernel};
 use crate::uop::Code;
@@ -32,6 +33,11 @@ impl Compiler for Assembler {
         let cubin =
             self.context.as_ref().map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
         Ok([&(cubin.len() as u64).to_le_bytes(), &cubin[..], code.source.as_bytes()].concat())
+    }
+
+    fn requirements_of(&self, kernels: &[&Code]) -> String {
+        let each = kernels.iter().map(|code| Requirements::of(&code.source));
+        each.fold(Requirements::default(), Requirements::and).to_string()
     }
 }
 
@@ -104,12 +110,13 @@ pub(super) struct Loaded {
 }
 
 impl Loaded {
-    pub unsafe fn new(context: &Arc<Context>, name: &str, binary: &[u8]) -> Result<Self> {
+    pub unsafe fn new(context: &Arc<Context>, card: &Card, name: &str, binary: &[u8]) -> Result<Self> {
         let parts = binary
             .split_first_chunk()
             .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize));
         let (cubin, source) = parts.ok_or_else(|| Error::new(ErrorKind::Compile, "the binary is cut short"))?;
         let source = String::from_utf8_lossy(source);
+        Requirements::of(&source).check(card)?;
         let notes = Notes::read(&source);
         // SAFETY: the caller vouches for the binary.
         let load = |cubin: &[u8]| unsafe { Module::load(context, name, cubin, notes.shared_bytes) };

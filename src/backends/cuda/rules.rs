@@ -15,6 +15,7 @@ pub(super) fn queue_model() -> Result<QueueModel> {
     });
     let mut model = QueueModel::new(RULES.clone()?);
     (model.order, model.alignment) = (Order::Tasks, 256);
+    model.handles_are_addresses = true;
     Ok(model)
 }
 

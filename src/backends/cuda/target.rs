@@ -7,6 +7,8 @@ use crate::uop::{DType, Op, Scalar};
 
 /// The first architecture with asynchronous copies.
 pub(super) const OLDEST: u64 = 80;
+/// What a work group can have on sm_86, sm_89 and sm_120. No card has less.
+const LEAST_SHARED_BYTES: u64 = 99 << 10;
 /// What a work group's items can keep in registers, beside what they compute with.
 const REGISTER_BYTES: u64 = 160 << 10;
 
@@ -16,21 +18,35 @@ pub(crate) struct Limits {
     pub architecture: u64,
     pub multiprocessors: u64,
     pub shared_bytes: u64,
+    /// Its kernels must also run on every later architecture.
+    pub is_portable: bool,
 }
 
 impl Limits {
     /// Those of an A100 or an H100, and for other architectures what all their devices have.
     pub fn typical(architecture: u64) -> Self {
-        let (multiprocessors, kibibytes) = match architecture {
-            80 => (108, 163),
-            90 => (132, 227),
-            _ => (64, 99),
+        let (multiprocessors, shared_bytes) = match architecture {
+            80 => (108, 163 << 10),
+            90 => (132, 227 << 10),
+            _ => (64, LEAST_SHARED_BYTES),
         };
-        Self { architecture, multiprocessors, shared_bytes: kibibytes << 10 }
+        Self { architecture, multiprocessors, shared_bytes, is_portable: false }
+    }
+
+    /// What every card from this architecture on has.
+    pub fn portable(self) -> Self {
+        Self { shared_bytes: self.shared_bytes.min(LEAST_SHARED_BYTES), is_portable: true, ..self }
+    }
+
+    /// Whether kernels may use sm_90a, which no other architecture runs.
+    pub fn has_wgmma(self) -> bool {
+        self.architecture == 90 && !self.is_portable
     }
 
     pub fn target(self) -> Result<Target> {
-        let Self { architecture, multiprocessors, shared_bytes } = self;
+        let Self { architecture, multiprocessors, shared_bytes, is_portable } = self;
+        // Tunings are kept under the name, and those for all of a card's shared memory do not fit a part of it.
+        let onward = if is_portable { "+" } else { "" };
         let lacks = |op: Op, result: DType, operand: DType| {
             let scalars = [result.scalar(), operand.scalar()];
             match op {
@@ -40,7 +56,7 @@ impl Limits {
                 _ => matches!(op, Op::FloorDiv | Op::FloorMod | Op::Log2 | Op::Sin),
             }
         };
-        Ok(Target::new(&format!("cuda:sm_{architecture},{multiprocessors}"), Ptx(self))
+        Ok(Target::new(&format!("cuda:sm_{architecture}{onward},{multiprocessors}"), Ptx(self))
             .with_work_groups(1024)
             .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())
             .with_vectors(16, 64)

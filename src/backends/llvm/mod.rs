@@ -46,11 +46,14 @@ impl Route for ThroughLlvm {
             requirements: features::requirements(extensions),
         }))
     }
+}
 
-    unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
-        // SAFETY: the caller vouches for the binary.
-        Ok(Box::new(unsafe { jit::Linked::new(name, binary) }?))
-    }
+/// # Safety
+///
+/// The object file is code for this processor.
+pub(super) unsafe fn link(name: &str, object: &[u8]) -> Result<Box<dyn Kernel>> {
+    // SAFETY: the caller vouches for it.
+    Ok(Box::new(unsafe { jit::Linked::new(name, object) }?))
 }
 
 /// The host's processor, and as further variants the machines that it only builds for.

@@ -5,6 +5,7 @@ use serde_json::value::RawValue;
 
 use super::wire::{self, excerpt, parse_part};
 use crate::error::{Result, bail, ensure};
+use crate::float_mode::with_standard_floats;
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Scalar, Sources, scalar, verify_kernel};
 
 /// Ranges keep a number below this one. The others are numbered on from it.
@@ -86,7 +87,7 @@ impl Reader<'_> {
             return Ok(Arg::None);
         };
         Ok(match op {
-            Op::Const => Arg::Bits(constant(dtype.scalar(), argument.get())?),
+            Op::Const => Arg::Bits(with_standard_floats(|| constant(dtype.scalar(), argument.get()))?),
             Op::Var => {
                 let name: String = parse_part(argument)?;
                 let Some(&var) = self.vars.get(name.as_str()) else {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::float_mode::with_standard_floats;
 use crate::uop::{Bounds, DType, Scalar, scalar};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +30,7 @@ impl Literal {
     }
 
     pub fn from_number(text: &str) -> Option<Self> {
-        parse_integer(text).map(Self::Int).or_else(|| text.parse().ok().map(Self::Float))
+        parse_integer(text).map(Self::Int).or_else(|| with_standard_floats(|| text.parse().ok()).map(Self::Float))
     }
 
     /// The dtype that it has where nothing gives it one.
@@ -43,7 +44,7 @@ impl Literal {
 
     /// The lane, if the literal fits the type. A negative number fits an unsigned type as it does the signed one.
     pub fn encode(self, kind: Scalar) -> Option<u64> {
-        match self {
+        with_standard_floats(|| match self {
             Self::Bool(value) => (kind == Scalar::Bool).then_some(value.into()),
             Self::Float(value) => kind.is_float().then(|| scalar::from_float(kind, value)),
             Self::Int(_) if kind == Scalar::Void => None,
@@ -51,7 +52,7 @@ impl Literal {
                 let widest = if value < 0 && kind.is_unsigned() { kind.to_int(true) } else { kind };
                 (kind.is_float() || Bounds::of(widest).contains(value)).then(|| scalar::from_int(kind, value))
             }
-        }
+        })
     }
 
     /// The shortest literal that encodes to this lane; a NaN with a payload has none.
@@ -63,11 +64,11 @@ impl Literal {
                 Self::Int(scalar::to_int(kind, lane))
             });
         }
-        let value = scalar::to_float(kind, lane);
+        let value = with_standard_floats(|| scalar::to_float(kind, lane));
         let value = if value.is_nan() { f64::NAN } else { value };
         let is_whole = value.fract() == 0.0 && value.abs() < 1e9;
         let digits = if kind == Scalar::F64 || is_whole { 0..0 } else { 0..9 };
-        let shorter = digits.filter_map(|digits| format!("{value:.digits$e}").parse().ok());
+        let shorter = digits.filter_map(|digits| with_standard_floats(|| format!("{value:.digits$e}").parse().ok()));
         shorter.chain([value]).map(Self::Float).find(|literal| literal.encode(kind) == Some(lane))
     }
 }

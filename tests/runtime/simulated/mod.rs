@@ -1,6 +1,7 @@
 //! Device `sim`: a backend from outside the crate, with memory of its own and a thread that decodes each queue.
 //!
 //! A variant with `tasks` in its name takes graphs, and the others take barriers. Those with `peer` reach each other.
+//! Those with `addresses` say that their handles are that.
 #![allow(unsafe_code)]
 
 mod processor;
@@ -67,6 +68,7 @@ unsafe impl Backend for Simulated {
         let has = |word: &str| variant.is_some_and(|variant| variant.contains(word));
         queues.order = if has("tasks") { Order::Tasks } else { Order::Barriers };
         queues.copy_queue = if has("tasks") { CopyQueue::External } else { CopyQueue::All };
+        queues.handles_are_addresses = has("addresses");
         queues.peer_group = has("peer").then(|| "sim".into());
         Ok(Description::new("simulated", None, queues))
     }

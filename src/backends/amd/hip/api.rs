@@ -21,7 +21,7 @@ constants! {
     hipMemcpyDeviceToDevice: u32 = 3;
     hipMallocSignalMemory: u32 = 2;
     hipHostMallocPortable: u32 = 1;
-    hipStreamNonBlocking: u32 = 1;
+    hipStreamDefault: u32 = 0;
     hipStreamWaitValueGte: u32 = 0;
     hipEventDefault: u32 = 0;
     hipEventDisableTiming: u32 = 2;

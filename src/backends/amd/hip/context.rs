@@ -102,9 +102,10 @@ impl Context {
         Object { context: self.clone(), handle, destroy }
     }
 
+    /// It keeps in order with the default stream, for which DLPack's producers make their tensors ready.
     pub fn new_stream(&self) -> Result<Object> {
         // SAFETY: it only writes the handle.
-        Ok(self.own(unsafe { call!(self, hipStreamCreateWithFlags(_, hipStreamNonBlocking)) }?, Hip::hipStreamDestroy))
+        Ok(self.own(unsafe { call!(self, hipStreamCreateWithFlags(_, hipStreamDefault)) }?, Hip::hipStreamDestroy))
     }
 
     pub fn new_event(&self, flags: u32) -> Result<Object> {

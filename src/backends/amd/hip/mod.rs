@@ -26,6 +26,7 @@ pub(super) fn queue_model() -> Result<QueueModel> {
     let mut model = QueueModel::new(RULES.clone()?);
     // The runtime stages a copy itself where two cards cannot reach each other.
     (model.copy_queue, model.peer_group, model.alignment) = (CopyQueue::External, Some("hip".into()), 256);
+    model.handles_are_addresses = true;
     Ok(model)
 }
 

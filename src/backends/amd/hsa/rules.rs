@@ -30,6 +30,7 @@ pub(crate) fn queue_model() -> Result<QueueModel> {
     });
     let mut model = QueueModel::new(RULES.clone()?);
     (model.copy_queue, model.alignment) = (CopyQueue::External, 256);
+    model.handles_are_addresses = true;
     Ok(model)
 }
 

@@ -34,6 +34,7 @@ pub(crate) fn queue_model() -> Result<QueueModel> {
     });
     let mut model = QueueModel::new(RULES.clone()?);
     (model.order, model.copy_queue, model.alignment) = (Order::Barriers, CopyQueue::All, 256);
+    model.handles_are_addresses = true;
     Ok(model)
 }
 

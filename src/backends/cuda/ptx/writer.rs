@@ -62,7 +62,7 @@ impl<'a> Writer<'a> {
             assumes_alignment,
             aligned: BTreeSet::new(),
             loops_over_groups: false,
-            fences_matrix_units: limits.architecture == 90 && (0..steps.len()).any(|step| layout.is_matrix(step)),
+            fences_matrix_units: limits.has_wgmma() && (0..steps.len()).any(|step| layout.is_matrix(step)),
             warp_group: Integer(0),
             registers: HashMap::new(),
             loops: Vec::new(),
