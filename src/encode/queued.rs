@@ -33,7 +33,7 @@ struct Writer<'a> {
     buffers: Vec<Option<Id>>,
     callees: IdMap<Id>,
     launches: HashMap<(Id, Id), usize>,
-    names: HashSet<&'a str>,
+    names: HashSet<String>,
 }
 
 /// The program of commands, and a command buffer with only its tables filled in.
@@ -56,7 +56,7 @@ pub(super) fn write(
         buffers: vec![None; workload.storages.len()],
         callees: IdMap::default(),
         launches: HashMap::new(),
-        names: workload.storages.iter().filter_map(|storage| source.name(storage.node?)).collect(),
+        names: workload.storages.iter().filter_map(|storage| source.name(storage.node?)).map(String::from).collect(),
     };
     (0..workload.queues.len()).for_each(|queue| writer.declare_queue(queue));
     let steps: Vec<Id> = batches.iter().map(|batch| writer.batch(batch)).collect();
@@ -95,7 +95,7 @@ impl Writer<'_> {
             Some(node) => self.graph.import(self.source, node),
             None => {
                 let mut name = format!("arena on {device}");
-                while self.names.contains(name.as_str()) {
+                while !self.names.insert(name.clone()) {
                     name.push('\'');
                 }
                 let decl = BufferDecl::new(name, Role::Temp, &[stored.bytes]);

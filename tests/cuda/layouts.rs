@@ -11,7 +11,7 @@ use crate::support::{Trial, test};
 fn product(shift: i64) -> Program {
     let (_, program) = crate::kernels().into_iter().find(|(name, _)| name == "product_f16").unwrap();
     let (mut graph, root) =
-        lower_to(&program, &target("cuda:sm_90"), &Options::default(), Stage::Schedule).unwrap().into_parts();
+        lower_to(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Schedule).unwrap().into_parts();
     let matrix_axes = |graph: &uopc::uop::Graph, id| {
         let axes = graph.open_ranges(id).iter().copied();
         axes.filter(|&range| graph.axis(range).unwrap().1 == AxisKind::Matrix).collect::<Vec<_>>()

@@ -5,6 +5,7 @@ mod card;
 mod embedding;
 mod formulas;
 mod layouts;
+mod requirements;
 mod schedules;
 #[path = "../support/mod.rs"]
 mod support;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
             schedules::trials(),
             layouts::trials(),
             formulas::trials(),
+            requirements::trials(),
             assembler::trials(),
             tf32::trials(),
             card::trials(),

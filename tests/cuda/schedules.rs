@@ -22,7 +22,7 @@ pub fn target(device: &str) -> Target {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let devices = ["cuda:sm_90"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl:groups"));
+    let devices = ["cuda:sm_90a"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl:groups"));
     let mut trials = Vec::new();
     for device in devices {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {
@@ -47,7 +47,7 @@ pub fn trials() -> Vec<Trial> {
             }
             k(c, a, b)";
         let program = uopc::uop::Program::parse("deep", text).unwrap();
-        let scheduled = listing(&program, &target("cuda:sm_90"), &Options::default(), Stage::Schedule).unwrap();
+        let scheduled = listing(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Schedule).unwrap();
         assert!(scheduled.contains(" 16384 mask") && scheduled.contains(" matrix "), "{scheduled}");
     }));
     trials

@@ -71,7 +71,7 @@ pub enum Step {
     /// Gives the last point of an axis a loop nest of its own, so that the others lose the tests of a tail. The two
     /// nests share their other axes, so this should come last.
     Peel(u32),
-    /// Drops the mask that a split has put around the terms of a sum, where it makes an integer factor zero anyway.
+    /// Drops the mask that a split has put around the terms of a sum, where the product is zero there anyway.
     Unmask(u32),
     /// Keeps a staged integer factor in the narrowest dtype that holds its values.
     Narrow(Site),

@@ -6,7 +6,7 @@ use crate::lower::loops::{fixed_count, kind, numbered_range, substitute};
 use crate::lower::symbolic::conjuncts;
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Scalar, Sources};
 
-/// The conditions without which an integer is zero.
+/// The conditions without which a value is zero.
 fn zero_unless(graph: &Graph, value: Id) -> Sources {
     let load = if graph.op(value) == Op::Cast { graph.sources(value)[0] } else { value };
     let gate = (graph.op(load) == Op::Load).then(|| graph.gate(load)).flatten();
@@ -48,9 +48,10 @@ impl Scheduler<'_> {
         let [(reduce, left), (_, right)] = [self.site(Site::Left(axis))?, self.site(Site::Right(axis))?];
         let (graph, term) = (&*self.graph, self.graph.sources(reduce)[0]);
         let (Op::Where, &[mask, product, _]) = (graph.op(term), graph.sources(term)) else { return Ok(self.body) };
-        let gates = [zero_unless(graph, left), zero_unless(graph, right)].concat();
-        let is_covered = conjuncts(graph, mask).iter().all(|condition| gates.contains(condition));
-        ensure!(is_covered && graph.dtype(term).is_int(), Schedule, "no integer factor is zero where the mask is off");
+        // A float times zero may be NaN, so there both factors must be zeros.
+        let (gates, needed) = ([left, right].map(|factor| zero_unless(graph, factor)), 2 - usize::from(graph.dtype(term).is_int()));
+        let is_covered = |condition: &Id| gates.iter().filter(|gate| gate.contains(condition)).count() >= needed;
+        ensure!(conjuncts(graph, mask).iter().all(is_covered), Schedule, "the product is not zero where the mask is off");
         let unmasked = self.graph.with_source(reduce, 0, product);
         Ok(self.rebuild(reduce, |_, id, _| (id == reduce).then_some(unmasked)))
     }

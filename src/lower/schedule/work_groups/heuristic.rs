@@ -7,7 +7,7 @@ use super::group::WARP;
 use super::panels::{CHUNK, LINE};
 use super::plan::{GroupPlan, Patch, Plan, Sharing, Tiling};
 use super::share::{Folding, result_space, transposed_axis};
-use super::tiles::Contraction;
+use super::tiles::{Contraction, narrow_source};
 use super::{Launch, by_stride, outer_reductions};
 use crate::error::Result;
 use crate::lower::loops::{closed, extent, fixed_count, number, points};
@@ -251,6 +251,8 @@ impl Scheduler<'_> {
         let mut inner = self.axes_of(reduce)[0];
         if let Some((axis, size)) = part {
             inner = self.split(axis, size, Tail::Mask)?;
+            let is_masked = self.graph.op(self.graph.sources(self.closer(axis)?)[0]) == Op::Where;
+            _ = is_masked && self.apply(Step::Unmask(axis)).is_ok();
             self.apply(Step::Partial(axis))?;
             axes.insert(0, axis);
         }
@@ -337,6 +339,23 @@ impl Scheduler<'_> {
         costed
     }
 
+    /// How to split a float sum that is too deep for a tile, whose accumulators no later pass can put in blocks.
+    fn part_of_deep_sum(&self, found: &Contraction) -> Option<Part> {
+        let (graph, mut room) = (&*self.graph, DEEPEST_TILE);
+        let is_too_long = |&&range: &&Id| {
+            room /= extent(graph, range).max(1);
+            room == 0
+        };
+        let &range = found.depth.iter().rev().find(is_too_long).filter(|_| graph.dtype(found.reduce).is_float())?;
+        let inside = found.depth.iter().rev().take_while(|&&other| other != range).copied().collect::<Vec<_>>();
+        let (most, count) = (DEEPEST_TILE / points(graph, &inside), fixed_count(graph, range));
+        let even = count.and_then(|count| (most.div_ceil(16)..=most).rfind(|&size| (count as u64).is_multiple_of(size)));
+        // A tail that keeps its mask would take the product off its tiles.
+        let is_load = |&factor: &Id| graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range);
+        let size = even.or(found.factors.iter().all(is_load).then(|| power_below(most)))?;
+        Some((number(graph, range), size))
+    }
+
     /// Returns whether the nest has its plan.
     fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
@@ -359,14 +378,8 @@ impl Scheduler<'_> {
         if let Some(&(_, _, part @ Some(_))) = tilings.first() {
             return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
         }
-        // A tile's accumulators are no reduction that could be put in blocks later.
-        let mut room = DEEPEST_TILE;
-        for &range in found.depth.iter().rev() {
-            if extent(self.graph, range) > room && self.graph.dtype(found.reduce).is_float() {
-                let part = Some((number(self.graph, range), power_below(room)));
-                return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
-            }
-            room /= extent(self.graph, range).max(1);
+        if let Some(part) = self.part_of_deep_sum(&found) {
+            return self.hoist_reduction(&nest, found.reduce, Some(part)).map(|()| false);
         }
         Ok(tilings.into_iter().filter(|(.., part)| part.is_none()).any(|(_, plan, _)| self.try_plan(slot, plan)))
     }
