@@ -49,9 +49,14 @@ impl Scheduler<'_> {
         let (graph, term) = (&*self.graph, self.graph.sources(reduce)[0]);
         let (Op::Where, &[mask, product, _]) = (graph.op(term), graph.sources(term)) else { return Ok(self.body) };
         // A float times zero may be NaN, so there both factors must be zeros.
-        let (gates, needed) = ([left, right].map(|factor| zero_unless(graph, factor)), 2 - usize::from(graph.dtype(term).is_int()));
+        let (gates, needed) =
+            ([left, right].map(|factor| zero_unless(graph, factor)), 2 - usize::from(graph.dtype(term).is_int()));
         let is_covered = |condition: &Id| gates.iter().filter(|gate| gate.contains(condition)).count() >= needed;
-        ensure!(conjuncts(graph, mask).iter().all(is_covered), Schedule, "the product is not zero where the mask is off");
+        ensure!(
+            conjuncts(graph, mask).iter().all(is_covered),
+            Schedule,
+            "the product is not zero where the mask is off"
+        );
         let unmasked = self.graph.with_source(reduce, 0, product);
         Ok(self.rebuild(reduce, |_, id, _| (id == reduce).then_some(unmasked)))
     }

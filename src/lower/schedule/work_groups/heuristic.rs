@@ -349,9 +349,12 @@ impl Scheduler<'_> {
         let &range = found.depth.iter().rev().find(is_too_long).filter(|_| graph.dtype(found.reduce).is_float())?;
         let inside = found.depth.iter().rev().take_while(|&&other| other != range).copied().collect::<Vec<_>>();
         let (most, count) = (DEEPEST_TILE / points(graph, &inside), fixed_count(graph, range));
-        let even = count.and_then(|count| (most.div_ceil(16)..=most).rfind(|&size| (count as u64).is_multiple_of(size)));
+        let even =
+            count.and_then(|count| (most.div_ceil(16)..=most).rfind(|&size| (count as u64).is_multiple_of(size)));
         // A tail that keeps its mask would take the product off its tiles.
-        let is_load = |&factor: &Id| graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range);
+        let is_load = |&factor: &Id| {
+            graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range)
+        };
         let size = even.or(found.factors.iter().all(is_load).then(|| power_below(most)))?;
         Some((number(graph, range), size))
     }
