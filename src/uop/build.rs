@@ -172,6 +172,11 @@ impl Graph {
         if let Arg::Axis { id, kind } = self.arg(id) { Some((*id, *kind)) } else { None }
     }
 
+    /// Whether it is a range whose points run in order.
+    pub fn is_serial(&self, id: Id) -> bool {
+        self.axis(id).is_some_and(|(_, kind)| kind == AxisKind::Serial)
+    }
+
     /// The op that a `reduce` or an `across` folds with.
     pub fn fold_op(&self, id: Id) -> Option<Op> {
         if let Arg::Fold(op) = self.arg(id) { Some(*op) } else { None }

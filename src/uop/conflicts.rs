@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::updates::{ranges_of, stores, updates};
-use super::{AxisKind, Graph, Id, Op, Pointwise, Sources};
+use super::{Graph, Id, Op, Pointwise, Sources};
 
 /// Pairs of a load and a store that are tried in one kernel.
 const MOST_PAIRS: usize = 64;
@@ -112,18 +112,19 @@ impl<'a> Probe<'a> {
     }
 }
 
-/// Whether two points of these ranges are seen to store to one element.
+/// Whether two points of these ranges that may run in either order are seen to store to one element.
 pub(crate) fn is_seen_to_meet(graph: &Graph, store: Id, ranges: &[Id]) -> bool {
-    let probe = || Probe::new(graph, store, store, ranges);
-    probe().zip(probe()).is_some_and(|(mut a, mut b)| a.meets(&mut b, ranges.len()).is_some())
+    let (serial, mut all): (Sources, Sources) = ranges.iter().copied().partition(|&range| graph.is_serial(range));
+    let free = all.len();
+    all.extend(serial);
+    let probe = || Probe::new(graph, store, store, &all);
+    probe().zip(probe()).is_some_and(|(mut a, mut b)| a.meets(&mut b, free).is_some())
 }
 
 /// A conflict in an outermost loop of a kernel's statement. `is_same` says whether two params are one buffer.
 pub(crate) fn conflict(graph: &Graph, body: Id, is_same: impl Fn(Id, Id) -> bool + Copy) -> Option<Conflict> {
     let param = |access: Id| Some(graph.storage(graph.sources(access)[0])).filter(|&id| graph.op(id) == Op::Param);
-    let is_free = |end: Id| {
-        graph.sources(end)[1..].iter().all(|&range| graph.axis(range).is_some_and(|(_, kind)| kind != AxisKind::Serial))
-    };
+    let is_free = |end: Id| !graph.sources(end)[1..].iter().any(|&range| graph.is_serial(range));
     let mut all = stores(graph, body);
     all.retain(|(store, ends)| ends.first().is_some_and(|&end| is_free(end)) && param(*store).is_some());
     all.truncate(MOST_PAIRS);

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::conflicts::Conflict;
 use super::updates::Update;
-use super::{AxisKind, Graph, Id, IdMap, Nest, Op, StepKind};
+use super::{Graph, Id, IdMap, Nest, Op, StepKind};
 use crate::error::{Result, bail};
 
 /// What is known of a step before any run.
@@ -70,9 +70,8 @@ impl Races {
             let mut facts = Facts { inputs: step.inputs().into(), end, ..Facts::default() };
             match (step.kind(), graph.op(node)) {
                 (StepKind::Open, _) => {
-                    let is_serial = |&range: &Id| graph.axis(range).is_some_and(|(_, kind)| kind == AxisKind::Serial);
                     let own = end_of.get(&node).copied();
-                    facts.is_free = own.map(|own| !graph.sources(own)[1..].iter().any(is_serial));
+                    facts.is_free = own.map(|own| !graph.sources(own)[1..].iter().any(|&range| graph.is_serial(range)));
                     open.push(own.map(|own| (own, end.is_none_or(|outer| outer == (own, true)))).or(end));
                 }
                 (StepKind::Close, _) => drop(open.pop()),

@@ -22,6 +22,8 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
                 ensure!(graph.dtype(id) == DType::INDEX, Invalid, "variable {:?} is not an index", name(graph, id))
             }
             Op::Range => ensure!(!from_memory, Invalid, "the count of a range depends on a load"),
+            // A stage's loops stand beside those that read it, not inside them.
+            Op::After => depth = 0,
             Op::Reduce | Op::End => depth += sources.len() - 1,
             Op::Command(_) | Op::Tensor(_) | Op::Asm => bail!(Invalid, "{op} cannot stand in a kernel"),
             Op::Param => {

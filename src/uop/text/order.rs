@@ -2,7 +2,7 @@
 //! `after`, and the printer moves the loads that have none out of the way.
 
 use crate::uop::updates::stores;
-use crate::uop::{AxisKind, Graph, Id, IdMap, IdSet, Op, Sources};
+use crate::uop::{Graph, Id, IdMap, IdSet, Op, Sources};
 
 /// The blocks that are open, outermost first.
 #[derive(Default)]
@@ -20,10 +20,6 @@ struct Block {
 
 fn written(graph: &Graph, statement: Id) -> impl Iterator<Item = Id> {
     stores(graph, statement).into_iter().map(|(store, _)| graph.storage(graph.sources(store)[0]))
-}
-
-fn is_serial(graph: &Graph, range: Id) -> bool {
-    graph.axis(range).is_some_and(|(_, kind)| kind == AxisKind::Serial)
 }
 
 impl Blocks {
@@ -56,7 +52,7 @@ impl Blocks {
     }
 
     fn in_serial_loop(&mut self, graph: &mut Graph, memory: Id) -> Id {
-        let Some(block) = self.0.iter_mut().rfind(|block| block.ranges.iter().any(|&range| is_serial(graph, range)))
+        let Some(block) = self.0.iter_mut().rfind(|block| block.ranges.iter().any(|&range| graph.is_serial(range)))
         else {
             return memory;
         };
@@ -84,7 +80,7 @@ pub(super) fn loads_to_name(graph: &Graph, root: Id) -> IdSet {
     let (mut found, mut seen, mut stored) = <(IdSet, IdSet, IdSet)>::default();
     let mut looked_ahead = IdSet::default();
     for (store, ends) in stores(graph, root) {
-        let is_ordered = |end: &Id| graph.sources(*end)[1..].iter().any(|&range| is_serial(graph, range));
+        let is_ordered = |end: &Id| graph.sources(*end)[1..].iter().any(|&range| graph.is_serial(range));
         if let Some(serial) = ends.into_iter().find(is_ordered).filter(|&end| looked_ahead.insert(end)) {
             stored.extend(written(graph, serial));
         }
