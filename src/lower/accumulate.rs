@@ -1,8 +1,9 @@
 //! Stores that accumulate where points meet, in a form that every later pass keeps right: as a reduction where the index
 //! does not mention a loop, and otherwise with the loops that could meet made serial.
 
-use super::loops::{closed, count, extent, kind, number, numbered_range, rescoped};
-use super::symbolic::{Facts, Linear, also_gated, gcd, simplifiers};
+use super::analysis::{closed, count, distinct_ranges, extent, kind, number};
+use super::loops::{numbered_range, rescoped};
+use super::symbolic::{also_gated, simplifiers};
 use crate::error::Result;
 use crate::uop::conflicts::is_seen_to_meet;
 use crate::uop::updates::{Update, tied, updates};
@@ -30,7 +31,7 @@ pub(super) fn order_updates(graph: &mut Graph, mut body: Id) -> Result<Id> {
             continue;
         }
         let is_alone = *indices.entry(memory).or_insert(index) == index;
-        let apart = if is_alone { told_by_index(graph, *store, &ranges)? } else { IdSet::default() };
+        let apart = if is_alone { kept_apart(graph, *store, &ranges)? } else { Sources::new() };
         meeting.extend(ranges.into_iter().filter(|range| extent(graph, *range) > 1 && !apart.contains(range)));
     }
     let body = tied(graph, body, &found);
@@ -76,60 +77,11 @@ fn as_reduction(graph: &mut Graph, body: Id, update: &Update) -> Option<Id> {
     Some(graph.end(store, &kept))
 }
 
-/// The ranges whose point follows from the element that a store writes. Two points that differ in one never meet.
-fn told_by_index(graph: &mut Graph, store: Id, ranges: &[Id]) -> Result<IdSet> {
+fn kept_apart(graph: &mut Graph, store: Id, ranges: &[Id]) -> Result<Sources> {
     let (index, gate) = (graph.sources(store)[1], graph.gate(store));
     let mut simplified = |id: Id| simplifiers()?.values.bottom_up(graph, id, &mut (), &mut ());
     let (index, gate) = (simplified(index)?, gate.map(simplified).transpose()?);
-    let (graph, mut told) = (&*graph, IdSet::default());
-    let (facts, varies) = (Facts::under(graph, gate), |id: Id| ranges.iter().any(|&range| graph.depends_on(id, range)));
-    let (mut stack, mut divisions) = (Vec::from_iter(Linear::exact(graph, index)), hashbrown::HashSet::new());
-    while let Some(mut sum) = stack.pop() {
-        sum.terms.retain(|(term, _)| varies(*term) && graph.bounds(*term).value().is_none());
-        sum.sort(graph);
-        let part = |terms: &[(Id, i64)]| Linear { terms: terms.into(), constant: 0 };
-        // Where the low terms span less than the step of the high ones, the sum tells both.
-        let carries_nothing = |&at: &usize| {
-            let (high, low) = sum.terms.split_at(at);
-            let (step, low) =
-                (high.iter().fold(0, |step, &(_, scale)| gcd(step, scale)), facts.bounds(graph, &part(low)));
-            low.max() - low.min() < step.into()
-        };
-        if let Some(at) = (1..sum.terms.len()).find(carries_nothing) {
-            stack.extend([part(&sum.terms[..at]), part(&sum.terms[at..])]);
-            continue;
-        }
-        match sum.terms[..] {
-            [(term, _)] if told.insert(term) => match (graph.op(term), graph.sources(term)) {
-                (op @ (Op::FloorDiv | Op::FloorMod), &[x, by]) if !varies(by) => {
-                    divisions.insert((op, x, by));
-                    let has_both = [Op::FloorDiv, Op::FloorMod].iter().all(|&op| divisions.contains(&(op, x, by)));
-                    stack.extend(Linear::exact(graph, x).filter(|_| has_both));
-                }
-                _ => {}
-            },
-            // Rows whose length is a variable: `row * n + column`, with `n` columns.
-            [(a, scale), (b, other)] if scale == other => {
-                for (product, column) in
-                    [(a, b), (b, a)].into_iter().filter(|&(_, column)| graph.op(column) == Op::Range)
-                {
-                    if let (Op::Mul, &[x, y]) = (graph.op(product), graph.sources(product))
-                        && let Some((row, _)) =
-                            [(x, y), (y, x)].into_iter().find(|&(_, n)| n == count(graph, column) && !varies(n))
-                        && !crate::uop::Bounds::might_wrap(
-                            Op::Mul,
-                            graph.dtype(x).scalar(),
-                            &[graph.bounds(x), graph.bounds(y)],
-                        )
-                    {
-                        stack.extend(Linear::exact(graph, row).into_iter().chain([Linear::term(column)]));
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-    Ok(told)
+    Ok(distinct_ranges(graph, index, gate, ranges))
 }
 
 /// The statement with these ranges serial, each in an `end` inside that of the ranges which stay free.

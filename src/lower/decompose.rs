@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use super::Target;
 use super::formula::Formula;
 use super::symbolic::evaluate;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::rewrite::{Helpers, Match, PatternMatcher};
 use crate::uop::{Arg, Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources};
 
@@ -13,10 +13,27 @@ fn is_half(dtype: DType) -> bool {
     matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)
 }
 
-fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
+/// A node's op, with the dtypes of its result and of its operand.
+fn signature(graph: &Graph, id: Id) -> (Op, DType, DType) {
     let sources = graph.sources(id);
     let operand = if graph.op(id) == Op::Reduce { sources.first() } else { sources.last() };
-    operand.is_some_and(|&operand| target.lacks(graph.op(id), graph.dtype(id), graph.dtype(operand)))
+    (graph.op(id), graph.dtype(id), graph.dtype(*operand.unwrap_or(&id)))
+}
+
+fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
+    let (op, result, operand) = signature(graph, id);
+    target.lacks(op, result, operand)
+}
+
+/// Fails if a node is left that the target has not listed.
+pub(super) fn check_listed(graph: &Graph, target: &Target, id: Id) -> Result<()> {
+    let (op, result, operand) = signature(graph, id);
+    let what = || match op {
+        Op::Cast => format!("cast from {operand} to {result}"),
+        _ => format!("{op} on {}", if op.is_comparison() { operand } else { result }.scalar()),
+    };
+    ensure!(target.ops().can_write(op, result, operand), Unsupported, "target {} has no {}", target.name(), what());
+    Ok(())
 }
 
 /// Arithmetic on halves in a wider type, rounded once: `f32` has digits enough for that, except for `fma`.

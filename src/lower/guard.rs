@@ -1,6 +1,7 @@
 //! Gives every access that might leave its buffer a gate that keeps it inside. Renderers test nothing else.
 
-use super::symbolic::{Facts, Linear, also_gated};
+use super::analysis::{Facts, Linear};
+use super::symbolic::also_gated;
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op};
 
 pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {

@@ -1,8 +1,8 @@
 //! The stages that one kernel goes through on its own, from its schedule to its source.
 
+use super::analysis::points;
 use super::calls::{Slots, compacted};
-use super::decompose::decompositions;
-use super::loops::points;
+use super::decompose::{check_listed, decompositions};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::symbolic::search_divisions;
@@ -161,6 +161,7 @@ impl Job<'_> {
         let (params, nest) = (verify_kernel(graph, kernel)?, Nest::new(graph, kernel)?);
         *slots = params.iter().filter_map(|&(param, _)| Some(slots[graph.slot(param)? as usize])).collect();
         let nodes = || nest.steps().iter().map(|step| step.node());
+        nodes().try_for_each(|id| check_listed(graph, target, id))?;
         let vars: Vec<Id> = nodes().filter(|&id| graph.op(id) == Op::Var).collect();
         let name = format!("uop_{name}");
         let source = target.renderer().render(&render::Kernel {

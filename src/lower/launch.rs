@@ -1,7 +1,8 @@
 //! One flat index for a launch's threads, and one for the items of each loop nest.
 
 use super::Target;
-use super::loops::{closed, count, extent, kind, number, numbered_range, points, substitute};
+use super::analysis::{closed, count, extent, kind, number, points};
+use super::loops::{numbered_range, substitute};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 

@@ -1,8 +1,8 @@
 //! Long float sums in blocks. One accumulator's error grows with the number of its terms, and that of a sum of sums only
 //! with the number in each. This follows the schedule, so it holds under tuned and hand-written ones too.
 
-use super::loops::{closed, count, extent, fixed_count, kind, points, substitute};
-use super::symbolic::minimum;
+use super::analysis::{Contraction, closed, count, extent, fixed_count, kind, minimum, points};
+use super::loops::substitute;
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
 
 /// The terms that one accumulator takes. For a register tile of products, ending a block costs more.
@@ -28,7 +28,7 @@ fn blocked(graph: &mut Graph, sum: Id) -> Option<Id> {
         .into_iter()
         .partition(|&range| matches!(kind(graph, range), AxisKind::Vector | AxisKind::Unroll));
     let is_plain = loops.iter().all(|&range| matches!(kind(graph, range), AxisKind::Loop | AxisKind::Serial));
-    let block = if super::schedule::product(graph, sum).is_some() { BLOCK_OF_PRODUCTS } else { BLOCK };
+    let block = if Contraction::of(graph, sum).is_some() { BLOCK_OF_PRODUCTS } else { BLOCK };
     let is_half = dtype.scalar().bytes() < 4;
     if !is_plain || (points(graph, &loops) <= block && !is_half) {
         return None;

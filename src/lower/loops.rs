@@ -1,42 +1,11 @@
 //! Changing the ranges under a node.
 
-use super::symbolic::{Linear, also_gated};
+use super::analysis::{Linear, closed, contiguous_pair, count, fixed_count, kind, number, points};
+use super::symbolic::also_gated;
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, IdSet, Op, Sources};
-
-pub(crate) fn count(graph: &Graph, range: Id) -> Id {
-    graph.sources(range)[0]
-}
-
-/// The most points that a range can have.
-pub(crate) fn extent(graph: &Graph, range: Id) -> u64 {
-    graph.bounds(count(graph, range)).max().max(0) as u64
-}
-
-/// The count, if it is constant and positive.
-pub(crate) fn fixed_count(graph: &Graph, range: Id) -> Option<i64> {
-    graph.const_int(count(graph, range)).filter(|&count| count > 0).map(|count| count as i64)
-}
-
-/// The most points that the ranges can have together.
-pub(crate) fn points(graph: &Graph, ranges: &[Id]) -> u64 {
-    ranges.iter().fold(1, |points, &range| points.saturating_mul(extent(graph, range)))
-}
-
-pub(crate) fn kind(graph: &Graph, range: Id) -> AxisKind {
-    graph.axis(range).map_or(AxisKind::Loop, |(_, kind)| kind)
-}
-
-pub(crate) fn number(graph: &Graph, range: Id) -> u32 {
-    graph.axis(range).map_or(0, |(id, _)| id)
-}
 
 pub(crate) fn numbered_range(graph: &mut Graph, id: u32, kind: AxisKind, count: Id) -> Id {
     graph.node(Op::Range, DType::INDEX, &[count], Arg::Axis { id, kind })
-}
-
-/// The ranges that a `reduce` or an `end` closes.
-pub(crate) fn closed(graph: &Graph, closer: Id) -> Sources {
-    Sources::from_slice(&graph.sources(closer)[1..])
 }
 
 /// The row-major position of a point of the ranges.
@@ -112,75 +81,12 @@ pub(crate) fn substitute(graph: &mut Graph, root: Id, pairs: &[(Id, Id)]) -> Opt
     (!captured).then_some(result)
 }
 
-/// Every sum under `root` that mentions one of the ranges as a term, with the node that uses it.
-pub(crate) struct Uses(Vec<(Id, Linear)>);
-
-impl Uses {
-    /// `None` if a count or a local depends on one of the ranges.
-    pub fn of(graph: &Graph, root: Id, ranges: &[Id]) -> Option<Self> {
-        let varies = |id: Id| graph.open_ranges(id).iter().any(|open| ranges.contains(open));
-        let is_sum = |id: Id| {
-            let scales =
-                graph.op(id) == Op::Mul && graph.sources(id).iter().any(|&source| graph.op(source) == Op::Const);
-            graph.dtype(id) == DType::INDEX
-                && (scales || matches!(graph.op(id), Op::Add | Op::Sub | Op::Neg | Op::Range))
-        };
-        let mut uses = Vec::new();
-        for user in graph.postorder_where(root, varies) {
-            if matches!(graph.op(user), Op::Local | Op::After)
-                || (graph.op(user) == Op::Range && !ranges.contains(&user))
-            {
-                return None;
-            }
-            let own = (user == root && is_sum(user)).then_some(user);
-            for source in graph.sources(user).iter().copied().filter(|_| !is_sum(user)).chain(own) {
-                if is_sum(source) && varies(source) {
-                    let sum = Linear::of(graph, source);
-                    if sum.terms.iter().any(|&(term, _)| is_sum(term) && graph.op(term) != Op::Range) {
-                        return None;
-                    }
-                    uses.push((user, sum));
-                }
-            }
-        }
-        Some(Self(uses))
-    }
-
-    /// The users of sums in which the two ranges are not in the form `outer * stride + inner`.
-    pub fn exceptions(&self, outer: Id, inner: Id, stride: i64) -> impl Iterator<Item = Id> {
-        let breaks = move |sum: &Linear| sum.coefficient(inner).checked_mul(stride) != Some(sum.coefficient(outer));
-        self.0.iter().filter(move |(_, sum)| breaks(sum)).map(|&(user, _)| user)
-    }
-
-    /// The ratio of the two ranges' coefficients in the first address that has both.
-    pub fn ratio(&self, graph: &Graph, outer: Id, inner: Id) -> Option<i64> {
-        let mut addresses = self.0.iter().filter(|(user, _)| graph.op(*user) == Op::Load);
-        addresses
-            .find_map(|(_, sum)| sum.coefficient(outer).checked_div(sum.coefficient(inner)).filter(|&ratio| ratio > 0))
-    }
-
-    /// Two of the ranges that only ever appear as `outer * count + inner`.
-    pub fn contiguous_pair(&self, graph: &Graph, ranges: &[Id]) -> Option<(Id, Id)> {
-        let plain = |range: &&Id| kind(graph, **range) == AxisKind::Loop && fixed_count(graph, **range).is_some();
-        let pairs = ranges
-            .iter()
-            .filter(plain)
-            .flat_map(|&outer| ranges.iter().filter(plain).map(move |&inner| (outer, inner)));
-        pairs.filter(|&(outer, inner)| outer != inner && points(graph, &[outer, inner]) < 1 << 62).find(
-            |&(outer, inner)| {
-                let is_used = self.0.iter().any(|(_, sum)| sum.coefficient(inner) != 0);
-                is_used && self.exceptions(outer, inner, extent(graph, inner) as i64).next().is_none()
-            },
-        )
-    }
-}
-
 /// Finds a contiguous pair among the ranges, and returns it, the range that replaces it, and `root` over that range.
 pub(crate) fn join_contiguous(graph: &mut Graph, root: Id, ranges: &[Id]) -> Option<(Id, Id, Id, Id)> {
     if ranges.len() < 2 || ranges.iter().any(|&range| fixed_count(graph, range).is_none()) {
         return None;
     }
-    let (outer, inner) = Uses::of(graph, root, ranges)?.contiguous_pair(graph, ranges)?;
+    let (outer, inner) = contiguous_pair(graph, root, ranges)?;
     let total = graph.index(points(graph, &[outer, inner]) as i64);
     let (joined, zero) = (graph.range(total, AxisKind::Loop), graph.index(0));
     Some((outer, inner, joined, substitute(graph, root, &[(outer, zero), (inner, joined)])?))

@@ -1,6 +1,7 @@
 //! From calls of plain loops to calls of source text, for any target. [`Stage`] lists the steps on the way.
 
 mod accumulate;
+pub mod analysis;
 mod arguments;
 mod calls;
 mod decompose;
@@ -13,6 +14,7 @@ mod listing;
 mod long_sums;
 mod loops;
 mod narrow;
+mod op_set;
 mod options;
 mod passes;
 mod pipeline;
@@ -28,6 +30,7 @@ mod widths;
 
 pub use decompose::zero_test_rules;
 pub use formula::library_rules;
+pub use op_set::OpSet;
 pub use options::{Options, Stage};
 pub use schedule::{Dimension, GroupPlan, Schedule, Scheduled, Scheduler, Site, Step, Tail, Warps};
 pub use target::Target;

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use super::symbolic::Linear;
+use super::analysis::Linear;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Sources, limits};
 
 /// The first index and the stride of `splat(first) + iota * stride`.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::render::Renderer;
-use super::{Scheduler, Stage, Warps};
+use super::{OpSet, Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
 use crate::uop::{DType, Op, OpDecl};
@@ -14,7 +14,7 @@ type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
 
 /// A description of a device, enough to lower for it with no device present.
 ///
-/// A new one is a single scalar thread that has every op. Each `with_` method adds something.
+/// A new one is a single scalar thread that has [`OpSet::standard`]. Each `with_` method adds something.
 #[derive(Clone)]
 pub struct Target {
     name: Arc<str>,
@@ -30,7 +30,8 @@ pub struct Target {
     local_bytes: u64,
     cache_bytes: u64,
     narrow_indices: bool,
-    lacks: Arc<Lacks>,
+    ops: Arc<OpSet>,
+    lacks: Option<Arc<Lacks>>,
     heuristic: Option<Arc<Heuristic>>,
     rules: Vec<(Stage, PatternMatcher)>,
     barred_spellings: Vec<Arc<OpDecl>>,
@@ -53,7 +54,8 @@ impl Target {
             local_bytes: 32 << 10,
             cache_bytes: 256 << 10,
             narrow_indices: false,
-            lacks: Arc::new(|_, _, _| false),
+            ops: Arc::new(OpSet::standard()),
+            lacks: None,
             heuristic: None,
             rules: Vec::new(),
             barred_spellings: Vec::new(),
@@ -130,13 +132,18 @@ impl Target {
         Self { narrow_indices: true, ..self }
     }
 
-    /// `lacks(op, result, operand)` says which ops to rewrite into others; `operand` is the last source's dtype.
-    ///
-    /// That can be done for `floordiv` and `floormod` (where they differ from `cdiv` and `cmod`), for `exp2`, `log2` and
-    /// `sin` on `f32`, and for all arithmetic and casts on `f16` and `bf16`. No `fma` is made for a dtype that lacks it.
+    /// It has these ops. Of the others, lowering can rewrite `floordiv` and `floormod`, `exp2`, `log2` and `sin` on `f32`,
+    /// and all arithmetic and casts on `f16` and `bf16`; [`super::library_rules`] has more. It refuses the rest.
+    #[must_use]
+    pub fn with_ops(self, ops: OpSet) -> Self {
+        Self { ops: Arc::new(ops), lacks: None, ..self }
+    }
+
+    /// It has [`OpSet::standard`], but `lacks(op, result, operand)` says which of those to rewrite wherever that can be
+    /// done; `operand` is the last source's dtype. No `fma` is made for a dtype that lacks it.
     #[must_use]
     pub fn with_lacks(self, lacks: impl Fn(Op, DType, DType) -> bool + Send + Sync + 'static) -> Self {
-        Self { lacks: Arc::new(lacks), ..self }
+        Self { lacks: Some(Arc::new(lacks)), ..self.with_ops(OpSet::standard()) }
     }
 
     /// Schedules kernels with this function, which can pass those that it has no use for to [`Scheduler::by_default`].
@@ -209,7 +216,12 @@ impl Target {
 
     /// Whether the op must be rewritten into others.
     pub fn lacks(&self, op: Op, result: DType, operand: DType) -> bool {
-        (self.lacks)(op, result, operand)
+        !self.ops.has(op, result, operand) || self.lacks.as_ref().is_some_and(|lacks| lacks(op, result, operand))
+    }
+
+    /// The ops that it lists.
+    pub fn ops(&self) -> &OpSet {
+        &self.ops
     }
 
     /// The rules that it brings, each set with its stage.

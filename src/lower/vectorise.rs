@@ -1,7 +1,7 @@
 //! Turns vector axes into lanes, and unrolled axes into copies.
 
-use super::loops::{closed, fixed_count, kind, number, rescoped, substitute};
-use super::symbolic::{Linear, conjunction, conjuncts};
+use super::analysis::{Linear, closed, conjunction, conjuncts, fixed_count, kind, number};
+use super::loops::{rescoped, substitute};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, limits};
 

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::anti_dependences::reads_ahead;
-use super::{Graph, Id, IdMap, Op, Sources, limits};
+use super::{AxisKind, Graph, Id, IdMap, Op, Sources, limits};
 use crate::error::{Result, bail, ensure};
 
 /// What a [`Step`] does with its node.
@@ -83,6 +83,22 @@ impl Nest {
     /// The steps.
     pub fn steps(&self) -> &[Step] {
         &self.steps
+    }
+
+    /// The points of the loop that a step opens and the step that closes it, if it is an innermost plain loop so short
+    /// that it should be written out. A schedule has done all other unrolling.
+    pub fn short_loop(&self, graph: &Graph, open: usize) -> Option<(u64, usize)> {
+        const MOST_POINTS: u64 = 7;
+        const MOST_STEPS: usize = 512;
+        let range = Some(&self.steps[open]).filter(|step| step.kind == StepKind::Open)?.node;
+        let is_plain = matches!(graph.axis(range)?.1, AxisKind::Loop | AxisKind::Serial);
+        let points = graph
+            .const_bits(graph.sources(range)[0])
+            .filter(|points| is_plain && (1..=MOST_POINTS).contains(points))?;
+        let inside = self.steps[open + 1..].iter().take(MOST_STEPS / points as usize + 1);
+        let (steps, edge) =
+            inside.enumerate().find(|(_, step)| matches!(step.kind, StepKind::Open | StepKind::Close))?;
+        (edge.kind == StepKind::Close).then_some((points, open + 1 + steps))
     }
 
     /// The step that holds the root's value, if the root is a value.

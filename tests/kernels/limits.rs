@@ -1,9 +1,9 @@
 //! No target is handed a width, a number of arguments or a buffer that it lacks.
 
-use uopc::lower::Stage;
-use uopc::uop::{Op, Role, verify_kernel};
+use uopc::lower::{OpSet, Options, Stage, lower};
+use uopc::uop::{Op, Role, Scalar, verify_kernel};
 
-use crate::harness::{Case, seeds, targets};
+use crate::harness::{Case, parse, seeds, targets};
 use crate::{networks, vectors};
 
 #[test]
@@ -66,4 +66,19 @@ fn a_schedule_adds_no_buffer_past_the_largest() {
         let is_derived = |id| lowered.graph().buffer_decl(id).unwrap().role == Role::Derived;
         assert_eq!(lowered.buffers().any(is_derived), packs);
     }
+}
+
+#[test]
+fn an_op_that_is_not_listed_is_rewritten_or_refused_by_name() {
+    let lowered = |value: &str, ops: OpSet| {
+        let text =
+            format!("input x: f32[4]; output y: f32[4]; kernel k(y: f32[4], x: f32[4]) {{ y[0] = {value} }}; k(y, x)");
+        lower(&parse(&text), &targets()[1].clone().with_ops(ops), &Options::default())
+            .map_err(|error| error.to_string())
+    };
+    assert!(lowered("exp2(cast<f32>(cast<f16>(x[0]) * 3.0))", OpSet::basic()).is_ok());
+    assert!(lowered("pow(x[0], x[1])", OpSet::basic().with(&[Op::Pow], &[Scalar::F32])).is_ok());
+    assert!(lowered("pow(x[0], x[1])", OpSet::basic()).unwrap_err().contains("has no pow on f32"));
+    let error = lowered("cast<f32>(cast<f64>(x[0]) + 1.0)", OpSet::basic().without(Scalar::F64)).unwrap_err();
+    assert!(error.contains("has no") && error.contains("f64"), "{error}");
 }

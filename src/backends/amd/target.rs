@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
-use crate::lower::{Stage, Target, library_rules, zero_test_rules};
+use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
 use crate::uop::{Access, AxisKind, DType, Op, Scalar};
 
 const MOST_ITEMS: u64 = 256;
@@ -10,15 +10,11 @@ const MOST_ITEMS: u64 = 256;
 const LOCAL_BYTES: u64 = 63 << 10;
 
 pub(super) fn target() -> Result<Target> {
-    let lacks = |op: Op, result: DType, operand: DType| {
-        let scalars = [result.scalar(), operand.scalar()];
-        match op {
-            Op::Cast if scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32) => false,
-            _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
-            // The hardware's sine has too large an error.
-            _ => matches!(op, Op::FloorDiv | Op::FloorMod | Op::Sin),
-        }
-    };
+    // The hardware's sine has too large an error.
+    let ops = OpSet::basic()
+        .with(&[Op::Fma], &[Scalar::F32, Scalar::F64])
+        .with(&[Op::Exp2, Op::Log2], &[Scalar::F32])
+        .with_casts(Scalar::F16, Scalar::F32);
     Ok(Target::new("amdgpu", HipSource)
         .with_work_groups(MOST_ITEMS)
         .with_vectors(16, 64)
@@ -27,7 +23,7 @@ pub(super) fn target() -> Result<Target> {
         .with_most_arguments(448)
         .with_local_bytes(LOCAL_BYTES)
         .with_narrow_indices()
-        .with_lacks(lacks)
+        .with_ops(ops)
         .with_rules(Stage::Decompose, library_rules()? + zero_test_rules()))
 }
 

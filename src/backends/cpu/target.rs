@@ -3,8 +3,8 @@
 use super::render::HostC;
 use crate::error::{Result, bail};
 use crate::lower::render::CLike;
-use crate::lower::{Stage, Target, zero_test_rules};
-use crate::uop::{DType, Op, Scalar};
+use crate::lower::{OpSet, Stage, Target, zero_test_rules};
+use crate::uop::{Op, Scalar};
 
 /// Locals live on the stack of whichever thread runs the kernel.
 const LOCAL_BYTES: u64 = 512 << 10;
@@ -34,25 +34,19 @@ const VARIANTS: [Variant; 4] = [
 
 impl Variant {
     fn target(&self) -> Target {
-        let Self { has_fma, has_f16c, vector_bytes, .. } = *self;
-        let lacks = move |op: Op, result: DType, operand: DType| {
-            let scalars = [result.scalar(), operand.scalar()];
-            let is_f16c = scalars.contains(&Scalar::F16)
-                && scalars.contains(&Scalar::F32)
-                && [8, vector_bytes / 4].contains(&result.lanes().into());
-            match op {
-                Op::Cast if has_f16c && is_f16c => false,
-                _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
-                Op::Fma => !has_fma,
-                _ => matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
-            }
-        };
+        let (floats, vector_bytes) = ([Scalar::F32, Scalar::F64], self.vector_bytes);
+        // The C library has these, lane by lane. A formula on vectors is faster for `f32`.
+        let mut ops = OpSet::basic().with(&[Op::Exp2, Op::Log2, Op::Sin], &[Scalar::F64]).with(&[Op::Pow], &floats);
+        ops = if self.has_fma { ops.with(&[Op::Fma], &floats) } else { ops.with_emulated(&[Op::Fma], &floats) };
+        if self.has_f16c {
+            ops = ops.with_casts(Scalar::F16, Scalar::F32).with_half_cast_lanes(&[8, vector_bytes as u16 / 4]);
+        }
         Target::new(&format!("cpu:{}", self.name), CLike::new(HostC))
             .with_vectors(vector_bytes, self.registers)
             .with_threads()
             .with_local_bytes(LOCAL_BYTES)
             .with_cache_bytes(self.cache_bytes)
-            .with_lacks(lacks)
+            .with_ops(ops)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::ptx::Ptx;
 use crate::error::Result;
-use crate::lower::{Stage, Target, Warps, library_rules};
-use crate::uop::{DType, Op, Scalar};
+use crate::lower::{OpSet, Stage, Target, Warps, library_rules};
+use crate::uop::{Op, Scalar};
 
 /// The first architecture with asynchronous copies.
 pub(super) const OLDEST: u64 = 80;
@@ -47,15 +47,9 @@ impl Limits {
         let Self { architecture, multiprocessors, shared_bytes, is_portable } = self;
         // Tunings are kept under the name, and those for all of a card's shared memory do not fit a part of it.
         let onward = if is_portable { "+" } else { "" };
-        let lacks = |op: Op, result: DType, operand: DType| {
-            let scalars = [result.scalar(), operand.scalar()];
-            match op {
-                Op::Cast if scalars.contains(&Scalar::F32) => false,
-                _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
-                // The hardware's logarithm and sine have too large an error.
-                _ => matches!(op, Op::FloorDiv | Op::FloorMod | Op::Log2 | Op::Sin),
-            }
-        };
+        // The hardware's logarithm and sine have too large an error.
+        let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with(&[Op::Exp2], &[Scalar::F32]);
+        let ops = ops.with_casts(Scalar::F16, Scalar::F32).with_casts(Scalar::BF16, Scalar::F32);
         Ok(Target::new(&format!("cuda:sm_{architecture}{onward},{multiprocessors}"), Ptx(self))
             .with_work_groups(1024)
             .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())
@@ -64,7 +58,7 @@ impl Limits {
             .with_most_arguments(448)
             .with_local_bytes(shared_bytes + REGISTER_BYTES.min(shared_bytes * 2 / 3))
             .with_narrow_indices()
-            .with_lacks(lacks)
+            .with_ops(ops)
             .with_rules(Stage::Decompose, library_rules()?))
     }
 }

@@ -5,9 +5,10 @@ use std::sync::LazyLock;
 use super::dialect::Hexagon;
 use super::schedule;
 use crate::error::Result;
-use crate::lower::{Stage, Target};
+use crate::lower::analysis::Linear;
+use crate::lower::{OpSet, Stage, Target};
 use crate::rewrite::{Helpers, Match, PatternMatcher};
-use crate::uop::{Arg, DType, Graph, Id, Op, Scalar};
+use crate::uop::{Arg, Id, Op, Scalar};
 
 /// The size of an HVX register.
 pub(super) const VECTOR_BYTES: u64 = 128;
@@ -36,35 +37,26 @@ fn describe() -> Result<Target> {
         .with_vectors(VECTOR_BYTES, 32)
         .with_local_bytes(1 << 20)
         .with_narrow_indices()
-        .with_lacks(lacks)
+        .with_ops(ops())
         .with_heuristic(schedule::heuristic)
         .with_rules(Stage::Schedule, parse("dsp/clamps.rules", include_str!("rules/clamps.rules"))?)
         .with_rules(Stage::Vectorise, idioms)
         .with_rules(Stage::Decompose, registers))
 }
 
-fn lacks(op: Op, result: DType, operand: DType) -> bool {
-    match op {
-        _ if [result, operand].iter().any(|dtype| matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)) => true,
-        Op::Fma => result.scalar() == Scalar::F64,
-        _ => matches!(op, Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
-    }
-}
-
-/// An index as what varies in it, and its constant.
-fn base_and_offset(graph: &Graph, index: Id) -> (Option<Id>, i128) {
-    match (graph.op(index), graph.sources(index)) {
-        (Op::Const, _) => (None, graph.const_int(index).unwrap_or(0)),
-        (Op::Add, &[base, offset]) => graph.const_int(offset).map_or((Some(index), 0), |offset| (Some(base), offset)),
-        _ => (Some(index), 0),
-    }
+/// The helpers in `c/` stand in for a library.
+fn ops() -> OpSet {
+    let ops = OpSet::basic()
+        .with(&[Op::Exp2, Op::Pow], &[Scalar::F32, Scalar::F64])
+        .with(&[Op::Log2, Op::Sin], &[Scalar::F64]);
+    ops.with(&[Op::Fma], &[Scalar::F32]).with_emulated(&[Op::Fma], &[Scalar::F64])
 }
 
 /// Four neighbouring bytes as one load.
 fn load_quad(found: &mut Match) -> Option<Id> {
     let (root, sources) = (found.root(), [found.get("p"), found.get("i")]);
-    let places = ["i", "j", "k", "l"].map(|name| base_and_offset(found.graph, found.get(name)));
-    let follow = places.windows(2).all(|pair| pair[1] == (pair[0].0, pair[0].1 + 1));
+    let places = ["i", "j", "k", "l"].map(|name| Linear::of(found.graph, found.get(name)));
+    let follow = places.windows(2).all(|pair| pair[1].plus(&pair[0], -1) == Some(Linear::constant(1)));
     let dtype = found.graph.dtype(root);
     (follow && dtype.lanes() == 4).then(|| found.graph.node(Op::Load, dtype, &sources, Arg::None))
 }

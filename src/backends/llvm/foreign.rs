@@ -4,8 +4,8 @@ use super::compiler::Machine;
 use super::ir::Convention;
 use crate::backends::cpu;
 use crate::error::{Result, bail};
-use crate::lower::{self, Stage, Target};
-use crate::uop::{DType, Op, Scalar};
+use crate::lower::{self, OpSet, Stage, Target};
+use crate::uop::{Op, Scalar};
 
 /// Those that every supported LLVM knows: it ends the process on a name that it does not.
 const GPUS: [&str; 6] = ["gfx906", "gfx908", "gfx90a", "gfx1030", "gfx1100", "gfx1102"];
@@ -34,20 +34,13 @@ impl Foreign {
 
     pub fn target(self) -> Result<Target> {
         let Self::AmdGpu(gpu) = self else { return Ok(cpu::variant("neon")?.with_renderer(Convention::Tasks)) };
-        let lacks = |op: Op, result: DType, operand: DType| {
-            let scalars = [result.scalar(), operand.scalar()];
-            match op {
-                Op::Cast if scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32) => false,
-                _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
-                _ => matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod),
-            }
-        };
+        let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
         Ok(Target::new(&format!("llvm:{gpu}"), Convention::AmdGpu)
             .with_work_groups(256)
             .with_vectors(16, 64)
             .with_local_bytes(GPU_LOCAL_BYTES)
             .with_narrow_indices()
-            .with_lacks(lacks)
+            .with_ops(ops)
             .with_rules(Stage::Decompose, lower::library_rules()?))
     }
 

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude};
-use crate::lower::{Stage, Target, library_rules, zero_test_rules};
+use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
 use crate::uop::{Access, DType, Op, Scalar};
 
 /// A kernel has 31 slots. Buffers past these are addresses in a struct, which also holds the variables and takes the
@@ -12,19 +12,15 @@ pub(super) const DIRECT_BUFFERS: usize = 30;
 pub(super) const STEPS_THROUGH_GROUPS: &str = "uint uopc_groups [[threadgroups_per_grid]]";
 
 pub(super) fn target() -> Result<Target> {
-    let lacks = |op: Op, result: DType, operand: DType| {
-        let scalars = [result.scalar(), operand.scalar()];
-        let is_native = op == Op::Cast && scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32);
-        let has_halves = scalars.contains(&Scalar::F16) || scalars.contains(&Scalar::BF16);
-        (has_halves && !is_native) || matches!(op, Op::FloorDiv | Op::FloorMod)
-    };
+    let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
+    let ops = ops.with(&[Op::Exp2, Op::Log2, Op::Sin, Op::Pow], &[Scalar::F32]);
     Ok(Target::new("metal", CLike::new(Msl))
         .with_work_groups(256)
         .with_vectors(16, 64)
         // Each local is aligned, within 32 KiB.
         .with_local_bytes(31 << 10)
         .with_narrow_indices()
-        .with_lacks(lacks)
+        .with_ops(ops)
         .with_rules(Stage::Decompose, zero_test_rules())
         .with_rules(Stage::Decompose, library_rules()?.filter(|rule| rule.name().ends_with("_f64"))))
 }

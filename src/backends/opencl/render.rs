@@ -1,7 +1,6 @@
 //! OpenCL C 1.2.
 
-use crate::error::{Result, ensure};
-use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
+use crate::lower::render::{Dialect, Intrinsic, Kernel, Prelude};
 use crate::uop::{Access, DType, Op, Scalar};
 
 pub(super) const MOST_LANES: u16 = 16;
@@ -9,23 +8,10 @@ pub(super) const MOST_LANES: u16 = 16;
 /// Each buffer is a pointer and an offset in bytes, since a `cl_mem` cannot point into the middle of an allocation.
 /// The variables follow, as `long`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct OpenClC {
-    pub has_doubles: bool,
-}
-
-fn dtypes<'a>(kernel: &'a Kernel) -> impl Iterator<Item = DType> + 'a {
-    kernel.nest.steps().iter().map(|step| kernel.graph.dtype(step.node()))
-}
+pub(super) struct OpenClC;
 
 fn uses_doubles(kernel: &Kernel) -> bool {
-    dtypes(kernel).any(|dtype| dtype.scalar() == Scalar::F64)
-}
-
-impl Renderer for OpenClC {
-    fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        ensure!(self.has_doubles || !uses_doubles(kernel), Unsupported, "the device has no f64");
-        CLike::new(*self).render(kernel)
-    }
+    kernel.nest.steps().iter().any(|step| kernel.graph.dtype(step.node()).scalar() == Scalar::F64)
 }
 
 impl OpenClC {

@@ -6,8 +6,9 @@ use opencl3::error_codes::ClError;
 use super::context::failed;
 use super::render::{MOST_LANES, OpenClC};
 use crate::error::{Result, ensure};
-use crate::lower::{Stage, Target, zero_test_rules};
-use crate::uop::{DType, Op, Scalar};
+use crate::lower::render::CLike;
+use crate::lower::{OpSet, Stage, Target, zero_test_rules};
+use crate::uop::{Op, Scalar};
 
 /// On a CPU, locals are private arrays on the stack of one of the driver's threads.
 const MOST_PRIVATE_BYTES: u64 = 512 << 10;
@@ -80,18 +81,17 @@ impl Limits {
 
 pub(super) fn target(style: Style, limits: &Limits) -> Target {
     let Limits { items, local_bytes, vector_bytes, has_fma, has_doubles, .. } = *limits;
-    let lacks = move |op: Op, result: DType, operand: DType| {
-        let scalars = [result.scalar(), operand.scalar()];
-        match op {
-            // `vload_half` and `vstore_half` need no extension. A CPU's driver may do them lane by lane.
-            Op::Cast if scalars.contains(&Scalar::F16) && scalars.contains(&Scalar::F32) => style == Style::Vectors,
-            _ if scalars.iter().any(|scalar| matches!(scalar, Scalar::F16 | Scalar::BF16)) => true,
-            Op::Fma => !has_fma,
-            Op::Exp2 | Op::Log2 | Op::Sin => style == Style::Vectors,
-            _ => matches!(op, Op::FloorDiv | Op::FloorMod),
-        }
-    };
-    let renderer = OpenClC { has_doubles };
+    let (floats, functions) = ([Scalar::F32, Scalar::F64], [Op::Exp2, Op::Log2, Op::Sin]);
+    let mut ops = OpSet::basic().with(&functions, &[Scalar::F64]).with(&[Op::Pow], &floats);
+    ops = if has_fma { ops.with(&[Op::Fma], &floats) } else { ops.with_emulated(&[Op::Fma], &floats) };
+    // `vload_half` and `vstore_half` need no extension. A CPU's driver may do them, and the functions, lane by lane.
+    if style == Style::Groups {
+        ops = ops.with(&functions, &[Scalar::F32]).with_casts(Scalar::F16, Scalar::F32);
+    }
+    if !has_doubles {
+        ops = ops.without(Scalar::F64);
+    }
+    let renderer = CLike::new(OpenClC);
     let target = match style {
         Style::Groups => Target::new(&format!("opencl:groups,{items},{local_bytes}"), renderer)
             .with_work_groups(items)
@@ -109,6 +109,6 @@ pub(super) fn target(style: Style, limits: &Limits) -> Target {
         // A buffer is a pointer and an offset.
         .with_most_arguments(limits.argument_bytes / 16)
         .with_largest_buffer(limits.largest_buffer)
-        .with_lacks(lacks)
+        .with_ops(ops)
         .with_rules(Stage::Decompose, zero_test_rules())
 }

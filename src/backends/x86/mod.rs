@@ -15,9 +15,9 @@ use super::cpu::{self, Route, ThroughC, features};
 use crate::error::{Result, bail, ensure};
 use crate::exec::Compiler;
 use crate::lower::render::{Kernel, Renderer};
-use crate::lower::{Stage, Target, library_rules};
+use crate::lower::{OpSet, Stage, Target, library_rules};
 use crate::rewrite::{Observer, PatternMatcher};
-use crate::uop::{Code, DType, Nest, Op, OpDecl, Scalar};
+use crate::uop::{Code, Nest, Op, OpDecl, Scalar};
 
 const EXTENSIONS: &[&str] = &["avx2", "fma", "f16c", "bmi1", "bmi2"];
 const REGISTER_BYTES: usize = 32;
@@ -44,7 +44,8 @@ impl Route for X86 {
             bail!(Device, "unknown CPU {other:?}; there is only avx2")
         }
         let target = cpu::processor("avx2")?.with_renderer(Assembly { rules: select::rules()? });
-        Ok(target.with_lacks(lacks).with_rules(Stage::Decompose, library_rules()?))
+        let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
+        Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()?))
     }
 
     fn compiler(&self, variant: Option<&str>) -> Result<Arc<dyn Compiler>> {
@@ -52,15 +53,6 @@ impl Route for X86 {
             Self::check_host()?;
         }
         Ok(Arc::new(Assembler { for_c: ThroughC { command: None }.compiler(Some("avx2"))? }))
-    }
-}
-
-fn lacks(op: Op, result: DType, operand: DType) -> bool {
-    let has = |lane: Scalar| result.scalar() == lane || operand.scalar() == lane;
-    match op {
-        Op::Cast if has(Scalar::F16) && has(Scalar::F32) => false,
-        Op::Exp2 | Op::Log2 | Op::Sin | Op::FloorDiv | Op::FloorMod => true,
-        _ => has(Scalar::F16) || has(Scalar::BF16),
     }
 }
 

@@ -6,9 +6,10 @@ use super::shape::Shape;
 use super::{Fuser, Usage, joined_name};
 use crate::error::Result;
 use crate::lower::Stage;
+use crate::lower::analysis::points;
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
-use crate::lower::loops::{fresh_copy, points, substitute};
+use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::divisions;
 use crate::uop::{Graph, Id, IdMap, Op};
 
@@ -121,8 +122,8 @@ impl Fuser<'_> {
 /// What `load` would read of the producer's buffer, and whether finding the element takes divisions.
 fn value_at(graph: &mut Graph, producer: Id, moved_to: &Slots, load: Id) -> Option<(Id, bool)> {
     let copy = fresh_copy(graph, producer);
-    let nest = Shape::of(graph, copy).nest?;
-    let layout = nest.layout?;
+    let shape = Shape::of(graph, copy);
+    let (nest, layout) = shape.nest.zip(shape.layout)?;
     let point: Vec<(Id, Id)> =
         layout.digits.iter().map(|&(range, _)| range).zip(layout.coordinates(graph, load)?).collect();
     let value = move_slots(graph, graph.sources(nest.store)[2], |slot| moved_to[slot as usize]);

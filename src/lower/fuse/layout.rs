@@ -7,9 +7,9 @@ use hashbrown::HashMap;
 
 use super::Fuser;
 use super::shape::{Layout, Shape};
+use crate::lower::analysis::{Contraction, extent, stride};
 use crate::lower::calls::{Call, Entry};
-use crate::lower::loops::{extent, row_major};
-use crate::lower::schedule::stride;
+use crate::lower::loops::row_major;
 use crate::lower::symbolic::divisions;
 use crate::uop::{Graph, Id, IdSet};
 
@@ -59,7 +59,7 @@ impl Fuser<'_> {
             else {
                 continue;
             };
-            let Some(layout) = &nest.layout else { continue };
+            let Some(layout) = &shape.layout else { continue };
             let changed = |&reader: &usize| {
                 let (body, slot) = self
                     .call(reader)
@@ -93,13 +93,13 @@ impl Fuser<'_> {
     /// The digit of a call's result that should be innermost and is not: that of its weights, or else the one along
     /// which it reads a temporary that has been reordered.
     fn better_innermost(&self, call: &Call, shape: &Shape, reordered: &IdSet) -> Option<usize> {
-        let (graph, layout) = (&self.calls.graph, shape.nest.as_ref()?.layout.as_ref()?);
+        let (graph, layout) = (&self.calls.graph, shape.layout.as_ref()?);
         let target = &self.devices.passes(graph, call).target;
         let of_weights = |range: Id| {
             let is_own = |weights: Id, other: Id| {
                 graph.depends_on(weights, range) && !graph.depends_on(other, range) && self.is_fixed(call, weights)
             };
-            shape.contractions(graph).any(|(_, [a, b])| is_own(a, b) || is_own(b, a))
+            shape.contractions(graph).any(|Contraction { factors: [a, b], .. }| is_own(a, b) || is_own(b, a))
         };
         let loads = || {
             call.args

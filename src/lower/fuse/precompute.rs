@@ -3,8 +3,9 @@
 use hashbrown::HashMap;
 
 use super::Fuser;
+use crate::lower::analysis::{extent, fixed_count, number, points};
 use crate::lower::calls::{Call, Calls, Entry, Slots, compacted};
-use crate::lower::loops::{extent, fixed_count, number, points, row_major};
+use crate::lower::loops::row_major;
 use crate::uop::{DType, Graph, Id, IdMap, Op, Role, Sources};
 
 /// How many times a value must be used for each time that it is computed.

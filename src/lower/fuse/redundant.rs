@@ -3,8 +3,8 @@
 use hashbrown::HashMap;
 
 use super::Fuser;
+use crate::lower::analysis::points;
 use crate::lower::calls::{Calls, Entry};
-use crate::lower::loops::points;
 use crate::uop::{Id, IdMap, IdSet, Role, Sources};
 
 impl Fuser<'_> {

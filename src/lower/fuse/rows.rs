@@ -11,9 +11,9 @@ use smallvec::SmallVec;
 use super::stages::staged;
 use super::{Fuser, Usage, joined_name};
 use crate::error::Result;
+use crate::lower::analysis::{Contraction, count, points, stride};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
-use crate::lower::loops::{count, points};
 use crate::uop::{Id, IdMap, Op, Sources};
 
 const MOST_STAGES: usize = 12;
@@ -113,7 +113,7 @@ impl Fuser<'_> {
     fn link(&mut self, (reader, slot, producer): (Id, usize, Id)) -> Option<Alignment> {
         let (reads, made) = (self.shape(reader), self.shape(producer));
         let (graph, own, nest) = (&mut self.calls.graph, &reads.nest.as_ref()?.ranges, made.nest.as_ref()?);
-        let layout = nest.layout.as_ref()?;
+        let layout = made.layout.as_ref()?;
         let points: Vec<Sources> =
             reads.slots[slot].loads.iter().map(|&load| layout.coordinates(graph, load)).collect::<Option<_>>()?;
         let mut link = Alignment::new();
@@ -143,7 +143,7 @@ impl Fuser<'_> {
             let bytes = points(graph, &rest).saturating_mul(graph.dtype(graph.sources(nest.store)[2]).bytes() as u64);
             (work, row_bytes) =
                 (work.saturating_add(shape.work), row_bytes.saturating_add(if member == last { 0 } else { bytes }));
-            for (reduce, factors) in shape.contractions(graph) {
+            for Contraction { reduce, factors, .. } in shape.contractions(graph) {
                 // Weights are better read once for all rows, and a long sum hardly feels the cost of storing its results.
                 let size = |factor: Id| {
                     let own = graph.open_ranges(factor).iter().filter(|range| !rows.contains(range));
@@ -164,7 +164,7 @@ impl Fuser<'_> {
             }
             // A row that is not the outermost part of what a stage reads would make that stage stride through memory.
             let is_strided = |&load: &Id| {
-                rows.iter().any(|&row| crate::lower::schedule::stride(graph, load, row) == Some(1))
+                rows.iter().any(|&row| stride(graph, load, row) == Some(1))
                     && graph.open_ranges(load).len() > rows.len()
             };
             if shape.work > SMALL_WORK && shape.slots.iter().flat_map(|slot| &slot.loads).any(is_strided) {

@@ -1,8 +1,8 @@
 //! What fusion needs to know of a kernel.
 
-use crate::lower::loops::{closed, extent, kind, points};
-use crate::lower::symbolic::{Divider, Facts, Linear};
-use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
+use crate::lower::analysis::{Contraction, Facts, Linear, LoopNest, extent, is_unscheduled, points};
+use crate::lower::symbolic::Divider;
+use crate::uop::{DType, Graph, Id, Op, Sources};
 
 #[derive(Default)]
 pub(super) struct Slot {
@@ -18,13 +18,8 @@ pub(super) struct Shape {
     pub reductions: Sources,
     pub has_vars: bool,
     /// `None` for a kernel that is more than one plain loop nest around one store.
-    pub nest: Option<PlainNest>,
-}
-
-pub(super) struct PlainNest {
-    pub store: Id,
-    pub ranges: Sources,
-    /// `None` unless each element of the buffer has its own point, in plain digits.
+    pub nest: Option<LoopNest>,
+    /// `None` unless each element of the nest's buffer has its own point, in plain digits.
     pub layout: Option<Layout>,
 }
 
@@ -45,26 +40,15 @@ impl Shape {
             let Some(slot) = param.and_then(|param| slots.get_mut(graph.slot(param)? as usize)) else { continue };
             if graph.op(access) == Op::Load { slot.loads.push(access) } else { slot.is_written = true }
         }
-        let is_plain = |&id: &Id| match graph.op(id) {
-            Op::Range => kind(graph, id) == AxisKind::Loop && graph.open_ranges(id).len() == 1,
-            Op::Local | Op::After | Op::Group | Op::Custom => false,
-            Op::End => id == body,
-            _ => !graph.dtype(id).is_vector(),
-        };
-        let nest = order.iter().all(is_plain).then(|| {
-            let (store, ranges) = if graph.op(body) == Op::End {
-                (graph.sources(body)[0], closed(graph, body))
-            } else {
-                (body, Sources::new())
-            };
-            PlainNest { store, layout: Layout::of(graph, store, &ranges), ranges }
-        });
+        let is_plain = order.iter().all(|&id| is_unscheduled(graph, id) && graph.op(id) != Op::Local);
+        let nest = is_plain.then(|| LoopNest::of(graph, body)).flatten();
         Self {
             slots,
             nodes: order.len(),
             work: order.iter().map(|&id| points(graph, graph.open_ranges(id))).fold(0, u64::saturating_add),
             reductions: order.iter().copied().filter(|&id| graph.op(id) == Op::Reduce).collect(),
             has_vars: order.iter().any(|&id| graph.op(id) == Op::Var),
+            layout: nest.as_ref().and_then(|nest| Layout::of(graph, nest.store, &nest.ranges)),
             nest,
         }
     }
@@ -73,16 +57,12 @@ impl Shape {
         self.slots.iter().position(|slot| slot.is_written)
     }
 
-    /// The factors of its sums of products in which each factor is used for several results, or one is a whole matrix.
-    pub fn contractions<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = (Id, [Id; 2])> + 'a {
-        self.reductions.iter().filter_map(|&reduce| {
-            let product = Some(graph.sources(reduce)[0]).filter(|&value| graph.op(value) == Op::Mul)?;
-            let factors: [Id; 2] = graph.sources(product).try_into().ok()?;
-            factors
-                .iter()
-                .any(|&factor| graph.open_ranges(factor).len() < graph.open_ranges(product).len())
-                .then_some((reduce, factors))
-        })
+    /// Its sums of products that are worth tiles.
+    pub fn contractions<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = Contraction> + 'a {
+        self.reductions
+            .iter()
+            .filter_map(|&reduce| Contraction::proper(graph, reduce))
+            .filter(|found| found.has_reuse(graph))
     }
 }
 

@@ -2,8 +2,9 @@
 
 use super::rows::Group;
 use super::shape::{Layout, Shape};
+use crate::lower::analysis::{count, extent, points};
 use crate::lower::calls::{Slots, move_slots};
-use crate::lower::loops::{count, extent, fresh_copy, points, row_major, substitute};
+use crate::lower::loops::{fresh_copy, row_major, substitute};
 use crate::uop::{AxisKind, Graph, Id, IdMap, Op, Sources};
 
 /// The last of the kernels, reading locals that the others fill for each of its rows.
@@ -53,7 +54,7 @@ pub(super) fn staged(graph: &mut Graph, kernels: &[(Id, Slots)], group: &Group) 
             let body = graph.end(store, &ranges);
             return share_costly_values(graph, body, &rows);
         }
-        let layout = nest.layout.as_ref()?;
+        let layout = shape.layout.as_ref()?;
         let kept: Vec<usize> = (0..layout.digits.len()).filter(|&digit| is_own(&layout.digits[digit].0)).collect();
         let value = substitute(graph, graph.sources(store)[2], &aligned)?;
         let filled = stage(graph, value, &kept.iter().map(|&digit| layout.digits[digit].0).collect::<Sources>(), &rows);

@@ -2,12 +2,8 @@
 
 use super::{Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::error::Result;
-use crate::lower::loops::{fixed_count, kind};
+use crate::lower::analysis::kind;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, Scalar, Step, StepKind, scalar};
-
-/// Innermost loops are unrolled up to this many points, and this many steps in all.
-const UNROLLED_POINTS: i64 = 7;
-const UNROLLED_STEPS: usize = 512;
 
 /// Renders kernels in the language that a [`Dialect`] spells.
 #[derive(Clone, Debug)]
@@ -282,14 +278,9 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// Items exchange values only through locals and ordered params.
     fn barrier(&mut self) {
-        let exchanges = |step: &Step| {
-            matches!(self.graph.op(step.node()), Op::Load | Op::Store)
-                && self.graph.op(self.graph.sources(step.node())[0]) != Op::Param
-        };
         let barrier = self.dialect.barrier();
-        if !self.body.trim_end().ends_with(barrier) && self.steps.iter().any(exchanges) {
+        if !self.body.trim_end().ends_with(barrier) && self.kernel.items_exchange() {
             self.line(&[barrier]);
         }
     }
@@ -320,16 +311,8 @@ impl<'a> Writer<'a> {
                 self.line(&[&format!("for ({index} {name} = {first}; {name} < {count}; {name} += {items}) {{")]);
             }
             _ => {
-                let inside = self.steps[position + 1..]
-                    .iter()
-                    .take(UNROLLED_STEPS)
-                    .position(|step| matches!(step.kind(), StepKind::Open | StepKind::Close));
-                let inside = inside.filter(|&steps| self.steps[position + 1 + steps].kind() == StepKind::Close);
-                let is_short = |&(count, steps): &(i64, usize)| {
-                    count <= UNROLLED_POINTS && count as usize * steps <= UNROLLED_STEPS
-                };
-                if let Some((count, _)) = fixed_count(self.graph, range).zip(inside).filter(is_short) {
-                    self.line(&[&self.dialect.unroll_hint(count as u64)]);
+                if let Some((points, _)) = self.kernel.nest.short_loop(self.graph, position) {
+                    self.line(&[&self.dialect.unroll_hint(points)]);
                 }
                 self.line(&[&format!("for ({index} {name} = 0; {name} < {count}; {name}++) {{")]);
             }

@@ -2,8 +2,9 @@
 
 use super::{Scheduler, Tail};
 use crate::error::{Result, bail, ensure};
-use crate::lower::loops::{count, extent, fixed_count, kind, number, numbered_range, points};
-use crate::lower::symbolic::{Linear, also_gated, minimum};
+use crate::lower::analysis::{Linear, count, extent, fixed_count, kind, minimum, number, points};
+use crate::lower::loops::numbered_range;
+use crate::lower::symbolic::also_gated;
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Sources, limits, scalar};
 
 /// Counts stay far enough from the ends of `index` that no step's arithmetic wraps.

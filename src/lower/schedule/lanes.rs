@@ -1,9 +1,11 @@
 //! Which axis of a loop nest becomes vector lanes, and what is unrolled around it.
 
-use super::nests::{LoopNest, NestKey, read_stride, stride};
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
-use crate::lower::loops::{closed, extent, fixed_count, kind, number, points};
+use crate::lower::analysis::{
+    Contraction, LoopNest, NestKey, closed, extent, fixed_count, kind, number, outer_reductions, points, read_stride,
+    stride,
+};
 use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 
 /// Independent accumulators that hide the latency of a fold.
@@ -184,8 +186,8 @@ impl Scheduler<'_> {
         const REUSE: u64 = 8;
         for side in 0..2 {
             let (nest, lanes) = (self.nest(key)?, self.range(lanes_axis)?);
-            let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
-            let Some(factors) = self.factors(reduce) else { return Ok(()) };
+            let &[reduce] = outer_reductions(self.graph, nest.store).as_slice() else { return Ok(()) };
+            let Some(Contraction { factors, .. }) = Contraction::proper(self.graph, reduce) else { return Ok(()) };
             let (graph, factor) = (&*self.graph, factors[side]);
             let [own, all] = [factor, graph.sources(reduce)[0]].map(|value| points(graph, graph.open_ranges(value)));
             let is_strided = graph.depends_on(factor, lanes) && read_stride(graph, factor, lanes) > 2;
@@ -202,10 +204,10 @@ impl Scheduler<'_> {
     /// Copies a gated factor that slides along the lanes into a padded local, so that the inner loops need no masks.
     fn pad_windows(&mut self, key: NestKey, axes: &[u32], lanes_axis: u32) -> Result<()> {
         let nest = self.nest(key)?;
-        let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
+        let &[reduce] = outer_reductions(self.graph, nest.store).as_slice() else { return Ok(()) };
         let is_gated = |&factor: &Id| self.graph.op(factor) == Op::Load && self.graph.gate(factor).is_some();
-        let Some((factors, side)) =
-            self.factors(reduce).and_then(|factors| Some((factors, factors.iter().position(is_gated)?)))
+        let Some((factors, side)) = Contraction::proper(self.graph, reduce)
+            .and_then(|Contraction { factors, .. }| Some((factors, factors.iter().position(is_gated)?)))
         else {
             return Ok(());
         };
@@ -248,7 +250,7 @@ impl Scheduler<'_> {
         const ROWS_AT_ONCE: u64 = 16;
         const PARTS: u64 = 256;
         let nest = self.nest(key)?;
-        let &[reduce] = self.outer_reductions(&nest).as_slice() else { return Ok(()) };
+        let &[reduce] = outer_reductions(self.graph, nest.store).as_slice() else { return Ok(()) };
         let graph = &*self.graph;
         // The largest operand decides how memory is walked.
         let Some(value) = nest.with_op(graph, Op::Load).max_by_key(|&load| points(graph, graph.open_ranges(load)))

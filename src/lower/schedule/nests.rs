@@ -1,100 +1,38 @@
 //! What heuristics see of a kernel: loop nests that each fill one buffer.
 
-use super::staging::{as_window, product};
+use super::staging::as_window;
 use super::{Dimension, Scheduler, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lower::loops::{Uses, extent, fixed_count, kind, number};
-use crate::lower::symbolic::Linear;
-use crate::uop::{AxisKind, Graph, Id, Op, Sources};
+use crate::lower::analysis::{Linear, LoopNest, NestKey, by_stride, contiguous_pair, is_unscheduled, read_stride};
+use crate::lower::analysis::{Uses, extent, fixed_count, kind, number};
+use crate::uop::{AxisKind, Id, Op, Sources};
 
 /// Each step rebuilds the kernel, so one with more reductions and stages than this runs as it is written.
 const MOST_LOOP_NESTS: usize = 64;
 
-/// Names a loop nest by the buffer that it fills, which no step changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct NestKey(Op, u32);
-
-/// A loop nest as it stands after the steps so far.
-pub(super) struct LoopNest {
-    pub store: Id,
-    /// The ranges of its `end`.
-    pub ranges: Sources,
-    /// What its store computes, without the stages that it reads.
-    pub nodes: Vec<Id>,
-}
-
-impl LoopNest {
-    pub fn with_op<'a>(&'a self, graph: &'a Graph, op: Op) -> impl Iterator<Item = Id> + 'a {
-        self.nodes.iter().copied().filter(move |&id| graph.op(id) == op)
-    }
-}
-
-/// How far an access moves with each step of a range; `None` if that is not constant.
-pub(crate) fn stride(graph: &Graph, access: Id, range: Id) -> Option<i64> {
-    Linear::of(graph, graph.sources(access)[1]).stride(graph, range)
-}
-
-/// The shortest distance that any load under `value` moves with a range.
-pub(super) fn read_stride(graph: &Graph, value: Id, range: Id) -> u64 {
-    let under = graph.postorder_where(value, |id| !graph.op(id).is_memory() && graph.depends_on(id, range));
-    let strides =
-        under.into_iter().filter(|&id| graph.op(id) == Op::Load).filter_map(|load| stride(graph, load, range));
-    strides.map(i64::unsigned_abs).filter(|&stride| stride > 0).min().unwrap_or(u64::MAX)
-}
-
-fn store_of(graph: &Graph, statement: Id) -> Option<Id> {
-    let inner = if graph.op(statement) == Op::End { graph.sources(statement)[0] } else { statement };
-    (graph.op(inner) == Op::Store).then_some(inner)
-}
-
 impl Scheduler<'_> {
-    fn key_of(&self, store: Id) -> NestKey {
-        let storage = self.graph.storage(self.graph.sources(store)[0]);
-        NestKey(self.graph.op(storage), self.graph.slot(storage).unwrap_or(0))
-    }
-
-    /// The kernel's own nest, if the kernel is plain enough for a heuristic.
-    pub(super) fn root_nest(&self) -> Option<NestKey> {
+    /// The kernel's nests, producers first and its own last; none if it was scheduled by hand, or has too many.
+    pub fn unscheduled_nests(&self) -> Vec<NestKey> {
         let graph = &*self.graph;
-        let is_plain = |&id: &Id| match (graph.op(id), graph.sources(id)) {
-            (Op::Range, _) => {
-                kind(graph, id) == AxisKind::Loop && graph.open_ranges(id).len() == 1 && extent(graph, id) > 0
-            }
-            (Op::After, &[local, fill]) => {
-                graph.op(local) == Op::Local
-                    && store_of(graph, fill).is_some_and(|store| graph.sources(store)[0] == local)
-            }
-            (op, _) => !matches!(op, Op::After | Op::Custom | Op::Group) && !graph.dtype(id).is_vector(),
-        };
+        let is_plain = |&id: &Id| is_unscheduled(graph, id) && (graph.op(id) != Op::Range || extent(graph, id) > 0);
         let loops = self.order.iter().filter(|&&id| graph.op(id).closes_ranges()).count();
-        store_of(graph, self.body)
-            .filter(|_| loops <= MOST_LOOP_NESTS && self.order.iter().all(is_plain))
-            .map(|store| self.key_of(store))
-    }
-
-    /// The nests that fill locals, producers first.
-    pub(super) fn local_nests(&self) -> Vec<NestKey> {
-        let stores = self.order.iter().filter(|&&id| self.graph.op(id) == Op::Store);
-        stores.map(|&store| self.key_of(store)).filter(|key| key.0 == Op::Local).collect()
+        let is_plain =
+            NestKey::of(graph, self.body).is_some() && loops <= MOST_LOOP_NESTS && self.order.iter().all(is_plain);
+        let stores = self.order.iter().filter(|&&id| is_plain && graph.op(id) == Op::Store);
+        stores.filter_map(|&store| NestKey::of(graph, store)).collect()
     }
 
     /// The nest that an axis of an `end` belongs to.
-    pub(super) fn nest_with(&self, axis: u32) -> Result<NestKey> {
-        let store = store_of(self.graph, self.closer(axis)?);
-        store
-            .map(|store| self.key_of(store))
+    pub fn nest_with(&self, axis: u32) -> Result<NestKey> {
+        NestKey::of(self.graph, self.closer(axis)?)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "a nest has several stores"))
     }
 
-    pub(super) fn nest(&self, key: NestKey) -> Result<LoopNest> {
-        let graph = &*self.graph;
-        let fills = |&&id: &&Id| store_of(graph, id).is_some_and(|store| self.key_of(store) == key);
-        let statement = self.order.iter().rfind(fills).copied();
-        let Some((statement, store)) = statement.zip(statement.and_then(|id| store_of(graph, id))) else {
-            return Err(Error::new(ErrorKind::Schedule, "a nest is gone"));
-        };
-        let ranges = Sources::from_slice(if statement == store { &[] } else { &graph.sources(statement)[1..] });
-        Ok(LoopNest { store, ranges, nodes: graph.postorder_where(store, |id| !graph.op(id).is_memory()) })
+    /// A nest as it stands after the steps so far.
+    pub fn nest(&self, key: NestKey) -> Result<LoopNest> {
+        let statement = self.order.iter().rfind(|&&id| NestKey::of(self.graph, id) == Some(key));
+        let nest = statement.and_then(|&statement| LoopNest::of(self.graph, statement));
+        nest.ok_or_else(|| Error::new(ErrorKind::Schedule, "a nest is gone"))
     }
 
     /// Whether some stage is redone for each point of the range.
@@ -111,9 +49,7 @@ impl Scheduler<'_> {
             .iter()
             .all(|&range| ranges.iter().all(|&other| other == range || !self.graph.depends_on(range, other)))
         {
-            ranges.sort_by_key(|&range| {
-                std::cmp::Reverse(stride(self.graph, nest.store, range).map_or(u64::MAX, i64::unsigned_abs))
-            });
+            ranges = by_stride(self.graph, nest.store, &ranges);
         }
         ranges
     }
@@ -144,12 +80,10 @@ impl Scheduler<'_> {
     }
 
     /// Merges the nest's loops wherever every index treats two as one.
-    pub(super) fn merge_contiguous_axes(&mut self, key: NestKey) -> Result<()> {
+    pub fn merge_contiguous_axes(&mut self, key: NestKey) -> Result<()> {
         loop {
             let nest = self.nest(key)?;
-            let ranges = self.free_ranges(&nest);
-            let uses = (ranges.len() > 1).then(|| Uses::of(self.graph, nest.store, &ranges)).flatten();
-            let Some((outer, inner)) = uses.and_then(|uses| uses.contiguous_pair(self.graph, &ranges)) else {
+            let Some((outer, inner)) = contiguous_pair(self.graph, nest.store, &self.free_ranges(&nest)) else {
                 return Ok(());
             };
             self.apply(Step::Merge(number(self.graph, outer), number(self.graph, inner)))?;
@@ -186,13 +120,5 @@ impl Scheduler<'_> {
             None => Some(Dimension::Axis(number(graph, range))),
         };
         open.iter().filter_map(dimension).collect()
-    }
-
-    /// The factors of a sum of products, if both vary in it.
-    pub(super) fn factors(&self, reduce: Id) -> Option<[Id; 2]> {
-        let factors: [Id; 2] = self.graph.sources(product(self.graph, reduce)?).try_into().ok()?;
-        let varies =
-            |&factor: &Id| self.graph.sources(reduce)[1..].iter().any(|&range| self.graph.depends_on(factor, range));
-        factors.iter().all(varies).then_some(factors)
     }
 }

@@ -2,8 +2,7 @@
 
 use super::{Scheduler, Site};
 use crate::error::{Result, bail, ensure};
-use crate::lower::loops::{count, extent, kind};
-use crate::lower::symbolic::Linear;
+use crate::lower::analysis::{Linear, count, extent, kind};
 use crate::uop::{AxisKind, Graph, Id, Op};
 
 /// A load or a store of a param that walks one row: its index, and the range that it is contiguous along.

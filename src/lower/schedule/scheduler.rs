@@ -3,7 +3,8 @@
 use super::scheduled::Choice;
 use super::{Dimension, Schedule, Site, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lower::loops::{self, number};
+use crate::lower::analysis::number;
+use crate::lower::loops::{self};
 use crate::lower::{Target, symbolic};
 use crate::uop::{AxisKind, Graph, Id, Op, Replacements, Role, Sources};
 
@@ -98,7 +99,7 @@ impl<'a> Scheduler<'a> {
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Partial(axis) => self.partial_reduce(*axis),
-            Step::Ahead(axis) if loops::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
+            Step::Ahead(axis) if crate::lower::analysis::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
                 self.prefetch_tile(*axis)
             }
             Step::Ahead(axis) => self.prefetch_rows(*axis),
@@ -172,7 +173,7 @@ impl<'a> Scheduler<'a> {
 impl Scheduler<'_> {
     /// The most points that an axis can have.
     pub fn extent(&self, axis: u32) -> u64 {
-        self.range(axis).map_or(0, |range| loops::extent(self.graph, range))
+        self.range(axis).map_or(0, |range| crate::lower::analysis::extent(self.graph, range))
     }
 
     /// Splits an axis, and returns the new inner one.

@@ -2,21 +2,12 @@
 
 use super::{Dimension, Scheduler, Site};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::lower::loops::{Uses, count, extent, fixed_count, kind, moved_access, number, row_major, substitute};
-use crate::lower::symbolic::Linear;
+use crate::lower::analysis::{Contraction, Linear, Uses, count, extent, fixed_count, kind, number};
+use crate::lower::loops::{moved_access, row_major, substitute};
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, Op, Sources, limits};
 
 fn shadowed() -> Error {
     Error::new(ErrorKind::Schedule, "a loop inside the value reuses one of the axes")
-}
-
-/// The two factors of the product that a reduction sums, also where a masked tail has wrapped it in a `where`.
-pub(crate) fn product(graph: &Graph, reduce: Id) -> Option<Id> {
-    let mut value = *graph.sources(reduce).first().filter(|_| graph.fold_op(reduce) == Some(Op::Add))?;
-    if graph.op(value) == Op::Where && graph.const_bits(graph.sources(value)[2]) == Some(0) {
-        value = graph.sources(value)[1];
-    }
-    (graph.op(value) == Op::Mul).then_some(value)
 }
 
 /// The value in a form that depends on the two ranges only through `outer * stride + inner`.
@@ -54,21 +45,23 @@ pub(super) fn as_window(graph: &mut Graph, value: Id, outer: Id, stride: i64, in
 
 impl Scheduler<'_> {
     /// The reduction that a site belongs to, and its value.
-    pub(super) fn site(&self, site: Site) -> Result<(Id, Id)> {
+    pub fn site(&self, site: Site) -> Result<(Id, Id)> {
         let (Site::Left(axis) | Site::Right(axis) | Site::Result(axis)) = site;
         let reduce = self.closer(axis)?;
         ensure!(self.graph.op(reduce) == Op::Reduce, Schedule, "r{axis} does not belong to a reduction");
         if site == Site::Result(axis) {
             return Ok((reduce, reduce));
         }
-        let Some(product) = product(self.graph, reduce) else { bail!(Schedule, "r{axis} does not sum a product") };
-        Ok((reduce, self.graph.sources(product)[usize::from(site == Site::Right(axis))]))
+        let Some(found) = Contraction::of(self.graph, reduce) else {
+            bail!(Schedule, "r{axis} does not sum a product")
+        };
+        Ok((reduce, found.factors[usize::from(site == Site::Right(axis))]))
     }
 
     pub(super) fn replace_site(&mut self, site: Site, with: Id) -> Result<Id> {
         let (reduce, _) = self.site(site)?;
-        let replacement = match (site, product(self.graph, reduce)) {
-            (Site::Left(_) | Site::Right(_), Some(product)) => {
+        let replacement = match (site, Contraction::of(self.graph, reduce)) {
+            (Site::Left(_) | Site::Right(_), Some(Contraction { product, .. })) => {
                 let changed = self.graph.with_source(product, usize::from(matches!(site, Site::Right(_))), with);
                 let term = self.graph.sources(reduce)[0];
                 let term = if term == product { changed } else { self.graph.with_source(term, 1, changed) };

@@ -2,8 +2,8 @@
 
 use super::{Scheduler, Site};
 use crate::error::{Result, bail, ensure};
-use crate::lower::loops::{fixed_count, kind, numbered_range, substitute};
-use crate::lower::symbolic::conjuncts;
+use crate::lower::analysis::{conjuncts, fixed_count, kind};
+use crate::lower::loops::{numbered_range, substitute};
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Scalar, Sources};
 
 /// The conditions without which a value is zero.

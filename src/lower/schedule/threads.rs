@@ -1,9 +1,8 @@
 //! The heuristic for cores with vectors and caches.
 
-use super::nests::{NestKey, stride};
 use super::{Scheduler, Step, Tail};
 use crate::error::Result;
-use crate::lower::loops::{extent, kind, number, points};
+use crate::lower::analysis::{Contraction, NestKey, extent, kind, number, points, stride};
 use crate::uop::{AxisKind, Id, Op, Sources};
 
 /// Vector instructions below which waking other threads costs more than it saves.
@@ -14,18 +13,17 @@ const ENOUGH_TASKS: u64 = 128;
 const ROW_BLOCK: u64 = 24;
 
 impl Scheduler<'_> {
-    pub(super) fn for_cores(&mut self, root: NestKey) -> Result<()> {
-        let stages = self.local_nests();
+    pub(super) fn for_cores(&mut self, root: NestKey, stages: &[NestKey]) -> Result<()> {
         if stages.is_empty() {
             self.split_divided_axes(root)?;
             let nest = self.nest(root)?;
-            if self.contraction(&nest, &self.free_ranges(&nest)).is_none() {
+            if self.register_tiling(&nest, &self.free_ranges(&nest)).is_none() {
                 self.split_long_reduction(root)?;
             }
         } else {
             self.block_rows(root)?;
         }
-        stages.into_iter().chain([root]).try_for_each(|key| self.schedule_nest(key))?;
+        stages.iter().copied().chain([root]).try_for_each(|key| self.schedule_nest(key))?;
         self.spread_over_threads(root)
     }
 
@@ -33,12 +31,8 @@ impl Scheduler<'_> {
     fn block_rows(&mut self, root: NestKey) -> Result<()> {
         let rows: Sources = self.nest(root)?.ranges.into_iter().filter(|&range| self.scopes_a_stage(range)).collect();
         let shares_a_factor = |&range: &Id| {
-            let mut sums = self
-                .order
-                .iter()
-                .filter(|&&id| self.graph.op(id) == Op::Reduce)
-                .filter_map(|&reduce| self.factors(reduce));
-            sums.any(|factors| {
+            let mut sums = self.order.iter().filter_map(|&id| Contraction::proper(self.graph, id));
+            sums.any(|Contraction { factors, .. }| {
                 let is_matrix =
                     |factor: Id| self.graph.open_ranges(factor).iter().filter(|open| !rows.contains(open)).count() > 1;
                 factors.iter().any(|&factor| self.graph.depends_on(factor, range))
@@ -81,8 +75,10 @@ impl Scheduler<'_> {
         let nest = self.nest(key)?;
         let free = self.free_ranges(&nest);
         let scoping = nest.ranges.iter().copied().filter(|range| !free.contains(range));
-        let (order, shape) =
-            (self.numbers(&scoping.chain(free.iter().copied()).collect::<Sources>()), self.contraction(&nest, &free));
+        let (order, shape) = (
+            self.numbers(&scoping.chain(free.iter().copied()).collect::<Sources>()),
+            self.register_tiling(&nest, &free),
+        );
         self.reorder(&order)?;
         if let Some(shape) = shape {
             return self.tile(key, &shape);

@@ -1,7 +1,7 @@
 //! Constants, canonical sums and comparisons.
 
-use super::linear::gcd;
-use super::{Divider, Facts, Linear};
+use super::Divider;
+use crate::lower::analysis::{Facts, Linear, gcd};
 use crate::uop::{DType, Graph, Id, Op, scalar};
 
 /// The constant that a lanewise node always equals, by its sources or by its bounds.

@@ -2,8 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::linear::gcd;
-use super::{Facts, Linear};
+use crate::lower::analysis::{Facts, Linear, gcd};
 use crate::uop::{Bounds, DType, Graph, Id, Op};
 
 /// How often one fold may build on another.

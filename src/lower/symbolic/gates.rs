@@ -1,6 +1,7 @@
 //! Simplification under what a gate or a `where` lets one assume.
 
-use super::{Divider, Facts, Linear, arithmetic, conjunction, conjuncts};
+use super::{Divider, arithmetic};
+use crate::lower::analysis::{Facts, Linear, conjunction, conjuncts};
 use crate::uop::{DType, Graph, Id, Op, Sources};
 
 /// Nodes that one assumption is carried into.

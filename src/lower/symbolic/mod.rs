@@ -2,19 +2,16 @@
 
 mod arithmetic;
 mod division;
-mod facts;
 mod gates;
-mod linear;
 mod sums;
 
 use std::sync::LazyLock;
 
 pub(crate) use arithmetic::evaluate;
 pub(crate) use division::Divider;
-pub(crate) use facts::{Facts, conjunction, conjuncts, minimum};
 pub(crate) use gates::{also_gated, with_gate};
-pub(crate) use linear::{Linear, gcd};
 
+use super::analysis::{Facts, Linear};
 use crate::error::Result;
 use crate::rewrite::{Match, PatternMatcher};
 use crate::uop::{DType, Graph, Id, Op};

@@ -1,7 +1,8 @@
 //! Reductions that need fewer loops, or none.
 
-use super::{Facts, Linear, arithmetic, conjunction, conjuncts, minimum};
-use crate::lower::loops::{count, substitute};
+use super::arithmetic;
+use crate::lower::analysis::{Facts, Linear, conjunction, conjuncts, count, minimum};
+use crate::lower::loops::substitute;
 use crate::uop::{DType, Graph, Id, Op, Sources, scalar};
 
 /// Factors that one product is taken apart into.

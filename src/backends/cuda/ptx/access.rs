@@ -3,9 +3,10 @@
 use super::emitter::Class::{Double, Word};
 use super::emitter::Operand::Integer;
 use super::emitter::{Class, Lanes, Operand, braced, emit, pure};
-use super::indices::{is_exact, is_transparent};
+use super::indices::is_exact;
 use super::layout::Place;
 use super::writer::Writer;
+use crate::lower::analysis::Linear;
 use crate::uop::{Access, DType, Op, Scalar, StepKind};
 
 /// Stores that may wait, so that the loads of later ones are under way first.
@@ -57,7 +58,7 @@ impl Writer<'_> {
             match added.flatten().filter(|added| (added + offset).unsigned_abs() < 1 << 24) {
                 Some(added) => offset += added,
                 None if is_plain
-                    && is_transparent(graph, node)
+                    && Linear::keeps_value(graph, node)
                     && graph.dtype(graph.sources(node)[0]).scalar() == Scalar::I32 => {}
                 None => return (index, offset as i64),
             }

@@ -1,9 +1,9 @@
 //! Finds the fills of a panel that only copy a box out of a matrix, which Hopper's copy engine (TMA) can do alone.
 
-use super::indices::Sum;
 use super::layout::Place;
 use super::matrix::LINE;
 use super::writer::Writer;
+use crate::lower::analysis::Linear;
 use crate::uop::{Graph, Id, IdMap, Op, Pointwise};
 
 /// What an item copies at once.
@@ -57,9 +57,10 @@ impl Splitter<'_> {
     fn split(&mut self, parts: &[(Id, i128)]) -> Option<(Terms, Vec<i128>)> {
         let (graph, item, mut shared, mut own) = (self.graph, self.item, Terms::new(), vec![0; self.items as usize]);
         for &(index, factor) in parts {
-            let sum = Sum::of(graph, index);
-            own.iter_mut().for_each(|own| *own += sum.constant * factor);
+            let sum = Linear::through_casts(graph, index);
+            own.iter_mut().for_each(|own| *own += i128::from(sum.constant) * factor);
             for (term, scale) in sum.terms {
+                let scale = i128::from(scale);
                 let mut formula = Pointwise::of(graph, term)?;
                 if !graph.depends_on(term, item) {
                     add(&mut shared, term, scale * factor);
@@ -85,7 +86,8 @@ fn add(terms: &mut Terms, term: Id, scale: i128) {
 }
 
 fn bounds(graph: &Graph, terms: &Terms) -> (i128, i128) {
-    let sum = Sum { terms: terms[..].into(), constant: 0 }.bounds_where(graph, |_| true);
+    let saturated = |&(term, scale): &(Id, i128)| (term, scale.clamp(i64::MIN.into(), i64::MAX.into()) as i64);
+    let sum = Linear { terms: terms.iter().map(saturated).collect(), constant: 0 }.bounds(graph);
     (sum.min(), sum.max())
 }
 

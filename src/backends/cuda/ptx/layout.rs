@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::indices::{Sum, trailing_zeros};
+use super::indices::trailing_zeros;
 use crate::error::{Result, ensure};
+use crate::lower::analysis::Linear;
 use crate::lower::render::Kernel;
 use crate::uop::{Access, AxisKind, Graph, Id, IdMap, Op, Step, StepKind};
 
@@ -183,13 +184,15 @@ impl<'a> Layout<'a> {
     /// For an access to `(item ^ mask) * width + slot`: the mask, the width and the slot.
     pub fn owner(&self, step: usize) -> Option<(u64, u64, u64)> {
         let (graph, range) = (self.graph, self.steps[self.phases[step]?].node());
-        let sum = Sum::of(graph, graph.sources(self.steps[step].node())[1]);
+        let sum = Linear::through_casts(graph, graph.sources(self.steps[step].node())[1]);
         let &[(term, width)] = &sum.terms[..] else { return None };
         let mask = match (graph.op(term), graph.sources(term)) {
             _ if term == range => 0,
             (Op::Xor, &[a, b]) => {
                 let (item, mask) = if graph.op(a) == Op::Const { (b, a) } else { (a, b) };
-                graph.const_bits(mask).filter(|&mask| mask < WARP && Sum::of(graph, item).shift_of(range) == Some(0))?
+                graph
+                    .const_bits(mask)
+                    .filter(|&mask| mask < WARP && Linear::through_casts(graph, item).shift_of(range) == Some(0))?
             }
             _ => return None,
         };
@@ -217,19 +220,22 @@ impl<'a> Layout<'a> {
     /// For an access to part `(range + shift) % parts` of its memory: the shift and the number of parts.
     fn part(&self, touch: Touch, range: Id) -> Option<(i128, i128)> {
         let (graph, node) = (self.graph, self.steps[touch.step].node());
-        let sum = Sum::of(graph, graph.sources(node)[1]);
+        let sum = Linear::through_casts(graph, graph.sources(node)[1]);
         let lanes = i128::from(graph.dtype(if touch.writes { graph.sources(node)[2] } else { node }).lanes());
         sum.terms.iter().find_map(|&(term, stride)| {
-            let &[point, constant] = graph.sources(term) else { return None };
+            let (&[point, constant], stride) = (graph.sources(term), i128::from(stride)) else { return None };
             let parts = match (graph.op(term), graph.const_int(constant)?) {
                 (Op::And, mask @ 1..16) if mask & (mask + 1) == 0 => mask + 1,
                 (Op::CMod, parts @ 2..16) if graph.bounds(point).min() >= 0 => parts,
                 _ => return None,
             };
-            let rest = sum.bounds_where(graph, |other| other != term);
+            let rest = sum.without(term).bounds(graph);
             let size = graph.size(self.steps[touch.memory].node());
             let stays_inside = rest.min() >= 0 && rest.max() <= stride - lanes && stride * parts == size.into();
-            Sum::of(graph, point).shift_of(range).filter(|_| stays_inside).map(|shift| (shift, parts))
+            Linear::through_casts(graph, point)
+                .shift_of(range)
+                .filter(|_| stays_inside)
+                .map(|shift| (shift.into(), parts))
         })
     }
 

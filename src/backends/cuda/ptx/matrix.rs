@@ -4,11 +4,11 @@
 
 use super::emitter::Class::{Double, Predicate, Word};
 use super::emitter::{Lanes, Operand, braced, emit, pure};
-use super::indices::Sum;
 use super::layout::{Place, WARP};
 use super::writer::Writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::Warps;
+use crate::lower::analysis::Linear;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdSet, Op, Pointwise, Scalar, StepKind};
 
 /// A panel's lines have this many bytes, and one instruction takes this many along the depth.
@@ -82,8 +82,9 @@ impl Writer<'_> {
     /// and a multiple of `alignment`.
     fn moves_as(&self, step: usize, [a, b]: [Axis; 2], alignment: i128, expected: impl Fn(u64, u64) -> u64) -> bool {
         let (graph, mut moving) = (self.graph, Vec::new());
-        let sum = Sum::of(graph, graph.sources(self.steps[step].node())[1]);
-        for (term, scale) in sum.terms {
+        let sum = Linear::through_casts(graph, graph.sources(self.steps[step].node())[1]);
+        for &(term, scale) in &sum.terms {
+            let scale = i128::from(scale);
             let counts = [a, b].map(|(range, count)| if graph.depends_on(term, range) { count } else { 1 });
             let zeros = self.layout.zeros.get(&term).map_or(0, |&zeros| zeros.min(32));
             match Pointwise::of(graph, term).filter(|term| term.leaves().all(|leaf| leaf == a.0 || leaf == b.0)) {
@@ -101,7 +102,7 @@ impl Writer<'_> {
             let part = |(values, [xs, ys], scale): &(Vec<i64>, [u64; 2], i128)| {
                 scale * i128::from(values[(x.min(xs - 1) * ys + y.min(ys - 1)) as usize])
             };
-            moving.iter().map(part).sum::<i128>() + sum.constant
+            moving.iter().map(part).sum::<i128>() + i128::from(sum.constant)
         };
         let start = at(0, 0);
         self.gate_of(step).is_none()

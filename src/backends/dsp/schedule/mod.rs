@@ -1,12 +1,13 @@
 //! Which loops become HVX lanes. What HVX cannot do stays as plain scalar loops.
 
-mod nest;
+mod lanes;
 mod product;
 
-use nest::{Nest, NestKey, extent, fixed_count, key_of, lanes_for, nodes_of, number, stride};
+use lanes::lanes_for;
 use product::Product;
 
 use crate::error::Result;
+use crate::lower::analysis::{LoopNest, NestKey, extent, fixed_count, nodes_under, number, stride};
 use crate::lower::{Dimension, Scheduler, Site, Step, Tail};
 use crate::uop::{AxisKind, Graph, Id, Op, Scalar};
 
@@ -18,7 +19,7 @@ const FEWEST_SUMMED_LANES: u64 = 32;
 const COPIES: u64 = 64;
 
 pub(super) fn heuristic(scheduler: &mut Scheduler<'_>) -> Result<()> {
-    let mut planner = Planner { pending: nest::plain_nests(scheduler), scheduler, tails: Vec::new() };
+    let mut planner = Planner { pending: scheduler.unscheduled_nests(), scheduler, tails: Vec::new() };
     // Every step keeps the kernel's meaning, so the steps before one that does not fit still stand.
     let note = |outcome: Result<()>| outcome.unwrap_or_else(|error| tracing::debug!(%error, "a step is left out"));
     while let Some(key) = planner.pending.pop() {
@@ -42,7 +43,7 @@ fn is_dense(graph: &Graph, load: Id, range: Id) -> bool {
 }
 
 /// Whether a nest only moves integers, and has no other loop inside.
-fn is_copy(graph: &Graph, nest: &Nest) -> bool {
+fn is_copy(graph: &Graph, nest: &LoopNest) -> bool {
     let moves = |&id: &Id| match graph.dtype(id).scalar() {
         Scalar::Index | Scalar::Bool => !matches!(graph.op(id), Op::Reduce | Op::FloorDiv | Op::FloorMod),
         lane => !lane.is_float() && matches!(graph.op(id), Op::Load | Op::Store | Op::Cast),
@@ -52,13 +53,8 @@ fn is_copy(graph: &Graph, nest: &Nest) -> bool {
 
 impl Planner<'_, '_> {
     fn plan(&mut self, key: NestKey) -> Result<()> {
-        let Some(mut nest) = Nest::find(self.scheduler, key) else { return Ok(()) };
-        while let Some((outer, inner)) = nest.contiguous_pair(self.scheduler.graph()) {
-            let [outer, inner] = [outer, inner].map(|range| number(self.scheduler.graph(), range));
-            let Ok(()) = self.scheduler.apply(Step::Merge(outer, inner)) else { break };
-            nest = Nest::find(self.scheduler, key).unwrap_or(nest);
-        }
-        let graph = self.scheduler.graph();
+        self.scheduler.merge_contiguous_axes(key)?;
+        let (nest, graph) = (self.scheduler.nest(key)?, self.scheduler.graph());
         let is_along =
             |&range: &Id| stride(graph, nest.store, range) == Some(1) && extent(graph, range) >= FEWEST_LANES;
         if let Some(along) = nest.ranges.iter().copied().find(is_along) {
@@ -79,7 +75,7 @@ impl Planner<'_, '_> {
 
     /// Splits an axis, with the new inner one still a plain loop.
     fn split(&mut self, axis: u32, factor: u64) -> Result<u32> {
-        let count = fixed_count(self.scheduler.graph(), self.scheduler.range(axis)?);
+        let count = fixed_count(self.scheduler.graph(), self.scheduler.range(axis)?).map(i64::unsigned_abs);
         self.tails.extend(count.is_some_and(|count| count > factor && count % factor != 0).then_some(axis));
         self.scheduler.split(axis, factor, Tail::Mask)
     }
@@ -93,18 +89,17 @@ impl Planner<'_, '_> {
     fn stage(&mut self, site: Site, axes: &[u32], hoists: bool) -> Result<Vec<u32>> {
         let (first, dimensions) = (self.scheduler.next_axis(), axes.iter().copied().map(Dimension::Axis).collect());
         self.scheduler.apply(if hoists { Step::Hoist(site, dimensions) } else { Step::Stage(site, dimensions) })?;
-        let nest = Nest::of(self.scheduler.graph(), self.scheduler.closer(first)?);
-        self.pending.extend(nest.map(|nest| key_of(self.scheduler.graph(), nest.store)));
+        self.pending.push(self.scheduler.nest_with(first)?);
         Ok((first..self.scheduler.next_axis()).collect())
     }
 
     /// Finds vectors for the reductions of a nest that has none as a whole, such as one that rescales with floats.
-    fn reductions_alone(&mut self, nest: &Nest) -> Result<()> {
+    fn reductions_alone(&mut self, nest: &LoopNest) -> Result<()> {
         let graph = self.scheduler.graph();
         let is_whole = |reduce: Id| graph.open_ranges(reduce).iter().all(|range| nest.ranges.contains(range));
         let mut steps = Vec::new();
         for &reduce in nest.nodes.iter().filter(|&&id| graph.op(id) == Op::Reduce && graph.sources(id).len() > 1) {
-            let (nodes, summed) = (nodes_of(graph, reduce), &graph.sources(reduce)[1..]);
+            let (nodes, summed) = (nodes_under(graph, reduce), &graph.sources(reduce)[1..]);
             let lanes = |range: Id, fewest: u64| {
                 lanes_for(graph, &nodes, range, |load| is_dense(graph, load, range))
                     .filter(|_| extent(graph, range) >= fewest)

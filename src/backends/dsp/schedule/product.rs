@@ -1,8 +1,8 @@
 //! Sums of products, shaped so that the rules find four byte products in a row, which is what `vrmpy` does.
 
 use super::Planner;
-use super::nest::{Nest, extent, fixed_count, is_access, nodes_of, number, stride};
 use crate::error::Result;
+use crate::lower::analysis::{Contraction, LoopNest, extent, fixed_count, loads_under, number, stride};
 use crate::lower::{Scheduler, Site, Step};
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Scalar};
 
@@ -40,8 +40,10 @@ struct Factor {
     axis: u32,
 }
 
-fn loads(graph: &Graph, value: Id) -> impl Iterator<Item = Id> {
-    nodes_of(graph, value).into_iter().filter(|&id| is_access(graph, id))
+impl Factor {
+    fn site(self) -> Site {
+        if self.side == 0 { Site::Left(self.axis) } else { Site::Right(self.axis) }
+    }
 }
 
 /// Whether a factor is bytes as they lie in memory.
@@ -51,19 +53,14 @@ fn is_bare(graph: &Graph, factor: Id) -> bool {
 }
 
 impl Product {
-    pub fn find(scheduler: &Scheduler, nest: &Nest, along: Id) -> Option<Self> {
+    pub fn find(scheduler: &Scheduler, nest: &LoopNest, along: Id) -> Option<Self> {
         let graph = scheduler.graph();
-        let (reduce, factors) = nest.nodes.iter().find_map(|&id| {
-            let is_sum =
-                graph.op(id) == Op::Reduce && graph.fold_op(id) == Some(Op::Add) && graph.sources(id).len() > 1;
-            let is_outermost = graph.open_ranges(id).iter().all(|range| nest.ranges.contains(range));
-            let term = *graph.sources(id).first().filter(|_| is_sum && is_outermost && graph.depends_on(id, along))?;
-            Some((id, <[Id; 2]>::try_from(graph.sources(term)).ok().filter(|_| graph.op(term) == Op::Mul)?))
-        })?;
+        let is_along = |found: &Contraction| found.mask.is_none() && graph.depends_on(found.reduce, along);
+        let Contraction { reduce, factors, .. } = Contraction::under(graph, nest.store).find(is_along)?;
         let vector_side = factors.iter().position(|&factor| !graph.depends_on(factor, along)).map(|side| 1 - side);
         let (vector, scalar) = vector_side.map_or((factors[0], factors[1]), |side| (factors[side], factors[1 - side]));
         let mut summed = graph.sources(reduce)[1..].to_vec();
-        let is_contiguous = |range: Id| loads(graph, scalar).all(|load| stride(graph, load, range) == Some(1));
+        let is_contiguous = |range: Id| loads_under(graph, scalar).all(|load| stride(graph, load, range) == Some(1));
         summed.sort_by_key(|&range| (extent(graph, range) > 2 && is_contiguous(range), extent(graph, range)));
         let others: Vec<Id> = nest.ranges.iter().copied().filter(|&range| range != along).collect();
         let sharing = || others.iter().copied().filter(|&range| !graph.depends_on(vector, range));
@@ -81,7 +78,7 @@ impl Product {
             has_byte_factors: graph.dtype(reduce).scalar() == Scalar::I32 && factors.iter().all(is_byte),
             rows: rows.max_by_key(|&range| extent(graph, range)).map(|range| number(graph, range)),
             is_reused,
-            transposed: loads(graph, vector).filter(is_across).collect(),
+            transposed: loads_under(graph, vector).filter(is_across).collect(),
         })
     }
 
@@ -104,7 +101,7 @@ impl Planner<'_, '_> {
         self.scheduler.apply(Step::Reorder([&[product.along], &product.others[..]].concat()))?;
         self.lanes(product.along, lanes)?;
         let count = |&axis: &u32| fixed_count(self.scheduler.graph(), self.scheduler.range(axis).ok()?);
-        let terms = product.summed.iter().try_fold(1u64, |terms, axis| terms.checked_mul(count(axis)?));
+        let terms = product.summed.iter().try_fold(1u64, |terms, axis| terms.checked_mul(count(axis)? as u64));
         if terms.is_some_and(|terms| terms <= WINDOW) {
             return product
                 .summed
@@ -162,16 +159,13 @@ impl Planner<'_, '_> {
         self.scheduler.apply(Step::Mark(quad, AxisKind::Unroll))
     }
 
-    fn factor(&self, Factor { side, axis }: Factor) -> Result<Id> {
-        let graph = self.scheduler.graph();
-        let term = graph.sources(self.scheduler.closer(axis)?)[0];
-        let product = if graph.op(term) == Op::Where { graph.sources(term)[1] } else { term };
-        Ok(graph.sources(product).get(side).copied().unwrap_or(product))
+    fn factor(&self, factor: Factor) -> Result<Id> {
+        Ok(self.scheduler.site(factor.site())?.1)
     }
 
     /// Copies a factor, as narrow as it can be, over those of the axes that it depends on.
     fn pack(&mut self, factor: Factor, axes: &[u32], hoists: bool) -> Result<Vec<u32>> {
-        let site = if factor.side == 0 { Site::Left(factor.axis) } else { Site::Right(factor.axis) };
+        let site = factor.site();
         let (graph, factor) = (self.scheduler.graph(), self.factor(factor)?);
         let open: Vec<u32> = graph.open_ranges(factor).iter().map(|&range| number(graph, range)).collect();
         let axes: Vec<u32> = axes.iter().copied().filter(|axis| open.contains(axis)).collect();

@@ -3,11 +3,7 @@
 use super::writer::{Value, Writer};
 use super::{Convention, type_of};
 use crate::error::Result;
-use crate::uop::{AxisKind, DType, Id, Op, Step, StepKind, scalar};
-
-/// Innermost loops are unrolled up to this many points, and this many steps in all. The schedule has done the rest.
-const UNROLLED_POINTS: i128 = 7;
-const UNROLLED_STEPS: usize = 512;
+use crate::uop::{AxisKind, DType, Id, Op, Step, scalar};
 
 const ACQUIRE: &str = r#"fence syncscope("workgroup") acquire"#;
 
@@ -64,10 +60,7 @@ impl Writer<'_> {
         self.line(format_args!("%r{number}.next = add nsw i64 %r{number}, {stride}"));
         let goes_on = self.name(format_args!("icmp slt i64 %r{number}.next, {}", end.name));
         self.line(format_args!("br i1 {goes_on}, label %loop{number}, label %done{number}, !llvm.loop !{number}"));
-        let inside = &self.kernel.nest.steps()[position + 1..self.values.len()];
-        let is_short = |points: i128| points <= UNROLLED_POINTS && points as usize * inside.len() <= UNROLLED_STEPS;
-        let unrolls = end.bounds.value().filter(|&points| points > 0 && !is_over_items).is_some_and(is_short)
-            && inside.iter().all(|step| step.kind() != StepKind::Open);
+        let unrolls = self.kernel.nest.short_loop(self.kernel.graph, position).is_some();
         let hint = if unrolls { "full" } else { "disable" };
         self.declare(format!(r#"!{number} = distinct !{{!{number}, !{{!"llvm.loop.unroll.{hint}"}}}}"#));
         self.label(format!("done{number}"));
@@ -137,14 +130,8 @@ impl Writer<'_> {
         self.convert("zext", &id, DType::INDEX)
     }
 
-    /// Items exchange values only through locals and ordered params.
     pub fn barrier(&mut self) {
-        let graph = self.kernel.graph;
-        let exchanges = |step: &Step| {
-            matches!(graph.op(step.node()), Op::Load | Op::Store)
-                && graph.op(graph.sources(step.node())[0]) != Op::Param
-        };
-        if !self.ends_with(ACQUIRE) && self.kernel.nest.steps().iter().any(exchanges) {
+        if !self.ends_with(ACQUIRE) && self.kernel.items_exchange() {
             self.line(r#"fence syncscope("workgroup") release"#);
             self.intrinsic("amdgcn.s.barrier", DType::VOID, &[]);
             self.line(ACQUIRE);

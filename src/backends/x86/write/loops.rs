@@ -6,10 +6,6 @@ use smallvec::SmallVec;
 use super::{END_OF_TASKS, FIRST_TASK, Place, Pointer, Register, Writer, emit};
 use crate::uop::{AxisKind, Id, Op, StepKind};
 
-/// Innermost loops are unrolled up to this many points, and this many steps in all.
-const UNROLLED_POINTS: i32 = 7;
-const UNROLLED_STEPS: usize = 512;
-
 /// An open loop, or the outside of all. A loop's text joins the level around it only when it closes, so a line that is
 /// added to that level meanwhile runs before the loop.
 #[derive(Default)]
@@ -47,12 +43,11 @@ impl Writer<'_> {
 
     /// If this step opens a loop that is written once for each point, their number and the step that closes it.
     pub fn unrolled(&self, position: usize) -> Option<(i32, usize)> {
-        let step = Some(&self.steps[position]).filter(|step| step.kind() == StepKind::Open)?;
-        let points = self.immediate(step.inputs()[0]).filter(|points| (1..=UNROLLED_POINTS).contains(points))?;
-        let close = self.next_edge(position + 1).filter(|&edge| self.steps[edge].kind() == StepKind::Close)?;
-        let is_plain = !self.runs_tasks(position)
-            && self.steps[position..close].iter().all(|step| self.graph.op(step.node()) != Op::Local);
-        (is_plain && points as usize * (close - position) <= UNROLLED_STEPS).then_some((points, close))
+        let (points, close) = self.nest.short_loop(self.graph, position)?;
+        self.steps[position..close]
+            .iter()
+            .all(|step| self.graph.op(step.node()) != Op::Local)
+            .then_some((points as i32, close))
     }
 
     fn runs_tasks(&self, position: usize) -> bool {

@@ -80,6 +80,7 @@ enum Place {
 struct Writer<'a> {
     kernel: &'a Kernel<'a>,
     graph: &'a Graph,
+    nest: &'a Nest,
     steps: &'a [Step],
     places: Vec<Place>,
     /// For each step, how many loops are around it.
@@ -107,6 +108,7 @@ pub(super) fn write(kernel: &Kernel<'_>, graph: &Graph, nest: &Nest) -> Result<S
     let mut writer = Writer {
         kernel,
         graph,
+        nest,
         steps,
         places: Vec::with_capacity(steps.len()),
         depths: Vec::with_capacity(steps.len()),

@@ -3,7 +3,8 @@
 use super::super::Scheduler;
 use super::Launch;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::loops::{count, extent, points, row_major, substitute};
+use crate::lower::analysis::{count, extent, points};
+use crate::lower::loops::{row_major, substitute};
 use crate::uop::{Bounds, Id, IdMap, Op, Sources};
 
 impl Scheduler<'_> {

@@ -1,14 +1,14 @@
 //! A softmax between two sums of products, on matrix units. The softmax runs along, so its scores are never stored.
 
-use super::super::staging::product;
+use super::Launch;
 use super::group::{Group, Space};
 use super::matrix::Fragment;
 use super::panels::{Factor, LINE, Source};
 use super::plan::Tiling;
 use super::tiles::narrow_source;
-use super::{Launch, outer_reductions};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::loops::{closed, count, points, substitute};
+use crate::lower::analysis::{Contraction, closed, count, outer_reductions, points};
+use crate::lower::loops::substitute;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Sources, scalar};
 
 /// `sum(exp2(slope * (score - max(score))) * value) * factors` over the keys, where a score is made of a sum of products.
@@ -92,9 +92,9 @@ fn folds(graph: &mut Graph, reduce: Id, fold: Op, value: Id, key: Id) -> bool {
 
 /// The two factors that a reduction sums, as halves; the second is the one that varies with the range.
 fn halves(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
-    let term =
-        product(graph, reduce).filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term) == DType::F32)?;
-    let mut factors: [Id; 2] = graph.sources(term).try_into().ok()?;
+    let found =
+        Contraction::of(graph, reduce).filter(|found| found.mask.is_none() && graph.dtype(reduce) == DType::F32)?;
+    let mut factors = found.factors;
     factors.sort_by_key(|&factor| graph.depends_on(factor, range));
     factors[1] = narrow_source(graph, factors[1]).filter(|_| !graph.depends_on(factors[0], range))?;
     Some(factors)

@@ -2,8 +2,9 @@
 
 use super::super::Scheduler;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::loops::{count, extent, fixed_count, number, numbered_range, points, substitute};
-use crate::lower::symbolic::{also_gated, conjunction, minimum};
+use crate::lower::analysis::{conjunction, count, extent, fixed_count, minimum, number, points};
+use crate::lower::loops::{numbered_range, substitute};
+use crate::lower::symbolic::also_gated;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources};
 
 pub(super) const WARP: u64 = 32;

@@ -1,16 +1,17 @@
 //! Picks a plan for each nest of a kernel, from its structure and its sizes.
 
-use super::super::nests::NestKey;
 use super::super::{Dimension, Scheduler, Site, Step, Tail};
+use super::Launch;
 use super::attend::{Attention, padded};
 use super::group::WARP;
 use super::panels::{CHUNK, LINE};
 use super::plan::{GroupPlan, Patch, Plan, Sharing, Tiling};
 use super::share::{Folding, result_space, transposed_axis};
-use super::tiles::{Contraction, narrow_source};
-use super::{Launch, by_stride, outer_reductions};
+use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
-use crate::lower::loops::{closed, extent, fixed_count, number, points};
+use crate::lower::analysis::{
+    Contraction, NestKey, by_stride, closed, extent, fixed_count, number, outer_reductions, points,
+};
 use crate::uop::{AxisKind, Id, Op};
 
 const GROUP_ITEMS: u64 = 256;
@@ -53,8 +54,8 @@ fn power_below(size: u64) -> u64 {
 
 impl Scheduler<'_> {
     pub(in super::super) fn for_work_groups(&mut self, root: NestKey) -> Result<()> {
-        let (root, first_hoisted) = (self.graph.slot(self.graph.sources(self.nest(root)?.store)[0]), self.next_slot);
-        self.plan_nest(root.unwrap_or(0), true)?;
+        let (root, first_hoisted) = (root.slot, self.next_slot);
+        self.plan_nest(root, true)?;
         // Planning a nest can hoist further ones.
         let mut slot = first_hoisted;
         while slot < self.next_slot {
@@ -199,10 +200,8 @@ impl Scheduler<'_> {
                 .into_iter()
                 .any(|factor| is_matrix(factor) && nest.rows.iter().any(|&row| is_same_along(factor, row)))
         };
-        let is_large =
-            |&reduce: &Id| points(graph, graph.open_ranges(graph.sources(reduce)[0])) >= 64 * SMALLEST_CONTRACTION;
-        let reductions = self.order.iter().copied().filter(|&id| graph.op(id) == Op::Reduce);
-        reductions.filter(is_large).filter_map(|reduce| self.factors(reduce)).any(is_shared)
+        let mut sums = self.order.iter().filter_map(|&id| Contraction::proper(graph, id));
+        sums.any(|found| found.size(graph) >= 64 * SMALLEST_CONTRACTION && is_shared(found.factors))
     }
 
     /// A fused kernel gets as many items as its longest stage can use, and fewer if it has many rows.
@@ -251,7 +250,7 @@ impl Scheduler<'_> {
         let mut inner = self.axes_of(reduce)[0];
         if let Some((axis, size)) = part {
             inner = self.split(axis, size, Tail::Mask)?;
-            let is_masked = self.graph.op(self.graph.sources(self.closer(axis)?)[0]) == Op::Where;
+            let is_masked = Contraction::of(self.graph, self.closer(axis)?).is_some_and(|found| found.mask.is_some());
             _ = is_masked && self.apply(Step::Unmask(axis)).is_ok();
             self.apply(Step::Partial(axis))?;
             axes.insert(0, axis);
@@ -276,7 +275,7 @@ impl Scheduler<'_> {
     }
 
     /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
-    fn tilings(&self, found: &Contraction, may_split: bool) -> Vec<(u64, Plan, Option<Part>)> {
+    fn tilings(&self, found: &Matmul, may_split: bool) -> Vec<(u64, Plan, Option<Part>)> {
         let (graph, warps) = (&*self.graph, self.target().warps());
         let [rows, columns, depth, batch] =
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
@@ -340,7 +339,7 @@ impl Scheduler<'_> {
     }
 
     /// How to split a float sum that is too deep for a tile, whose accumulators no later pass can put in blocks.
-    fn part_of_deep_sum(&self, found: &Contraction) -> Option<Part> {
+    fn part_of_deep_sum(&self, found: &Matmul) -> Option<Part> {
         let (graph, mut room) = (&*self.graph, DEEPEST_TILE);
         let is_too_long = |&&range: &&Id| {
             room /= extent(graph, range).max(1);
@@ -362,7 +361,7 @@ impl Scheduler<'_> {
     /// Returns whether the nest has its plan.
     fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
-        let Some(found) = Contraction::of(graph, &nest) else { return Ok(false) };
+        let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
         let [rows, columns, depth] =
             [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
         if rows.min(columns) < 8

@@ -3,7 +3,7 @@
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{CHUNK, Panel};
 use super::plan::Tiling;
-use super::tiles::{Contraction, no_contraction};
+use super::tiles::{Matmul, no_contraction};
 use super::{Launch, Warps};
 use crate::error::{Result, ensure};
 use crate::uop::{Arg, AxisKind, DType, Id, Op};
@@ -116,7 +116,7 @@ impl Group<'_, '_> {
 
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
         self.check_matrix_units(tiling)?;
-        let found = Contraction::of(self.read(), nest).ok_or_else(no_contraction)?;
+        let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
         let tile = self.start_tile(
             &found,
             found.matrix_factors(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?,

@@ -15,10 +15,9 @@ pub use plan::GroupPlan;
 pub use warps::Warps;
 
 use super::Scheduler;
-use super::nests::stride;
 use crate::error::{Result, bail, ensure};
-use crate::lower::loops::{extent, kind, points};
-use crate::uop::{AxisKind, Graph, Id, Op, Sources};
+use crate::lower::analysis::{NestKey, by_stride, extent, is_unscheduled, kind, points};
+use crate::uop::{AxisKind, Id, Op, Sources};
 use group::Group;
 use plan::Plan;
 
@@ -36,37 +35,13 @@ struct Launch {
     stages: Vec<Id>,
 }
 
-fn by_stride(graph: &Graph, store: Id, ranges: &[Id]) -> Sources {
-    let mut ranges = Sources::from_slice(ranges);
-    ranges.sort_by_key(|&range| std::cmp::Reverse(stride(graph, store, range).map_or(u64::MAX, i64::unsigned_abs)));
-    ranges
-}
-
-/// The reductions under a node that no other reduction uses.
-fn outer_reductions(graph: &Graph, root: Id) -> Sources {
-    let mut found = Sources::new();
-    graph.postorder_where(root, |id| {
-        found.extend((graph.op(id) == Op::Reduce).then_some(id));
-        graph.op(id) != Op::Reduce && !graph.op(id).is_memory()
-    });
-    found
-}
-
 impl Scheduler<'_> {
     /// The nest that fills the param of a slot.
     fn launch_of(&self, slot: u32) -> Result<Launch> {
         let graph = &*self.graph;
-        let store_of = |id: Id| {
-            Some(if graph.op(id) == Op::End { graph.sources(id)[0] } else { id })
-                .filter(|&id| graph.op(id) == Op::Store)
-        };
-        let fills = |store: Id| {
-            graph.op(graph.sources(store)[0]) == Op::Param && graph.slot(graph.sources(store)[0]) == Some(slot)
-        };
-        let found = self.order.iter().rev().find_map(|&id| Some((id, store_of(id).filter(|&store| fills(store))?)));
-        let Some((statement, store)) = found.filter(|&(statement, _)| self.is_launched(statement)) else {
-            bail!(Schedule, "no nest of plain loops fills p{slot}")
-        };
+        let found = self.nest(NestKey { is_local: false, slot }).ok().filter(|nest| self.is_launched(nest.statement));
+        let Some(nest) = found else { bail!(Schedule, "no nest of plain loops fills p{slot}") };
+        let (statement, store) = (nest.statement, nest.store);
         self.check_unordered()?;
         let own = graph.postorder_where(statement, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
         let is_plain = |&id: &Id| match (graph.op(id), graph.sources(id)) {
@@ -75,9 +50,7 @@ impl Scheduler<'_> {
                     && graph.open_ranges(id).len() == 1
                     && extent(graph, id) > 0
             }
-            (Op::After, &[local, fill]) => {
-                graph.op(fill) == Op::End && store_of(fill).is_some_and(|store| graph.sources(store)[0] == local)
-            }
+            (Op::After, &[_, fill]) => graph.op(fill) == Op::End && is_unscheduled(graph, id),
             (Op::End, sources) => sources[1..].iter().all(|&range| kind(graph, range) == AxisKind::Loop),
             (op, _) => {
                 !matches!(op, Op::After | Op::Group)
@@ -87,7 +60,7 @@ impl Scheduler<'_> {
         };
         ensure!(own.iter().all(is_plain), Schedule, "the nest that fills p{slot} is not one of plain loops");
         let stages: Vec<Id> = own.into_iter().filter(|&id| graph.op(id) == Op::After).collect();
-        let all = by_stride(graph, store, if statement == store { &[] } else { &graph.sources(statement)[1..] });
+        let all = by_stride(graph, store, &nest.ranges);
         let (rows, ranges): (Sources, Sources) =
             all.into_iter().partition(|&range| stages.iter().any(|&stage| graph.depends_on(stage, range)));
         let is_by_rows = stages.iter().all(|&stage| graph.open_ranges(stage).iter().all(|range| rows.contains(range)));

@@ -1,13 +1,12 @@
 //! The factors of a sum of products on their way through shared memory.
 
 use super::super::Dimension;
-use super::super::nests::read_stride;
 use super::super::staging::as_window;
 use super::group::{Group, Point, Space};
 use super::plan::Tiling;
 use crate::error::{Result, ensure};
-use crate::lower::loops::{extent, fixed_count, number, points, row_major};
-use crate::lower::symbolic::Linear;
+use crate::lower::analysis::{Linear, extent, fixed_count, number, points, read_stride};
+use crate::lower::loops::row_major;
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
 
 /// The bytes that one copy moves, and those of a line of a matrix unit's panel.

@@ -1,22 +1,19 @@
 //! Nests that memory bounds: wide coalesced accesses, transposes in registers, and teams of items for long reductions.
 
-use super::super::nests::{read_stride, stride};
+use super::Launch;
 use super::group::{Group, Space, WARP};
 use super::plan::Sharing;
-use super::{Launch, outer_reductions};
 use crate::error::{Result, ensure};
 use crate::lower::Target;
-use crate::lower::loops::{closed, extent, fixed_count, kind, points};
+use crate::lower::analysis::{
+    by_stride, closed, extent, fixed_count, kind, loads_under, outer_reductions, points, read_stride, stride,
+};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// Vectors of a fused row that an item takes with no loop, so that they can stay in its registers.
 const MOST_UNROLLED: u64 = 8;
 /// Results from which vectors are worth the items that they cost a nest with reductions.
 const MANY_RESULTS: u64 = 1 << 18;
-
-fn loads_under(graph: &Graph, value: Id) -> impl Iterator<Item = Id> {
-    graph.postorder_where(value, |id| !graph.op(id).is_memory()).into_iter().filter(|&id| graph.op(id) == Op::Load)
-}
 
 /// The lanes of a vector of the widest element that is loaded or stored consecutively along the range.
 fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
@@ -311,8 +308,7 @@ impl Group<'_, '_> {
     }
 
     fn share_stage(&mut self, store: Id, ranges: &[Id], unroll: u64) -> Result<Id> {
-        let (graph, target, ranges) =
-            (self.read(), self.scheduler.target(), super::by_stride(self.read(), store, ranges));
+        let (graph, target, ranges) = (self.read(), self.scheduler.target(), by_stride(self.read(), store, ranges));
         if let Some(folding) = Folding::of(graph, target, store, &ranges).filter(|_| self.items.is_power_of_two()) {
             let (results, depth) = (folding.results.most_runs(graph), folding.depth.most_runs(graph));
             let least = if folding.is_along { 4 } else { 1 };

@@ -1,14 +1,12 @@
 //! Sums of products: a tile of results for each group, in the registers of its items.
 
-use super::super::nests::{read_stride, stride};
-use super::super::staging::product;
+use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{Patch, Tiling};
-use super::{Launch, outer_reductions};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
-use crate::lower::loops::{closed, extent, kind, points};
+use crate::lower::analysis::{Contraction, extent, kind, points, read_stride, stride};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 
 /// Elements that an item reads from a panel at once.
@@ -17,7 +15,7 @@ const QUAD: u64 = 4;
 const BAND: u64 = 16;
 
 /// A nest's largest sum of products, as a batch of matrix products.
-pub(super) struct Contraction {
+pub(super) struct Matmul {
     pub reduce: Id,
     /// The left one varies with the rows, and the right one with the columns.
     pub factors: [Id; 2],
@@ -34,24 +32,17 @@ pub(super) fn narrow_source(graph: &Graph, factor: Id) -> Option<Id> {
         .then_some(source)
 }
 
-impl Contraction {
+impl Matmul {
     pub fn of(graph: &Graph, nest: &Launch) -> Option<Self> {
-        let found = outer_reductions(graph, nest.store).into_iter().filter_map(|reduce| Self::at(graph, nest, reduce));
+        let found = Contraction::under(graph, nest.store).filter_map(|found| Self::at(graph, nest, found));
         found.max_by_key(|found| points(graph, &found.depth))
     }
 
-    fn at(graph: &Graph, nest: &Launch, reduce: Id) -> Option<Self> {
-        let term = product(graph, reduce)
-            .filter(|&term| term == graph.sources(reduce)[0] && graph.dtype(term).bytes() >= 4)?;
-        let (mut factors, mut depth): ([Id; 2], _) = (graph.sources(term).try_into().ok()?, closed(graph, reduce));
-        let only = |own: Id, other: Id| -> Sources {
-            nest.ranges
-                .iter()
-                .copied()
-                .filter(|&range| graph.depends_on(own, range) && !graph.depends_on(other, range))
-                .collect()
-        };
-        let mut sides = [only(factors[0], factors[1]), only(factors[1], factors[0])];
+    fn at(graph: &Graph, nest: &Launch, found: Contraction) -> Option<Self> {
+        let Contraction { reduce, mut factors, mask: None, .. } = found else { return None };
+        (graph.dtype(reduce).bytes() >= 4).then_some(())?;
+        let (mut sides, mut depth) =
+            ([0, 1].map(|side| found.own_ranges(graph, side, &nest.ranges)), found.depth(graph));
         let step = |side: &Sources| {
             side.last().map(|&last| stride(graph, nest.store, last).map_or(u64::MAX, i64::unsigned_abs))
         };
@@ -106,7 +97,7 @@ impl Group<'_, '_> {
     /// units need that or if it is made of weights.
     pub fn start_tile(
         &mut self,
-        found: &Contraction,
+        found: &Matmul,
         values: [Id; 2],
         tiling: Tiling,
         on_matrix_units: bool,
@@ -147,7 +138,7 @@ impl Group<'_, '_> {
     fn store_result(
         &mut self,
         nest: &Launch,
-        found: &Contraction,
+        found: &Matmul,
         tile: &Tile,
         [row, run, lane]: [Id; 3],
         known: (Id, Id),
@@ -217,7 +208,7 @@ impl Group<'_, '_> {
     }
 
     pub fn tile(&mut self, nest: &Launch, tiling: Tiling, patch: Patch) -> Result<Id> {
-        let found = Contraction::of(self.read(), nest).ok_or_else(no_contraction)?;
+        let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
         let (dtype, slots, own_depth) =
             (self.read().dtype(found.reduce), patch.rows * patch.columns, tiling.depth / patch.team);
         let are_quads =
@@ -306,7 +297,7 @@ impl Group<'_, '_> {
     pub fn store_from_shared(
         &mut self,
         nest: &Launch,
-        found: &Contraction,
+        found: &Matmul,
         tile: &Tile,
         (node, parts): (Id, Id),
         [copies, pitch, lanes]: [u64; 3],

@@ -10,26 +10,67 @@ const SPAN: usize = 64;
 /// `constant + sum(coefficient * term)`. It equals the node that it was read from modulo the dtype's width, and
 /// outright where [`Linear::fits`] holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Linear {
+pub struct Linear {
+    /// Each term once, with a coefficient that is not 0.
     pub terms: SmallVec<[(Id, i64); 6]>,
+    /// What is added to them.
     pub constant: i64,
 }
 
 impl Linear {
+    /// A sum with no terms.
     pub fn constant(constant: i64) -> Self {
         Self { terms: SmallVec::new(), constant }
     }
 
+    /// The node alone.
     pub fn term(id: Id) -> Self {
         Self { terms: smallvec::smallvec![(id, 1)], constant: 0 }
     }
 
+    /// An integer node, through its additions and its multiplications by constants.
     pub fn of(graph: &Graph, id: Id) -> Self {
         Self::with_cost(graph, id).0
     }
 
+    /// An integer node's exact value, through what cannot wrap and through casts that lose nothing. This reads the
+    /// indices that lowering has narrowed.
+    pub fn through_casts(graph: &Graph, id: Id) -> Self {
+        let (mut sum, mut stack, mut reach) = (Self::default(), vec![(id, 1)], 0..SPAN);
+        while let Some((node, scale)) = stack.pop() {
+            let inner = match (graph.op(node), graph.sources(node)) {
+                _ if reach.next().is_none() => None,
+                (Op::Cast, &[source]) => Self::keeps_value(graph, node).then(|| Self::term(source)),
+                _ => Self::exact(graph, node).filter(|inner| *inner != Self::term(node)),
+            };
+            match inner
+                .and_then(|inner| inner.times(scale))
+                .filter(|inner| inner.constant.checked_add(sum.constant).is_some())
+            {
+                Some(inner) => {
+                    sum.constant += inner.constant;
+                    stack.extend(inner.terms.into_iter().rev());
+                }
+                None => sum.add_term(node, scale),
+            }
+        }
+        sum
+    }
+
+    /// Whether a node is a cast between integers that changes no value.
+    pub fn keeps_value(graph: &Graph, id: Id) -> bool {
+        let to = graph.dtype(id);
+        let fits = |source: Id| graph.dtype(source).is_int() && graph.bounds(source).within(Bounds::of(to.scalar()));
+        graph.op(id) == Op::Cast && to.is_int() && fits(graph.sources(id)[0])
+    }
+
+    /// The constant of a sum that is `term + constant`.
+    pub fn shift_of(&self, term: Id) -> Option<i64> {
+        (self.terms[..] == [(term, 1)]).then_some(self.constant)
+    }
+
     /// Also counts the ops that were looked through.
-    pub fn with_cost(graph: &Graph, id: Id) -> (Self, usize) {
+    pub(crate) fn with_cost(graph: &Graph, id: Id) -> (Self, usize) {
         let (mut sum, mut ops) = (Self::default(), 0);
         let mut stack: SmallVec<[(Id, i64); 16]> = smallvec::smallvec![(id, 1)];
         let constant = |id: Id| graph.const_bits(id).map(|bits| bits as i64);
@@ -65,7 +106,7 @@ impl Linear {
     }
 
     /// The exact value of any integer node as a sum of `index` terms, looking through casts that lose nothing.
-    pub fn widened(graph: &mut Graph, id: Id) -> Option<Self> {
+    pub(crate) fn widened(graph: &mut Graph, id: Id) -> Option<Self> {
         let narrow = Self::exact(graph, id).filter(|sum| sum.fits(graph, DType::INDEX))?;
         if graph.dtype(id) == DType::INDEX {
             return Some(narrow);
@@ -109,25 +150,29 @@ impl Linear {
         Some(sum)
     }
 
+    /// `None` if a coefficient overflows.
     pub fn times(&self, scale: i64) -> Option<Self> {
         Self::default().plus(self, scale)
     }
 
+    /// The sum plus a constant; `None` if that overflows.
     pub fn offset(mut self, by: i64) -> Option<Self> {
         self.constant = self.constant.checked_add(by)?;
         Some(self)
     }
 
+    /// The coefficient of a term; 0 if it is none.
     pub fn coefficient(&self, id: Id) -> i64 {
         self.terms.iter().find(|&&(term, _)| term == id).map_or(0, |&(_, coefficient)| coefficient)
     }
 
+    /// The sum less one of its terms.
     pub fn without(&self, id: Id) -> Self {
         Self { terms: self.terms.iter().copied().filter(|&(term, _)| term != id).collect(), constant: self.constant }
     }
 
     /// `(q, r)` with `self = divisor * q + r`: `q` takes the terms that divide, and `r`'s constant is below `divisor`.
-    pub fn split(&self, divisor: i64) -> (Self, Self) {
+    pub(crate) fn split(&self, divisor: i64) -> (Self, Self) {
         let mut quotient = Self::constant(self.constant.div_euclid(divisor));
         let mut rest = Self::constant(self.constant.rem_euclid(divisor));
         for &(term, coefficient) in &self.terms {
@@ -145,6 +190,7 @@ impl Linear {
         (!hidden).then(|| self.coefficient(range))
     }
 
+    /// What it lies within, given the bounds of its terms.
     pub fn bounds(&self, graph: &Graph) -> Bounds {
         let (mut min, mut max) = (i128::from(self.constant), i128::from(self.constant));
         for &(term, coefficient) in &self.terms {
@@ -160,19 +206,20 @@ impl Linear {
         Bounds::new(min, max)
     }
 
+    /// Whether it never leaves a dtype.
     pub fn fits(&self, graph: &Graph, dtype: DType) -> bool {
         self.bounds(graph).within(Bounds::of(dtype.scalar()))
     }
 
     /// Largest coefficient first, which is mostly outermost loop first. Node order plays no part.
-    pub fn sort(&mut self, graph: &Graph) {
+    pub(crate) fn sort(&mut self, graph: &Graph) {
         self.terms.sort_unstable_by_key(|&(term, coefficient)| {
             (std::cmp::Reverse(coefficient.unsigned_abs()), graph.axis(term).map(|(id, _)| id), graph.fingerprint(term))
         });
     }
 
     /// The number of ops that [`Linear::build`] makes.
-    pub fn cost(&self) -> usize {
+    pub(crate) fn cost(&self) -> usize {
         let parts = self.terms.len() + usize::from(self.constant != 0);
         parts.saturating_sub(1) + self.terms.iter().filter(|&&(_, coefficient)| coefficient != 1).count()
     }

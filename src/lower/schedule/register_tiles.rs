@@ -3,10 +3,11 @@
 //! One factor is packed into panels and read as vectors, along the *columns*. The other is read an element at a time,
 //! along the *rows*. A block of results gathers in a local, and the rest of the kernel runs over that block.
 
-use super::nests::{LoopNest, NestKey, read_stride, stride};
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
-use crate::lower::loops::{closed, extent, fixed_count, number, points};
+use crate::lower::analysis::{
+    Contraction, LoopNest, NestKey, closed, extent, fixed_count, number, points, read_stride, stride,
+};
 use crate::uop::{AxisKind, Id, Op, Sources};
 
 /// Products below which tiles do not repay their code.
@@ -21,7 +22,7 @@ const ENOUGH_BLOCKS: u64 = 16;
 const LARGEST_STAGE: u64 = 1 << 28;
 
 /// A sum of products in a nest, and which way to tile it.
-pub(super) struct Contraction {
+pub(super) struct RegisterTiling {
     /// Outermost first; each list can be merged into one axis.
     pub rows: Vec<u32>,
     columns: Vec<u32>,
@@ -52,17 +53,6 @@ fn tile_shapes(rows: u64, columns: u64, lanes: u64, registers: u64) -> Vec<(u64,
 }
 
 impl Scheduler<'_> {
-    /// The reductions of a nest that no other of its reductions uses.
-    pub(super) fn outer_reductions(&self, nest: &LoopNest) -> Sources {
-        let graph = &*self.graph;
-        let mut found = Sources::new();
-        graph.postorder_where(nest.store, |id| {
-            found.extend((graph.op(id) == Op::Reduce).then_some(id));
-            graph.op(id) != Op::Reduce && !graph.op(id).is_memory()
-        });
-        found
-    }
-
     /// The longest run of the ranges that the store treats as one axis.
     fn longest_run(&self, nest: &LoopNest, ranges: &[Id]) -> Sources {
         let graph = &*self.graph;
@@ -76,23 +66,13 @@ impl Scheduler<'_> {
     }
 
     /// The nest's largest sum of products, if tiles over the `free` ranges suit it.
-    pub(super) fn contraction(&self, nest: &LoopNest, free: &[Id]) -> Option<Contraction> {
+    pub(super) fn register_tiling(&self, nest: &LoopNest, free: &[Id]) -> Option<RegisterTiling> {
         let graph = &*self.graph;
-        let size = |&reduce: &Id| points(graph, graph.open_ranges(graph.sources(reduce)[0]));
-        let reduce = self
-            .outer_reductions(nest)
-            .into_iter()
-            .filter(|&reduce| self.factors(reduce).is_some())
-            .max_by_key(size)?;
-        let (factors, summed) = (self.factors(reduce)?, closed(graph, reduce));
+        let found = Contraction::under(graph, nest.store).max_by_key(|found| found.size(graph))?;
+        let (Contraction { reduce, factors, .. }, summed) = (found, found.depth(graph));
         let lanes = self.target().vector_bytes() / graph.dtype(reduce).bytes().max(4) as u64;
         let lanes = lanes.min(self.target().most_lanes());
-        let own = |side: usize| {
-            let is_own =
-                |&range: &Id| graph.depends_on(factors[side], range) && !graph.depends_on(factors[1 - side], range);
-            self.longest_run(nest, &free.iter().copied().filter(is_own).collect::<Sources>())
-        };
-        let runs = [own(0), own(1)];
+        let runs = [0, 1].map(|side| self.longest_run(nest, &found.own_ranges(graph, side, free)));
         let depth = points(graph, &summed);
         // Per result: lanes that go unused, packing that no weight binding pays for, and a transposed epilogue.
         let cost = |&side: &usize| {
@@ -117,27 +97,27 @@ impl Scheduler<'_> {
         };
         let (_, side) = [1, 0]
             .iter()
-            .filter(|_| lanes > 1 && size(&reduce) >= SMALLEST && depth > 2)
+            .filter(|_| lanes > 1 && found.size(graph) >= SMALLEST && depth > 2)
             .filter_map(cost)
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
-        Some(Contraction { rows: self.numbers(&runs[1 - side]), columns: self.numbers(&runs[side]), lanes })
+        Some(RegisterTiling { rows: self.numbers(&runs[1 - side]), columns: self.numbers(&runs[side]), lanes })
     }
 
     /// The sums of products in the nest that have the contraction's rows in one factor and its columns in the other.
-    fn tiled_reductions(&self, nest: &LoopNest, shape: &Contraction) -> Vec<Factors> {
+    fn tiled_reductions(&self, nest: &LoopNest, shape: &RegisterTiling) -> Vec<Factors> {
         let graph = &*self.graph;
         let mentions = |factor: Id, axes: &[u32]| {
             graph.open_ranges(factor).iter().filter(|&&range| axes.contains(&number(graph, range))).count()
         };
-        let sites = |reduce: Id| {
-            let (factors, axis) = (self.factors(reduce)?, number(graph, graph.sources(reduce)[1]));
+        let sites = |Contraction { reduce, factors, .. }| {
+            let axis = number(graph, graph.sources(reduce)[1]);
             let counts = |side: usize| (mentions(factors[side], &shape.rows), mentions(factors[side], &shape.columns));
             let side = (0..2)
                 .find(|&side| counts(side) == (0, shape.columns.len()) && counts(1 - side) == (shape.rows.len(), 0))?;
             let sites = [Site::Left(axis), Site::Right(axis)];
             Some(Factors { by_row: sites[1 - side], by_column: sites[side], result: Site::Result(axis) })
         };
-        self.outer_reductions(nest).into_iter().filter_map(sites).collect()
+        Contraction::under(graph, nest.store).filter_map(sites).collect()
     }
 
     fn merged(&mut self, axes: &[u32]) -> Result<Option<u32>> {
@@ -147,7 +127,7 @@ impl Scheduler<'_> {
         Ok(axes.first().copied())
     }
 
-    pub(super) fn tile(&mut self, key: NestKey, shape: &Contraction) -> Result<()> {
+    pub(super) fn tile(&mut self, key: NestKey, shape: &RegisterTiling) -> Result<()> {
         let nest = self.nest(key)?;
         let (sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
         let columns = shape.columns.iter().fold(1, |columns: u64, &axis| columns.saturating_mul(self.extent(axis)));
@@ -284,5 +264,5 @@ impl Scheduler<'_> {
 }
 
 fn gcd(a: u64, b: u64) -> u64 {
-    crate::lower::symbolic::gcd(a as i64, b as i64) as u64
+    crate::lower::analysis::gcd(a as i64, b as i64) as u64
 }
