@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::updates::stores;
-use super::{Graph, Id, IdMap, Op, Sources, limits};
+use super::{Graph, Id, IdMap, Op, Sources};
 
 /// An index as what varies in it, and its constant.
 fn place(graph: &Graph, mut index: Id) -> (Option<Id>, i128) {
@@ -55,6 +55,7 @@ pub(super) fn reads_ahead(graph: &Graph, group: Id) -> Vec<Sources> {
             looped.insert(id, loads);
         }
     }
+    let widest = ready.iter().flatten().map(|&(read, _)| graph.dtype(read).lanes()).max().unwrap_or(1);
     let mut ahead = vec![Sources::new(); statements.len()];
     for (position, written) in written.iter().enumerate() {
         for &(read, load) in &ready[position] {
@@ -69,7 +70,7 @@ pub(super) fn reads_ahead(graph: &Graph, group: Id) -> Vec<Sources> {
             let reach = if graph.dtype(index).is_vector() {
                 i128::MIN..i128::MAX
             } else {
-                offset - i128::from(limits::LANES)..offset + i128::from(lanes)
+                offset - i128::from(widest)..offset + i128::from(lanes)
             };
             let overlaps = |(&at, reads): (&i128, &Sources)| {
                 let ends = reads.iter().any(|&read| at + i128::from(graph.dtype(read).lanes()) > offset);

@@ -35,8 +35,8 @@ impl Writer<'_> {
         if self.fences_matrix_units {
             self.out.line("fence.proxy.async.shared::cta");
         }
-        if self.feed.is_some() {
-            // The warp that feeds the panels takes no part.
+        if self.producer.is_some() {
+            // The producer warp takes no part.
             emit!(self.out, "bar.sync 1, {}", self.kernel.items);
         } else if self.kernel.items > 1 {
             self.out.line("bar.sync 0");
@@ -87,7 +87,7 @@ impl Writer<'_> {
         } else if is_together && kind != AxisKind::Thread {
             self.finish_products();
             self.finish_copies();
-            if pipeline.is_none() || self.feed.is_some() {
+            if pipeline.is_none() || self.producer.is_some() {
                 self.settle_before(self.layout.body(open));
             }
         }
@@ -112,7 +112,7 @@ impl Writer<'_> {
         }
         if let Some(pipeline) = pipeline {
             self.out.line(".pragma \"nounroll\"");
-            if self.feed.is_some() {
+            if self.producer.is_some() {
                 self.take_turn(counter);
             } else {
                 emit!(self.out, "cp.async.wait_group {}", pipeline.distance - 1);
@@ -131,7 +131,7 @@ impl Writer<'_> {
         let is_together = self.layout.phases[open].is_none() && self.layout.kind(open) != AxisKind::Item;
         let mut overlaps = false;
         if let Some(pipeline) = self.pipeline.take_if(|_| is_together) {
-            if self.feed.is_none() {
+            if self.producer.is_none() {
                 self.out.line("cp.async.commit_group");
             }
             // One product may run on into the next point, if no part that it reads is filled there.
@@ -170,6 +170,9 @@ impl Writer<'_> {
             self.out.leave();
         }
         self.unsettled.extend(unsettled);
-        self.feed.clone().filter(|feed| feed.open == open).map_or(Ok(()), |feed| self.end_feed(&feed))
+        self.producer
+            .clone()
+            .filter(|producer| producer.open == open)
+            .map_or(Ok(()), |producer| self.end_producer(&producer))
     }
 }

@@ -23,9 +23,9 @@ type Axis = (Id, u64);
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     /// In shared memory, in lines along the depth.
-    Deep,
+    KMajor,
     /// In shared memory, in lines across the depth.
-    Across,
+    MnMajor,
     /// In registers, like the results.
     Fragments,
 }
@@ -73,7 +73,7 @@ impl Factor {
 
     /// The bytes from one step along the depth to another, before they are swizzled.
     fn offset(&self, step: u64) -> u64 {
-        if self.form == Form::Deep { panel_byte(0, step * STEP, self.width) } else { step * 16 * LINE }
+        if self.form == Form::KMajor { panel_byte(0, step * STEP, self.width) } else { step * 16 * LINE }
     }
 }
 
@@ -140,9 +140,9 @@ impl Writer<'_> {
         };
         let form = match scalar {
             Scalar::F16 | Scalar::BF16 | Scalar::F32 | Scalar::I8 | Scalar::U8 if is_panel([width, depth]) => {
-                Form::Deep
+                Form::KMajor
             }
-            Scalar::F16 | Scalar::BF16 if is_panel([depth, width]) => Form::Across,
+            Scalar::F16 | Scalar::BF16 if is_panel([depth, width]) => Form::MnMajor,
             Scalar::F16 | Scalar::BF16 if self.are_fragments(load, [width, depth]) => Form::Fragments,
             _ => return None,
         };
@@ -224,7 +224,7 @@ impl Writer<'_> {
     /// The descriptor of each step of a panel, from line `64 * group` on.
     fn descriptors(&mut self, factor: &Factor, depth_bytes: u64, group: Operand) -> Vec<String> {
         const SWIZZLED_LINES: u64 = 1 << 30 | (8 * LINE / 16);
-        let block = if factor.form == Form::Deep { 64 * LINE } else { depth_bytes / 2 * LINE };
+        let block = if factor.form == Form::KMajor { 64 * LINE } else { depth_bytes / 2 * LINE };
         let start = self.panel_start(factor);
         let start = pure!(self.out, Word, "mad.lo.s32", "{group}, {block}, {start}");
         let start = pure!(self.out, Word, "bfe.u32", "{start}, 4, 14");
@@ -246,7 +246,7 @@ impl Writer<'_> {
             }
         };
         let rights = self.descriptors(right, *depth_bytes, Operand::Integer(0));
-        let transposed = |factor: &Factor| u8::from(factor.form == Form::Across);
+        let transposed = |factor: &Factor| u8::from(factor.form == Form::MnMajor);
         let options = match (left.scalar.bytes(), left.form) {
             (1, _) => String::new(),
             (4, _) => ", 1, 1".into(),
@@ -286,7 +286,7 @@ impl Writer<'_> {
             pure!(self.out, Word, "add.s32", "{deep}, {}", 2 * step),
         );
         let (eights, chunk, lines, option) = match factor.form {
-            Form::Deep => (across, deep, factor.width, ""),
+            Form::KMajor => (across, deep, factor.width, ""),
             _ => (deep, across, depth_bytes / 2, ".trans"),
         };
         let line = pure!(self.out, Word, "mad.lo.s32", "{eights}, 8, {within}");

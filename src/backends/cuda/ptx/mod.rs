@@ -3,12 +3,12 @@
 mod access;
 mod boxes;
 mod emitter;
-mod feed;
 mod indices;
 mod layout;
 mod loops;
 mod matrix;
 mod scalars;
+mod tma_producer;
 mod writer;
 
 use std::fmt::Write;
@@ -36,7 +36,7 @@ pub(crate) struct Notes {
     /// The arguments that must be multiples of 16, and the source to use where one is not.
     pub aligned: Vec<usize>,
     pub unaligned: String,
-    /// What follows the arguments of the aligned version, which then has one more warp to feed its panels.
+    /// What follows the arguments of the aligned version, which then has one more warp, the TMA producer.
     pub maps: Vec<MapShape>,
 }
 
@@ -81,7 +81,7 @@ impl Ptx {
         let buffers = (0..kernel.params.len()).map(|at| format!(".param .u64 p{at}"));
         let mut params: Vec<String> =
             buffers.chain((0..kernel.vars.len()).map(|at| format!(".param .u64 v{at}"))).collect();
-        let maps = writer.feed.as_ref().map_or(0, |feed| feed.maps().len());
+        let maps = writer.producer.as_ref().map_or(0, |producer| producer.maps().len());
         params.extend((0..maps).map(|at| format!(".param .align 64 .b8 map{at}[128]")));
         let items = kernel.items + if maps > 0 { WARP } else { 0 };
         _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}", kernel.name, params.join(", "));
@@ -110,8 +110,8 @@ impl Ptx {
     fn source(&self, kernel: &Kernel<'_>) -> Result<String> {
         let layout = Layout::new(kernel, self.0.shared_bytes)?;
         let writer = Writer::run(kernel, &layout, self.0, true)?;
-        let shared_bytes = match writer.feed {
-            Some(_) => layout.shared_bytes.next_multiple_of(8) + feed::BARRIER_BYTES,
+        let shared_bytes = match writer.producer {
+            Some(_) => layout.shared_bytes.next_multiple_of(8) + tma_producer::BARRIER_BYTES,
             None => layout.shared_bytes,
         };
         let aligned: String = writer.aligned.iter().map(|position| format!(" {position}")).collect();
@@ -123,7 +123,9 @@ impl Ptx {
         ];
         let mut source: String =
             notes.iter().filter(|note| note.0).map(|(_, note)| format!("// uopc: {note}\n")).collect();
-        source.extend(writer.feed.iter().flat_map(|feed| feed.maps()).map(|map| format!("// uopc: map {map}\n")));
+        source.extend(
+            writer.producer.iter().flat_map(|producer| producer.maps()).map(|map| format!("// uopc: map {map}\n")),
+        );
         source += &self.module(&writer);
         if !aligned.is_empty() {
             source.extend([

@@ -8,10 +8,10 @@ use hashbrown::HashMap;
 use super::emitter::Class::{Double, Predicate, Word};
 use super::emitter::Operand::Integer;
 use super::emitter::{Class, Emitter, Lanes, Operand, emit, pure};
-use super::feed::Feed;
 use super::layout::{Layout, Pipeline, Place};
 use super::loops::OpenLoop;
 use super::scalars::Lane;
+use super::tma_producer::TmaProducer;
 use crate::backends::cuda::target::Limits;
 use crate::error::{Result, bail};
 use crate::lower::render::Kernel;
@@ -35,7 +35,7 @@ pub(super) struct Writer<'a> {
     pub registers: HashMap<(usize, u64), Operand>,
     pub loops: Vec<OpenLoop>,
     pub pipeline: Option<Pipeline>,
-    pub feed: Option<Rc<Feed>>,
+    pub producer: Option<Rc<TmaProducer>>,
     /// The memory that was touched since the last barrier, and whether it was written.
     pub unsettled: Vec<(usize, bool)>,
     pub is_copying: bool,
@@ -67,22 +67,22 @@ impl<'a> Writer<'a> {
             registers: HashMap::new(),
             loops: Vec::new(),
             pipeline: None,
-            feed: None,
+            producer: None,
             unsettled: Vec::new(),
             is_copying: false,
             multiplying: Vec::new(),
             delayed: Vec::new(),
         };
         if this.fences_matrix_units && assumes_alignment {
-            this.feed = this.find_feed(limits.shared_bytes).map(Rc::new);
+            this.producer = this.find_producer(limits.shared_bytes).map(Rc::new);
         }
-        if this.fences_matrix_units && (kernel.items > 128 || this.feed.is_some()) {
+        if this.fences_matrix_units && (kernel.items > 128 || this.producer.is_some()) {
             // The shuffle shows the assembler that a warp's items agree.
             let item = this.item();
             let group = pure!(this.out, Word, "shr.u32", "{item}, 7");
             this.warp_group = pure!(this.out, Word, "shfl.sync.idx.b32", "{group}, 0, 31, -1");
         }
-        this.feed.clone().map_or(Ok(()), |feed| this.start_feed(&feed))?;
+        this.producer.clone().map_or(Ok(()), |producer| this.start_producer(&producer))?;
         for (position, is_needed) in this.needed_steps().into_iter().enumerate() {
             let lanes = if is_needed { this.step(position)? } else { Lanes::new() };
             this.values.push(lanes);
@@ -102,7 +102,11 @@ impl<'a> Writer<'a> {
     fn needed_steps(&self) -> Vec<bool> {
         let mut needed = vec![false; self.steps.len()];
         for (position, step) in self.steps.iter().enumerate().rev() {
-            if self.feed.as_ref().is_some_and(|feed| feed.replaces(self.layout.phases[position].unwrap_or(position))) {
+            if self
+                .producer
+                .as_ref()
+                .is_some_and(|producer| producer.replaces(self.layout.phases[position].unwrap_or(position)))
+            {
                 continue;
             }
             let (op, is_computed) = (self.graph.op(step.node()), step.kind() == StepKind::Compute);

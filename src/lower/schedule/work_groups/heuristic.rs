@@ -2,10 +2,10 @@
 
 use super::super::{Dimension, Scheduler, Site, Step, Tail};
 use super::Launch;
-use super::attend::{Attention, padded};
+use super::flash_attention::{Attention, padded};
 use super::group::WARP;
 use super::panels::{CHUNK, LINE};
-use super::plan::{GroupPlan, Patch, Plan, Sharing, Tiling};
+use super::plan::{GroupPlan, Plan, Sharing, ThreadTile, Tiling};
 use super::share::{Folding, result_space, transposed_axis};
 use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
@@ -29,7 +29,7 @@ const DEEPEST_TILE: u64 = 1 << 14;
 const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
 
-/// Rows, columns, depth, an item's rows and columns, the team, and multiply-adds a cycle of one multiprocessor.
+/// Rows, columns, depth, an item's rows and columns, the slices of the depth, and multiply-adds a cycle of one multiprocessor.
 const TILES: [[u64; 7]; 7] = [
     [128, 256, 32, 8, 16, 1, 100],
     [128, 128, 32, 8, 8, 1, 88],
@@ -94,7 +94,7 @@ impl Scheduler<'_> {
             if self.plan_attention(slot, &nest) {
                 return Ok(());
             }
-            if !(self.has_shared_factor(&nest) && self.try_plan(slot, Plan::Apart)) {
+            if !(self.has_shared_factor(&nest) && self.try_plan(slot, Plan::Unfuse)) {
                 return self.plan_stages(slot, &nest);
             }
         }
@@ -110,10 +110,10 @@ impl Scheduler<'_> {
         }
         let usual = self.sharing(&self.launch_of(slot)?);
         let items = self.choose_items(usual.items);
-        let team = self.choose(usual.team, &[usual.team / 4, usual.team / 2, 2 * usual.team]).clamp(1, items);
+        let slices = self.choose(usual.slices, &[usual.slices / 4, usual.slices / 2, 2 * usual.slices]).clamp(1, items);
         let sharing =
-            Sharing { items, team, unroll: self.choose(usual.unroll, &[usual.unroll.div_ceil(2), 2 * usual.unroll]) };
-        if sharing.team == 1 {
+            Sharing { items, slices, unroll: self.choose(usual.unroll, &[usual.unroll.div_ceil(2), 2 * usual.unroll]) };
+        if sharing.slices == 1 {
             self.unroll_short_reductions(slot)?;
         }
         self.apply(Step::Group(slot, GroupPlan(Plan::Share(sharing))))
@@ -137,7 +137,7 @@ impl Scheduler<'_> {
         if let Some(folding) = Folding::of(graph, self.target(), nest.store, &nest.ranges) {
             let (results, depth) = (folding.results.most_runs(graph), folding.depth.most_runs(graph));
             let wanted = (busy / results).next_power_of_two();
-            let (items, team) = if folding.is_along {
+            let (items, slices) = if folding.is_along {
                 (items, wanted.max(WARP).max(power_below(depth / 16)).min(power_below(depth / 2)).min(items))
             } else {
                 // The items of a group that stand side by side must read a whole sector.
@@ -149,8 +149,8 @@ impl Scheduler<'_> {
                     .min(results.next_power_of_two());
                 (items, wanted.min(power_below(depth / 2)).min(items / side.min(items)))
             };
-            if team > 1 && (depth * folding.depth.lanes > SHORT_REDUCTION || results < busy / 16) {
-                return Sharing { items, team, unroll: 8 };
+            if slices > 1 && (depth * folding.depth.lanes > SHORT_REDUCTION || results < busy / 16) {
+                return Sharing { items, slices, unroll: 8 };
             }
         }
         if transposed_axis(graph, nest.store, &nest.ranges).is_some()
@@ -159,9 +159,9 @@ impl Scheduler<'_> {
         {
             let is_large = points(graph, &nest.ranges) >= 512 * busy && self.most_items(512) == 512;
             return if is_large {
-                Sharing { items: 512, team: 32, unroll: 1 }
+                Sharing { items: 512, slices: 32, unroll: 1 }
             } else {
-                Sharing { items, team: 16, unroll: 1 }
+                Sharing { items, slices: 16, unroll: 1 }
             };
         }
         let runs = result_space(graph, self.target(), nest.store, &nest.ranges).most_runs(graph);
@@ -171,7 +171,7 @@ impl Scheduler<'_> {
                 .next_power_of_two()
                 .max(runs.next_power_of_two().clamp(WARP, 128))
                 .min(items),
-            team: 1,
+            slices: 1,
             unroll,
         }
     }
@@ -186,7 +186,10 @@ impl Scheduler<'_> {
         let is_long = found.keys(self.graph) >= 1024 && depth.max(points(self.graph, &nest.ranges)) <= 64;
         let [usual, other] = if is_long { [(128, 2), (64, 3)] } else { [(64, 3), (128, 2)] };
         let (rows, (columns, stages)) = (self.choose(rows, &[192 - rows]), self.choose(usual, &[(64, 2), other]));
-        self.try_plan(slot, Plan::Attend(Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 }))
+        self.try_plan(
+            slot,
+            Plan::FlashAttention(Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 }),
+        )
     }
 
     /// Whether the rows of a large fused kernel all multiply by one matrix, which a group for each would read again.
@@ -209,11 +212,11 @@ impl Scheduler<'_> {
         let (graph, target) = (&*self.graph, self.target());
         let fills =
             nest.stages.iter().map(|&stage| graph.sources(graph.sources(stage)[1])).map(|fill| (fill[0], &fill[1..]));
-        let (mut runs, mut has_teams) = (1, false);
+        let (mut runs, mut folds_cooperatively) = (1, false);
         for (store, ranges) in fills.chain([(nest.store, &nest.ranges[..])]) {
             let ranges = by_stride(graph, store, ranges);
             let folding = Folding::of(graph, target, store, &ranges);
-            has_teams |= folding.is_some() && !ranges.is_empty();
+            folds_cooperatively |= folding.is_some() && !ranges.is_empty();
             runs = runs.max(match folding {
                 Some(folding) => folding.depth.most_runs(graph).saturating_mul(folding.results.most_runs(graph)),
                 None => result_space(graph, target, store, &ranges).most_runs(graph),
@@ -225,9 +228,9 @@ impl Scheduler<'_> {
             self.most_items(if has_many_rows { 512 } else { 1024 }),
         );
         let wanted = runs.div_ceil(each).next_multiple_of(WARP);
-        let is_even = |&items: &u64| runs % items == 0 && !has_teams && target.warps().is_some();
+        let is_even = |&items: &u64| runs % items == 0 && !folds_cooperatively && target.warps().is_some();
         let even = (wanted..=(2 * wanted).min(most)).step_by(WARP as usize).find(is_even);
-        let mut sharing = Sharing { items: even.unwrap_or(wanted.min(most).next_power_of_two()), team: 1, unroll: 8 };
+        let mut sharing = Sharing { items: even.unwrap_or(wanted.min(most).next_power_of_two()), slices: 1, unroll: 8 };
         sharing.items = self.choose_items(sharing.items);
         // Fewer items need less memory to fold in.
         while !self.try_plan(slot, Plan::Share(sharing)) {
@@ -258,7 +261,7 @@ impl Scheduler<'_> {
         self.apply(Step::Hoist(Site::Result(inner), axes.into_iter().map(Dimension::Axis).collect()))
     }
 
-    /// A long reduction with too few results to occupy the device is done in two kernels.
+    /// A long reduction with too few results to occupy the device is done in two kernels (split-K).
     fn split_long_fold(&mut self, slot: u32) -> Result<()> {
         const LONG: u64 = 1 << 13;
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
@@ -293,16 +296,16 @@ impl Scheduler<'_> {
                 let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
                 let ahead = if stages > 3 { stages - 2 } else { stages - 1 };
                 let tiling = Tiling { rows, columns, depth: LINE / bytes, stages, ahead };
-                (Plan::Matrix(tiling), tiling, speed / slowness, before)
+                (Plan::TensorCores(tiling), tiling, speed / slowness, before)
             }));
         }
         if on_matrix_units.is_none_or(|bytes| bytes == 4) {
             let is_wide = graph.dtype(found.reduce).bytes() > 4;
             let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
-            plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, team, speed]| {
+            plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, slices, speed]| {
                 let stages = if warps.is_some() { 3 } else { 2 };
                 let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
-                (Plan::Tile(tiling, Patch { rows: own_rows, columns: own_columns, team }), tiling, speed, 0)
+                (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
             }));
         }
         let mut costed = Vec::new();

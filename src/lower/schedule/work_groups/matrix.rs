@@ -1,4 +1,4 @@
-//! Tiles on matrix units, in the layouts that [`super::Warps::with_matrix_units`] describes.
+//! Tiles on matrix units (tensor cores), in the layouts that [`super::Warps::with_matrix_units`] describes.
 
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{CHUNK, Panel};

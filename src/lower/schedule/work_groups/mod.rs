@@ -1,7 +1,6 @@
 //! Schedules for devices with work groups: the step that lays a nest over them, and the heuristic that plans it.
 
-mod apart;
-mod attend;
+mod flash_attention;
 mod group;
 mod heuristic;
 mod matrix;
@@ -9,6 +8,7 @@ mod panels;
 mod plan;
 mod share;
 mod tiles;
+mod unfuse;
 mod warps;
 
 pub use plan::GroupPlan;
@@ -72,17 +72,18 @@ impl Scheduler<'_> {
         let nest = self.launch_of(slot)?;
         let statement = match plan {
             Plan::Share(sharing) => Group::new(self, sharing.items)?.share(&nest, sharing),
-            Plan::Tile(tiling, patch) => {
-                let items = tiling.rows / patch.rows * (tiling.columns / patch.columns) * patch.team;
-                tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, patch)
+            Plan::Tile(tiling, thread_tile) => {
+                let items =
+                    tiling.rows / thread_tile.rows * (tiling.columns / thread_tile.columns) * thread_tile.slices;
+                tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, thread_tile)
             }
-            Plan::Matrix(tiling) => {
+            Plan::TensorCores(tiling) => {
                 tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.tile_on_matrix_units(&nest, tiling)
             }
-            Plan::Attend(tiling) => {
-                tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.attend(&nest, tiling)
+            Plan::FlashAttention(tiling) => {
+                tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.flash_attention(&nest, tiling)
             }
-            Plan::Apart => self.take_apart(&nest),
+            Plan::Unfuse => self.unfuse(&nest),
         }?;
         Ok(self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement)))
     }

@@ -35,7 +35,7 @@ pub(super) struct Factor {
     pub width: Sources,
     pub depth: Sources,
     /// Whether it is read along the depth, and how many elements at once.
-    pub is_deep: bool,
+    pub is_k_major: bool,
     pub lanes: u64,
     /// Whether a copy of it is to be rounded.
     pub rounds_to_tf32: bool,
@@ -48,9 +48,9 @@ impl Factor {
             [width, depth].map(|ranges| ranges.last().is_some_and(|&last| is_consecutive(graph, value, last, lanes)));
         let [near_across, near_deep] =
             [width, depth].map(|ranges| ranges.last().map_or(u64::MAX, |&last| read_stride(graph, value, last)));
-        let is_deep = deep || (!across && near_deep < near_across);
+        let is_k_major = deep || (!across && near_deep < near_across);
         let lanes = if deep || across { lanes } else { 1 };
-        Self { value, width: width.into(), depth: depth.into(), is_deep, lanes, rounds_to_tf32: false }
+        Self { value, width: width.into(), depth: depth.into(), is_k_major, lanes, rounds_to_tf32: false }
     }
 }
 
@@ -69,11 +69,11 @@ pub(super) struct Panel {
 impl Panel {
     /// The number of lines, and their length.
     fn lines(&self) -> (u64, u64) {
-        if self.factor.is_deep { (self.width, self.depth) } else { (self.depth, self.width) }
+        if self.factor.is_k_major { (self.width, self.depth) } else { (self.depth, self.width) }
     }
 
     fn pitch(&self) -> u64 {
-        self.lines().1 + if self.factor.is_deep && !self.is_swizzled { CHUNK / self.element_bytes } else { 0 }
+        self.lines().1 + if self.factor.is_k_major && !self.is_swizzled { CHUNK / self.element_bytes } else { 0 }
     }
 
     fn size(&self) -> u64 {
@@ -189,7 +189,7 @@ impl Group<'_, '_> {
 
     /// The index of an element of a panel in one of its stages.
     pub fn panel_index(&mut self, panel: &Panel, stage: Id, across: Id, deep: Id) -> Id {
-        let (line, along) = if panel.factor.is_deep { (across, deep) } else { (deep, across) };
+        let (line, along) = if panel.factor.is_k_major { (across, deep) } else { (deep, across) };
         if !panel.is_swizzled {
             return self.sum(&[(stage, panel.size()), (line, panel.pitch()), (along, 1)], 0);
         }
@@ -218,7 +218,7 @@ impl Group<'_, '_> {
         stage: Id,
         [step, steps]: [Id; 2],
     ) -> Result<Id> {
-        let Factor { value, is_deep, lanes, .. } = panel.factor;
+        let Factor { value, is_k_major, lanes, .. } = panel.factor;
         let moving = if source.moves_across { &panel.factor.width } else { &panel.factor.depth };
         let is_gated = panel.is_swizzled && self.is_one_fixed_range(moving);
         let ((lines, length), (step, is_real)) =
@@ -229,14 +229,14 @@ impl Group<'_, '_> {
         let (chunk, chunks) = (self.sum(&[(copy, self.items), (item, 1)], 0), self.number(lines * runs));
         let (chunk, is_needed) = self.clamp(chunk, chunks);
         let (line, run) = self.divide(chunk, runs);
-        let [across_lanes, deep_lanes] = if is_deep { [1, lanes] } else { [lanes, 1] };
-        let (across, deep) = if is_deep { (line, run) } else { (run, line) };
+        let [across_lanes, deep_lanes] = if is_k_major { [1, lanes] } else { [lanes, 1] };
+        let (across, deep) = if is_k_major { (line, run) } else { (run, line) };
         let zero = self.number(0);
         let (first, first_deep) = if source.moves_across { (step, zero) } else { (source.first, step) };
         let own = self.sum(&[(first, panel.width / across_lanes), (across, 1)], 0);
         let summed = self.sum(&[(first_deep, panel.depth / deep_lanes), (deep, 1)], 0);
         let spaces = [Space::new(&panel.factor.width, across_lanes), Space::new(&panel.factor.depth, deep_lanes)];
-        let lanes_on = [(!is_deep).then_some(lane), is_deep.then_some(lane)];
+        let lanes_on = [(!is_k_major).then_some(lane), is_k_major.then_some(lane)];
         let (own, mut summed) = if panel.is_swizzled {
             // With its edges gated, a panel is a box of its matrix, which some devices copy as a whole.
             let own = self.locate_gated(&spaces[0], own, lanes_on[0]);
@@ -250,7 +250,7 @@ impl Group<'_, '_> {
         let value = self.at(value, &own.and(&summed).and(&source.batch))?;
         let value = self.or_else(value, &summed.inside, 0);
         let along = self.by(Op::Mul, run, lanes);
-        let index = if is_deep {
+        let index = if is_k_major {
             self.panel_index(panel, stage, line, along)
         } else {
             self.panel_index(panel, stage, along, line)

@@ -4,12 +4,12 @@ use std::fmt;
 
 use crate::error::{Result, ensure};
 
-/// Items share the results, and teams of them share each long reduction.
+/// Items share the results, and several of them share each long reduction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Sharing {
     pub items: u64,
-    /// The items that fold one result together, or that stand side by side in a transpose.
-    pub team: u64,
+    /// The items that each fold a slice of one result, or that stand side by side in a transpose.
+    pub slices: u64,
     /// The vectors that an item has under way at once.
     pub unroll: u64,
 }
@@ -25,30 +25,30 @@ pub(super) struct Tiling {
     pub ahead: u64,
 }
 
-/// The part of a tile that one item has, and the items that share its depth.
+/// The part of a tile that one item has, and the items that each take a slice of its depth (sliced-K).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Patch {
+pub(super) struct ThreadTile {
     pub rows: u64,
     pub columns: u64,
-    pub team: u64,
+    pub slices: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Plan {
     Share(Sharing),
-    Tile(Tiling, Patch),
-    /// A tile on matrix units.
-    Matrix(Tiling),
-    /// A softmax between two products, on matrix units. The columns are the keys that are taken at once.
-    Attend(Tiling),
+    Tile(Tiling, ThreadTile),
+    /// A tile on tensor cores.
+    TensorCores(Tiling),
+    /// The columns are the keys that are taken at once.
+    FlashAttention(Tiling),
     /// Every stage becomes a nest that is launched.
-    Apart,
+    Unfuse,
 }
 
 /// How a loop nest is laid over work groups; see [`crate::lower::Step::Group`]. It is made from a schedule's text:
 ///
-/// - `share ITEMS TEAM UNROLL`
-/// - `tile ROWS COLUMNS DEPTH STAGES AHEAD ITEM_ROWS ITEM_COLUMNS TEAM`
+/// - `share ITEMS SLICES UNROLL`
+/// - `tile ROWS COLUMNS DEPTH STAGES AHEAD ITEM_ROWS ITEM_COLUMNS SLICES`
 /// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD`
 /// - `attend ROWS KEYS DEPTH STAGES AHEAD`
 /// - `apart`
@@ -61,16 +61,16 @@ impl GroupPlan {
         let size = |word: &&str| word.parse().ok().filter(|size| (1..=1024).contains(size));
         let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
         match (*name, &sizes[..]) {
-            ("share", &[items, team, unroll]) => return Some(Self(Plan::Share(Sharing { items, team, unroll }))),
-            ("apart", []) => return Some(Self(Plan::Apart)),
+            ("share", &[items, slices, unroll]) => return Some(Self(Plan::Share(Sharing { items, slices, unroll }))),
+            ("apart", []) => return Some(Self(Plan::Unfuse)),
             _ => {}
         }
         let (&[rows, columns, depth, stages, ahead], rest) = sizes.split_first_chunk()?;
         let tiling = Tiling { rows, columns, depth, stages, ahead };
         match (*name, rest) {
-            ("tile", &[rows, columns, team]) => Some(Self(Plan::Tile(tiling, Patch { rows, columns, team }))),
-            ("matrix", []) => Some(Self(Plan::Matrix(tiling))),
-            ("attend", []) => Some(Self(Plan::Attend(tiling))),
+            ("tile", &[rows, columns, slices]) => Some(Self(Plan::Tile(tiling, ThreadTile { rows, columns, slices }))),
+            ("matrix", []) => Some(Self(Plan::TensorCores(tiling))),
+            ("attend", []) => Some(Self(Plan::FlashAttention(tiling))),
             _ => None,
         }
     }
@@ -102,11 +102,13 @@ impl fmt::Display for Tiling {
 impl fmt::Display for GroupPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Plan::Share(Sharing { items, team, unroll }) => write!(f, "share {items} {team} {unroll}"),
-            Plan::Tile(tiling, Patch { rows, columns, team }) => write!(f, "tile {tiling} {rows} {columns} {team}"),
-            Plan::Matrix(tiling) => write!(f, "matrix {tiling}"),
-            Plan::Attend(tiling) => write!(f, "attend {tiling}"),
-            Plan::Apart => f.write_str("apart"),
+            Plan::Share(Sharing { items, slices, unroll }) => write!(f, "share {items} {slices} {unroll}"),
+            Plan::Tile(tiling, ThreadTile { rows, columns, slices }) => {
+                write!(f, "tile {tiling} {rows} {columns} {slices}")
+            }
+            Plan::TensorCores(tiling) => write!(f, "matrix {tiling}"),
+            Plan::FlashAttention(tiling) => write!(f, "attend {tiling}"),
+            Plan::Unfuse => f.write_str("apart"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Nests that memory bounds: wide coalesced accesses, transposes in registers, and teams of items for long reductions.
+//! Nests that memory bounds: wide coalesced accesses, transposes in registers, and long reductions that several items share.
 
 use super::Launch;
 use super::group::{Group, Space, WARP};
@@ -23,7 +23,7 @@ fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
     widest.map_or(1, |bytes| (target.vector_bytes().min(16) / bytes).max(1))
 }
 
-/// A reduction that is long enough for a team, and the way through it that reads memory in order.
+/// A reduction that is long enough for several items, and the way through it that reads memory in order.
 pub(super) struct Folding {
     pub reduce: Id,
     pub depth: Space,
@@ -85,25 +85,25 @@ pub(super) fn result_space(graph: &Graph, target: &Target, store: Id, ranges: &[
 
 impl Group<'_, '_> {
     pub fn share(&mut self, nest: &Launch, sharing: Sharing) -> Result<Id> {
-        let Sharing { items, team, unroll } = sharing;
+        let Sharing { items, slices, unroll } = sharing;
         ensure!(unroll <= 32, Schedule, "at most 32 vectors can be under way");
         if !nest.stages.is_empty() {
             return self.share_stages(nest, unroll);
         }
-        let are_powers = items.is_power_of_two() && team.is_power_of_two() && team <= items;
-        ensure!(are_powers, Schedule, "the group and its teams must have a power of two of items");
+        let are_powers = items.is_power_of_two() && slices.is_power_of_two() && slices <= items;
+        ensure!(are_powers, Schedule, "the group and its results_at_once must have a power of two of items");
         let (graph, target) = (self.read(), self.scheduler.target());
         let body = match (
             Folding::of(graph, target, nest.store, &nest.ranges),
             transposed_axis(graph, nest.store, &nest.ranges),
         ) {
-            (Some(folding), _) if team > 1 => {
+            (Some(folding), _) if slices > 1 => {
                 let runs = self.runs(&folding.results);
-                let groups = self.rounded_up(runs, items / team);
+                let groups = self.rounded_up(runs, items / slices);
                 let group = self.launch(groups);
-                self.fold_in_teams(nest.store, &folding, group, team, unroll)?
+                self.fold_cooperatively(nest.store, &folding, group, slices, unroll)?
             }
-            (_, Some(across)) if team >= 8 && items >= 4 * team => self.transpose(nest, across, team)?,
+            (_, Some(across)) if slices >= 8 && items >= 4 * slices => self.transpose(nest, across, slices)?,
             _ => {
                 let space = result_space(graph, target, nest.store, &nest.ranges);
                 let runs = self.runs(&space);
@@ -150,8 +150,8 @@ impl Group<'_, '_> {
         let (item, copy, lane) =
             (self.item(), self.range(across.lanes, AxisKind::Unroll), self.range(along.lanes, AxisKind::Vector));
         let in_warp = in_warp.max(WARP / sides[1]);
-        let (warp, member) = self.divide(item, WARP);
-        let ((warp_y, warp_x), (y, x)) = (self.divide(warp, side / in_warp), self.divide(member, in_warp));
+        let (warp, slice) = self.divide(item, WARP);
+        let ((warp_y, warp_x), (y, x)) = (self.divide(warp, side / in_warp), self.divide(slice, in_warp));
         let x = self.sum(&[(wide, sides[0]), (warp_x, in_warp), (x, 1)], 0);
         let y = self.sum(&[(high, sides[1]), (warp_y, WARP / in_warp), (y, 1)], 0);
         let point = self
@@ -162,36 +162,37 @@ impl Group<'_, '_> {
         Ok(self.end(&[store], &[item, copy, lane]))
     }
 
-    /// The run of results that an item works on among those of its group, and its place in the team.
-    fn role(&mut self, folding: &Folding, item: Id, team: u64) -> (Id, Id) {
+    /// The run of results that an item works on among those of its group, and its slice of their reduction.
+    fn role(&mut self, folding: &Folding, item: Id, slices: u64) -> (Id, Id) {
         if folding.is_along {
-            return self.divide(item, team);
+            return self.divide(item, slices);
         }
-        let (member, run) = self.divide(item, self.items / team);
-        (run, member)
+        let (slice, run) = self.divide(item, self.items / slices);
+        (run, slice)
     }
 
-    /// Has every team fold the results of block `block`. Returns the memory of the partial results, and how many of them
-    /// each result has left: if that is 1, every member has the whole in its private slots.
-    fn partial_results(&mut self, folding: &Folding, block: Id, team: u64, most_unrolled: u64) -> Result<(Id, u64)> {
+    /// Has the items fold the results of block `block`. Returns the memory of the partial results, and how many of them
+    /// each result has left: if that is 1, every item has the whole in its private slots.
+    fn partial_results(&mut self, folding: &Folding, block: Id, slices: u64, most_unrolled: u64) -> Result<(Id, u64)> {
         let Folding { reduce, depth, results, is_along } = folding;
         let (fold, dtype) = (self.read().fold_op(*reduce).unwrap_or(Op::Add), self.read().dtype(*reduce));
         let dtype = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
-        let (teams, lanes, turns) = (self.items / team, results.lanes, depth.most_runs(self.read()).div_ceil(team));
+        let (results_at_once, lanes, turns) =
+            (self.items / slices, results.lanes, depth.most_runs(self.read()).div_ceil(slices));
         let unroll = if turns <= most_unrolled {
             turns
         } else {
             (most_unrolled.div_ceil(2)..=most_unrolled).rfind(|unroll| turns % unroll == 0).unwrap_or(most_unrolled)
         };
         let runs = self.runs(depth);
-        let turns = self.rounded_up(runs, team * unroll);
+        let turns = self.rounded_up(runs, slices * unroll);
         let (item, turn, copy) =
             (self.item(), self.range_to(turns, AxisKind::Loop), self.range(unroll, AxisKind::Unroll));
         let [lane, deep_lane] = [lanes, depth.lanes].map(|lanes| self.range(lanes, AxisKind::Vector));
-        let (run, member) = self.role(folding, item, team);
+        let (run, slice) = self.role(folding, item, slices);
         let (run, position) = (
-            self.sum(&[(block, teams), (run, 1)], 0),
-            self.sum(&[(turn, unroll * team), (copy, team), (member, 1)], 0),
+            self.sum(&[(block, results_at_once), (run, 1)], 0),
+            self.sum(&[(turn, unroll * slices), (copy, slices), (slice, 1)], 0),
         );
         let deep = self.locate(depth, position, Some(deep_lane));
         let point = self.locate(results, run, Some(lane)).and(&deep);
@@ -204,16 +205,17 @@ impl Group<'_, '_> {
         let fill = self.end(&[store], &[item, lane]);
         let mut memory = self.after(local, &[fill]);
         let warp = if self.scheduler.target().warps().is_some() && self.items.is_multiple_of(WARP) { WARP } else { 1 };
-        let (first, end) = if *is_along { (1, team.min(warp)) } else { (teams, warp.max(teams)) };
+        let (first, end) = if *is_along { (1, slices.min(warp)) } else { (results_at_once, warp.max(results_at_once)) };
         memory = self.butterfly(memory, fold, first, end);
-        let parts = team / (end / first);
+        let parts = slices / (end / first);
         if parts == 1 {
             return Ok((memory, 1));
         }
-        let (shared, item) = (self.shared(dtype, parts * teams * lanes), self.item());
-        let (run, member) = self.role(folding, item, team);
-        let ((part, in_part), value) = (self.divide(member, end / first), self.own(memory, item));
-        let (index, is_first) = (self.sum(&[(part, teams * lanes), (run, lanes)], 0), self.by(Op::Lt, in_part, 1));
+        let (shared, item) = (self.shared(dtype, parts * results_at_once * lanes), self.item());
+        let (run, slice) = self.role(folding, item, slices);
+        let ((part, in_part), value) = (self.divide(slice, end / first), self.own(memory, item));
+        let (index, is_first) =
+            (self.sum(&[(part, results_at_once * lanes), (run, lanes)], 0), self.by(Op::Lt, in_part, 1));
         let store = self.store(shared, index, value, &[is_first]);
         let fill = self.end(&[store], &[item]);
         Ok((self.after(shared, &[fill]), parts))
@@ -228,15 +230,15 @@ impl Group<'_, '_> {
         graph.cast(total, graph.dtype(reduce))
     }
 
-    fn fold_in_teams(&mut self, store: Id, folding: &Folding, block: Id, team: u64, unroll: u64) -> Result<Id> {
-        let ((memory, parts), lanes) = (self.partial_results(folding, block, team, unroll)?, folding.results.lanes);
+    fn fold_cooperatively(&mut self, store: Id, folding: &Folding, block: Id, slices: u64, unroll: u64) -> Result<Id> {
+        let ((memory, parts), lanes) = (self.partial_results(folding, block, slices, unroll)?, folding.results.lanes);
         let (item, lane) = (self.item(), self.range(lanes, AxisKind::Vector));
-        let (run, member) = self.role(folding, item, team);
+        let (run, slice) = self.role(folding, item, slices);
         let index = self.sum(&[(if parts == 1 { item } else { run }, lanes), (lane, 1)], 0);
         let total = self.total(folding.reduce, memory, parts, index);
-        let run = self.sum(&[(block, self.items / team), (run, 1)], 0);
+        let run = self.sum(&[(block, self.items / slices), (run, 1)], 0);
         let mut point = self.locate(&folding.results, run, Some(lane));
-        point.inside.push(self.by(Op::Lt, member, 1));
+        point.inside.push(self.by(Op::Lt, slice, 1));
         let store = self.store_at(store, &point, &[(folding.reduce, total)])?;
         Ok(self.end(&[store], &[item, lane]))
     }
@@ -312,14 +314,14 @@ impl Group<'_, '_> {
         if let Some(folding) = Folding::of(graph, target, store, &ranges).filter(|_| self.items.is_power_of_two()) {
             let (results, depth) = (folding.results.most_runs(graph), folding.depth.most_runs(graph));
             let least = if folding.is_along { 4 } else { 1 };
-            let team =
+            let slices =
                 (self.items / results.next_power_of_two()).max(least).min(depth.next_power_of_two()).min(self.items);
-            if team > 1 {
+            if slices > 1 {
                 let runs = self.runs(&folding.results);
-                let blocks = self.rounded_up(runs, self.items / team);
+                let blocks = self.rounded_up(runs, self.items / slices);
                 let block = self.range_to(blocks, AxisKind::Loop);
                 self.scope.push(block);
-                let phase = self.fold_in_teams(store, &folding, block, team, unroll);
+                let phase = self.fold_cooperatively(store, &folding, block, slices, unroll);
                 self.scope.pop();
                 return Ok(self.end(&[phase?], &[block]));
             }

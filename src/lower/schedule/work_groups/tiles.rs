@@ -3,7 +3,7 @@
 use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{Factor, LINE, Panel, Source};
-use super::plan::{Patch, Tiling};
+use super::plan::{ThreadTile, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
 use crate::lower::analysis::{Contraction, extent, kind, points, read_stride, stride};
@@ -106,8 +106,8 @@ impl Group<'_, '_> {
         for (factor, width) in factors.iter_mut().zip([tiling.rows, tiling.columns]) {
             let bytes = self.read().dtype(factor.value).bytes() as u64;
             factor.rounds_to_tf32 = on_matrix_units && bytes == 4;
-            let is_unfit =
-                factor.rounds_to_tf32 || (on_matrix_units && !factor.is_deep && (bytes == 1 || width * bytes < LINE));
+            let is_unfit = factor.rounds_to_tf32
+                || (on_matrix_units && !factor.is_k_major && (bytes == 1 || width * bytes < LINE));
             let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
             if let Some(window) = may_slide.then(|| self.windowed(factor, found.reduce)).flatten() {
                 *factor = window?;
@@ -164,22 +164,22 @@ impl Group<'_, '_> {
         self.check_room(0).map(|()| self.end(&[statement], &scope))
     }
 
-    /// The team member that an item is, and its place along the rows and the columns.
+    /// An item's slice of the depth, and its place along the rows and the columns.
     fn seat(&mut self, item: Id, counts: [u64; 2]) -> (Id, [Id; 2]) {
-        let (member, place) = self.divide(item, counts[0] * counts[1]);
+        let (slice, place) = self.divide(item, counts[0] * counts[1]);
         // A warp's 4 by 8 items read few enough different vectors that each read of a panel takes one turn.
         if counts[1] > 8 && counts[0] >= 4 {
             let (warp, place) = self.divide(place, WARP);
             let ((warp_row, warp_column), (row, column)) = (self.divide(warp, counts[1] / 8), self.divide(place, 8));
-            return (member, [self.sum(&[(warp_row, 4), (row, 1)], 0), self.sum(&[(warp_column, 8), (column, 1)], 0)]);
+            return (slice, [self.sum(&[(warp_row, 4), (row, 1)], 0), self.sum(&[(warp_column, 8), (column, 1)], 0)]);
         }
         let (row, column) = self.divide(place, counts[1]);
-        (member, [row, column])
+        (slice, [row, column])
     }
 
     /// Where in the tile an item's row or column `own` lies. Items take turns by vectors of the panel.
     fn spread(&mut self, panel: &Panel, place: Id, count: u64, own: Id) -> Id {
-        let run = if panel.factor.is_deep { 1 } else { QUAD };
+        let run = if panel.factor.is_k_major { 1 } else { QUAD };
         let (turn, within) = self.divide(own, run);
         self.sum(&[(turn, count * run), (place, run), (within, 1)], 0)
     }
@@ -193,7 +193,7 @@ impl Group<'_, '_> {
             group.load(memory, index, QUAD)
         };
         let at = |step: u64| {
-            let parts: Vec<Id> = match panel.factor.is_deep {
+            let parts: Vec<Id> = match panel.factor.is_k_major {
                 true => (0..size)
                     .map(|own| {
                         let quad = read(self, own, 0);
@@ -207,17 +207,21 @@ impl Group<'_, '_> {
         (0..QUAD).map(at).collect()
     }
 
-    pub fn tile(&mut self, nest: &Launch, tiling: Tiling, patch: Patch) -> Result<Id> {
+    pub fn tile(&mut self, nest: &Launch, tiling: Tiling, thread_tile: ThreadTile) -> Result<Id> {
         let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let (dtype, slots, own_depth) =
-            (self.read().dtype(found.reduce), patch.rows * patch.columns, tiling.depth / patch.team);
-        let are_quads =
-            [patch.rows, patch.columns, own_depth].iter().all(|&size| size >= QUAD && size.is_power_of_two());
+        let (dtype, slots, own_depth) = (
+            self.read().dtype(found.reduce),
+            thread_tile.rows * thread_tile.columns,
+            tiling.depth / thread_tile.slices,
+        );
+        let are_quads = [thread_tile.rows, thread_tile.columns, own_depth]
+            .iter()
+            .all(|&size| size >= QUAD && size.is_power_of_two());
         let fits = are_quads
             && slots <= 128
-            && patch.rows <= tiling.rows
-            && patch.columns <= tiling.columns
-            && patch.team.is_power_of_two();
+            && thread_tile.rows <= tiling.rows
+            && thread_tile.columns <= tiling.columns
+            && thread_tile.slices.is_power_of_two();
         ensure!(
             fits,
             Schedule,
@@ -225,21 +229,22 @@ impl Group<'_, '_> {
         );
         let (tile, counts) = (
             self.start_tile(&found, found.factors, tiling, false)?,
-            [tiling.rows / patch.rows, tiling.columns / patch.columns],
+            [tiling.rows / thread_tile.rows, tiling.columns / thread_tile.columns],
         );
         let (results, cleared) = self.zeros(dtype, slots);
         let fuses = dtype.is_float() && !self.scheduler.target().lacks(Op::Fma, dtype, dtype);
         let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
             let (results, item) = (group.after(results, &[cleared, step]), group.item());
-            let ((member, places), mut sums) = (group.seat(item, counts), group.own(results, item));
+            let ((slice, places), mut sums) = (group.seat(item, counts), group.own(results, item));
             for quad in (0..own_depth).step_by(QUAD as usize) {
-                let deep = group.sum(&[(member, own_depth)], quad);
-                let lefts = group.read_quad(&tile.panels[0], memories[0], [stage, places[0], deep], patch.rows);
-                let rights = group.read_quad(&tile.panels[1], memories[1], [stage, places[1], deep], patch.columns);
+                let deep = group.sum(&[(slice, own_depth)], quad);
+                let lefts = group.read_quad(&tile.panels[0], memories[0], [stage, places[0], deep], thread_tile.rows);
+                let rights =
+                    group.read_quad(&tile.panels[1], memories[1], [stage, places[1], deep], thread_tile.columns);
                 for (left, right) in lefts.into_iter().zip(rights) {
                     let graph = group.graph();
-                    let left = graph.pick(left, (0..slots).map(|slot| (slot / patch.columns) as u16));
-                    let right = graph.pick(right, (0..slots).map(|slot| (slot % patch.columns) as u16));
+                    let left = graph.pick(left, (0..slots).map(|slot| (slot / thread_tile.columns) as u16));
+                    let right = graph.pick(right, (0..slots).map(|slot| (slot % thread_tile.columns) as u16));
                     let term = graph.apply(Op::Mul, &[left, right]);
                     sums = if fuses {
                         graph.apply(Op::Fma, &[left, right, sums])
@@ -253,23 +258,24 @@ impl Group<'_, '_> {
         })?;
         let results = self.after(results, &[cleared, steps]);
         let widest = Space::widest(self.read(), &found.sides[1], QUAD).lanes;
-        let lanes = if tile.panels[1].factor.is_deep {
+        let lanes = if tile.panels[1].factor.is_k_major {
             1
-        } else if patch.team > 1 {
+        } else if thread_tile.slices > 1 {
             QUAD
         } else {
             widest
         };
-        let (item, row) = (self.item(), self.range(patch.rows, AxisKind::Unroll));
-        let (run, lane) = (self.range(patch.columns / lanes, AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
-        let ((member, places), first) = (self.seat(item, counts), self.by(Op::Mul, run, lanes));
-        let index = self.sum(&[(item, slots), (row, patch.columns), (first, 1), (lane, 1)], 0);
+        let (item, row) = (self.item(), self.range(thread_tile.rows, AxisKind::Unroll));
+        let (run, lane) =
+            (self.range(thread_tile.columns / lanes, AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
+        let ((slice, places), first) = (self.seat(item, counts), self.by(Op::Mul, run, lanes));
+        let index = self.sum(&[(item, slots), (row, thread_tile.columns), (first, 1), (lane, 1)], 0);
         let value = self.load(results, index, 1);
         let (tile_row, column) = (
             self.spread(&tile.panels[0], places[0], counts[0], row),
             self.spread(&tile.panels[1], places[1], counts[1], first),
         );
-        if patch.team == 1 {
+        if thread_tile.slices == 1 {
             let tile_run = self.by(Op::FloorDiv, column, lanes);
             let store = self.store_result(nest, &found, &tile, [tile_row, tile_run, lane], (found.reduce, value))?;
             let phase = self.end(&[store], &[item, row, run, lane]);
@@ -277,8 +283,8 @@ impl Group<'_, '_> {
         }
         let size = tiling.rows * tiling.columns;
         let (parts, index) = (
-            self.shared(dtype, patch.team * size),
-            self.sum(&[(member, size), (tile_row, tiling.columns), (column, 1), (lane, 1)], 0),
+            self.shared(dtype, thread_tile.slices * size),
+            self.sum(&[(slice, size), (tile_row, tiling.columns), (column, 1), (lane, 1)], 0),
         );
         let store = self.store(parts, index, value, &[]);
         let fill = self.end(&[store], &[item, row, run, lane]);
@@ -288,7 +294,7 @@ impl Group<'_, '_> {
             &found,
             &tile,
             (found.reduce, parts),
-            [patch.team, tiling.columns, widest.min(size / self.items).max(1)],
+            [thread_tile.slices, tiling.columns, widest.min(size / self.items).max(1)],
         )
     }
 

@@ -1,4 +1,4 @@
-//! A softmax between two sums of products, on matrix units. The softmax runs along, so its scores are never stored.
+//! Flash attention: two products on tensor cores with an online softmax between them, so that no score is stored.
 
 use super::Launch;
 use super::group::{Group, Space};
@@ -185,7 +185,7 @@ impl Group<'_, '_> {
         graph.apply(Op::Exp2, &[exponent])
     }
 
-    pub fn attend(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
+    pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
         self.check_matrix_units(tiling)?;
         let found = Attention::of(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;

@@ -9,7 +9,7 @@ use crate::uop::{Bounds, Id, IdMap, Op, Sources};
 
 impl Scheduler<'_> {
     /// The nest's statement, with each local replaced by a param that has all its rows.
-    pub(super) fn take_apart(&mut self, nest: &Launch) -> Result<Id> {
+    pub(super) fn unfuse(&mut self, nest: &Launch) -> Result<Id> {
         let mut new = IdMap::<Id>::default();
         for id in self.graph.postorder(nest.statement) {
             let mut sources: Sources = self.graph.sources(id).iter().map(|source| new[source]).collect();

@@ -1,4 +1,4 @@
-//! A pipeline that the copy engine feeds. One more warp starts the copies, and barriers in shared memory pace it.
+//! A warp-specialised pipeline: one more warp starts the TMA copies, and `mbarrier`s pace it.
 //!
 //! Point `k` of the loop has barrier `k % RING` of two rings. *Filled* completes when the parts that it reads have
 //! arrived. *Freed* completes when every warp has reached it, and so no longer reads the parts that it fills.
@@ -28,7 +28,7 @@ struct Fill {
     point: Option<i128>,
 }
 
-pub(super) struct Feed {
+pub(super) struct TmaProducer {
     /// The step that opens the loop.
     pub open: usize,
     distance: i128,
@@ -46,7 +46,7 @@ impl BoxCopy {
     }
 }
 
-impl Feed {
+impl TmaProducer {
     pub fn replaces(&self, phase: usize) -> bool {
         self.fills.iter().any(|fill| fill.phase == phase)
     }
@@ -62,7 +62,7 @@ impl Feed {
 
 impl Writer<'_> {
     /// The kernel's pipeline, if it runs once, and all that fills its panels is boxes that one product reads.
-    pub fn find_feed(&self, most_shared_bytes: u64) -> Option<Feed> {
+    pub fn find_producer(&self, most_shared_bytes: u64) -> Option<TmaProducer> {
         let (graph, layout) = (self.graph, self.layout);
         let (&open, pipeline) = layout.pipelines.iter().next().filter(|_| layout.pipelines.len() == 1)?;
         let count = graph.sources(self.steps[open].node())[0];
@@ -98,7 +98,7 @@ impl Writer<'_> {
             (is_first && is_aligned && point.is_none_or(is_early)).then_some(())?;
             fills.push(Fill { phase, copy, point });
         }
-        Some(Feed { open, distance: pipeline.distance, fills })
+        Some(TmaProducer { open, distance: pipeline.distance, fills })
     }
 
     /// The address of the barrier of a point in a ring.
@@ -119,7 +119,7 @@ impl Writer<'_> {
     }
 
     /// Sets up the barriers, and sends the extra warp on its way.
-    pub fn start_feed(&mut self, feed: &Feed) -> Result<()> {
+    pub fn start_producer(&mut self, producer: &TmaProducer) -> Result<()> {
         let (item, warps) = (self.item(), self.kernel.items / WARP);
         let [is_filled, exists] =
             [RING, 2 * RING].map(|end| pure!(self.out, Predicate, "setp.lt.u32", "{item}, {end}"));
@@ -132,35 +132,35 @@ impl Writer<'_> {
         let multiplies = pure!(self.out, Predicate, "setp.lt.u32", "{}, {}", self.warp_group, warps / 4);
         emit!(self.out, "@{multiplies} bra.uni multiply0");
         self.out.enter();
-        self.feed_panels(feed)?;
+        self.feed_panels(producer)?;
         self.out.leave();
         self.out.label("multiply", 0);
-        self.aligned.extend(feed.fills.iter().map(|fill| fill.copy.param));
+        self.aligned.extend(producer.fills.iter().map(|fill| fill.copy.param));
         Ok(())
     }
 
-    fn feed_panels(&mut self, feed: &Feed) -> Result<()> {
+    fn feed_panels(&mut self, producer: &TmaProducer) -> Result<()> {
         let is_elected = self.out.fresh(Predicate);
         emit!(self.out, "elect.sync _|{is_elected}, -1");
         emit!(self.out, "@!{is_elected} ret");
-        for early in 0..feed.distance {
-            self.fetch(feed, Some(early), Integer(early as i64), Integer(0))?;
+        for early in 0..producer.distance {
+            self.fetch(producer, Some(early), Integer(early as i64), Integer(0))?;
         }
-        let (count, point) = (self.points(feed)?, self.out.copy(Word, Integer(0)));
-        self.out.label("feed", 0);
+        let (count, point) = (self.points(producer)?, self.out.copy(Word, Integer(0)));
+        self.out.label("producer", 0);
         let is_past = pure!(self.out, Predicate, "setp.ge.s32", "{point}, {count}");
         emit!(self.out, "@{is_past} ret");
         self.wait_for(FREED, point);
-        let reader = pure!(self.out, Word, "add.s32", "{point}, {}", feed.distance);
-        self.fetch(feed, None, reader, point)?;
+        let reader = pure!(self.out, Word, "add.s32", "{point}, {}", producer.distance);
+        self.fetch(producer, None, reader, point)?;
         emit!(self.out, "add.s32 {point}, {point}, 1");
         self.out.line("bra feed0");
         Ok(())
     }
 
     /// Starts the fills that point `reader` waits for.
-    fn fetch(&mut self, feed: &Feed, which: Option<i128>, reader: Operand, point: Operand) -> Result<()> {
-        let copies = feed.fills.iter().filter(|fill| fill.point == which).map(|fill| &fill.copy);
+    fn fetch(&mut self, producer: &TmaProducer, which: Option<i128>, reader: Operand, point: Operand) -> Result<()> {
+        let copies = producer.fills.iter().filter(|fill| fill.point == which).map(|fill| &fill.copy);
         let (filled, bytes) = (self.barrier_of(FILLED, reader), copies.clone().map(BoxCopy::bytes).sum::<i128>());
         emit!(self.out, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{filled}], {bytes}");
         for copy in copies {
@@ -168,7 +168,8 @@ impl Writer<'_> {
             let (along, line, matrix) = (along?, line?, matrix?);
             let (panel, start) = (self.start_of(copy.panel), self.coordinate(&copy.start, point)?);
             let start = pure!(self.out, Word, "add.s32", "{start}, {panel}");
-            let map = pure!(self.out, Double, "mov.b64", "map{}", feed.maps().binary_search(&copy.map()).unwrap_or(0));
+            let map =
+                pure!(self.out, Double, "mov.b64", "map{}", producer.maps().binary_search(&copy.map()).unwrap_or(0));
             let map = pure!(self.out, Double, "cvta.param.u64", "{map}");
             for offset in (0..copy.blocks).map(|block| block * i128::from(LINE)) {
                 let byte = pure!(self.out, Word, "mad.lo.s32", "{along}, 16, {offset}");
@@ -183,8 +184,8 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn points(&mut self, feed: &Feed) -> Result<Operand> {
-        let count = self.computed(self.graph.sources(self.steps[feed.open].node())[0], Integer(0))?;
+    fn points(&mut self, producer: &TmaProducer) -> Result<Operand> {
+        let count = self.computed(self.graph.sources(self.steps[producer.open].node())[0], Integer(0))?;
         Ok(pure!(self.out, Word, "max.s32", "{count}, 0"))
     }
 
@@ -231,9 +232,9 @@ impl Writer<'_> {
     }
 
     /// Waits for the fills that no point reads, since the panels may be used for something else now.
-    pub fn end_feed(&mut self, feed: &Feed) -> Result<()> {
-        let count = self.points(feed)?;
-        for ahead in 0..feed.distance {
+    pub fn end_producer(&mut self, producer: &TmaProducer) -> Result<()> {
+        let count = self.points(producer)?;
+        for ahead in 0..producer.distance {
             let point = pure!(self.out, Word, "add.s32", "{count}, {ahead}");
             self.wait_for(FILLED, point);
         }
