@@ -1,5 +1,6 @@
 //! Lowering against the evaluator. `UOPC_SEEDS=first..end` replaces each random test's own seeds.
 
+mod barriers;
 mod floats;
 mod fusion;
 mod harness;

@@ -1,4 +1,4 @@
-//! The renderer for C-like languages: its loops, accumulators and barriers.
+//! The renderer for C-like languages: its loops, accumulators and locals.
 
 use super::{Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::error::Result;
@@ -42,7 +42,10 @@ impl<D: Dialect> Renderer for CLike<D> {
             }
         }
         let signature = self.0.signature(&mut writer.prelude, kernel);
-        for (position, is_needed) in writer.needed_steps().into_iter().enumerate() {
+        for (position, (is_needed, waits)) in writer.needed_steps().into_iter().zip(kernel.barriers()).enumerate() {
+            if waits {
+                writer.line(&[self.0.barrier()]);
+            }
             let name = if is_needed { writer.step(position)? } else { String::new() };
             writer.names.push(name);
         }
@@ -229,9 +232,7 @@ impl<'a> Writer<'a> {
             (StepKind::Close, _) => {
                 self.depth -= 1;
                 self.line(&["}"]);
-                if self.item_loop.take_if(|open| *open == operands[0] as usize).is_some() {
-                    self.barrier();
-                }
+                self.item_loop.take_if(|open| *open == operands[0] as usize);
                 String::new()
             }
             (StepKind::Start, _) => {
@@ -262,9 +263,7 @@ impl<'a> Writer<'a> {
                 // Outside an item loop every item would do the same store.
                 let is_repeated = self.kernel.items > 1 && self.item_loop.is_none();
                 let condition = is_repeated.then(|| format!("{} == 0", self.dialect.item_index()));
-                is_repeated.then(|| self.barrier());
                 self.store(&operands, condition);
-                is_repeated.then(|| self.barrier());
                 String::new()
             }
             (_, Op::Prefetch) => self.prefetch(&operands),
@@ -276,13 +275,6 @@ impl<'a> Writer<'a> {
                 self.bind(format!("t{position}"), dtype, &value)
             }
         })
-    }
-
-    fn barrier(&mut self) {
-        let barrier = self.dialect.barrier();
-        if !self.body.trim_end().ends_with(barrier) && self.kernel.items_exchange() {
-            self.line(&[barrier]);
-        }
     }
 
     fn local(&mut self, position: usize) -> String {
@@ -305,7 +297,6 @@ impl<'a> Writer<'a> {
         match kind(self.graph, range) {
             AxisKind::Thread => self.line(&[&self.dialect.thread_block(&name, &count)]),
             AxisKind::Item if self.kernel.items > 1 && self.item_loop.is_none() => {
-                self.barrier();
                 self.item_loop = Some(position);
                 let (first, items) = (self.dialect.item_index(), self.kernel.items);
                 self.line(&[&format!("for ({index} {name} = {first}; {name} < {count}; {name} += {items}) {{")]);

@@ -1,10 +1,12 @@
 //! From a lowered kernel to source text.
 
+mod barriers;
 mod c_like;
 mod dialect;
 mod memory;
 mod values;
 
+pub use barriers::{LoopMode, Touch};
 pub use c_like::CLike;
 pub use dialect::{Dialect, Intrinsic, Prelude};
 
@@ -57,13 +59,6 @@ pub struct Kernel<'a> {
 }
 
 impl<'a> Kernel<'a> {
-    /// Whether its items may pass values to each other, and so need barriers: through locals, or through ordered params.
-    pub fn items_exchange(&self) -> bool {
-        let is_access = |id: &Id| matches!(self.graph.op(*id), Op::Load | Op::Store);
-        let mut accesses = self.nest.steps().iter().map(Step::node).filter(is_access);
-        accesses.any(|access| self.graph.op(self.graph.sources(access)[0]) != Op::Param)
-    }
-
     /// The steps of the two factors, if a fold adds their product and the target can do that in one instruction.
     pub fn fused_factors(&self, fold: &Step) -> Option<&'a [u32]> {
         let (dtype, term) = (self.graph.dtype(fold.node()), &self.nest.steps()[fold.inputs()[1] as usize]);

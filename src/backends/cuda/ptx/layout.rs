@@ -7,8 +7,8 @@ use hashbrown::{HashMap, HashSet};
 use super::indices::trailing_zeros;
 use crate::error::{Result, ensure};
 use crate::lower::analysis::Linear;
-use crate::lower::render::Kernel;
-use crate::uop::{Access, AxisKind, Graph, Id, IdMap, Op, Step, StepKind};
+use crate::lower::render::{Kernel, Touch};
+use crate::uop::{AxisKind, Graph, Id, IdMap, Op, Step, StepKind};
 
 pub const WARP: u64 = 32;
 /// Elements of a local that one item may keep in registers.
@@ -24,15 +24,6 @@ pub(super) enum Place {
     Stack,
     /// Every element belongs to one item, which only others of its warp read.
     Registers,
-}
-
-/// A load or a store.
-#[derive(Clone, Copy)]
-pub(super) struct Touch {
-    pub step: usize,
-    /// The step of its param or local.
-    pub memory: usize,
-    pub writes: bool,
 }
 
 /// A serial loop that fills one part of its shared locals while it reads another.
@@ -75,7 +66,7 @@ impl<'a> Layout<'a> {
             phases: Vec::with_capacity(steps.len()),
             places: HashMap::new(),
             shared_bytes: 0,
-            touches: Vec::new(),
+            touches: kernel.touches().collect(),
             exchanged: HashSet::new(),
             pipelines: HashMap::new(),
             streamed: HashSet::new(),
@@ -89,9 +80,7 @@ impl<'a> Layout<'a> {
             let place = match graph.op(node) {
                 Op::Param => {
                     let slot = kernel.params.iter().position(|&(param, _)| param == node).unwrap_or(0);
-                    let is_ordered = |touch: &Touch| graph.sources(steps[touch.step].node())[0] != node;
-                    let access = kernel.params[slot].1;
-                    if access == Access::ReadWrite || (access == Access::Write && touches.iter().any(is_ordered)) {
+                    if touches.iter().any(|&touch| kernel.is_param_shared(touch)) {
                         this.exchanged.insert(position);
                     }
                     Place::Global(slot)
@@ -126,7 +115,7 @@ impl<'a> Layout<'a> {
         Ok(this)
     }
 
-    /// Finds the loops and the accesses, and returns the innermost loop around each step.
+    /// Finds the loops, and returns the innermost loop around each step.
     fn survey(&mut self) -> Vec<Option<usize>> {
         let (mut open, mut phase, mut innermost) = (Vec::new(), None, Vec::new());
         for (position, step) in self.steps.iter().enumerate() {
@@ -143,13 +132,7 @@ impl<'a> Layout<'a> {
                     self.closes.insert(start, position);
                     phase = phase.filter(|&phase| phase != start);
                 }
-                (StepKind::Compute, op @ (Op::Load | Op::Store)) => {
-                    self.touches.push(Touch {
-                        step: position,
-                        memory: step.inputs()[0] as usize,
-                        writes: op == Op::Store,
-                    });
-                }
+                (StepKind::Compute, Op::Load | Op::Store) => {}
                 _ if self.graph.dtype(step.node()).is_int() => {
                     self.zeros.insert(step.node(), trailing_zeros(self.graph, step.node(), &self.zeros));
                 }

@@ -1,12 +1,11 @@
-//! Loops, and the fewest barriers between them.
-
-use std::ops::Range;
+//! Loops, and the waits around them.
 
 use super::emitter::Class::{Predicate, Word};
 use super::emitter::Operand::Integer;
 use super::emitter::{Class, Operand, emit, pure};
 use super::writer::Writer;
 use crate::error::Result;
+use crate::lower::render::LoopMode;
 use crate::uop::{AxisKind, Bounds, Scalar, StepKind};
 
 /// What must be written when a loop closes.
@@ -14,8 +13,6 @@ pub(super) struct OpenLoop {
     /// The counter, its type, its step and its limit; `None` if each item runs the body at most once.
     repeats: Option<(Operand, &'static str, Operand, Operand)>,
     is_branch: bool,
-    /// What was unsettled before it, and still is if it has no points.
-    unsettled: Vec<(usize, bool)>,
 }
 
 impl Writer<'_> {
@@ -23,10 +20,16 @@ impl Writer<'_> {
         pure!(self.out, Word, "mov.u32", "%tid.x")
     }
 
-    fn conflicts(&self, steps: Range<usize>) -> bool {
-        let mut touches = self.layout.exchanges(steps);
-        touches.any(|touch| {
-            self.unsettled.iter().any(|&(memory, wrote)| memory == touch.memory && (wrote || touch.writes))
+    /// For each step, whether a barrier stands before it.
+    pub fn place_barriers(&self) -> Vec<bool> {
+        let (layout, producer) = (self.layout, self.producer.as_ref());
+        let is_replaced = |phase: usize| producer.is_some_and(|producer| producer.replaces(phase));
+        let shared =
+            layout.exchanges(0..self.steps.len()).filter(|touch| !layout.phases[touch.step].is_some_and(is_replaced));
+        self.kernel.barriers_among(&shared.collect::<Vec<_>>(), |open| match layout.kind(open) {
+            AxisKind::Item | AxisKind::Matrix => LoopMode::Phase,
+            _ if layout.pipelines.contains_key(&open) => LoopMode::Pipeline { waits_first: producer.is_none() },
+            _ => LoopMode::Uniform,
         })
     }
 
@@ -49,22 +52,13 @@ impl Writer<'_> {
         }
     }
 
-    /// Lets all items see what the others have done, if these steps could tell.
-    fn settle_before(&mut self, steps: Range<usize>) {
-        if self.pipeline.is_none() && self.conflicts(steps) {
+    /// Lets all items see what the others have done, if a barrier stands before this step.
+    pub fn synchronise(&mut self, step: usize) {
+        if self.barriers[step] {
             self.finish_products();
             self.finish_copies();
             self.barrier();
-            self.unsettled.clear();
         }
-    }
-
-    /// Orders the accesses of these steps after earlier ones, and later ones after them.
-    pub fn synchronise(&mut self, steps: Range<usize>) {
-        self.settle_before(steps.clone());
-        self.unsettled.extend(self.layout.exchanges(steps).map(|touch| (touch.memory, touch.writes)));
-        self.unsettled.sort_unstable();
-        self.unsettled.dedup();
     }
 
     pub fn open(&mut self, open: usize) -> Operand {
@@ -82,15 +76,11 @@ impl Writer<'_> {
             AxisKind::Item if is_together => (self.item(), Integer(items as i64), items),
             _ => (Integer(0), Integer(1), 1),
         };
-        if is_together && kind == AxisKind::Item {
-            self.synchronise(self.layout.body(open));
-        } else if is_together && kind != AxisKind::Thread {
+        if is_together && !matches!(kind, AxisKind::Item | AxisKind::Thread) {
             self.finish_products();
             self.finish_copies();
-            if pipeline.is_none() || self.producer.is_some() {
-                self.settle_before(self.layout.body(open));
-            }
         }
+        self.synchronise(open);
         let is_narrow = bounds
             .within(Bounds::new(i32::MIN.into(), if bounds.max() <= one_pass { i32::MAX.into() } else { 1 << 30 }));
         let (scalar, suffix) = if is_narrow { (Scalar::I32, "s32") } else { (Scalar::I64, "s64") };
@@ -120,14 +110,13 @@ impl Writer<'_> {
             }
             self.pipeline = Some(pipeline);
         }
-        let unsettled = if is_branch { self.unsettled.clone() } else { Vec::new() };
-        self.loops.push(OpenLoop { repeats: repeats.then_some((counter, suffix, step, limit)), is_branch, unsettled });
+        self.loops.push(OpenLoop { repeats: repeats.then_some((counter, suffix, step, limit)), is_branch });
         self.out.cast(scalar, Scalar::I64, counter)
     }
 
     pub fn close(&mut self, open: usize) -> Result<()> {
         self.flush_stores();
-        let Some(OpenLoop { repeats, is_branch, unsettled }) = self.loops.pop() else { return Ok(()) };
+        let Some(OpenLoop { repeats, is_branch }) = self.loops.pop() else { return Ok(()) };
         let is_together = self.layout.phases[open].is_none() && self.layout.kind(open) != AxisKind::Item;
         let mut overlaps = false;
         if let Some(pipeline) = self.pipeline.take_if(|_| is_together) {
@@ -151,7 +140,7 @@ impl Writer<'_> {
             self.finish_products();
             self.finish_copies();
             if repeats.is_some() {
-                self.settle_before(self.layout.body(open));
+                self.synchronise(self.layout.closes[&open]);
             }
         }
         if let Some((counter, suffix, step, limit)) = repeats {
@@ -169,7 +158,6 @@ impl Writer<'_> {
         if is_branch || repeats.is_some() {
             self.out.leave();
         }
-        self.unsettled.extend(unsettled);
         self.producer
             .clone()
             .filter(|producer| producer.open == open)

@@ -36,8 +36,8 @@ pub(super) struct Writer<'a> {
     pub loops: Vec<OpenLoop>,
     pub pipeline: Option<Pipeline>,
     pub producer: Option<Rc<TmaProducer>>,
-    /// The memory that was touched since the last barrier, and whether it was written.
-    pub unsettled: Vec<(usize, bool)>,
+    /// For each step, whether a barrier stands before it.
+    pub barriers: Vec<bool>,
     pub is_copying: bool,
     /// The locals that products under way use.
     pub multiplying: Vec<usize>,
@@ -68,7 +68,7 @@ impl<'a> Writer<'a> {
             loops: Vec::new(),
             pipeline: None,
             producer: None,
-            unsettled: Vec::new(),
+            barriers: Vec::new(),
             is_copying: false,
             multiplying: Vec::new(),
             delayed: Vec::new(),
@@ -83,7 +83,11 @@ impl<'a> Writer<'a> {
             this.warp_group = pure!(this.out, Word, "shfl.sync.idx.b32", "{group}, 0, 31, -1");
         }
         this.producer.clone().map_or(Ok(()), |producer| this.start_producer(&producer))?;
+        this.barriers = this.place_barriers();
         for (position, is_needed) in this.needed_steps().into_iter().enumerate() {
+            if matches!(this.graph.op(steps[position].node()), Op::Load | Op::Store) {
+                this.synchronise(position);
+            }
             let lanes = if is_needed { this.step(position)? } else { Lanes::new() };
             this.values.push(lanes);
         }
@@ -143,7 +147,7 @@ impl<'a> Writer<'a> {
             (StepKind::Open, _) if self.layout.is_matrix(position) => one(Integer(0)),
             (StepKind::Open, _) if is_together && self.layout.kind(position) == AxisKind::Matrix => {
                 self.flush_stores();
-                self.synchronise(self.layout.body(position));
+                self.synchronise(position);
                 one(Integer(0))
             }
             (StepKind::Open, _) => one(self.open(position)),
@@ -185,9 +189,6 @@ impl<'a> Writer<'a> {
             (_, Op::Var) => one(self.variable(node)),
             (_, Op::Param | Op::Local) => one(self.start_of(position)),
             (_, op @ (Op::Load | Op::Store)) => {
-                if is_together {
-                    self.synchronise(position..position + 1);
-                }
                 if op == Op::Load {
                     return Ok(self.load(position));
                 }

@@ -5,8 +5,6 @@ use super::{Convention, type_of};
 use crate::error::Result;
 use crate::uop::{AxisKind, DType, Id, Op, Step, scalar};
 
-const ACQUIRE: &str = r#"fence syncscope("workgroup") acquire"#;
-
 pub(super) struct Loop {
     number: usize,
     /// Its first step.
@@ -30,10 +28,7 @@ impl Writer<'_> {
                 (begin, end, Some(1))
             }
             (Some(AxisKind::Thread), Convention::AmdGpu) => (self.coordinate("workgroup"), count, None),
-            _ if is_over_items => {
-                self.barrier();
-                (self.item(), count, Some(self.kernel.items))
-            }
+            _ if is_over_items => (self.item(), count, Some(self.kernel.items)),
             _ => (zero, count, Some(1)),
         };
         let (number, position) = (self.number(), self.values.len());
@@ -49,7 +44,7 @@ impl Writer<'_> {
     }
 
     pub fn close(&mut self) -> Value {
-        let Some(Loop { number, position, stride: Some(stride), end, is_over_items, locals }) = self.loops.pop() else {
+        let Some(Loop { number, position, stride: Some(stride), end, locals, .. }) = self.loops.pop() else {
             return Value::nothing();
         };
         for [bytes, local] in &locals {
@@ -64,9 +59,6 @@ impl Writer<'_> {
         let hint = if unrolls { "full" } else { "disable" };
         self.declare(format!(r#"!{number} = distinct !{{!{number}, !{{!"llvm.loop.unroll.{hint}"}}}}"#));
         self.label(format!("done{number}"));
-        if is_over_items {
-            self.barrier();
-        }
         Value::nothing()
     }
 
@@ -131,10 +123,8 @@ impl Writer<'_> {
     }
 
     pub fn barrier(&mut self) {
-        if !self.ends_with(ACQUIRE) && self.kernel.items_exchange() {
-            self.line(r#"fence syncscope("workgroup") release"#);
-            self.intrinsic("amdgcn.s.barrier", DType::VOID, &[]);
-            self.line(ACQUIRE);
-        }
+        self.line(r#"fence syncscope("workgroup") release"#);
+        self.intrinsic("amdgcn.s.barrier", DType::VOID, &[]);
+        self.line(r#"fence syncscope("workgroup") acquire"#);
     }
 }

@@ -79,11 +79,9 @@ impl Writer<'_> {
         if !self.is_run_by_every_item() {
             return gated(self);
         }
-        self.barrier();
         let item = self.item();
         let is_first = self.compare("icmp eq", &item, &Value::int(DType::INDEX, 0));
         self.branch(&is_first, gated, |_| Value::nothing());
-        self.barrier();
         Value::nothing()
     }
 

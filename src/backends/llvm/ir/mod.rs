@@ -23,7 +23,10 @@ pub(super) enum Convention {
 impl Renderer for Convention {
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
         let mut writer = Writer::new(*self, kernel);
-        for step in kernel.nest.steps() {
+        for (step, waits) in kernel.nest.steps().iter().zip(kernel.barriers()) {
+            if waits {
+                writer.barrier();
+            }
             let value = writer.step(step)?;
             writer.values.push(value);
         }

@@ -145,10 +145,6 @@ impl<'a> Writer<'a> {
         _ = writeln!(self.body, "  {text}");
     }
 
-    pub fn ends_with(&self, line: &str) -> bool {
-        self.body.trim_end().ends_with(line)
-    }
-
     /// Writes an instruction, and returns the name of its result.
     pub fn name(&mut self, instruction: impl fmt::Display) -> String {
         let name = format!("%t{}", self.number());
