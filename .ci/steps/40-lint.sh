@@ -4,6 +4,7 @@ header=$(<capi/include/uopc.h)
 cargo clippy --locked --workspace --all-targets --features uopc-capi/header -- -D warnings
 diff -u <(echo "$header") capi/include/uopc.h
 cargo clippy --locked --no-default-features --all-targets -- -D warnings
+cargo check --locked --test outside
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
 
 mapfile -t scripts < <(git ls-files '*.py')

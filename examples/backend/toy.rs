@@ -1,10 +1,10 @@
 //! Device `toy`: scalar C, built by `cc` and run in the calling thread. `docs/backends.md` explains each part.
 #![allow(unsafe_code)]
 
-use std::process::Command;
 use std::sync::Arc;
 
 use uopc::encode::QueueModel;
+use uopc::exec::kit::{Tool, load_shared_object};
 use uopc::exec::{Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest};
 use uopc::lower::render::{self, CLike, Dialect, Prelude};
 use uopc::lower::{Stage, Target};
@@ -15,6 +15,7 @@ use uopc::{Error, ErrorKind, Result};
 /// The largest buffer that the device has room for.
 const MOST_BYTES: usize = 1 << 30;
 const FLAGS: [&str; 5] = ["-O1", "-fPIC", "-shared", "-fno-strict-aliasing", "-ffp-contract=off"];
+const CC: Tool = Tool { variable: "TOY_CC", names: &["cc"], package: "gcc or clang" };
 
 /// The renderer: the C-like one, which needs only to be told how a kernel starts.
 struct ToyC;
@@ -84,14 +85,8 @@ impl Driver for ToyDriver {
     }
 
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
-        // The system's loader knows libraries by path, so each gets a new one.
-        let file = tempfile::Builder::new().rand_bytes(16).suffix(".so").tempfile().map_err(failed)?;
-        std::fs::write(&file, binary).map_err(failed)?;
-        // SAFETY: the caller vouches for the binary, and so for the type of its entry point.
-        unsafe {
-            let library = libloading::Library::new(file.path().as_os_str()).map_err(failed)?;
-            Ok(Box::new(Loaded { entry: *library.get(name).map_err(failed)?, _library: library }))
-        }
+        // SAFETY: the caller vouches for the binary.
+        unsafe { load_shared_object(name, binary) }
     }
 
     fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
@@ -99,43 +94,17 @@ impl Driver for ToyDriver {
     }
 }
 
-struct Loaded {
-    entry: unsafe extern "C" fn(*const u64),
-    _library: libloading::Library,
-}
-
-impl Kernel for Loaded {
-    fn handle(&self) -> u64 {
-        self.entry as usize as u64
-    }
-}
-
 /// The compiler.
 struct Cc;
 
-impl Cc {
-    fn run(command: &mut Command) -> Result<String> {
-        let output = command.output().map_err(|error| failed(format!("cannot run cc: {error}")))?;
-        match output.status.success() {
-            true => Ok(String::from_utf8_lossy(&output.stdout).into()),
-            false => Err(failed(String::from_utf8_lossy(&output.stderr))),
-        }
-    }
-}
-
 impl Compiler for Cc {
     fn identity(&self) -> Result<String> {
-        Ok(format!("toy {FLAGS:?} {}", Self::run(Command::new("cc").arg("--version"))?))
+        Ok(format!("toy {FLAGS:?} {}", CC.run(|cc| cc.arg("--version"))?))
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let folder = tempfile::tempdir().map_err(failed)?;
-        std::fs::write(folder.path().join("kernel.c"), &code.source).map_err(failed)?;
-        Self::run(Command::new("cc").current_dir(&folder).args(FLAGS).args(["kernel.c", "-o", "kernel.so", "-lm"]))?;
-        std::fs::read(folder.path().join("kernel.so")).map_err(failed)
+        CC.compile("kernel.c", &code.source, |cc, input, output| {
+            cc.args(FLAGS).arg(input).arg("-o").arg(output).arg("-lm")
+        })
     }
-}
-
-fn failed(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::Compile, cause.to_string())
 }

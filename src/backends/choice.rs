@@ -1,8 +1,10 @@
-//! Which route device `cpu` takes.
+//! Which route device `cpu` takes, and what it needs of the others.
 
 use std::sync::Arc;
 
 use super::cpu::{self, Route, ThroughC};
+use crate::error::Result;
+use crate::exec::Kernel;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
@@ -35,6 +37,22 @@ fn present(way: Way) -> Option<Arc<dyn Route>> {
 pub(super) fn best_route(variant: Option<&str>) -> Arc<dyn Route> {
     let best = variant.is_none().then(|| choose(cpu::target().vector_bytes(), |way| present(way).is_some()));
     best.and_then(present).unwrap_or_else(|| Arc::new(ThroughC { command: None }))
+}
+
+/// Links an object file, which is what `llvm` makes of a kernel, into this process.
+///
+/// # Safety
+///
+/// It is code for this processor.
+#[allow(unsafe_code)]
+#[cfg_attr(not(feature = "llvm"), allow(unused_variables))]
+pub(super) unsafe fn link_object(name: &str, object: &[u8]) -> Result<Box<dyn Kernel>> {
+    #[cfg(feature = "llvm")]
+    // SAFETY: the caller vouches for it.
+    let linked = super::llvm::ThroughLlvm::check_presence().map(|()| unsafe { super::llvm::link(name, object) });
+    #[cfg(not(feature = "llvm"))]
+    let linked = Err(crate::Error::new(crate::ErrorKind::Unsupported, "this uopc lacks the feature `llvm`"));
+    linked.map_err(|error: crate::Error| error.context("it was built through LLVM, and needs that to be linked"))?
 }
 
 #[cfg(test)]

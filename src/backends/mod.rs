@@ -1,8 +1,7 @@
 //! The built-in devices. Each uses only what an outside crate can.
 
 #[cfg(feature = "amd")]
-#[doc(hidden)]
-pub mod amd;
+pub(crate) mod amd;
 mod choice;
 pub mod cpu;
 #[cfg(feature = "cuda")]
@@ -19,13 +18,11 @@ pub(crate) mod metal;
 pub mod nv;
 #[cfg(feature = "opencl")]
 mod opencl;
-#[cfg(any(feature = "amd", feature = "dsp", feature = "nv", all(feature = "metal", feature = "models")))]
-pub(crate) mod tool;
 #[cfg(feature = "x86")]
 mod x86;
 
 use crate::error::Result;
-use crate::exec::{Device, Kernel, Registry};
+use crate::exec::{Device, Registry};
 
 impl Registry {
     /// The built-in backends.
@@ -54,22 +51,6 @@ impl Registry {
         registry.register(disk::Disk);
         registry
     }
-}
-
-/// Links an object file, which is what `llvm` makes of a kernel, into this process.
-///
-/// # Safety
-///
-/// It is code for this processor.
-#[allow(unsafe_code)]
-#[cfg_attr(not(feature = "llvm"), allow(unused_variables))]
-unsafe fn link_object(name: &str, object: &[u8]) -> Result<Box<dyn Kernel>> {
-    #[cfg(feature = "llvm")]
-    // SAFETY: the caller vouches for it.
-    let linked = llvm::ThroughLlvm::check_presence().map(|()| unsafe { llvm::link(name, object) });
-    #[cfg(not(feature = "llvm"))]
-    let linked = Err(crate::Error::new(crate::ErrorKind::Unsupported, "this uopc lacks the feature `llvm`"));
-    linked.map_err(|error: crate::Error| error.context("it was built through LLVM, and needs that to be linked"))?
 }
 
 impl Default for Registry {

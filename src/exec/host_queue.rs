@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::kit::LastError;
 use super::{Queue, QueueRequest, lock};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
@@ -67,7 +68,7 @@ pub struct HostQueue<State> {
     symbols: Vec<(&'static str, u64)>,
     timeline: HostTimeline,
     nanoseconds: Vec<AtomicU64>,
-    complaint: Mutex<Option<String>>,
+    last_error: LastError,
 }
 
 impl HostQueue<()> {
@@ -90,15 +91,13 @@ impl<State> HostQueue<State> {
             symbols: [symbols, &own].concat(),
             timeline: HostTimeline::new(request.timeline_start),
             nanoseconds: (0..request.timestamps).map(|_| 0.into()).collect(),
-            complaint: Mutex::new(None),
+            last_error: LastError::default(),
         }
     }
 
     /// The status for a backend's function to return: 0, or one that the executor reports with the error's message.
     pub fn status(&self, outcome: Result<()>) -> i32 {
-        let Err(error) = outcome else { return 0 };
-        *lock(&self.complaint) = Some(error.to_string());
-        -1
+        self.last_error.status(outcome)
     }
 
     extern "C" fn signal(&self, value: u64) {
@@ -135,7 +134,7 @@ impl<State: Send + Sync> Queue for HostQueue<State> {
     }
 
     fn explain(&self, status: i32) -> String {
-        lock(&self.complaint).take().unwrap_or_else(|| format!("status {status}"))
+        self.last_error.explain(status)
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {

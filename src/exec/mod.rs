@@ -1,6 +1,7 @@
 //! Linking and replay, and the traits that a device fills in.
 //!
 //! A [`Registry`] opens a [`Device`], which turns a program into a [`Compiled`], which links into an [`Instance`].
+//! The [`kit`] has the parts that a driver is made of.
 
 mod allocation;
 mod allocator;
@@ -16,6 +17,7 @@ mod image;
 mod instance;
 mod interface;
 mod kernels;
+pub mod kit;
 mod machine;
 mod polling;
 mod profile;
@@ -23,8 +25,6 @@ mod progress;
 mod registry;
 mod replayer;
 pub(crate) mod scratch;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 pub use buffer::Buffer;
@@ -36,14 +36,10 @@ pub use host_memory::HostMemory;
 pub use host_queue::{HostQueue, HostTimeline, now};
 pub use image::Image;
 pub use instance::Instance;
+pub(crate) use kit::lock;
 pub use polling::{device_fence, poll};
 pub use profile::{Profile, ProfileEvent};
 pub use registry::{DeviceStatus, Registry};
 
 pub use crate::float_mode::with_standard_floats;
 pub use crate::threads::Process;
-
-/// Nothing here is left half-changed by a caller's panic, so a poisoned lock is as good as any.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -5,8 +5,6 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
-use tempfile::TempDir;
-
 use super::lock;
 
 /// What there is to remove. It is set only by the command line, so the library alone keeps no list.
@@ -18,8 +16,6 @@ pub(crate) struct Scratch<T> {
     // Dropped second, so that the path is listed for as long as it exists.
     _listing: Listing,
 }
-
-pub(crate) type ScratchDir = Scratch<TempDir>;
 
 struct Listing(PathBuf);
 
@@ -43,12 +39,6 @@ impl<T: AsRef<Path>> Scratch<T> {
     /// Hands the item to what gives it a lasting name.
     pub fn finish<R>(self, keep: impl FnOnce(T) -> R) -> R {
         keep(self.item)
-    }
-}
-
-impl ScratchDir {
-    pub fn in_temp_dir() -> io::Result<Self> {
-        Self::new(|| TempDir::with_prefix("uopc-"))
     }
 }
 

@@ -22,6 +22,11 @@ use std::sync::Arc;
 
 pub use panel::Panel;
 
+#[cfg(feature = "amd")]
+pub use crate::backends::amd::{
+    bindings::Function,
+    declarations::{Declarations, amd_declarations},
+};
 use crate::exec::Registry;
 
 /// The built-in backends, each with its model as the variants `model`, `model1`, ... and all under this panel.

@@ -9,6 +9,7 @@ mod counting;
 mod float_mode;
 #[cfg(unix)]
 mod forking;
+mod kit;
 mod memory;
 mod queues;
 mod random;
@@ -20,7 +21,7 @@ fn main() -> std::process::ExitCode {
     #[cfg(unix)]
     forking::fork_if_asked();
     let areas = [binding::trials(), checker::trials(), compiling::trials(), memory::trials(), queues::trials()];
-    let trials = areas.into_iter().flatten();
+    let trials = areas.into_iter().flatten().chain(kit::trials());
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     let trials = trials.chain(float_mode::trials());
     #[cfg(unix)]

@@ -2,6 +2,7 @@
 
 use super::bindings::Constant;
 use super::code_object::{self, GROUP_BYTES, PRIVATE_BYTES, RSRC3};
+use super::services::LAST_ERROR;
 use crate::rewrite::Helpers;
 use crate::uop::{Command, DType, Graph, Id, Op};
 
@@ -29,16 +30,16 @@ pub(super) fn helpers(constants: &[Constant]) -> Helpers {
     helpers = on_queue(helpers, "checked_entry", |build, nodes| {
         let [buffers, variables] =
             [nodes[1], nodes[2]].map(|list| build.number(build.graph.sources(list).len() as u64));
-        let (complaint, items) = (build.symbol("complaint"), nodes[3]);
-        build.value(Command::Prepare, "checked_entry", &[complaint, nodes[0], buffers, variables, items])
+        let (error, items) = (build.symbol(LAST_ERROR), nodes[3]);
+        build.value(Command::Prepare, "checked_entry", &[error, nodes[0], buffers, variables, items])
     });
     helpers = on_queue(helpers, "descriptor", |build, nodes| {
         let word = build.value(Command::Prepare, "descriptor_word", nodes);
         build.graph.cast(word, DType::U32)
     });
     on_queue(helpers, "pinned", |build, nodes| {
-        let [pins, complaint, unpin] = ["pins", "complaint", "unpin"].map(|name| build.symbol(name));
-        let pin = build.value(Command::Prepare, "pin", &[pins, complaint, nodes[0], nodes[1]]);
+        let [pins, error, unpin] = ["pins", LAST_ERROR, "unpin"].map(|name| build.symbol(name));
+        let pin = build.value(Command::Prepare, "pin", &[pins, error, nodes[0], nodes[1]]);
         let pin = build.graph.command(Command::Owned, &[pin, unpin]);
         build.value(Command::Prepare, "pinned_address", &[pin])
     })

@@ -1,4 +1,5 @@
 //! Declares what is taken from C headers, and lists it, so that a test can hold it against those headers.
+#![cfg_attr(not(feature = "models"), allow(dead_code))]
 
 /// A name, an expression in C, and the value that both have.
 pub(super) type Constant = (&'static str, &'static str, u64);
@@ -10,37 +11,6 @@ pub struct Function(pub &'static str, pub usize, pub &'static [(&'static str, us
 /// A C struct: its type, its size, and the name, offset and size of each field that is used.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Layout(pub &'static str, pub usize, pub &'static [(&'static str, usize, usize)]);
-
-/// What one set of headers is taken to say.
-#[derive(Debug)]
-pub struct Declarations {
-    /// Expressions in C, with their values.
-    pub values: Vec<(String, u64)>,
-    /// The functions that are called.
-    pub functions: &'static [Function],
-}
-
-/// The declarations of `kfd`, `packets`, `descriptor`, `hsa` or `hip`.
-pub fn declarations(headers: &str) -> Option<Declarations> {
-    use super::{code_object, hip, hsa, kfd};
-    let (constants, layouts, functions): (_, &[Layout], &[Function]) = match headers {
-        "kfd" => (kfd::ioctl::CONSTANTS, kfd::ioctl::LAYOUTS, &[]),
-        "packets" => (kfd::packets::CONSTANTS, &[], &[]),
-        "descriptor" => (code_object::CONSTANTS, &[], &[]),
-        "hsa" => (hsa::api::CONSTANTS, hsa::api::LAYOUTS, hsa::api::FUNCTIONS),
-        "hip" => (hip::api::CONSTANTS, &[], hip::api::FUNCTIONS),
-        _ => return None,
-    };
-    let mut values: Vec<_> = constants.iter().map(|&(_, expression, value)| (expression.to_owned(), value)).collect();
-    for &Layout(name, bytes, fields) in layouts {
-        values.push((format!("sizeof({name})"), bytes as u64));
-        for &(field, offset, bytes) in fields {
-            values.push((format!("offsetof({name}, {field})"), offset as u64));
-            values.push((format!("sizeof((({name} *)0)->{field})"), bytes as u64));
-        }
-    }
-    Some(Declarations { values, functions })
-}
 
 /// Constants and their list, `CONSTANTS`. Each has its name in C too, unless an expression follows it.
 macro_rules! constants {
@@ -60,6 +30,7 @@ macro_rules! structs {
             #[derive(Default)]
             pub(in crate::backends::amd) struct $name { $(pub $field: $type),* }
 
+            #[cfg_attr(not(feature = "models"), allow(dead_code))]
             impl $name {
                 pub const LAYOUT: crate::backends::amd::bindings::Layout = crate::backends::amd::bindings::Layout(
                     $c,
@@ -69,11 +40,12 @@ macro_rules! structs {
             }
         )*
 
+        #[cfg(feature = "models")]
         pub(in crate::backends::amd) const LAYOUTS: &[crate::backends::amd::bindings::Layout] = &[$($name::LAYOUT),*];
     };
 }
 
-/// A trait with a library's functions, `Library` that implements it, and their list, `FUNCTIONS`.
+/// A trait with a library's functions, `Table` that implements it, and their list, `FUNCTIONS`.
 macro_rules! functions {
     ($(#[$doc:meta])* trait $api:ident { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $result:ty;)* }) => {
         $(#[$doc])*
@@ -87,33 +59,12 @@ macro_rules! functions {
             }
         }
 
-        #[allow(non_snake_case)]
-        struct Library {
-            $($name: unsafe extern "C" fn($($type),*) -> $result,)*
-            _library: libloading::Library,
-        }
-
-        impl Library {
-            /// The first of these files that opens, which must be the library that the trait describes.
-            unsafe fn open(files: &[&str], package: &str) -> crate::Result<Self> {
-                let failed = |cause: String| {
-                    crate::Error::new(crate::ErrorKind::Device, format!("{cause}; install ROCm, or a recent {package}"))
-                };
-                // SAFETY: the caller vouches for the files, and each type is the one that the header gives.
-                unsafe {
-                    let library = files.iter().find_map(|file| libloading::Library::new(*file).ok());
-                    let library = library.ok_or_else(|| failed(format!("cannot open {}", files[0])))?;
-                    let lacks = |name: &str| failed(format!("{} lacks {name}", files[0]));
-                    Ok(Self {
-                        $($name: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)*
-                        _library: library,
-                    })
-                }
-            }
+        crate::exec::kit::function_table! {
+            struct Table { $(fn $name($($type),*) -> $result;)* }
         }
 
         #[allow(non_snake_case)]
-        impl $api for Library {
+        impl $api for Table {
             $(unsafe fn $name(&self, $($argument: $type),*) -> $result {
                 // SAFETY: the caller keeps to the function's contract.
                 unsafe { (self.$name)($($argument),*) }
@@ -133,8 +84,9 @@ macro_rules! functions {
             }
         }
 
-        pub(in crate::backends::amd) const FUNCTIONS: &[crate::backends::amd::Function] = &[$(
-            crate::backends::amd::Function(
+        #[cfg(feature = "models")]
+        pub(in crate::backends::amd) const FUNCTIONS: &[crate::backends::amd::bindings::Function] = &[$(
+            crate::backends::amd::bindings::Function(
                 stringify!($name),
                 size_of::<$result>(),
                 &[$((stringify!($argument), size_of::<$type>())),*],

@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use crate::backends::tool::{Tool, io_error, new_folder};
 use crate::error::Result;
 use crate::exec::Compiler;
+use crate::exec::kit::Tool;
 use crate::uop::Code;
 
 const CLANG: Tool =
@@ -31,12 +31,10 @@ impl Compiler for Clang {
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let folder = new_folder()?;
-        let (input, output) = (folder.path().join("kernel.hip"), folder.path().join("kernel.hsaco"));
-        std::fs::write(&input, &code.source).map_err(io_error)?;
         let architecture = format!("--offload-arch={}", self.architecture);
-        CLANG.run(|clang| clang.args(FLAGS.split(' ')).arg(architecture).arg(input).arg("-o").arg(&output))?;
-        std::fs::read(output).map_err(io_error)
+        CLANG.compile("kernel.hip", &code.source, |clang, input, output| {
+            clang.args(FLAGS.split(' ')).arg(architecture).arg(input).arg("-o").arg(output)
+        })
     }
 
     fn requirements(&self) -> String {

@@ -4,22 +4,22 @@
 //! calls the HIP runtime.
 #![allow(unsafe_code)]
 
+mod backend;
 mod batch;
-mod bindings;
+pub(crate) mod bindings;
 mod code_object;
 mod compiler;
+#[cfg(feature = "models")]
+pub(crate) mod declarations;
 mod driver;
 pub(crate) mod hip;
 pub(crate) mod hsa;
 pub(crate) mod kfd;
+mod memory;
 mod pins;
 mod services;
-mod staging;
 mod target;
 
-pub(crate) use driver::Amd;
+pub(crate) use backend::Amd;
 #[cfg(feature = "models")]
 pub(crate) use pins::is_read_only;
-
-#[doc(hidden)]
-pub use bindings::{Declarations, Function, declarations};

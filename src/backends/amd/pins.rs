@@ -4,13 +4,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use super::driver::Card;
-use super::services::{Complaint, lock};
+use super::memory::Allocator;
 use crate::error::Result;
+use crate::exec::kit::{LastError, lock};
 use crate::exec::{Memory, QueueRequest};
 
 /// A card that can map the host's memory.
-pub(super) trait Pinning: Card {
+pub(super) trait Pinning: Allocator {
     /// The result's handle is where the card has the first byte. The host's pages must be writable.
     unsafe fn pin(self: &Arc<Self>, address: u64, bytes: usize) -> Result<Box<dyn Memory>>;
 }
@@ -62,10 +62,10 @@ impl<C: Pinning> Pins<C> {
         }
     }
 
-    unsafe extern "C" fn pin(&self, complaint: &Complaint, address: u64, bytes: usize, pin: &mut u64) -> i32 {
+    unsafe extern "C" fn pin(&self, error: &LastError, address: u64, bytes: usize, pin: &mut u64) -> i32 {
         // SAFETY: the rules pass a region on the host.
         let memory = unsafe { self.reach(address, bytes) };
-        complaint.status(memory.map(|memory| Box::into_raw(Box::new(Pin(self, memory))) as u64), pin)
+        error.output(memory.map(|memory| Box::into_raw(Box::new(Pin(self, memory))) as u64), pin)
     }
 
     extern "C" fn pinned_address(pin: &Pin<C>, address: &mut u64) -> i32 {

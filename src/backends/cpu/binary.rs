@@ -1,10 +1,11 @@
 //! Loads a kernel by what its binary is, whichever route made it and whichever this host would take.
 #![allow(unsafe_code)]
 
-use super::{library, pages};
-use crate::backends::link_object;
+use super::pages;
+use crate::backends::choice::link_object;
 use crate::error::Result;
 use crate::exec::Kernel;
+use crate::exec::kit::load_shared_object;
 
 /// The handle of what it gives is the entry point's address.
 ///
@@ -16,7 +17,7 @@ pub(super) unsafe fn load(name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> 
         return pages::load(binary, entry);
     }
     // SAFETY: the caller vouches for the binary.
-    unsafe { if is_object(binary) { link_object(name, binary) } else { library::load(name, binary) } }
+    unsafe { if is_object(binary) { link_object(name, binary) } else { load_shared_object(name, binary) } }
 }
 
 /// Whether it is yet to be linked: `ET_REL` in ELF's `e_type`, or `MH_OBJECT` in Mach-O's `filetype`.

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::{Route, features};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::Compiler;
-use crate::exec::scratch::ScratchDir;
+use crate::exec::kit::{ScratchDir, failure_log, find_program};
 use crate::lower::Target;
 use crate::uop::Code;
 
@@ -20,10 +20,11 @@ const NATIVE: &[&str] = match () {
 };
 const FLAGS: &[&str] =
     &["-O2", "-fPIC", "-shared", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-pipe"];
-const MOST_LOG_LINES: usize = 30;
 
-/// The route through C, built by this command, or else by `CC` or `cc`.
-pub(in crate::backends) struct ThroughC {
+/// The route through C, built by its command, or else by `CC` or `cc`.
+#[derive(Clone, Debug)]
+pub struct ThroughC {
+    /// The compiler, with any arguments of its own.
     pub command: Option<String>,
 }
 
@@ -31,12 +32,13 @@ impl ThroughC {
     /// Whether the compiler's program is there. Running it would take longer than another route needs in all.
     pub fn is_present(&self) -> bool {
         let program = &SystemCompiler::new(self.command.as_deref(), None).command[0];
-        let folders = std::env::var_os("PATH").unwrap_or_default();
-        std::env::split_paths(&folders).any(|folder| folder.join(program).is_file()) || Path::new(program).is_file()
+        find_program(program).is_some() || Path::new(program).is_file()
     }
 }
 
-impl Route for ThroughC {
+// SAFETY: the target renders such functions in C.
+#[allow(unsafe_code)]
+unsafe impl Route for ThroughC {
     fn summary(&self) -> String {
         format!("C and `{}`", SystemCompiler::new(self.command.as_deref(), None).command[0].display())
     }
@@ -99,7 +101,7 @@ impl SystemCompiler {
                 Compile,
                 "the C compiler `{}` does not work: {}",
                 self.command[0].display(),
-                log(&answer.0)
+                failure_log(&answer.0)
             );
             // clang also names the working folder there, which must not split the cache.
             let text = String::from_utf8_lossy(&answer.0.stderr);
@@ -120,23 +122,21 @@ impl Compiler for SystemCompiler {
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let failed =
-            |error: std::io::Error| Error::new(ErrorKind::Io, format!("cannot use a temporary folder: {error}"));
-        let (native, folder) = (self.probe()?.1, ScratchDir::in_temp_dir().map_err(failed)?);
-        let (source, library) = (folder.path().join("kernel.c"), folder.path().join("kernel.so"));
-        std::fs::write(&source, &code.source).map_err(failed)?;
+        let (native, folder) = (self.probe()?.1, ScratchDir::new()?);
+        let (source, library) = (folder.write("kernel.c", &code.source)?, folder.path().join("kernel.so"));
         let output =
             self.run(|command| command.args(&native).args(FLAGS).arg(&source).arg("-o").arg(&library).arg("-lm"))?;
-        ensure!(output.status.success(), Compile, "`{}` failed with {}", self.command[0].display(), log(&output));
+        ensure!(
+            output.status.success(),
+            Compile,
+            "`{}` failed with {}",
+            self.command[0].display(),
+            failure_log(&output)
+        );
         std::fs::read(&library).map_err(|error| {
             Error::new(ErrorKind::Compile, format!("`{}` made no library: {error}", self.command[0].display()))
         })
     }
-}
-
-fn log(output: &Output) -> String {
-    let text = String::from_utf8_lossy(&output.stderr);
-    text.lines().take(MOST_LOG_LINES).fold(output.status.to_string(), |log, line| log + "\n" + line)
 }
 
 /// The model and features of the first processor, where the system tells them.

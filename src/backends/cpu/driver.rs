@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::num::NonZero;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use super::compiler::ThroughC;
 use super::pool::{KernelFn, Pool};
@@ -11,6 +11,7 @@ use super::{binary, features};
 use crate::backends::choice::best_route;
 use crate::encode::QueueModel;
 use crate::error::{Result, ensure};
+use crate::exec::kit::lock;
 use crate::exec::{
     Backend, Compiler, Description, Driver, HostMemory, HostQueue, Kernel, Memory, Queue, QueueRequest,
     with_standard_floats,
@@ -51,7 +52,7 @@ impl Cpu {
     }
 
     /// The backend of this name, which always takes this route.
-    pub(in crate::backends) fn through(name: &'static str, route: impl Route + 'static) -> Self {
+    pub fn through(name: &'static str, route: impl Route + 'static) -> Self {
         let route: Arc<dyn Route> = Arc::new(route);
         Self { name, ..Self::replay_only() }.choosing(move |_| route.clone())
     }
@@ -176,7 +177,7 @@ impl Driver for CpuDriver {
             let symbols = [("run_tasks", spread_tasks as *const () as u64)];
             return Ok(Arc::new(HostQueue::new(request, (spread, threads), &symbols)));
         }
-        let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pools = lock(&self.pools);
         let pool = pools.iter().find(|pool| pool.threads() == threads).cloned().unwrap_or_else(|| {
             pools.push(Arc::new(Pool::new(threads)));
             pools[pools.len() - 1].clone()

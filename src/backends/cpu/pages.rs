@@ -8,7 +8,6 @@ use crate::exec::Kernel;
 const MAGIC: [u8; 8] = *b"uopcode1";
 
 /// What such code starts with. `entry` is the offset of its entry point.
-#[cfg(feature = "x86")]
 pub fn header(entry: u32) -> Vec<u8> {
     [&MAGIC[..], &entry.to_le_bytes()].concat()
 }

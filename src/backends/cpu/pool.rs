@@ -8,10 +8,11 @@
 use std::hint::spin_loop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::exec::kit::lock;
 use crate::exec::{Process, with_standard_floats};
 
 pub(super) type KernelFn = unsafe extern "C" fn(arguments: *const u64, begin: i64, end: i64);
@@ -197,7 +198,7 @@ impl Completion {
         let done = || self.units_left.load(SeqCst) == 0;
         if !spin_until(done, CALLER_SPINS) {
             self.caller_asleep.store(true, SeqCst);
-            drop(self.finished.wait_while(self.lock.lock().unwrap_or_else(PoisonError::into_inner), |()| !done()));
+            drop(self.finished.wait_while(lock(&self.lock), |()| !done()));
             self.caller_asleep.store(false, Relaxed);
         }
     }

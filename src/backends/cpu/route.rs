@@ -1,4 +1,5 @@
 //! The ways from a lowered kernel to machine code.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -8,7 +9,13 @@ use crate::lower::Target;
 
 /// Makes kernels that are `void NAME(const uint64_t *args, int64_t begin, int64_t end)` and run those tasks. `args`
 /// holds the buffers' addresses, then the variables' values.
-pub(in crate::backends) trait Route: Send + Sync {
+///
+/// A binary is a shared library, an object file for LLVM to link, or bare code after a [`super::pages::header`].
+///
+/// # Safety
+///
+/// The binaries are run. Each must be such a function, and do what its lowered kernel says.
+pub unsafe trait Route: Send + Sync {
     /// What kernels go through, for people.
     fn summary(&self) -> String;
 

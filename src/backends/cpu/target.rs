@@ -81,7 +81,7 @@ pub fn variant(name: &str) -> Result<Target> {
 }
 
 /// A variant without the rules that a compiler needs.
-pub(in crate::backends) fn processor(name: &str) -> Result<Target> {
+pub fn processor(name: &str) -> Result<Target> {
     let Some(variant) = VARIANTS.iter().find(|variant| variant.name == name) else {
         bail!(Device, "unknown CPU {name:?}; there are {}", VARIANTS.map(|variant| variant.name).join(", "))
     };

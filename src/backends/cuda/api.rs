@@ -4,20 +4,22 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::LazyLock;
 
-use libloading::Library;
-
-use super::tensor_map::TensorMap;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::exec::kit::{Library, StatusCodes, function_table};
 
 /// Any of the driver's opaque pointers, or a device address.
 pub(super) type Handle = u64;
 pub(super) type Status = i32;
 
 pub(super) const INVALID_VALUE: Status = 1;
-const OUT_OF_MEMORY: Status = 2;
 pub(super) const NOT_READY: Status = 600;
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+
+/// `CUtensorMap`.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(super) struct TensorMap([u64; 16]);
 
 /// `CUDA_KERNEL_NODE_PARAMS_v2`.
 #[repr(C)]
@@ -56,77 +58,60 @@ impl CopyNode {
     }
 }
 
-macro_rules! functions {
-    ($($field:ident $symbol:literal ($($argument:ty),*);)*) => {
-        pub(super) struct Api {
-            $(pub $field: unsafe extern "C" fn($($argument),*) -> Status,)*
-            _library: Library,
-        }
-
-        impl Api {
-            unsafe fn bind(library: Library) -> Result<Self> {
-                let missing = |symbol: &str| {
-                    Error::new(ErrorKind::Device, format!("{LIBRARY} lacks {symbol}; install a driver for CUDA 12.3 or later"))
-                };
-                // SAFETY: each type is the one that cuda.h gives the symbol.
-                unsafe { Ok(Self { $($field: *library.get($symbol).map_err(|_| missing($symbol))?,)* _library: library }) }
-            }
-        }
-    };
-}
-
-functions! {
-    init "cuInit" (u32);
-    version "cuDriverGetVersion" (&mut i32);
-    error_name "cuGetErrorName" (Status, &mut *const c_char);
-    error_text "cuGetErrorString" (Status, &mut *const c_char);
-    device_count "cuDeviceGetCount" (&mut i32);
-    device "cuDeviceGet" (&mut i32, i32);
-    device_name "cuDeviceGetName" (*mut u8, i32, i32);
-    device_attribute "cuDeviceGetAttribute" (&mut i32, i32, i32);
-    retain_context "cuDevicePrimaryCtxRetain" (&mut Handle, i32);
-    release_context "cuDevicePrimaryCtxRelease_v2" (i32);
-    push_context "cuCtxPushCurrent_v2" (Handle);
-    pop_context "cuCtxPopCurrent_v2" (&mut Handle);
-    context_device "cuCtxGetDevice" (&mut i32);
-    allocate "cuMemAlloc_v2" (&mut Handle, usize);
-    free "cuMemFree_v2" (Handle);
-    allocate_pinned "cuMemHostAlloc" (&mut *mut u8, usize, u32);
-    free_pinned "cuMemFreeHost" (*mut u8);
-    copy "cuMemcpyAsync" (u64, u64, usize, Handle);
-    create_stream "cuStreamCreate" (&mut Handle, u32);
-    destroy_stream "cuStreamDestroy_v2" (Handle);
-    finish_stream "cuStreamSynchronize" (Handle);
-    query_stream "cuStreamQuery" (Handle);
-    wait_event "cuStreamWaitEvent" (Handle, Handle, u32);
-    create_event "cuEventCreate" (&mut Handle, u32);
-    destroy_event "cuEventDestroy_v2" (Handle);
-    record_event "cuEventRecord" (Handle, Handle);
-    query_event "cuEventQuery" (Handle);
-    finish_event "cuEventSynchronize" (Handle);
-    elapsed "cuEventElapsedTime" (&mut f32, Handle, Handle);
-    create_link "cuLinkCreate_v2" (u32, *const u32, *mut u64, &mut Handle);
-    link_data "cuLinkAddData_v2" (Handle, u32, *const c_char, usize, *const c_char, u32, *const u32, *mut u64);
-    complete_link "cuLinkComplete" (Handle, &mut *const u8, &mut usize);
-    destroy_link "cuLinkDestroy" (Handle);
-    load_module "cuModuleLoadData" (&mut Handle, *const c_void);
-    unload_module "cuModuleUnload" (Handle);
-    function "cuModuleGetFunction" (&mut Handle, Handle, *const c_char);
-    set_function_attribute "cuFuncSetAttribute" (Handle, i32, i32);
-    launch "cuLaunchKernel" (Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u64, u64);
-    encode_map "cuTensorMapEncodeTiled" (&mut TensorMap, u32, u32, u64, &[u64; 3], &[u64; 2], &[u32; 3], &[u32; 3], u32, u32, u32, u32);
-    create_graph "cuGraphCreate" (&mut Handle, u32);
-    destroy_graph "cuGraphDestroy" (Handle);
-    add_kernel "cuGraphAddKernelNode_v2" (&mut Handle, Handle, *const Handle, usize, &KernelNode);
-    add_copy "cuGraphAddMemcpyNode" (&mut Handle, Handle, *const Handle, usize, &CopyNode, Handle);
-    add_empty "cuGraphAddEmptyNode" (&mut Handle, Handle, *const Handle, usize);
-    add_edges "cuGraphAddDependencies_v2" (Handle, &Handle, &Handle, &[u8; 8], usize);
-    instantiate "cuGraphInstantiateWithFlags" (&mut Handle, Handle, u64);
-    destroy_instance "cuGraphExecDestroy" (Handle);
-    set_kernel "cuGraphExecKernelNodeSetParams_v2" (Handle, Handle, &KernelNode);
-    set_copy "cuGraphExecMemcpyNodeSetParams" (Handle, Handle, &CopyNode, Handle);
-    set_enabled "cuGraphNodeSetEnabled" (Handle, Handle, u32);
-    launch_graph "cuGraphLaunch" (Handle, Handle);
+function_table! {
+    pub(super) struct Api {
+        fn init(u32) -> Status = "cuInit";
+        fn version(&mut i32) -> Status = "cuDriverGetVersion";
+        fn error_name(Status, &mut *const c_char) -> Status = "cuGetErrorName";
+        fn error_text(Status, &mut *const c_char) -> Status = "cuGetErrorString";
+        fn device_count(&mut i32) -> Status = "cuDeviceGetCount";
+        fn device(&mut i32, i32) -> Status = "cuDeviceGet";
+        fn device_name(*mut u8, i32, i32) -> Status = "cuDeviceGetName";
+        fn device_attribute(&mut i32, i32, i32) -> Status = "cuDeviceGetAttribute";
+        fn retain_context(&mut Handle, i32) -> Status = "cuDevicePrimaryCtxRetain";
+        fn release_context(i32) -> Status = "cuDevicePrimaryCtxRelease_v2";
+        fn push_context(Handle) -> Status = "cuCtxPushCurrent_v2";
+        fn pop_context(&mut Handle) -> Status = "cuCtxPopCurrent_v2";
+        fn context_device(&mut i32) -> Status = "cuCtxGetDevice";
+        fn allocate(&mut Handle, usize) -> Status = "cuMemAlloc_v2";
+        fn free(Handle) -> Status = "cuMemFree_v2";
+        fn allocate_pinned(&mut Handle, usize, u32) -> Status = "cuMemHostAlloc";
+        fn free_pinned(Handle) -> Status = "cuMemFreeHost";
+        fn copy(u64, u64, usize, Handle) -> Status = "cuMemcpyAsync";
+        fn create_stream(&mut Handle, u32) -> Status = "cuStreamCreate";
+        fn destroy_stream(Handle) -> Status = "cuStreamDestroy_v2";
+        fn finish_stream(Handle) -> Status = "cuStreamSynchronize";
+        fn query_stream(Handle) -> Status = "cuStreamQuery";
+        fn wait_event(Handle, Handle, u32) -> Status = "cuStreamWaitEvent";
+        fn create_event(&mut Handle, u32) -> Status = "cuEventCreate";
+        fn destroy_event(Handle) -> Status = "cuEventDestroy_v2";
+        fn record_event(Handle, Handle) -> Status = "cuEventRecord";
+        fn query_event(Handle) -> Status = "cuEventQuery";
+        fn finish_event(Handle) -> Status = "cuEventSynchronize";
+        fn elapsed(&mut f32, Handle, Handle) -> Status = "cuEventElapsedTime";
+        fn create_link(u32, *const u32, *mut u64, &mut Handle) -> Status = "cuLinkCreate_v2";
+        fn link_data(Handle, u32, *const c_char, usize, *const c_char, u32, *const u32, *mut u64) -> Status = "cuLinkAddData_v2";
+        fn complete_link(Handle, &mut *const u8, &mut usize) -> Status = "cuLinkComplete";
+        fn destroy_link(Handle) -> Status = "cuLinkDestroy";
+        fn load_module(&mut Handle, *const c_void) -> Status = "cuModuleLoadData";
+        fn unload_module(Handle) -> Status = "cuModuleUnload";
+        fn function(&mut Handle, Handle, *const c_char) -> Status = "cuModuleGetFunction";
+        fn set_function_attribute(Handle, i32, i32) -> Status = "cuFuncSetAttribute";
+        fn launch(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u64, u64) -> Status = "cuLaunchKernel";
+        fn encode_map(&mut TensorMap, u32, u32, u64, &[u64; 3], &[u64; 2], &[u32; 3], &[u32; 3], u32, u32, u32, u32) -> Status = "cuTensorMapEncodeTiled";
+        fn create_graph(&mut Handle, u32) -> Status = "cuGraphCreate";
+        fn destroy_graph(Handle) -> Status = "cuGraphDestroy";
+        fn add_kernel(&mut Handle, Handle, *const Handle, usize, &KernelNode) -> Status = "cuGraphAddKernelNode_v2";
+        fn add_copy(&mut Handle, Handle, *const Handle, usize, &CopyNode, Handle) -> Status = "cuGraphAddMemcpyNode";
+        fn add_empty(&mut Handle, Handle, *const Handle, usize) -> Status = "cuGraphAddEmptyNode";
+        fn add_edges(Handle, &Handle, &Handle, &[u8; 8], usize) -> Status = "cuGraphAddDependencies_v2";
+        fn instantiate(&mut Handle, Handle, u64) -> Status = "cuGraphInstantiateWithFlags";
+        fn destroy_instance(Handle) -> Status = "cuGraphExecDestroy";
+        fn set_kernel(Handle, Handle, &KernelNode) -> Status = "cuGraphExecKernelNodeSetParams_v2";
+        fn set_copy(Handle, Handle, &CopyNode, Handle) -> Status = "cuGraphExecMemcpyNodeSetParams";
+        fn set_enabled(Handle, Handle, u32) -> Status = "cuGraphNodeSetEnabled";
+        fn launch_graph(Handle, Handle) -> Status = "cuGraphLaunch";
+    }
 }
 
 pub(super) fn checked(status: Status) -> Result<(), Status> {
@@ -143,30 +128,32 @@ impl Api {
     /// The initialised driver.
     pub fn get() -> Result<&'static Api> {
         static API: LazyLock<Result<Api>> = LazyLock::new(|| {
-            let absent = |_| Error::new(ErrorKind::Device, format!("cannot open {LIBRARY}; install NVIDIA's driver"));
-            // SAFETY: the library of this name is NVIDIA's driver.
-            let api = unsafe { Api::bind(Library::new(LIBRARY).map_err(absent)?)? };
+            // SAFETY: the library of this name is NVIDIA's driver, and each type is the one that cuda.h gives.
+            let api =
+                unsafe { Api::bind(Library::open([LIBRARY], "install NVIDIA's driver for CUDA 12.3 or later")?)? };
             // SAFETY: it takes no pointers.
-            checked(unsafe { (api.init)(0) }).map_err(api.failed("cuInit"))?;
+            api.check("cuInit", unsafe { (api.init)(0) })?;
             Ok(api)
         });
         API.as_ref().map_err(Clone::clone)
     }
 
+    pub fn failed<'a>(&'a self, action: &'a str) -> impl Fn(Status) -> Error + 'a {
+        move |status| self.error(action, status)
+    }
+}
+
+impl StatusCodes for Api {
+    /// `CUDA_ERROR_OUT_OF_MEMORY`.
+    const OUT_OF_MEMORY: &[Status] = &[2];
+
     /// The driver's name for a status, and its explanation.
-    pub fn explain(&self, status: Status) -> String {
+    fn explain(&self, status: Status) -> String {
         let [name, text] = [self.error_name, self.error_text].map(|lookup| {
             let mut text = std::ptr::null();
             // SAFETY: on success the driver gives a static string.
             unsafe { (lookup(status, &mut text) == 0).then(|| CStr::from_ptr(text).to_string_lossy()) }
         });
         name.zip(text).map_or_else(|| format!("CUDA error {status}"), |(name, text)| format!("{name} ({text})"))
-    }
-
-    pub fn failed<'a>(&'a self, action: &'a str) -> impl Fn(Status) -> Error + 'a {
-        move |status| {
-            let kind = if status == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-            Error::new(kind, format!("{action}: {}", self.explain(status)))
-        }
     }
 }

@@ -5,13 +5,14 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::context::{Context, Stream};
-use super::memory::{Copier, DeviceMemory, Pinned};
+use super::memory::{allocate, allocate_pinned, copier};
 use super::module::{Assembler, Loaded};
 use super::queue::CudaQueue;
 use super::requirements::{Card, Requirements};
 use super::rules::queue_model;
 use super::target::{Limits, OLDEST};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::exec::kit::{DriverMemory, StagedCopier, StagedMemory};
 use crate::exec::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 
 /// The backend of devices `cuda` and `cuda:N`. `cuda:sm_80` is the first device, given only what every card from that
@@ -57,9 +58,9 @@ impl Cuda {
     ///
     /// The bytes must belong to that device's context, be aligned for their elements, and outlive the result.
     pub unsafe fn borrow(&self, device: usize, address: u64, bytes: usize) -> Result<impl Memory + use<>> {
-        let copier = Copier::new(self.stream_in(&self.context(device)?)?);
+        let copier = copier(self.stream_in(&self.context(device)?)?);
         // SAFETY: the caller vouches for the bytes.
-        Ok(unsafe { DeviceMemory::borrowed(copier, address, bytes) })
+        Ok(unsafe { StagedMemory::new(Box::new(DriverMemory::new(address, bytes, || {})), &copier) })
     }
 
     fn context(&self, device: usize) -> Result<Arc<Context>> {
@@ -140,7 +141,7 @@ unsafe impl Backend for Cuda {
         Ok(Arc::new(CudaDriver {
             description: description(&card.name, variant.limits_on(&card)?)?,
             assembler: Arc::new(assembler),
-            copier: Copier::new(self.stream_in(&context)?),
+            copier: copier(self.stream_in(&context)?),
             backend: self.clone(),
             context,
             card,
@@ -161,7 +162,7 @@ struct CudaDriver {
     backend: Cuda,
     description: Description,
     assembler: Arc<Assembler>,
-    copier: Arc<Copier>,
+    copier: Arc<StagedCopier>,
     context: Arc<Context>,
     card: Card,
 }
@@ -172,11 +173,13 @@ impl Driver for CudaDriver {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(DeviceMemory::new(&self.copier, bytes)?))
+        let memory = Box::new(allocate(&self.context, bytes)?);
+        // SAFETY: the memory and the copier are of one context.
+        Ok(Box::new(unsafe { StagedMemory::new(memory, &self.copier) }))
     }
 
     fn allocate_shared(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Pinned::new(&self.context, bytes)?))
+        Ok(Box::new(allocate_pinned(&self.context, bytes)?))
     }
 
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {

@@ -3,11 +3,10 @@
 
 use std::sync::Arc;
 
-use super::api::{Api, CopyNode, Handle, INVALID_VALUE, KernelNode, Status, checked, output};
+use super::api::{Api, CopyNode, Handle, INVALID_VALUE, KernelNode, Status, TensorMap, checked, output};
 use super::context::Stream;
 use super::module::Loaded;
 use super::ptx::WARP;
-use super::tensor_map::TensorMap;
 
 /// The first word of a task.
 const LAUNCH: u64 = 0;

@@ -12,6 +12,7 @@ use super::context::Context;
 use super::ptx::Notes;
 use super::requirements::{Card, Requirements};
 use crate::error::{Error, ErrorKind, Result};
+use crate::exec::kit::StatusCodes;
 use crate::exec::{Compiler, Kernel};
 use crate::uop::Code;
 

@@ -1,14 +1,14 @@
 //! A stream, and a timeline made of its events.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::api::{NOT_READY, Status, checked, output};
 use super::context::{Event, Stream};
 use super::graph::TaskGraph;
 use crate::error::Result;
+use crate::exec::kit::{EventTimeline, StatusCodes, event_times, lock};
 use crate::exec::{Queue, QueueRequest, now};
 
 /// A wait polls for this long, and then between naps.
@@ -16,8 +16,7 @@ const POLLS_FOR: Duration = Duration::from_millis(10);
 const NAP: Duration = Duration::from_micros(100);
 
 struct Timeline {
-    reached: u64,
-    pending: VecDeque<(u64, Event)>,
+    events: EventTimeline<Event>,
     spare: Vec<Event>,
 }
 
@@ -31,31 +30,21 @@ impl CudaQueue {
     pub fn new(stream: Stream, request: &QueueRequest) -> Result<Self> {
         let timestamps =
             (0..request.timestamps).map(|_| Event::new(&stream.context, true)).collect::<Result<_, Status>>();
-        let timeline = Timeline {
-            reached: request.timeline_start,
-            pending: VecDeque::with_capacity(16),
-            spare: Vec::with_capacity(16),
-        };
+        let timeline = Timeline { events: EventTimeline::new(request.timeline_start), spare: Vec::with_capacity(16) };
         let timestamps = timestamps.map_err(stream.context.api.failed("cuEventCreate"))?;
         Ok(Self { timeline: Mutex::new(timeline), timestamps, stream: Arc::new(stream) })
     }
 
-    fn timeline(&self) -> MutexGuard<'_, Timeline> {
-        self.timeline.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     extern "C" fn signal(&self, value: u64) -> Status {
-        let mut timeline = self.timeline();
+        let mut timeline = lock(&self.timeline);
         let event = timeline.spare.pop().map_or_else(|| Event::new(&self.stream.context, false), Ok);
         let recorded = event.and_then(|event| self.stream.record(&event).map(|()| event));
-        recorded.map(|event| timeline.pending.push_back((value, event))).err().unwrap_or(0)
+        recorded.map(|event| timeline.events.signal(value, event)).err().unwrap_or(0)
     }
 
-    /// A signal that is no longer pending has completed, because every wait is submitted after its signal.
     extern "C" fn wait_on(&self, other: &Self, value: u64) -> Status {
-        let timeline = other.timeline();
-        let signal = timeline.pending.iter().find(|signal| signal.0 >= value).filter(|_| timeline.reached < value);
-        let Some((_, event)) = signal else { return 0 };
+        let mut timeline = lock(&other.timeline);
+        let Some(event) = timeline.events.event_for(value) else { return 0 };
         // SAFETY: the stream and the event are live.
         self.stream
             .context
@@ -70,19 +59,19 @@ impl CudaQueue {
 
     /// Where the timeline is, looking no further than `value`.
     fn look(&self, value: u64) -> Result<u64> {
-        let mut timeline = self.timeline();
-        while let Some((_, oldest)) = timeline.pending.front().filter(|_| timeline.reached < value || value == 0) {
-            // SAFETY: the event is live.
-            match self.stream.context.within(|api| checked(unsafe { (api.query_event)(oldest.raw) })) {
-                Err(NOT_READY) => break,
-                outcome => outcome.map_err(self.stream.context.api.failed("a command failed"))?,
-            }
-            if let Some((reached, event)) = timeline.pending.pop_front() {
-                timeline.reached = reached;
-                timeline.spare.push(event);
-            }
+        let (context, Timeline { events, spare }) = (&self.stream.context, &mut *lock(&self.timeline));
+        // SAFETY: the event is live.
+        let has_completed = |event: &Event| match context.within(|api| checked(unsafe { (api.query_event)(event.raw) }))
+        {
+            Err(NOT_READY) => Ok(false),
+            outcome => outcome.map(|()| true).map_err(context.api.failed("a command failed")),
+        };
+        while (events.reached() < value || value == 0)
+            && let Some(event) = events.retire(has_completed)?
+        {
+            spare.push(event);
         }
-        Ok(timeline.reached)
+        Ok(events.reached())
     }
 }
 
@@ -139,20 +128,12 @@ impl Queue for CudaQueue {
     fn timestamps(&self) -> Result<Vec<Duration>> {
         let context = &self.stream.context;
         context.attempt("cuEventElapsedTime", |api| {
-            // The driver gives only differences, which are precise only while they are short.
             let latest = Event::new(context, true)?;
             self.stream.record(&latest).and_then(|()| latest.finish())?;
-            let (host, mut first) = (now(), None);
-            let between = |from: &Event, to: &Event| {
+            Ok(event_times(&self.timestamps, (&latest, now()), |from, to| {
                 // SAFETY: both are live; one that was never recorded gives an error.
-                let milliseconds = output(|time| unsafe { (api.elapsed)(time, from.raw, to.raw) }).ok()?;
-                Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).ok()
-            };
-            let time = |event| {
-                first = first.or_else(|| Some((event, host.saturating_sub(between(event, &latest)?))));
-                first.and_then(|(first, start)| Some(start + between(first, event)?)).unwrap_or_default()
-            };
-            Ok(self.timestamps.iter().map(time).collect())
+                output(|time| unsafe { (api.elapsed)(time, from.raw, to.raw) }).ok()
+            }))
         })
     }
 }

@@ -3,12 +3,7 @@
 
 use std::fmt;
 
-use super::api::{Api, Status, checked};
-
-/// `CUtensorMap`.
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(64))]
-pub(super) struct TensorMap([u64; 16]);
+use super::api::{Api, Status, TensorMap, checked};
 
 /// A buffer as matrices of lines, from which boxes of 128 bytes by some lines are copied, swizzled for the matrix units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

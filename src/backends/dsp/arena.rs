@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use memmap2::MmapRaw;
 
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::exec::Memory;
+use crate::exec::kit::lock;
 
 const PAGE: usize = 4096;
 /// Half of the guest's addresses. `c/runner.c` maps as much.
@@ -49,7 +50,7 @@ impl Arena {
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Block> {
-        let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut free = lock(&self.free);
         let pages = bytes.clamp(1, BYTES).next_multiple_of(PAGE);
         let Some((&offset, &run)) = free.iter().find(|&(_, &run)| run >= pages) else {
             bail!(OutOfMemory, "out of memory: {bytes} more bytes do not fit the emulated DSP's 2 GiB")
@@ -82,7 +83,7 @@ impl Drop for Block {
         if unsafe { libc::fallocate(file, mode, offset as _, bytes as _) } != 0 {
             self.as_bytes().fill(0);
         }
-        let mut free = self.arena.free.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut free = lock(&self.arena.free);
         bytes += free.remove(&(offset + bytes)).unwrap_or(0);
         if let Some((&before, &run)) = free.range(..offset).next_back().filter(|&(start, run)| start + run == offset) {
             (offset, bytes) = (before, run + bytes);

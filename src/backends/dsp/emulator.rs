@@ -11,10 +11,9 @@ use std::time::Duration;
 use super::arena::Arena;
 use super::queue::{Loaded, Machine, Work};
 use super::toolchain;
-use crate::backends::tool::Tool;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::exec::Memory;
-use crate::exec::scratch::ScratchDir;
+use crate::exec::kit::{ScratchDir, Tool};
 
 const QEMU: Tool =
     Tool { variable: "UOPC_HEXAGON_QEMU", names: &["qemu-hexagon", "qemu-hexagon-static"], package: "qemu-user" };

@@ -1,12 +1,13 @@
 //! The queue of both devices. It reads the stream that `rules/queue.rules` writes.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::error::{Result, bail};
+use crate::exec::kit::LastError;
 use crate::exec::{HostTimeline, Kernel, Memory, Queue, QueueRequest, now};
 
 const LAUNCH: u64 = 1;
@@ -54,7 +55,7 @@ pub(super) struct DspQueue {
     timeline: HostTimeline,
     nanoseconds: Vec<AtomicU64>,
     count: AtomicU64,
-    complaint: Mutex<Option<String>>,
+    last_error: LastError,
 }
 
 impl DspQueue {
@@ -64,7 +65,7 @@ impl DspQueue {
             timeline: HostTimeline::new(request.timeline_start),
             nanoseconds: (0..request.timestamps).map(|_| 0.into()).collect(),
             count: 0.into(),
-            complaint: Mutex::default(),
+            last_error: LastError::default(),
         }
     }
 
@@ -117,9 +118,7 @@ impl DspQueue {
 
 unsafe extern "C" fn run_batch(queue: &DspQueue, stream: *const u64, bytes: usize) -> i32 {
     // SAFETY: the rule passes the batch's words, which are aligned.
-    let Err(error) = (unsafe { queue.run(std::slice::from_raw_parts(stream, bytes / 8)) }) else { return 0 };
-    *queue.complaint.lock().unwrap_or_else(PoisonError::into_inner) = Some(error.to_string());
-    -1
+    queue.last_error.status(unsafe { queue.run(std::slice::from_raw_parts(stream, bytes / 8)) })
 }
 
 impl Queue for DspQueue {
@@ -140,8 +139,7 @@ impl Queue for DspQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        let complaint = self.complaint.lock().unwrap_or_else(PoisonError::into_inner).take();
-        complaint.unwrap_or_else(|| format!("status {status}"))
+        self.last_error.explain(status)
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {

@@ -1,12 +1,11 @@
 //! Builds kernels into shared objects for Hexagon, with clang and lld.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use crate::backends::tool::{Tool, io_error, new_folder};
 use crate::error::Result;
 use crate::exec::Compiler;
-use crate::exec::scratch::ScratchDir;
+use crate::exec::kit::{ScratchDir, Tool};
 use crate::uop::Code;
 
 /// The combiner would turn each unaligned load into an aligned one and a shuffle, which is more instructions.
@@ -29,10 +28,9 @@ const LINKER: Tool = Tool { variable: "UOPC_HEXAGON_LD", names: &["ld.lld-19", "
 
 /// A new folder with `source` compiled to `unit.o`.
 fn object(source: &str, definitions: &[String]) -> Result<ScratchDir> {
-    let folder = new_folder()?;
-    let (input, output) = (folder.path().join("unit.c"), folder.path().join("unit.o"));
-    std::fs::write(&input, source).map_err(io_error)?;
-    std::fs::write(folder.path().join("wide.h"), WIDE).map_err(io_error)?;
+    let folder = ScratchDir::new()?;
+    let (input, output) = (folder.write("unit.c", source)?, folder.path().join("unit.o"));
+    folder.write("wide.h", WIDE)?;
     CLANG.run(|clang| clang.args(FLAGS.split(' ')).args(definitions).arg("-c").arg(input).arg("-o").arg(output))?;
     Ok(folder)
 }
@@ -62,9 +60,8 @@ impl Toolchain {
         if for_hardware { "Hexagon V65 over FastRPC" } else { "Hexagon V65 under QEMU" }
     }
 
-    fn link(&self, code: &Code, folder: &Path, objects: &[PathBuf]) -> Result<Vec<u8>> {
-        let (library, script) = (folder.join("kernel.so"), folder.join("library.ld"));
-        std::fs::write(&script, LINKER_SCRIPT).map_err(io_error)?;
+    fn link(&self, code: &Code, folder: &ScratchDir, objects: &[PathBuf]) -> Result<Vec<u8>> {
+        let (library, script) = (folder.path().join("kernel.so"), folder.write("library.ld", LINKER_SCRIPT)?);
         LINKER.run(|linker| {
             linker.args(["-shared", "--gc-sections", "-z", "max-page-size=4096"]).args(objects).arg("-o").arg(&library);
             match self.for_hardware {
@@ -72,7 +69,7 @@ impl Toolchain {
                 false => linker.args(["-z", "defs", "-e", &code.name]),
             }
         })?;
-        std::fs::read(library).map_err(io_error)
+        folder.read("kernel.so")
     }
 }
 
@@ -100,13 +97,13 @@ impl Compiler for Toolchain {
             false => object(&code.source, &["-DLOCAL=".into()])?,
         };
         let mut objects = vec![folder.path().join("unit.o")];
-        let unit = std::fs::read(&objects[0]).map_err(io_error)?;
+        let unit = folder.read("unit.o")?;
         let mentions = |name: &&str| unit.windows(name.len()).any(|bytes| bytes == name.as_bytes());
         let needed = HELPERS.iter().rposition(|(_, names)| names.iter().any(mentions)).map_or(0, |last| last + 1);
         for ((source, _), built) in HELPERS[..needed].iter().zip(&self.helpers) {
             let built = built.get_or_init(|| object(source, &[])).as_ref().map_err(Clone::clone)?;
             objects.push(built.path().join("unit.o"));
         }
-        self.link(code, folder.path(), &objects)
+        self.link(code, &folder, &objects)
     }
 }

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::encode::{QueueModel, kernel_variables};
 use crate::error::{Result, ensure};
+use crate::exec::kit::lock;
 use crate::exec::{Backend, Description, Driver, HostQueue, Kernel, Queue, QueueRequest};
 use crate::rewrite::PatternMatcher;
 use crate::uop::eval::Evaluator;
@@ -111,6 +112,6 @@ unsafe extern "C" fn evaluate(
         });
     }
     let variable = |id| Some(vec![values[kernel.variables.iter().position(|&known| known == id)?]]);
-    let mut evaluator = kernel.evaluator.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut evaluator = lock(&kernel.evaluator);
     queue.status(evaluator.run(&mut memory, &slots, variable).map(drop))
 }

@@ -1,12 +1,12 @@
 //! The part of LLVM's C API that is used, opened at run time.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, OsString, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
+use std::ops::Deref;
 use std::sync::LazyLock;
 
-use libloading::Library;
-
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
+use crate::exec::kit::{Library, function_table};
 
 /// Any of LLVM's opaque pointers.
 pub(super) type Handle = *mut c_void;
@@ -18,69 +18,64 @@ const OLDEST: u32 = 15;
 const NEWEST_SOUGHT: u32 = 30;
 const ADVICE: &str = "install LLVM 15 or later (libllvm19 on Debian), or name its library in UOPC_LLVM";
 
-macro_rules! functions {
-    ($($field:ident $symbol:literal ($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub(super) struct Api {
-            $(pub $field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            /// Major, minor and patch.
-            pub version: [u32; 3],
-            /// What opened it.
-            pub path: CString,
-            _library: Library,
-        }
-
-        impl Api {
-            unsafe fn bind(library: Library, path: CString, version: [u32; 3]) -> Result<Self> {
-                let missing = |symbol: &str| Error::new(ErrorKind::Device, format!("it lacks {symbol}"));
-                // SAFETY: each type is the one that LLVM's headers give the symbol.
-                unsafe {
-                    Ok(Self { $($field: *library.get($symbol).map_err(|_| missing($symbol))?,)* version, path, _library: library })
-                }
-            }
-        }
-    };
+pub(super) struct Api {
+    functions: Functions,
+    /// Major, minor and patch.
+    pub version: [u32; 3],
+    /// What opened it.
+    pub path: CString,
 }
 
-functions! {
-    dispose_message "LLVMDisposeMessage" (Message);
-    error_message "LLVMGetErrorMessage" (Handle) -> Message;
-    dispose_error_message "LLVMDisposeErrorMessage" (Message);
-    create_context "LLVMContextCreate" () -> Handle;
-    dispose_context "LLVMContextDispose" (Handle);
-    set_diagnostic_handler "LLVMContextSetDiagnosticHandler" (Handle, unsafe extern "C" fn(Handle, Handle), Handle);
-    diagnostic_severity "LLVMGetDiagInfoSeverity" (Handle) -> i32;
-    diagnostic_text "LLVMGetDiagInfoDescription" (Handle) -> Message;
-    copy_to_buffer "LLVMCreateMemoryBufferWithMemoryRangeCopy" (*const u8, usize, Text) -> Handle;
-    buffer_start "LLVMGetBufferStart" (Handle) -> *const u8;
-    buffer_size "LLVMGetBufferSize" (Handle) -> usize;
-    dispose_buffer "LLVMDisposeMemoryBuffer" (Handle);
-    parse "LLVMParseIRInContext" (Handle, Handle, &mut Handle, &mut Message) -> i32;
-    verify "LLVMVerifyModule" (Handle, i32, &mut Message) -> i32;
-    set_triple "LLVMSetTarget" (Handle, Text);
-    set_layout "LLVMSetModuleDataLayout" (Handle, Handle);
-    host_triple "LLVMGetDefaultTargetTriple" () -> Message;
-    host_processor "LLVMGetHostCPUName" () -> Message;
-    host_features "LLVMGetHostCPUFeatures" () -> Message;
-    find_target "LLVMGetTargetFromTriple" (Text, &mut Handle, &mut Message) -> i32;
-    create_machine "LLVMCreateTargetMachine" (Handle, Text, Text, Text, i32, i32, i32) -> Handle;
-    dispose_machine "LLVMDisposeTargetMachine" (Handle);
-    create_layout "LLVMCreateTargetDataLayout" (Handle) -> Handle;
-    dispose_layout "LLVMDisposeTargetData" (Handle);
-    create_pass_options "LLVMCreatePassBuilderOptions" () -> Handle;
-    dispose_pass_options "LLVMDisposePassBuilderOptions" (Handle);
-    set_loop_vectorisation "LLVMPassBuilderOptionsSetLoopVectorization" (Handle, i32);
-    set_loop_interleaving "LLVMPassBuilderOptionsSetLoopInterleaving" (Handle, i32);
-    set_slp_vectorisation "LLVMPassBuilderOptionsSetSLPVectorization" (Handle, i32);
-    run_passes "LLVMRunPasses" (Handle, Text, Handle, Handle) -> Handle;
-    emit "LLVMTargetMachineEmitToMemoryBuffer" (Handle, Handle, i32, &mut Message, &mut Handle) -> i32;
-    create_jit "LLVMOrcCreateLLJIT" (&mut Handle, Handle) -> Handle;
-    dispose_jit "LLVMOrcDisposeLLJIT" (Handle) -> Handle;
-    main_dylib "LLVMOrcLLJITGetMainJITDylib" (Handle) -> Handle;
-    symbol_prefix "LLVMOrcLLJITGetGlobalPrefix" (Handle) -> c_char;
-    create_library_search "LLVMOrcCreateDynamicLibrarySearchGeneratorForPath" (&mut Handle, Text, c_char, Handle, Handle) -> Handle;
-    add_generator "LLVMOrcJITDylibAddGenerator" (Handle, Handle);
-    add_object "LLVMOrcLLJITAddObjectFile" (Handle, Handle, Handle) -> Handle;
-    look_up "LLVMOrcLLJITLookup" (Handle, &mut u64, Text) -> Handle;
+impl Deref for Api {
+    type Target = Functions;
+
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
+function_table! {
+    pub(super) struct Functions {
+        fn dispose_message(Message) = "LLVMDisposeMessage";
+        fn error_message(Handle) -> Message = "LLVMGetErrorMessage";
+        fn dispose_error_message(Message) = "LLVMDisposeErrorMessage";
+        fn create_context() -> Handle = "LLVMContextCreate";
+        fn dispose_context(Handle) = "LLVMContextDispose";
+        fn set_diagnostic_handler(Handle, unsafe extern "C" fn(Handle, Handle), Handle) = "LLVMContextSetDiagnosticHandler";
+        fn diagnostic_severity(Handle) -> i32 = "LLVMGetDiagInfoSeverity";
+        fn diagnostic_text(Handle) -> Message = "LLVMGetDiagInfoDescription";
+        fn copy_to_buffer(*const u8, usize, Text) -> Handle = "LLVMCreateMemoryBufferWithMemoryRangeCopy";
+        fn buffer_start(Handle) -> *const u8 = "LLVMGetBufferStart";
+        fn buffer_size(Handle) -> usize = "LLVMGetBufferSize";
+        fn dispose_buffer(Handle) = "LLVMDisposeMemoryBuffer";
+        fn parse(Handle, Handle, &mut Handle, &mut Message) -> i32 = "LLVMParseIRInContext";
+        fn verify(Handle, i32, &mut Message) -> i32 = "LLVMVerifyModule";
+        fn set_triple(Handle, Text) = "LLVMSetTarget";
+        fn set_layout(Handle, Handle) = "LLVMSetModuleDataLayout";
+        fn host_triple() -> Message = "LLVMGetDefaultTargetTriple";
+        fn host_processor() -> Message = "LLVMGetHostCPUName";
+        fn host_features() -> Message = "LLVMGetHostCPUFeatures";
+        fn find_target(Text, &mut Handle, &mut Message) -> i32 = "LLVMGetTargetFromTriple";
+        fn create_machine(Handle, Text, Text, Text, i32, i32, i32) -> Handle = "LLVMCreateTargetMachine";
+        fn dispose_machine(Handle) = "LLVMDisposeTargetMachine";
+        fn create_layout(Handle) -> Handle = "LLVMCreateTargetDataLayout";
+        fn dispose_layout(Handle) = "LLVMDisposeTargetData";
+        fn create_pass_options() -> Handle = "LLVMCreatePassBuilderOptions";
+        fn dispose_pass_options(Handle) = "LLVMDisposePassBuilderOptions";
+        fn set_loop_vectorisation(Handle, i32) = "LLVMPassBuilderOptionsSetLoopVectorization";
+        fn set_loop_interleaving(Handle, i32) = "LLVMPassBuilderOptionsSetLoopInterleaving";
+        fn set_slp_vectorisation(Handle, i32) = "LLVMPassBuilderOptionsSetSLPVectorization";
+        fn run_passes(Handle, Text, Handle, Handle) -> Handle = "LLVMRunPasses";
+        fn emit(Handle, Handle, i32, &mut Message, &mut Handle) -> i32 = "LLVMTargetMachineEmitToMemoryBuffer";
+        fn create_jit(&mut Handle, Handle) -> Handle = "LLVMOrcCreateLLJIT";
+        fn dispose_jit(Handle) -> Handle = "LLVMOrcDisposeLLJIT";
+        fn main_dylib(Handle) -> Handle = "LLVMOrcLLJITGetMainJITDylib";
+        fn symbol_prefix(Handle) -> c_char = "LLVMOrcLLJITGetGlobalPrefix";
+        fn create_library_search(&mut Handle, Text, c_char, Handle, Handle) -> Handle = "LLVMOrcCreateDynamicLibrarySearchGeneratorForPath";
+        fn add_generator(Handle, Handle) = "LLVMOrcJITDylibAddGenerator";
+        fn add_object(Handle, Handle, Handle) -> Handle = "LLVMOrcLLJITAddObjectFile";
+        fn look_up(Handle, &mut u64, Text) -> Handle = "LLVMOrcLLJITLookup";
+    }
 }
 
 /// Something of LLVM's, with the function that frees it.
@@ -112,10 +107,9 @@ impl Api {
     pub fn get() -> Result<&'static Api> {
         static API: LazyLock<Result<Api>> = LazyLock::new(|| {
             if let Some(path) = std::env::var_os("UOPC_LLVM").filter(|path| !path.is_empty()) {
-                let named = format!("UOPC_LLVM names {}", path.display());
-                return Api::open(path).map_err(|error| error.context(named));
+                return Api::open(&path).map_err(|error| error.context(format!("UOPC_LLVM names {}", path.display())));
             }
-            let Some(api) = usual_names().find_map(|name| Api::open(name.into()).ok()) else {
+            let Some(api) = usual_names().find_map(|name| Api::open(name.as_ref()).ok()) else {
                 bail!(Device, "cannot find libLLVM; {ADVICE}")
             };
             Ok(api)
@@ -123,19 +117,15 @@ impl Api {
         API.as_ref().map_err(Clone::clone)
     }
 
-    fn open(path: OsString) -> Result<Api> {
-        let unopened = |error: libloading::Error| {
-            let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
-            Error::new(ErrorKind::Device, format!("cannot open it: {cause}"))
-        };
+    fn open(path: &OsStr) -> Result<Api> {
         // SAFETY: a library of this name is LLVM, and each type is the one that its headers give the symbol.
         unsafe {
-            let library = Library::new(&path).map_err(unopened)?;
+            let library = Library::open([path], ADVICE)?;
             let mut version = [0; 3];
-            if let Ok(tell) = library.get::<unsafe extern "C" fn(&mut u32, &mut u32, &mut u32)>("LLVMGetVersion") {
+            if let Ok(tell) = library.symbol::<unsafe extern "C" fn(&mut u32, &mut u32, &mut u32)>("LLVMGetVersion") {
                 let [major, minor, patch] = &mut version;
                 tell(major, minor, patch);
-            } else if library.get::<Handle>("LLVMContextSetOpaquePointers").is_ok() {
+            } else if library.symbol::<Handle>("LLVMContextSetOpaquePointers").is_ok() {
                 // Only 15 has this function and not the one above.
                 version[0] = 15;
             }
@@ -144,13 +134,14 @@ impl Api {
             for target in ["X86", "AArch64", "AMDGPU", "RISCV", "PowerPC"] {
                 for part in ["TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"] {
                     if let Ok(register) =
-                        library.get::<unsafe extern "C" fn()>(&*format!("LLVMInitialize{target}{part}"))
+                        library.symbol::<unsafe extern "C" fn()>(&format!("LLVMInitialize{target}{part}"))
                     {
                         register();
                     }
                 }
             }
-            Self::bind(library, CString::new(path.into_encoded_bytes()).unwrap_or_default(), version)
+            let path = CString::new(library.name().as_encoded_bytes()).unwrap_or_default();
+            Ok(Self { functions: Functions::bind(library)?, version, path })
         }
     }
 

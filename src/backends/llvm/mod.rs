@@ -26,7 +26,8 @@ impl ThroughLlvm {
     }
 }
 
-impl Route for ThroughLlvm {
+// SAFETY: `Convention::Tasks` renders such functions.
+unsafe impl Route for ThroughLlvm {
     fn summary(&self) -> String {
         "LLVM".into()
     }

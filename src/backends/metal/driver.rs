@@ -18,7 +18,8 @@ impl Metal {
     /// The driver over the framework, or over a stand-in.
     #[cfg_attr(not(any(target_os = "macos", feature = "models")), allow(dead_code))]
     pub(crate) fn open_on(api: Arc<dyn Api>) -> Result<Arc<dyn Driver>> {
-        let description = Description { summary: api.name(), ..Self.describe(None)? };
+        let mut description = Self.describe(None)?;
+        description.summary = api.name();
         Ok(Arc::new(MetalDriver { description, api }))
     }
 }

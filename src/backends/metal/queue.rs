@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use super::api::{Api, Object, Owned};
 use super::recording::Recording;
 use crate::error::{Error, Result, ensure};
+use crate::exec::kit::{LastError, lock};
 use crate::exec::{Queue, QueueRequest, now, poll};
 
 /// With this many under way, Metal would block with no time-out.
@@ -31,13 +32,13 @@ struct State {
     timeout: Duration,
     /// Why a command buffer has failed. The timeline stays where it was.
     fault: Option<Error>,
-    complaint: Option<Error>,
 }
 
 pub(super) struct MetalQueue {
     pub api: Arc<dyn Api>,
     pub family: u64,
     state: Mutex<State>,
+    last_error: LastError,
     queue: Owned,
 }
 
@@ -46,15 +47,15 @@ impl MetalQueue {
         let (timeline, stamps) = (request.timeline_start, vec![Duration::ZERO; request.timestamps]);
         let queue = Owned::new(api, "newCommandQueue", api.new_queue(MOST_COMMAND_BUFFERS))?;
         let state = Mutex::new(State { timeline, stamps, ..State::default() });
-        Ok(Self { api: api.clone(), family: api.family(), state, queue })
+        Ok(Self { api: api.clone(), family: api.family(), state, last_error: LastError::default(), queue })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn status(&self, outcome: Result<()>) -> i32 {
-        outcome.map_err(|error| self.state().complaint = Some(error)).map_or(-1, |()| 0)
+        self.last_error.status(outcome)
     }
 
     /// The state, without the command buffers that are over.
@@ -210,7 +211,7 @@ impl Queue for MetalQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        self.state().complaint.take().map_or_else(|| format!("status {status}"), |error| error.to_string())
+        self.last_error.explain(status)
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {

@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use super::cubin::{SHARED_SUFFIX, UNALIGNED_SUFFIX};
 use crate::backends::cuda::Notes;
-use crate::backends::tool::{Tool, io_error, new_folder};
 use crate::error::Result;
 use crate::exec::Compiler;
+use crate::exec::kit::Tool;
 use crate::uop::Code;
 
 const PTXAS: Tool =
@@ -43,11 +43,9 @@ impl Compiler for Assembler {
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let folder = new_folder()?;
-        let (source, cubin) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
-        std::fs::write(&source, whole_module(code)).map_err(io_error)?;
-        PTXAS.run(|ptxas| ptxas.arg("-arch").arg(self.requirements()).arg(&source).arg("-o").arg(&cubin))?;
-        std::fs::read(cubin).map_err(io_error)
+        PTXAS.compile("kernel.ptx", &whole_module(code), |ptxas, source, cubin| {
+            ptxas.arg("-arch").arg(self.requirements()).arg(source).arg("-o").arg(cubin)
+        })
     }
 
     fn requirements(&self) -> String {

@@ -2,11 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::error::{Result, bail, ensure};
-use crate::exec::{device_fence, poll};
+use crate::error::{Result, ensure};
+use crate::exec::device_fence;
+use crate::exec::kit::{lock, wait_until};
 
 /// Where `GPGet` and `GPPut` lie in a channel's USERD, in words.
 const GET: usize = 0x88 / 4;
@@ -64,15 +65,14 @@ impl Channel {
         timeout: Duration,
         check: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: the caller vouches for the entry.
-        if !poll(timeout, || check().and_then(|()| unsafe { self.try_push(entry) }))? {
-            bail!(Timeout, "timed out after {timeout:?}: the GPFIFO of {} entries is full", self.entries);
-        }
-        Ok(())
+        wait_until(timeout, format_args!("the GPFIFO of {} entries is full", self.entries), || {
+            // SAFETY: the caller vouches for the entry.
+            check().and_then(|()| unsafe { self.try_push(entry) })
+        })
     }
 
     unsafe fn try_push(&self, entry: u64) -> Result<bool> {
-        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _writing = lock(&self.writing);
         // SAFETY: whoever made the channel has vouched for its USERD.
         let [get, put] = [GET, PUT].map(|word| unsafe { self.control.add(word).read_volatile() });
         ensure!(get.max(put) < self.entries, Device, "GPGet is {get} and GPPut {put}, in a ring of {}", self.entries);

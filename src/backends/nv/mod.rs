@@ -7,14 +7,15 @@ mod channel;
 mod classes;
 mod cubin;
 mod driver;
-mod errand;
 mod gpu;
 mod kernel;
 mod memory;
+mod one_shot;
 mod packets;
 mod qmd;
 mod queue;
 mod rules;
+mod shared;
 
 pub use channel::Channel;
 pub use driver::Nv;

@@ -2,14 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::errand::Errands;
 use super::kernel::{Loaded, Version, shared_config};
-use super::memory::{LocalMemory, Memories, Shared, USUAL_TIMEOUT};
+use super::memory::{LocalMemory, Memories, USUAL_TIMEOUT};
+use super::one_shot::OneShot;
+use super::shared::Shared;
 use crate::encode::QueueKind;
 use crate::error::{Error, ErrorKind, Result};
+use crate::exec::kit::{LastError, lock};
 use crate::exec::{Memory, Queue, QueueRequest, now, poll};
 
 /// A semaphore is its value, and the time of its release.
@@ -17,7 +19,6 @@ const SEMAPHORE_BYTES: usize = 16;
 
 struct State {
     timeout: Duration,
-    complaint: Option<Error>,
     /// Mappings that the rules have let go of, each with the value of the timeline from which on no command uses it.
     /// That is not known until the next push.
     retired: Vec<(Option<u64>, Box<dyn Memory>)>,
@@ -30,6 +31,7 @@ pub(super) struct NvQueue {
     timestamps: usize,
     local: Option<Arc<LocalMemory>>,
     state: Mutex<State>,
+    last_error: LastError,
     memories: Arc<Memories>,
 }
 
@@ -49,23 +51,22 @@ impl NvQueue {
             semaphores,
             timestamps: request.timestamps,
             local: memories.local().filter(|_| request.kind == QueueKind::Compute),
-            state: Mutex::new(State { timeout: USUAL_TIMEOUT, complaint: None, retired: Vec::new() }),
+            state: Mutex::new(State { timeout: USUAL_TIMEOUT, retired: Vec::new() }),
+            last_error: LastError::default(),
             memories: memories.clone(),
         })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn status(&self, outcome: Result<()>) -> i32 {
-        outcome.map_err(|error| self.state().complaint = Some(error)).map_or(-1, |()| 0)
+        lock(&self.state)
     }
 
     /// The GPU's time once the channel has done all that it has.
     fn catch_up(&self, timeout: Duration) -> Result<Duration> {
+        let mut pushes = OneShot::new(&self.memories.gpu, self.kind)?;
         // SAFETY: there are no methods.
-        unsafe { Errands::new(&self.memories.gpu, self.kind, 0)?.run(&[], timeout) }
+        let push = unsafe { pushes.submit(&[], timeout) }?;
+        pushes.wait(push, timeout).map(|()| pushes.time())
     }
 
     /// `earlier_end` is the timeline's value after the replays before this one.
@@ -76,19 +77,20 @@ impl NvQueue {
         drop(state);
         // SAFETY: the rules have made the push buffer.
         let pushed = unsafe { gpu.channel(self.kind).push_while(entry, timeout, || gpu.check()) };
-        self.status(pushed.map_err(|error| error.context(format!("the {} channel", self.kind.name()))))
+        self.last_error.status(pushed.map_err(|error| error.context(format!("the {} channel", self.kind.name()))))
     }
 
     extern "C" fn version(&self, kernel: &Loaded, arguments: u64, low_bits: u64, result: &mut u64) -> i32 {
         let version = kernel.version(arguments, low_bits != 0);
-        self.status(version.map(|version| *result = std::ptr::from_ref(version) as u64))
+        self.last_error.output(version.map(|version| std::ptr::from_ref(version) as u64), result)
     }
 
     unsafe extern "C" fn map(&self, start: *mut u8, bytes: usize, writable: u64, result: &mut u64) -> i32 {
         let start = NonNull::new(start).ok_or_else(|| Error::new(ErrorKind::Binding, "a buffer has no address"));
         // SAFETY: the rules pass a region, which lasts while commands use it.
         let memory = start.and_then(|start| unsafe { self.memories.gpu.map(start, bytes, writable != 0) });
-        self.status(memory.map(|memory| *result = Box::into_raw(Box::new(Mapping { queue: self, memory })) as u64))
+        self.last_error
+            .status(memory.map(|memory| *result = Box::into_raw(Box::new(Mapping { queue: self, memory })) as u64))
     }
 }
 
@@ -143,7 +145,7 @@ impl Queue for NvQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        self.state().complaint.take().map_or_else(|| format!("status {status}"), |error| error.to_string())
+        self.last_error.explain(status)
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {

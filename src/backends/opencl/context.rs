@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, LazyLock};
 
-use libloading::Library;
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
 use opencl3::error_codes::{
     CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, ClError,
@@ -12,8 +11,9 @@ use opencl3::platform::get_platforms;
 use opencl3::program::Program;
 
 use super::target::{Limits, Style};
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::exec::Compiler;
+use crate::exec::kit::{Library, StatusCodes};
 use crate::uop::Code;
 
 const LOADER_NAME: &str = match () {
@@ -23,32 +23,35 @@ const LOADER_NAME: &str = match () {
 };
 
 /// The library that `opencl3` opens, for the addresses of the functions that command buffers call.
-static LOADER: LazyLock<Option<Library>> = LazyLock::new(|| {
+static LOADER: LazyLock<Result<Library>> = LazyLock::new(|| {
     let chosen = std::env::var("OPENCL_DYLIB_PATH").unwrap_or_default();
-    let mut names = chosen.split(';').filter(|name| !name.is_empty()).chain([LOADER_NAME]);
+    let names = chosen.split(';').filter(|name| !name.is_empty()).chain([LOADER_NAME]);
     // SAFETY: it is the system's OpenCL loader, or the one that the user has named.
-    names.find_map(|name| unsafe { Library::new(name) }.ok())
+    unsafe {
+        Library::open(names, "install an OpenCL loader and a driver, such as ocl-icd-libopencl1 and pocl-opencl-icd")
+    }
 });
 
 pub(super) fn function(name: &str) -> Option<u64> {
     // SAFETY: only the address is taken, and the library is never closed.
-    let symbol = unsafe { LOADER.as_ref()?.get::<unsafe extern "C" fn()>(name) };
-    symbol.ok().map(|function| *function as usize as u64)
+    let symbol = unsafe { LOADER.as_ref().ok()?.symbol::<unsafe extern "C" fn()>(name) };
+    symbol.ok().map(|function| function as usize as u64)
 }
 
-pub(super) fn status_text(status: i32) -> String {
-    format!("{} ({status})", error_text(status))
+pub(super) struct Statuses;
+
+impl StatusCodes for Statuses {
+    const OUT_OF_MEMORY: &[i32] =
+        &[CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, CL_INVALID_BUFFER_SIZE];
+
+    fn explain(&self, status: i32) -> String {
+        format!("{} ({status})", error_text(status))
+    }
 }
 
 /// Makes an error of a failed call's status.
 pub(super) fn failed<Status: Into<ClError>>(call: &str) -> impl Fn(Status) -> Error {
-    move |status| {
-        let ClError(status) = status.into();
-        let no_memory =
-            [CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, CL_INVALID_BUFFER_SIZE];
-        let kind = if no_memory.contains(&status) { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-        Error::new(kind, format!("{call} failed: {}", status_text(status)))
-    }
+    move |status| Statuses.error(&format!("{call} failed"), status.into().0)
 }
 
 /// The devices of all platforms, GPUs first.
@@ -62,11 +65,7 @@ pub(super) fn devices() -> Result<Vec<Device>> {
         devices.sort_by_key(|device| !device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0));
         devices
     });
-    ensure!(
-        LOADER.is_some(),
-        Device,
-        "there is no OpenCL loader ({LOADER_NAME}); install one with a driver, such as ocl-icd-libopencl1 and pocl-opencl-icd"
-    );
+    LOADER.as_ref().map_err(Clone::clone)?;
     ensure!(
         !FOUND.is_empty(),
         Device,
@@ -106,7 +105,7 @@ impl Context {
     pub fn build(&self, mut program: Program) -> Result<Program> {
         if let Err(ClError(status)) = program.build(&[self.device.id()], self.options()) {
             let log = program.get_build_log(self.device.id()).unwrap_or_default();
-            bail!(Compile, "clBuildProgram failed: {}\n{}", status_text(status), log.trim_end());
+            bail!(Compile, "clBuildProgram failed: {}\n{}", Statuses.explain(status), log.trim_end());
         }
         Ok(program)
     }

@@ -1,9 +1,8 @@
 //! An in-order OpenCL queue, and a timeline made of its events.
 
-use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::null;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use opencl3::command_queue::{
@@ -13,10 +12,11 @@ use opencl3::command_queue::{
 use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::types::{cl_command_queue, cl_event};
 
-use super::context::{Context, failed, function, status_text};
+use super::context::{Context, Statuses, failed, function};
 use super::target::Style;
 use super::{driver, image};
 use crate::error::{Result, ensure};
+use crate::exec::kit::{EventTimeline, StatusCodes, lock};
 use crate::exec::{HostTimeline, Queue, QueueRequest, now};
 
 /// A GPU's driver may take milliseconds to call back, so a wait polls for this long and then between naps. On a CPU,
@@ -58,14 +58,12 @@ impl Drop for RawQueue {
 }
 
 struct Signal {
-    value: u64,
     event: Event,
     has_callback: bool,
 }
 
 struct Events {
-    reached: u64,
-    pending: VecDeque<Signal>,
+    timeline: EventTimeline<Signal>,
     timestamps: Vec<Option<Event>>,
 }
 
@@ -97,7 +95,7 @@ impl OpenClQueue {
             epoch = (now(), marker.profiling_command_end().map_err(failed("clGetEventProfilingInfo"))?);
         }
         let timestamps = (0..request.timestamps).map(|_| None).collect();
-        let events = Events { reached: request.timeline_start, pending: VecDeque::with_capacity(64), timestamps };
+        let events = Events { timeline: EventTimeline::new(request.timeline_start), timestamps };
         Ok(Self {
             events: Mutex::new(events),
             news: Arc::new(HostTimeline::new(0)),
@@ -107,54 +105,44 @@ impl OpenClQueue {
         })
     }
 
-    fn events(&self) -> MutexGuard<'_, Events> {
-        self.events.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     extern "C" fn signal(&self, value: u64) -> i32 {
         status_of(self.raw.marker().and_then(|event| {
             flush(self.raw.0)?;
-            self.events().pending.push_back(Signal { value, event, has_callback: false });
+            lock(&self.events).timeline.signal(value, Signal { event, has_callback: false });
             announce(&self.news);
             Ok(())
         }))
     }
 
-    /// A signal that is no longer pending has completed, because every wait is submitted after its signal.
     unsafe extern "C" fn wait_on(waiter: cl_command_queue, other: &Self, value: u64) -> i32 {
-        let events = other.events();
-        let signal = events.pending.iter().find(|signal| signal.value >= value).filter(|_| events.reached < value);
-        let Some(signal) = signal else { return 0 };
+        let mut events = lock(&other.events);
+        let Some(signal) = events.timeline.event_for(value) else { return 0 };
         // SAFETY: the queue and the event are live, and belong to one context.
         status_of(unsafe { enqueue_barrier_with_wait_list(waiter, 1, &signal.event.get()) }.map(Event::new))
     }
 
     extern "C" fn timestamp(&self, index: usize) -> i32 {
         status_of(
-            self.raw.marker().map(|event| self.events().timestamps.get_mut(index).map(|stamp| stamp.replace(event))),
+            self.raw
+                .marker()
+                .map(|event| lock(&self.events).timestamps.get_mut(index).map(|stamp| stamp.replace(event))),
         )
     }
 
     /// Where the timeline is. With `call_back`, the driver is asked to announce when it reaches `value`.
     fn look(&self, value: u64, call_back: bool) -> Result<u64> {
-        let mut events = self.events();
-        while let Some(oldest) = events.pending.front() {
-            let status = oldest.event.command_execution_status().map_err(failed("clGetEventInfo"))?.0;
-            ensure!(status >= CL_COMPLETE, Device, "a command failed: {}", status_text(status));
-            if status != CL_COMPLETE {
-                break;
-            }
-            events.reached = oldest.value;
-            events.pending.pop_front();
-        }
-        let wanted = call_back && events.reached < value;
-        let signal = events.pending.iter_mut().find(|signal| signal.value >= value);
-        if let Some(signal) = signal.filter(|signal| wanted && !signal.has_callback) {
+        let timeline = &mut lock(&self.events).timeline;
+        let reached = timeline.advance(|signal| {
+            let status = signal.event.command_execution_status().map_err(failed("clGetEventInfo"))?.0;
+            ensure!(status >= CL_COMPLETE, Device, "a command failed: {}", Statuses.explain(status));
+            Ok(status == CL_COMPLETE)
+        })?;
+        if let Some(signal) = timeline.event_for(value).filter(|signal| call_back && !signal.has_callback) {
             let news = Arc::into_raw(self.news.clone()).cast_mut().cast();
             signal.event.set_callback(CL_COMPLETE, on_completion, news).map_err(failed("clSetEventCallback"))?;
             signal.has_callback = true;
         }
-        Ok(events.reached)
+        Ok(reached)
     }
 }
 
@@ -210,7 +198,7 @@ impl Queue for OpenClQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        status_text(status)
+        Statuses.explain(status)
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {
@@ -222,6 +210,6 @@ impl Queue for OpenClQueue {
                 .map_err(failed("clGetEventProfilingInfo"))?;
             Ok(self.epoch.0 + Duration::from_nanos(end.unwrap_or(0).saturating_sub(self.epoch.1)))
         };
-        self.events().timestamps.iter().map(time).collect()
+        lock(&self.events).timestamps.iter().map(time).collect()
     }
 }

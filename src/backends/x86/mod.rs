@@ -34,7 +34,9 @@ impl X86 {
     }
 }
 
-impl Route for X86 {
+// SAFETY: it lays kernels out as such functions.
+#[allow(unsafe_code)]
+unsafe impl Route for X86 {
     fn summary(&self) -> String {
         "x86 rules".into()
     }

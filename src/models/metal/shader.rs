@@ -1,10 +1,8 @@
 //! A pipeline: MSL that clang++ has compiled for the host, and the layout of its arguments.
 #![allow(unsafe_code)]
 
-use libloading::Library;
-
-use crate::backends::tool::{Tool, io_error, new_folder};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::exec::kit::{Library, ScratchDir, Tool};
 use crate::exec::{KernelCache, cache_dir};
 use crate::models::twin::HostKernel;
 
@@ -79,25 +77,25 @@ fn caller(source: &str, name: &str) -> Result<(Vec<usize>, String)> {
 
 /// Like Metal, it keeps what it has compiled.
 fn library_of(unit: &str) -> Result<Library> {
-    let folder = new_folder()?;
+    let folder = ScratchDir::new()?;
     let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
     let cache = cache_dir().map(|folder| KernelCache::open(&folder)).transpose()?;
     let entry =
         cache.map(|cache| cache.entry(&[FLAGS, HEADERS[0].1, HEADERS[1].1, std::env::consts::ARCH].concat(), unit));
     if let Some(binary) = entry.as_ref().and_then(|entry| entry.read()) {
-        std::fs::write(&output, binary).map_err(io_error)?;
+        folder.write("kernel.so", binary)?;
     } else {
         for (name, text) in HEADERS.into_iter().chain([("kernel.cpp", unit)]) {
-            std::fs::write(folder.path().join(name), text).map_err(io_error)?;
+            folder.write(name, text)?;
         }
         CLANG
             .run(|clang| clang.args(FLAGS.split(' ')).arg("-I").arg(folder.path()).arg(input).arg("-o").arg(&output))?;
         if let Some(entry) = entry {
-            entry.write(&std::fs::read(&output).map_err(io_error)?);
+            entry.write(&folder.read("kernel.so")?);
         }
     }
     // SAFETY: it is a kernel that was lowered. Each copy has its own threadgroup memory.
-    unsafe { Library::new(output) }.map_err(failed)
+    unsafe { Library::open([output], "the model has built it") }.map_err(failed)
 }
 
 impl Shader {
@@ -110,8 +108,8 @@ impl Shader {
         let library = library_of(&format!("#include <threads.h>\n{source}\n{call}"))?;
         // SAFETY: those are their types, and there is a size for each slot.
         let (run, sizes) = unsafe {
-            let sizes = *library.get::<*const u64>(b"model_sizes\0").map_err(failed)?;
-            (*library.get(b"model_run\0").map_err(failed)?, std::slice::from_raw_parts(sizes, slots.len()))
+            let sizes = library.symbol::<*const u64>("model_sizes").map_err(failed)?;
+            (library.symbol("model_run").map_err(failed)?, std::slice::from_raw_parts(sizes, slots.len()))
         };
         let bindings =
             slots.into_iter().zip(sizes).map(|(slot, &struct_bytes)| Binding { slot, struct_bytes }).collect();

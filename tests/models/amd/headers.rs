@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use uopc::backends::amd::{Function, declarations};
+use uopc::models::{Function, amd_declarations};
 
 use crate::support::{Need, Trial, test_with};
 
@@ -55,7 +55,7 @@ fn parameters<'a>(header: &'a str, function: &str) -> Vec<&'a str> {
 }
 
 fn check(folder: &Path, name: &str, includes: &str) {
-    let (declared, header) = (declarations(name).unwrap(), compile(folder, "-E", includes).unwrap());
+    let (declared, header) = (amd_declarations(name).unwrap(), compile(folder, "-E", includes).unwrap());
     let mut values = declared.values;
     for &Function(function, result, taken) in declared.functions {
         let given = parameters(&header, function);

@@ -1,11 +1,12 @@
 //! The part of the HIP runtime that is used, opened at run time.
 #![allow(non_snake_case)]
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::sync::{Arc, LazyLock};
 
 use crate::backends::amd::bindings::{constants, functions};
 use crate::error::Result;
+use crate::exec::kit::{Library, StatusCodes};
 
 /// Any of the runtime's opaque pointers, or an address.
 pub(crate) type Handle = u64;
@@ -73,6 +74,16 @@ functions! {
     }
 }
 
+impl StatusCodes for dyn Hip + '_ {
+    const OUT_OF_MEMORY: &'static [Status] = &[hipErrorOutOfMemory];
+
+    fn explain(&self, status: Status) -> String {
+        // SAFETY: the runtime gives a static string for any status.
+        let name = unsafe { CStr::from_ptr(self.hipGetErrorName(status)) }.to_string_lossy().into();
+        self.remark().into_iter().fold(name, |name, remark| format!("{name} ({remark})"))
+    }
+}
+
 pub(super) fn system() -> Result<Arc<dyn Hip>> {
     static SYSTEM: LazyLock<Result<Arc<dyn Hip>>> = LazyLock::new(|| {
         let files = [
@@ -82,8 +93,8 @@ pub(super) fn system() -> Result<Arc<dyn Hip>> {
             "libamdhip64.so.5",
             "/opt/rocm/lib/libamdhip64.so",
         ];
-        // SAFETY: the library of this name is the HIP runtime.
-        Ok(Arc::new(unsafe { Library::open(&files, "libamdhip64") }?))
+        // SAFETY: the library of this name is the HIP runtime, and each type is the one that its header gives.
+        Ok(Arc::new(unsafe { Table::bind(Library::open(files, "install ROCm, or a recent libamdhip64")?) }?))
     });
     SYSTEM.clone()
 }

@@ -1,16 +1,12 @@
-//! A card under the HIP runtime: its memory, streams, events and modules.
+//! A card under the HIP runtime: its memory, streams and events.
 
-use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
 use super::api::*;
-use super::queue::HipQueue;
-use crate::backends::amd::code_object::CodeObject;
-use crate::backends::amd::driver::Card;
-use crate::backends::amd::services::Loaded;
-use crate::backends::amd::staging::{Copier, CopyEngine, Owned, Transfer};
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::exec::{Memory, Queue, QueueRequest};
+use crate::backends::amd::memory::{Allocator, wait_for_copy};
+use crate::error::{Result, bail, ensure};
+use crate::exec::Memory;
+use crate::exec::kit::{CopyEngine, DriverMemory, StatusCodes, Transfer};
 
 /// Calls one of the runtime's functions on a context's card, and names it in the error. A first `_` is where it writes
 /// its result.
@@ -20,7 +16,7 @@ macro_rules! call {
         call!($context, $name(&mut result $(, $argument)*)).map(|()| result)
     }};
     ($context:expr, $name:ident($($argument:expr),*)) => {
-        $context.enter().and_then(|api| $context.checked(stringify!($name), api.$name($($argument),*)))
+        $context.enter().and_then(|api| api.check(stringify!($name), api.$name($($argument),*)))
     };
 }
 
@@ -52,7 +48,7 @@ impl Context {
     pub fn count(&self) -> Result<i32> {
         let mut count = 0;
         // SAFETY: it only writes the count.
-        if let Err(error) = self.checked("hipGetDeviceCount", unsafe { self.api.hipGetDeviceCount(&mut count) }) {
+        if let Err(error) = self.api.check("hipGetDeviceCount", unsafe { self.api.hipGetDeviceCount(&mut count) }) {
             bail!(Device, "the HIP runtime finds no AMD GPU that it can use: {error}");
         }
         Ok(count)
@@ -69,7 +65,7 @@ impl Context {
             for peer in (0..count).filter(|&peer| peer != card) {
                 if call!(self, hipDeviceCanAccessPeer(_, card, peer))? != 0 {
                     let status = self.enter()?.hipDeviceEnablePeerAccess(peer, 0);
-                    self.checked(
+                    self.api.check(
                         "hipDeviceEnablePeerAccess",
                         if status == hipErrorPeerAccessAlreadyEnabled { 0 } else { status },
                     )?;
@@ -84,18 +80,7 @@ impl Context {
     /// Makes the card this thread's current one.
     pub fn enter(&self) -> Result<&(dyn Hip + 'static)> {
         // SAFETY: it takes no pointers.
-        self.checked("hipSetDevice", unsafe { self.api.hipSetDevice(self.card) }).map(|()| &*self.api)
-    }
-
-    pub fn explain(&self, status: Status) -> String {
-        // SAFETY: the runtime gives a static string for any status.
-        let name = unsafe { CStr::from_ptr(self.api.hipGetErrorName(status)) }.to_string_lossy().into();
-        self.api.remark().into_iter().fold(name, |name, remark| format!("{name} ({remark})"))
-    }
-
-    pub fn checked(&self, function: &str, status: Status) -> Result<()> {
-        let kind = if status == hipErrorOutOfMemory { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-        if status == 0 { Ok(()) } else { Err(Error::new(kind, format!("{function}: {}", self.explain(status)))) }
+        self.api.check("hipSetDevice", unsafe { self.api.hipSetDevice(self.card) }).map(|()| &*self.api)
     }
 
     pub fn own(&self, handle: Handle, destroy: Destroy) -> Object {
@@ -118,23 +103,26 @@ impl Context {
         // SAFETY: the event is live.
         match unsafe { self.enter()?.hipEventQuery(event.handle) } {
             status if status == hipErrorNotReady => Ok(false),
-            status => self.checked("hipEventQuery", status).map(|()| true),
+            status => self.api.check("hipEventQuery", status).map(|()| true),
         }
     }
 }
 
-fn memory(object: Object, bytes: usize, is_shared: bool) -> Box<dyn Memory> {
-    let (address, mut object) = (object.handle, Some(object));
-    Box::new(Owned { address, bytes, is_shared, release: move || drop(object.take()) })
-}
-
-struct CopyStream {
+pub(super) struct CopyStream {
     stream: Object,
     done: [Object; 2],
 }
 
-impl CopyEngine for CopyStream {
-    unsafe fn start(&mut self, Transfer { stage, to, from, bytes, is_upload }: Transfer) -> Result<()> {
+impl CopyStream {
+    pub fn new(context: &Context) -> Result<Self> {
+        let done = [context.new_event(hipEventDisableTiming)?, context.new_event(hipEventDisableTiming)?];
+        Ok(Self { stream: context.new_stream()?, done })
+    }
+}
+
+// SAFETY: each copy is followed by its staging buffer's event.
+unsafe impl CopyEngine for CopyStream {
+    unsafe fn start(&mut self, Transfer { stage, to, from, bytes, is_upload, .. }: Transfer) -> Result<()> {
         let (context, stream) = (&self.stream.context, self.stream.handle);
         let kind = if is_upload { hipMemcpyHostToDevice } else { hipMemcpyDeviceToHost };
         // SAFETY: the caller vouches for the spans.
@@ -144,42 +132,25 @@ impl CopyEngine for CopyStream {
         }
     }
 
-    fn is_idle(&mut self, stage: usize) -> Result<bool> {
-        self.stream.context.has_passed(&self.done[stage])
+    fn wait(&mut self, stage: usize) -> Result<()> {
+        wait_for_copy(|| self.stream.context.has_passed(&self.done[stage]))
     }
 }
 
-impl Card for Context {
+impl Allocator for Context {
     fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
-        // SAFETY: it only writes the address.
-        Ok(memory(self.own(unsafe { call!(self, hipMalloc(_, bytes)) }?, Hip::hipFree), bytes, false))
+        // SAFETY: on success the runtime has given that many bytes.
+        unsafe {
+            let object = self.own(call!(self, hipMalloc(_, bytes))?, Hip::hipFree);
+            Ok(Box::new(DriverMemory::new(object.handle, bytes, || drop(object))))
+        }
     }
 
     fn allocate_shared(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
-        // SAFETY: on success the runtime has given that many bytes.
+        // SAFETY: on success the runtime has given that many bytes, on the host.
         unsafe {
-            let address = call!(self, hipHostMalloc(_, bytes, hipHostMallocPortable))?;
-            (address as *mut u8).write_bytes(0, bytes);
-            Ok(memory(self.own(address, Hip::hipHostFree), bytes, true))
+            let object = self.own(call!(self, hipHostMalloc(_, bytes, hipHostMallocPortable))?, Hip::hipHostFree);
+            Ok(Box::new(DriverMemory::new(object.handle, bytes, || drop(object)).shared_with_host()))
         }
-    }
-
-    fn copy_engine(self: &Arc<Self>) -> Result<Box<dyn CopyEngine>> {
-        let done = [self.new_event(hipEventDisableTiming)?, self.new_event(hipEventDisableTiming)?];
-        Ok(Box::new(CopyStream { stream: self.new_stream()?, done }))
-    }
-
-    fn load(self: &Arc<Self>, code: CodeObject, _: &Arc<Copier>) -> Result<Loaded> {
-        let (file, name) = (code.file.to_vec(), CString::new(code.signature.name.as_str()).unwrap_or_default());
-        // SAFETY: the file is a whole code object, and outlasts the module.
-        unsafe {
-            let module = self.own(call!(self, hipModuleLoadData(_, file.as_ptr()))?, Hip::hipModuleUnload);
-            let function = call!(self, hipModuleGetFunction(_, module.handle, name.as_ptr()))?;
-            Ok(Loaded::new(code, function, (module, file)))
-        }
-    }
-
-    fn open_queue(self: &Arc<Self>, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(HipQueue::new(self, request)?))
     }
 }

@@ -4,16 +4,22 @@ pub(crate) mod api;
 mod context;
 mod queue;
 
+use std::ffi::CString;
 use std::sync::{Arc, LazyLock};
 
 use super::batch::{helpers, on_queue};
-use super::driver::driver;
+use super::code_object::CodeObject;
+use super::driver::{Card, driver};
+use super::services::Loaded;
 use crate::encode::{CopyQueue, QueueModel};
 use crate::error::Result;
-use crate::exec::Driver;
+use crate::exec::kit::{CopyEngine, StagedCopier, StatusCodes};
+use crate::exec::{Driver, Queue, QueueRequest};
 use crate::rewrite::PatternMatcher;
 use crate::uop::Command;
-use context::Context;
+use api::Hip;
+use context::{Context, CopyStream, call};
+use queue::HipQueue;
 
 pub(super) fn queue_model() -> Result<QueueModel> {
     static RULES: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
@@ -38,8 +44,28 @@ pub(super) fn open(card: usize) -> Result<Arc<dyn Driver>> {
     open_on(api::system()?, card)
 }
 
-pub(crate) fn open_on(api: Arc<dyn api::Hip>, card: usize) -> Result<Arc<dyn Driver>> {
+pub(crate) fn open_on(api: Arc<dyn Hip>, card: usize) -> Result<Arc<dyn Driver>> {
     let context = Context { api, card: card.try_into().unwrap_or(i32::MAX) };
     let architecture = context.prepare()?;
     driver(Arc::new(context), &architecture, "the HIP runtime", queue_model()?)
+}
+
+impl Card for Context {
+    fn copy_engine(self: &Arc<Self>) -> Result<Box<dyn CopyEngine>> {
+        Ok(Box::new(CopyStream::new(self)?))
+    }
+
+    fn load(self: &Arc<Self>, code: CodeObject, _: &Arc<StagedCopier>) -> Result<Loaded> {
+        let (file, name) = (code.file.to_vec(), CString::new(code.signature.name.as_str()).unwrap_or_default());
+        // SAFETY: the file is a whole code object, and outlasts the module.
+        unsafe {
+            let module = self.own(call!(self, hipModuleLoadData(_, file.as_ptr()))?, Hip::hipModuleUnload);
+            let function = call!(self, hipModuleGetFunction(_, module.handle, name.as_ptr()))?;
+            Ok(Loaded::new(code, function, (module, file)))
+        }
+    }
+
+    fn open_queue(self: &Arc<Self>, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(HipQueue::new(self, request)?))
+    }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::api::*;
 use super::context::{Context, Object, call};
-use crate::backends::amd::services::Complaint;
-use crate::error::{Result, ensure};
+use crate::backends::amd::services;
+use crate::error::Result;
+use crate::exec::kit::{LastError, StatusCodes, event_times, wait_until};
 use crate::exec::{Queue, QueueRequest, now, poll};
 
 /// For an event on a stream that is idle.
@@ -18,7 +19,7 @@ pub(super) struct HipQueue {
     stream: Object,
     timeline: Object,
     timestamps: Vec<Object>,
-    complaint: Complaint,
+    last_error: LastError,
     context: Context,
 }
 
@@ -30,7 +31,7 @@ impl HipQueue {
             timeline: context.own(timeline, Hip::hipFree),
             stream: context.new_stream()?,
             timestamps: (0..request.timestamps).map(|_| context.new_event(hipEventDefault)).collect::<Result<_>>()?,
-            complaint: Complaint::default(),
+            last_error: LastError::default(),
             context: context.clone(),
         };
         queue.timeline().store(request.timeline_start, SeqCst);
@@ -52,7 +53,7 @@ impl HipQueue {
         // SAFETY: the stream is live.
         match unsafe { self.context.enter()?.hipStreamQuery(self.stream.handle) } {
             status if status == hipErrorNotReady => Ok(false),
-            status => self.context.checked("a command failed", status).map(|()| true),
+            status => self.context.api.check("a command failed", status).map(|()| true),
         }
     }
 }
@@ -69,7 +70,7 @@ impl Queue for HipQueue {
             "stream" => self.stream.handle,
             "timeline" => self.timeline.handle,
             "event" => Self::event as *const () as u64,
-            _ => return entry_point(name).or_else(|| self.complaint.symbol(name)),
+            _ => return entry_point(name).or_else(|| services::symbol(&self.last_error, name)),
         })
     }
 
@@ -86,24 +87,17 @@ impl Queue for HipQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        self.complaint.explain(status).unwrap_or_else(|| self.context.explain(status))
+        self.last_error.take(status).unwrap_or_else(|| self.context.api.explain(status))
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {
-        // The runtime gives only differences, which are precise only while they are short.
         let (context, latest) = (&self.context, self.context.new_event(hipEventDefault)?);
         // SAFETY: the event and the stream are live.
         unsafe { call!(context, hipEventRecord(latest.handle, self.stream.handle)) }?;
-        ensure!(poll(EVENT_TIMEOUT, || context.has_passed(&latest))?, Timeout, "timed out reading the card's clock");
-        let between = |from: &Object, to: &Object| {
+        wait_until(EVENT_TIMEOUT, "the card's clock cannot be read", || context.has_passed(&latest))?;
+        Ok(event_times(&self.timestamps, (&latest, now()), |from, to| {
             // SAFETY: both are live; one that was never recorded gives an error.
-            let milliseconds: f32 = unsafe { call!(context, hipEventElapsedTime(_, from.handle, to.handle)) }.ok()?;
-            Duration::try_from_secs_f32(milliseconds / 1e3).ok()
-        };
-        let host = now();
-        let first =
-            self.timestamps.iter().find_map(|event| Some((event, host.saturating_sub(between(event, &latest)?))));
-        let time = |event| first.and_then(|(first, start)| Some(start + between(first, event)?)).unwrap_or_default();
-        Ok(self.timestamps.iter().map(time).collect())
+            unsafe { call!(context, hipEventElapsedTime(_, from.handle, to.handle)) }.ok()
+        }))
     }
 }

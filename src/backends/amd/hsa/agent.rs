@@ -1,23 +1,20 @@
-//! A card under the HSA runtime: its memory, its signals and its code.
+//! A card under the HSA runtime: its memory and its signals.
 
-use std::ffi::{CStr, CString, c_void};
-use std::ptr::{null, null_mut};
+use std::ffi::{CStr, c_void};
+use std::ptr::null;
 use std::sync::Arc;
 
 use super::api::*;
-use super::queue::HsaQueue;
-use crate::backends::amd::code_object::CodeObject;
-use crate::backends::amd::driver::Card;
+use crate::backends::amd::memory::{Allocator, wait_for_copy};
 use crate::backends::amd::pins::Pinning;
-use crate::backends::amd::services::Loaded;
-use crate::backends::amd::staging::{Copier, CopyEngine, Owned, Transfer};
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::exec::{Memory, Queue, QueueRequest};
+use crate::error::{Result, bail, ensure};
+use crate::exec::Memory;
+use crate::exec::kit::{CopyEngine, DriverMemory, StatusCodes, Transfer};
 
 /// Calls one of the runtime's functions, and names it in the error. A last `_` is where it writes its result.
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),*)) => {
-        $crate::backends::amd::hsa::agent::checked(&*$api, stringify!($name), $api.$name($($argument),*))
+        $api.check(stringify!($name), $api.$name($($argument),*))
     };
     ($api:expr, $name:ident($($argument:expr),*; _)) => {{
         let mut result = Default::default();
@@ -31,20 +28,6 @@ macro_rules! call {
 }
 
 pub(super) use call;
-
-pub(super) fn explain(api: &dyn Hsa, status: Status) -> String {
-    let mut text = null();
-    // SAFETY: on success the runtime gives a static string.
-    let text =
-        unsafe { (api.hsa_status_string(status, &mut text) == 0).then(|| CStr::from_ptr(text).to_string_lossy()) };
-    let text = text.map_or_else(|| format!("HSA status {status:#x}"), String::from);
-    api.remark().into_iter().fold(text, |text, remark| format!("{text} ({remark})"))
-}
-
-pub(super) fn checked(api: &dyn Hsa, function: &str, status: Status) -> Result<()> {
-    let kind = if status == HSA_STATUS_ERROR_OUT_OF_RESOURCES { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-    if status == 0 { Ok(()) } else { Err(Error::new(kind, format!("{function}: {}", explain(api, status)))) }
-}
 
 unsafe extern "C" fn collect(handle: Handle, list: *mut c_void) -> Status {
     // SAFETY: it is only ever given such a list.
@@ -152,14 +135,12 @@ impl Agent {
         // SAFETY: the memory is new, and freed once.
         unsafe {
             let address = call!(api, hsa_amd_memory_pool_allocate(pool, bytes, 0; _))?;
-            let memory =
-                Owned { address, bytes, is_shared, release: move || _ = api.hsa_amd_memory_pool_free(address) };
+            let memory = DriverMemory::new(address, bytes, move || _ = api.hsa_amd_memory_pool_free(address));
             call!(
                 self.api,
                 hsa_amd_agents_allow_access(self.users.len() as u32, self.users.as_ptr(), null(), address)
             )?;
-            memory.host().inspect(|start| start.write_bytes(0, bytes));
-            Ok(Box::new(memory))
+            Ok(Box::new(if is_shared { memory.shared_with_host() } else { memory }))
         }
     }
 }
@@ -200,10 +181,17 @@ impl Drop for Object {
     }
 }
 
-struct AsyncCopies(Arc<Agent>, [Object; 2]);
+pub(super) struct AsyncCopies(Arc<Agent>, [Object; 2]);
 
-impl CopyEngine for AsyncCopies {
-    unsafe fn start(&mut self, Transfer { stage, to, from, bytes, is_upload }: Transfer) -> Result<()> {
+impl AsyncCopies {
+    pub fn new(agent: &Arc<Agent>) -> Result<Self> {
+        Ok(Self(agent.clone(), [agent.new_signal(0)?, agent.new_signal(0)?]))
+    }
+}
+
+// SAFETY: each copy fires its staging buffer's signal.
+unsafe impl CopyEngine for AsyncCopies {
+    unsafe fn start(&mut self, Transfer { stage, to, from, bytes, is_upload, .. }: Transfer) -> Result<()> {
         let (Agent { api, gpu, host, .. }, done) = (&*self.0, &self.1[stage]);
         let (to_agent, from_agent) = if is_upload { (*gpu, *host) } else { (*host, *gpu) };
         done.set(1);
@@ -212,48 +200,18 @@ impl CopyEngine for AsyncCopies {
             .inspect_err(|_| done.set(0))
     }
 
-    fn is_idle(&mut self, stage: usize) -> Result<bool> {
-        self.1[stage].has_fired().inspect_err(|_| self.1[stage].set(0))
+    fn wait(&mut self, stage: usize) -> Result<()> {
+        wait_for_copy(|| self.1[stage].has_fired().inspect_err(|_| self.1[stage].set(0)))
     }
 }
 
-impl Card for Agent {
+impl Allocator for Agent {
     fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
         self.memory(false, bytes)
     }
 
     fn allocate_shared(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
         self.memory(true, bytes)
-    }
-
-    fn copy_engine(self: &Arc<Self>) -> Result<Box<dyn CopyEngine>> {
-        Ok(Box::new(AsyncCopies(self.clone(), [self.new_signal(0)?, self.new_signal(0)?])))
-    }
-
-    fn load(self: &Arc<Self>, code: CodeObject, _: &Arc<Copier>) -> Result<Loaded> {
-        let (api, file) = (&*self.api, code.file.to_vec());
-        let name = CString::new(format!("{}.kd", code.signature.name)).unwrap_or_default();
-        // SAFETY: the file outlasts its reader, and the reader the executable.
-        unsafe {
-            let reader = call!(api, hsa_code_object_reader_create_from_memory(file.as_ptr(), file.len(); _))?;
-            let reader = self.own(reader, Hsa::hsa_code_object_reader_destroy);
-            let rounding = HSA_DEFAULT_FLOAT_ROUNDING_MODE_DEFAULT;
-            let handle = call!(api, hsa_executable_create_alt(HSA_PROFILE_FULL, rounding, null(); _))?;
-            let executable = self.own(handle, Hsa::hsa_executable_destroy);
-            call!(api, hsa_executable_load_agent_code_object(handle, self.gpu, reader.handle, null(), null_mut()))?;
-            call!(api, hsa_executable_freeze(handle, null()))?;
-            let symbol = call!(api, hsa_executable_get_symbol_by_name(handle, name.as_ptr(), &self.gpu; _))?;
-            let info = |attribute| call!(api, hsa_executable_symbol_get_info[symbol, attribute]);
-            let (loaded, stated) =
-                (info(HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_KERNARG_SEGMENT_SIZE)?, code.signature.argument_bytes);
-            let agrees = loaded.next_multiple_of(16) == stated.next_multiple_of(16);
-            ensure!(agrees, Compile, "the runtime finds {loaded} bytes of arguments, and the metadata {stated}");
-            Ok(Loaded::new(code, info(HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT)?, (executable, reader, file)))
-        }
-    }
-
-    fn open_queue(self: &Arc<Self>, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(HsaQueue::new(self, request)?))
     }
 }
 
@@ -263,12 +221,7 @@ impl Pinning for Agent {
         // SAFETY: the caller vouches for the bytes, and they are unlocked once.
         unsafe {
             let address = call!(api, hsa_amd_memory_lock(start, bytes, &self.gpu, 1; _))?;
-            Ok(Box::new(Owned {
-                address,
-                bytes,
-                is_shared: false,
-                release: move || _ = api.hsa_amd_memory_unlock(start),
-            }))
+            Ok(Box::new(DriverMemory::new(address, bytes, move || _ = api.hsa_amd_memory_unlock(start))))
         }
     }
 }

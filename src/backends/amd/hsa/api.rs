@@ -1,10 +1,11 @@
 //! The part of the HSA runtime that is used, opened at run time.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Arc, LazyLock};
 
 use crate::backends::amd::bindings::{constants, functions, structs};
 use crate::error::Result;
+use crate::exec::kit::{Library, StatusCodes};
 
 /// Any of the runtime's handles, or an address.
 pub(crate) type Handle = u64;
@@ -122,11 +123,24 @@ functions! {
     }
 }
 
+impl StatusCodes for dyn Hsa + '_ {
+    const OUT_OF_MEMORY: &'static [Status] = &[HSA_STATUS_ERROR_OUT_OF_RESOURCES];
+
+    fn explain(&self, status: Status) -> String {
+        let mut text = std::ptr::null();
+        // SAFETY: on success the runtime gives a static string.
+        let text =
+            unsafe { (self.hsa_status_string(status, &mut text) == 0).then(|| CStr::from_ptr(text).to_string_lossy()) };
+        let text = text.map_or_else(|| format!("HSA status {status:#x}"), String::from);
+        self.remark().into_iter().fold(text, |text, remark| format!("{text} ({remark})"))
+    }
+}
+
 pub(super) fn system() -> Result<Arc<dyn Hsa>> {
     static SYSTEM: LazyLock<Result<Arc<dyn Hsa>>> = LazyLock::new(|| {
         let files = ["libhsa-runtime64.so.1", "/opt/rocm/lib/libhsa-runtime64.so.1"];
-        // SAFETY: the library of this name is the HSA runtime.
-        Ok(Arc::new(unsafe { Library::open(&files, "libhsa-runtime64-1") }?))
+        // SAFETY: the library of this name is the HSA runtime, and each type is the one that its header gives.
+        Ok(Arc::new(unsafe { Table::bind(Library::open(files, "install ROCm, or a recent libhsa-runtime64-1")?) }?))
     });
     SYSTEM.clone()
 }

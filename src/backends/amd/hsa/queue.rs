@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::agent::{Agent, Object, call, explain};
+use super::agent::{Agent, Object, call};
 use super::api::*;
 use super::signals::Signals;
 use crate::backends::amd::pins::Pins;
-use crate::backends::amd::services::{Complaint, lock};
+use crate::backends::amd::services;
 use crate::error::{Result, ensure};
+use crate::exec::kit::{LastError, StatusCodes, lock};
 use crate::exec::{Queue, QueueRequest, now, poll};
 
 /// What the profile asks about a command's completion signal.
@@ -33,7 +34,7 @@ pub(super) struct HsaQueue {
     /// By command.
     timed: Mutex<Vec<Option<Timed>>>,
     pins: Pins<Agent>,
-    complaint: Complaint,
+    last_error: LastError,
     agent: Arc<Agent>,
 }
 
@@ -64,7 +65,7 @@ impl HsaQueue {
             last_copy: 0.into(),
             timed: Mutex::new(vec![None; request.timestamps / 2]),
             pins: Pins::new(agent, request),
-            complaint: Complaint::default(),
+            last_error: LastError::default(),
             agent: agent.clone(),
         })
     }
@@ -81,11 +82,11 @@ impl HsaQueue {
 
     /// Equal calls would be one call, so `_tag` tells them apart.
     extern "C" fn take_signal(&self, replay_start: u64, _tag: u64, signal: &mut Handle) -> Status {
-        self.complaint.status(lock(&self.signals).take(&self.agent, replay_start).map(|taken| taken.handle), signal)
+        self.last_error.output(lock(&self.signals).take(&self.agent, replay_start).map(|taken| taken.handle), signal)
     }
 
     extern "C" fn signal_for(&self, replay_start: u64, value: u64, signal: &mut Handle) -> Status {
-        self.complaint.status(lock(&self.signals).take_for(&self.agent, replay_start, value), signal)
+        self.last_error.output(lock(&self.signals).take_for(&self.agent, replay_start, value), signal)
     }
 
     extern "C" fn signal_of(&self, value: u64) -> Handle {
@@ -110,7 +111,7 @@ impl HsaQueue {
 
     fn check(&self) -> Result<()> {
         let status = self.failure.load(SeqCst);
-        ensure!(status == 0, Device, "the runtime has stopped it: {}", explain(&*self.agent.api, status));
+        ensure!(status == 0, Device, "the runtime has stopped it: {}", self.agent.api.explain(status));
         lock(&self.signals).check_copies()
     }
 
@@ -156,7 +157,11 @@ impl Queue for HsaQueue {
             "copy_started" => Self::copy_started as *const () as u64,
             "time_dispatch" => Self::time::<false> as *const () as u64,
             "time_copy" => Self::time::<true> as *const () as u64,
-            _ => return entry_point(name).or_else(|| self.complaint.symbol(name)).or_else(|| self.pins.symbol(name)),
+            _ => {
+                return entry_point(name)
+                    .or_else(|| services::symbol(&self.last_error, name))
+                    .or_else(|| self.pins.symbol(name));
+            }
         })
     }
 
@@ -180,7 +185,7 @@ impl Queue for HsaQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        self.complaint.explain(status).unwrap_or_else(|| explain(&*self.agent.api, status))
+        self.last_error.take(status).unwrap_or_else(|| self.agent.api.explain(status))
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {

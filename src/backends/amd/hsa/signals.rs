@@ -7,20 +7,19 @@ use super::agent::{Agent, Object};
 use super::api::Handle;
 use crate::error::Result;
 use crate::exec::QueueRequest;
+use crate::exec::kit::EventTimeline;
 
 pub(super) struct Signals {
-    reached: u64,
+    timeline: EventTimeline<Arc<Object>>,
     live_signals: u64,
     /// Every signal, the longest unused first, with the timeline's value at the start of the replay that took it.
     pool: VecDeque<(u64, Arc<Object>)>,
-    /// The values that are still to come.
-    pending: VecDeque<(u64, Arc<Object>)>,
 }
 
 impl Signals {
     pub fn new(request: &QueueRequest) -> Self {
         let QueueRequest { timeline_start, live_signals, .. } = *request;
-        Self { reached: timeline_start, live_signals, pool: VecDeque::new(), pending: VecDeque::new() }
+        Self { timeline: EventTimeline::new(timeline_start), live_signals, pool: VecDeque::new() }
     }
 
     /// A signal that has yet to fire, for the replay that starts at this value.
@@ -39,14 +38,13 @@ impl Signals {
     pub fn take_for(&mut self, agent: &Agent, replay_start: u64, value: u64) -> Result<Handle> {
         self.look()?;
         let signal = self.take(agent, replay_start)?;
-        self.pending.push_back((value, signal.clone()));
+        self.timeline.signal(value, signal.clone());
         Ok(signal.handle)
     }
 
-    /// What to wait for until the timeline is at `value`; 0 if it is known to be. A wait is submitted after its signal.
-    pub fn signal_of(&self, value: u64) -> Handle {
-        let position = self.pending.partition_point(|&(earlier, _)| earlier < value);
-        self.pending.get(position).filter(|_| self.reached < value).map_or(0, |(_, signal)| signal.handle)
+    /// What to wait for until the timeline is at `value`; 0 if it is known to be.
+    pub fn signal_of(&mut self, value: u64) -> Handle {
+        self.timeline.event_for(value).map_or(0, |signal| signal.handle)
     }
 
     /// Fails if a copy has.
@@ -56,12 +54,6 @@ impl Signals {
 
     /// Where the timeline is.
     pub fn look(&mut self) -> Result<u64> {
-        while let Some((value, signal)) = self.pending.front()
-            && signal.has_fired()?
-        {
-            self.reached = *value;
-            self.pending.pop_front();
-        }
-        Ok(self.reached)
+        self.timeline.advance(|signal| signal.has_fired())
     }
 }

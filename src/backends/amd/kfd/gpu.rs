@@ -5,8 +5,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::ioctl::*;
-use crate::backends::amd::staging::Owned;
+use crate::backends::amd::memory::Allocator;
+use crate::backends::amd::pins::Pinning;
 use crate::error::{Error, ErrorKind, Result};
+use crate::exec::kit::DriverMemory;
 use crate::exec::{Memory, now};
 
 pub(super) const PAGE: usize = 4096;
@@ -90,7 +92,7 @@ impl Gpu {
     }
 
     /// Memory of this kind. For `USERPTR` it is the host's bytes at `host`, which must be valid.
-    pub unsafe fn memory(self: &Arc<Self>, kind: u32, host: u64, bytes: usize) -> Result<Box<dyn Memory>> {
+    unsafe fn memory(self: &Arc<Self>, kind: u32, host: u64, bytes: usize) -> Result<Box<dyn Memory>> {
         let skipped = host % PAGE as u64;
         let size = bytes.saturating_add(skipped as usize).checked_next_multiple_of(PAGE).unwrap_or(usize::MAX);
         let (reserved, gpu, gpu_id) = (Reserved::new(size)?, self.clone(), self.node.gpu_id);
@@ -105,10 +107,10 @@ impl Gpu {
                 _ = gpu.change_mapping(AMDKFD_IOC_UNMAP_MEMORY_FROM_GPU, handle);
                 _ = gpu.request(AMDKFD_IOC_FREE_MEMORY_OF_GPU, Free { handle });
             };
-            let memory = Owned { address: va_addr + skipped, bytes, is_shared: kind == GTT, release };
+            let mut memory = DriverMemory::new(va_addr + skipped, bytes, release);
             if kind == GTT {
                 self.kfd.map(Some(self.node.render_node), mmap_offset, va_addr, size).map_err(failed("mmap"))?;
-                (va_addr as *mut u8).write_bytes(0, bytes);
+                memory = memory.shared_with_host();
             }
             self.change_mapping(AMDKFD_IOC_MAP_MEMORY_TO_GPU, handle)?;
             Ok(Box::new(memory))
@@ -159,6 +161,25 @@ impl Gpu {
         let since =
             move |then: u64| Duration::from_nanos(ticks.saturating_sub(then).saturating_mul(NANOSECONDS_PER_TICK));
         Ok(move |then| host.saturating_sub(since(then)))
+    }
+}
+
+impl Allocator for Gpu {
+    fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
+        // SAFETY: it is new memory.
+        unsafe { self.memory(VRAM, 0, bytes) }
+    }
+
+    fn allocate_shared(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
+        // SAFETY: it is new memory.
+        unsafe { self.memory(GTT, 0, bytes) }
+    }
+}
+
+impl Pinning for Gpu {
+    unsafe fn pin(self: &Arc<Self>, address: u64, bytes: usize) -> Result<Box<dyn Memory>> {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.memory(USERPTR, address, bytes) }
     }
 }
 

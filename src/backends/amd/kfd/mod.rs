@@ -16,10 +16,10 @@ pub(super) use rules::queue_model;
 
 use super::code_object::{CodeObject, PROPERTIES, WANTS_ARGUMENTS, WAVE_32};
 use super::driver::{Card, driver};
-use super::pins::Pinning;
+use super::memory::Allocator;
 use super::services::Loaded;
-use super::staging::{Copier, CopyEngine, DeviceMemory};
 use crate::error::{Result, bail, ensure};
+use crate::exec::kit::{CopyEngine, StagedCopier, StagedMemory};
 use crate::exec::{Driver, Memory, Queue, QueueRequest};
 use gpu::Gpu;
 
@@ -53,28 +53,19 @@ pub(crate) fn open_on(kfd: Arc<dyn Kfd>, card: usize, ring_bytes: Option<usize>)
 }
 
 impl Card for Gpu {
-    fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
-        // SAFETY: it is new memory.
-        unsafe { self.memory(ioctl::VRAM, 0, bytes) }
-    }
-
-    fn allocate_shared(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Memory>> {
-        // SAFETY: it is new memory.
-        unsafe { self.memory(ioctl::GTT, 0, bytes) }
-    }
-
     fn copy_engine(self: &Arc<Self>) -> Result<Box<dyn CopyEngine>> {
         Ok(Box::new(ring::SdmaEngine::new(self)?))
     }
 
-    fn load(self: &Arc<Self>, code: CodeObject, copier: &Arc<Copier>) -> Result<Loaded> {
+    fn load(self: &Arc<Self>, code: CodeObject, copier: &Arc<StagedCopier>) -> Result<Loaded> {
         let needs = code.descriptor.word(PROPERTIES) & 0xffff;
         ensure!(
             needs | WANTS_ARGUMENTS == WANTS_ARGUMENTS | WAVE_32 && !code.has_relocations,
             Unsupported,
             "device amd runs waves of 32 that need only their arguments: no dispatch packet, stack or relocation"
         );
-        let memory = DeviceMemory { block: self.allocate(code.image.len())?, copier: copier.clone() };
+        // SAFETY: the memory and the copier are of one card.
+        let memory = unsafe { StagedMemory::new(self.allocate(code.image.len())?, copier) };
         memory.write(0, &code.image)?;
         let entry = memory.handle() + code.entry;
         Ok(Loaded::new(code, entry, memory))
@@ -82,12 +73,5 @@ impl Card for Gpu {
 
     fn open_queue(self: &Arc<Self>, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(queue::KfdQueue::new(self, request)?))
-    }
-}
-
-impl Pinning for Gpu {
-    unsafe fn pin(self: &Arc<Self>, address: u64, bytes: usize) -> Result<Box<dyn Memory>> {
-        // SAFETY: the caller vouches for the bytes.
-        unsafe { self.memory(ioctl::USERPTR, address, bytes) }
     }
 }

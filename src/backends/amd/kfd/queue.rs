@@ -10,11 +10,12 @@ use super::packets::{MOST_SCRATCH_WAVES, MOST_WAVESIZE, SDMA_NOP, WAVESIZE_SHIFT
 use super::ring::{Ring, word};
 use super::rules::MOST_RUN_BYTES;
 use crate::backends::amd::code_object::PRIVATE_BYTES;
-use crate::backends::amd::driver::Card;
+use crate::backends::amd::memory::Allocator;
 use crate::backends::amd::pins::Pins;
-use crate::backends::amd::services::{Complaint, Loaded, lock};
+use crate::backends::amd::services::{self, Loaded};
 use crate::encode::QueueKind;
 use crate::error::{Result, ensure};
+use crate::exec::kit::{LastError, lock};
 use crate::exec::{Memory, Queue, QueueRequest, poll};
 
 static NO_OPS: [u32; MOST_RUN_BYTES / 4] = [SDMA_NOP; MOST_RUN_BYTES / 4];
@@ -41,7 +42,7 @@ pub(super) struct KfdQueue {
     /// Launches that overlap can share scratch memory only if they divide it in the same way.
     scratch: Mutex<Vec<Scratch>>,
     pins: Pins<Gpu>,
-    complaint: Complaint,
+    last_error: LastError,
 }
 
 impl KfdQueue {
@@ -60,7 +61,7 @@ impl KfdQueue {
             reached: request.timeline_start.into(),
             scratch: Mutex::default(),
             pins: Pins::new(gpu, request),
-            complaint: Complaint::default(),
+            last_error: LastError::default(),
         })
     }
 
@@ -103,7 +104,7 @@ impl KfdQueue {
     }
 
     extern "C" fn scratch<const PART: usize>(&self, kernel: &Loaded, value: &mut u64) -> i32 {
-        self.complaint.status(self.scratch_for(kernel).map(|parts| parts[PART]), value)
+        self.last_error.output(self.scratch_for(kernel).map(|parts| parts[PART]), value)
     }
 }
 
@@ -126,7 +127,7 @@ impl Queue for KfdQueue {
             "timestamps" => self.timestamps.handle(),
             "scratch_address" => Self::scratch::<0> as *const () as u64,
             "scratch_layout" => Self::scratch::<1> as *const () as u64,
-            _ => return self.complaint.symbol(name).or_else(|| self.pins.symbol(name)),
+            _ => return services::symbol(&self.last_error, name).or_else(|| self.pins.symbol(name)),
         })
     }
 
@@ -148,7 +149,7 @@ impl Queue for KfdQueue {
     }
 
     fn explain(&self, status: i32) -> String {
-        self.complaint.explain(status).unwrap_or_default()
+        self.last_error.explain(status)
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {

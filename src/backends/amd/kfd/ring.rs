@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::gpu::{Gpu, PAGE, Reserved};
 use super::ioctl::*;
 use super::packets::{SDMA_COPY, SDMA_FENCE};
-use crate::backends::amd::driver::Card;
-use crate::backends::amd::staging::{CopyEngine, Transfer};
+use crate::backends::amd::memory::{Allocator, wait_for_copy};
 use crate::encode::QueueKind;
 use crate::error::Result;
+use crate::exec::kit::{CopyEngine, Transfer};
 use crate::exec::{Memory, device_fence};
 
 const USUAL_PRIORITY: u32 = 7;
@@ -124,7 +124,8 @@ impl SdmaEngine {
     }
 }
 
-impl CopyEngine for SdmaEngine {
+// SAFETY: each copy is followed by a fence that writes its number.
+unsafe impl CopyEngine for SdmaEngine {
     unsafe fn start(&mut self, Transfer { stage, to, from, bytes, .. }: Transfer) -> Result<()> {
         let (ring, halves) = (&self.ring, |address: u64| [address as u32, (address >> 32) as u32]);
         let written = ring.write_pointer().load(SeqCst);
@@ -162,8 +163,10 @@ impl CopyEngine for SdmaEngine {
         Ok(())
     }
 
-    fn is_idle(&mut self, stage: usize) -> Result<bool> {
-        let is_idle = (self.ring.finished().load(SeqCst) as u32).wrapping_sub(self.started[stage]) as i32 >= 0;
-        if is_idle { Ok(true) } else { self.gpu.check().map(|()| false) }
+    fn wait(&mut self, stage: usize) -> Result<()> {
+        wait_for_copy(|| {
+            let is_done = (self.ring.finished().load(SeqCst) as u32).wrapping_sub(self.started[stage]) as i32 >= 0;
+            if is_done { Ok(true) } else { self.gpu.check().map(|()| false) }
+        })
     }
 }

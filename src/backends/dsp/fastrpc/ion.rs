@@ -6,12 +6,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::ioctl::{IonAllocate, IonFree, IonShare, Request};
 use crate::exec::Memory;
+use crate::exec::kit::lock;
 
 const SYSTEM_HEAP: u32 = 25;
 const CACHED: u32 = 1;
@@ -56,13 +57,13 @@ impl Ion {
             (handle, file)
         };
         let mapping = MmapOptions::new().len(total as usize).map_raw(&file)?;
-        let mut mapped = self.mapped.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut mapped = lock(&self.mapped);
         mapped.insert(mapping.as_ptr() as u64, (file.as_raw_fd(), total as u32));
         Ok(IonBuffer { mapping, _file: file, handle, margin })
     }
 
     pub fn place(&self, address: u64) -> Option<Place> {
-        let mapped = self.mapped.lock().unwrap_or_else(PoisonError::into_inner);
+        let mapped = lock(&self.mapped);
         let (start, &(file, file_bytes)) = mapped.range(..=address).next_back()?;
         let offset = u32::try_from(address - start).ok().filter(|&offset| offset < file_bytes)?;
         Some(Place { file, file_bytes, offset })
@@ -80,7 +81,7 @@ impl Drop for Handle {
 
 impl Drop for IonBuffer {
     fn drop(&mut self) {
-        self.handle.0.mapped.lock().unwrap_or_else(PoisonError::into_inner).remove(&(self.mapping.as_ptr() as u64));
+        lock(&self.handle.0.mapped).remove(&(self.mapping.as_ptr() as u64));
     }
 }
 

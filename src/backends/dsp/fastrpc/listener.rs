@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::ioctl::{self, MapRemote, Request, shape, word, words};
+use crate::exec::kit::lock;
 
 /// The remote object that hands out the DSP's calls.
 pub(super) const HANDLE: u32 = 3;
@@ -103,9 +104,7 @@ impl Listener {
             (GREET, _) => Some(()),
             (OPEN, [descriptor]) => {
                 let file: Box<dyn Stream> = match text(inputs[3])? {
-                    LIBRARY => {
-                        Box::new(Cursor::new(self.library.lock().unwrap_or_else(PoisonError::into_inner).clone()))
-                    }
+                    LIBRARY => Box::new(Cursor::new(lock(&self.library).clone())),
                     path => Box::new(File::open(path).ok()?),
                 };
                 let unused = self.files.last_key_value().map_or(3, |(last, _)| last + 1);

@@ -8,7 +8,7 @@ mod listener;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use ioctl::{Argument, Control, Init, InvokeWithFiles, Request, SelectChannel, invoke, shape, word, words};
 use ion::{Ion, IonBuffer, Place};
@@ -19,6 +19,7 @@ use super::dialect::MARGIN;
 use super::queue::{Loaded, Machine, Work};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::Memory;
+use crate::exec::kit::lock;
 
 const ION_PATH: &str = "/dev/ion";
 const RPC_PATH: &str = "/dev/adsprpc-smd";
@@ -93,7 +94,7 @@ impl FastRpc {
         );
         let places: Option<Vec<Place>> = buffers.iter().map(|&address| self.ion.place(address)).collect();
         let places = places.ok_or_else(|| Error::new(ErrorKind::Binding, "a buffer is not in ION memory"))?;
-        let mut current = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = lock(&self.session);
         // The DSP may have dropped an idle process. Only opening is tried again: a kernel must not run twice.
         let opened = current.take().and_then(|session| Some((session.open(&kernel.library).ok()?, session)));
         let reopen = || self.connect().and_then(|session| Ok((session.open(&kernel.library)?, session)));
@@ -107,7 +108,7 @@ impl FastRpc {
 impl Session {
     /// Has the DSP's loader read the library, and returns the handle of its `entry`.
     fn open(&self, library: &[u8]) -> io::Result<u32> {
-        *self.library.lock().unwrap_or_else(PoisonError::into_inner) = library.to_vec();
+        *lock(&self.library) = library.to_vec();
         let address = format!("file:///{}?entry&_modver=1.0&_dom=cdsp\0", listener::LIBRARY);
         let (sizes, mut result, mut log) = (words(&[address.len() as u32, LOG_BYTES as u32]), [0; 8], [0; LOG_BYTES]);
         invoke(&self.device, LOADER_HANDLE, 0, &[&sizes, address.as_bytes()], &mut [&mut result, &mut log])?;

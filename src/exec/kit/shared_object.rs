@@ -6,17 +6,19 @@ use std::path::Path;
 
 use libloading::Library;
 
-use super::pool::KernelFn;
+use super::library::loader_message;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::scratch::Scratch;
 use crate::exec::{Kernel, cache_dir};
 
-/// Loads a private copy, so that nothing which happens to the cache reaches running code.
+/// The function of this name in a shared library for the host, as a kernel whose handle is its address.
+///
+/// It loads a private copy, so that nothing which happens to the cache reaches running code.
 ///
 /// # Safety
 ///
-/// The binary is code, and its entry point must be a [`KernelFn`].
-pub(super) unsafe fn load(name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
+/// The binary is code, and loading may run some of it.
+pub unsafe fn load_shared_object(name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
     let keep = std::env::var_os("UOPC_KEEP_DIR").filter(|folder| !folder.is_empty());
     let first = keep.as_ref().map_or_else(std::env::temp_dir, Into::into);
     // SAFETY: the caller vouches for the binary.
@@ -27,7 +29,7 @@ pub(super) unsafe fn load(name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> 
 }
 
 struct Loaded {
-    entry: KernelFn,
+    entry: unsafe extern "C" fn(),
     _library: Library,
 }
 
@@ -46,13 +48,9 @@ unsafe fn load_copy(folder: &Path, name: &str, binary: &[u8], keep: bool) -> Res
     let create = || builder.tempfile_in(folder).map(tempfile::NamedTempFile::into_temp_path);
     let path = Scratch::new(create).map_err(in_folder)?;
     std::fs::write(&*path, binary).map_err(in_folder)?;
-    let explain = |error: libloading::Error| match std::error::Error::source(&error) {
-        Some(cause) => cause.to_string(),
-        None => error.to_string(),
-    };
-    // SAFETY: the caller vouches for the binary, and so for the type of its entry point.
+    // SAFETY: the caller vouches for the binary, and only the entry point's address is taken.
     unsafe {
-        let library = Library::new(OsStr::new(&*path)).map_err(explain)?;
-        Ok(Loaded { entry: *library.get::<KernelFn>(name).map_err(explain)?, _library: library })
+        let library = Library::new(OsStr::new(&*path)).map_err(loader_message)?;
+        Ok(Loaded { entry: *library.get(name).map_err(loader_message)?, _library: library })
     }
 }
