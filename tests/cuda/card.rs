@@ -181,6 +181,28 @@ fn a_grid_may_have_more_groups_than_a_launch(device: Device) {
     }
 }
 
+fn memory_is_written_and_read_in_pieces(device: Device) {
+    let data: Vec<u8> = (0..=250).collect::<Vec<u8>>().repeat(70_000);
+    let buffer = device.allocate(DType::U8, data.len() as u64).unwrap();
+    buffer.write(&data).unwrap();
+    assert!(buffer.read::<u8>().unwrap() == data);
+}
+
+fn a_profile_is_in_order(device: Device) {
+    let mut options = unfused();
+    options.profile = true;
+    let mut instance = device.compile_with(&doubled(), &options).unwrap().instantiate().unwrap();
+    instance
+        .write("x", &[1f32; 4096])
+        .and_then(|()| instance.set_var("n", 4096))
+        .and_then(|()| instance.run())
+        .unwrap();
+    let profile = instance.profile().unwrap();
+    let event = |name: &str| profile.events().iter().find(|event| event.name.contains(name)).unwrap();
+    let [earlier, later] = ["double", "first"].map(event);
+    assert!(!earlier.duration.is_zero() && earlier.start < later.start, "{:?}", profile.events());
+}
+
 pub fn trials() -> Vec<Trial> {
     use crate::embedding::*;
     macro_rules! on_card {
@@ -193,6 +215,8 @@ pub fn trials() -> Vec<Trial> {
         copies_get_their_buffers_later,
         a_product_follows_its_bindings,
         a_saved_image_runs,
+        memory_is_written_and_read_in_pieces,
+        a_profile_is_in_order,
         a_grid_may_have_more_groups_than_a_launch,
         a_replay_runs_in_order_on_the_callers_stream,
         a_replay_runs_in_order_with_the_default_stream,

@@ -15,6 +15,7 @@ use super::space::{Block, Space};
 use crate::backends::nv::{Channel, Gpu, Nv, Properties};
 use crate::encode::QueueKind;
 use crate::error::{Result, bail};
+use crate::exec::kit::DriverMemory;
 use crate::exec::{Backend, Driver, Memory, lock};
 use cubin::Program;
 
@@ -94,7 +95,9 @@ unsafe impl Gpu for ModelGpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Hidden(self.call("allocate")?.allocate(bytes)?)))
+        let block = self.call("allocate")?.allocate(bytes)?;
+        // SAFETY: it owns the block, which the host is not to reach.
+        Ok(Box::new(unsafe { DriverMemory::new(block.handle(), block.bytes(), || drop(block)) }))
     }
 
     fn allocate_shared(&self, bytes: usize) -> Result<Box<dyn Memory>> {
@@ -103,50 +106,18 @@ unsafe impl Gpu for ModelGpu {
 
     unsafe fn map(&self, start: NonNull<u8>, bytes: usize, writable: bool) -> Result<Box<dyn Memory>> {
         let address = self.call("map")?.reserve(bytes as u64);
+        let machine = self.machine.clone();
         // SAFETY: the caller vouches for the bytes whenever a command uses them.
-        unsafe { self.machine.space.map(address, start.as_ptr(), bytes as u64, writable) }?;
-        Ok(Box::new(Mapped { machine: self.machine.clone(), address, bytes }))
+        unsafe {
+            machine.space.map(address, start.as_ptr(), bytes as u64, writable)?;
+            Ok(Box::new(DriverMemory::new(address, bytes, move || {
+                machine.panel.count("unmap");
+                _ = machine.space.unmap(address);
+            })))
+        }
     }
 
     fn check(&self) -> Result<()> {
         self.channels.iter().try_for_each(|channel| channel.running.check())
-    }
-}
-
-/// Memory on the card, which the host does not reach.
-struct Hidden(Block);
-
-// SAFETY: it owns the block.
-unsafe impl Memory for Hidden {
-    fn handle(&self) -> u64 {
-        self.0.handle()
-    }
-
-    fn bytes(&self) -> usize {
-        self.0.bytes()
-    }
-}
-
-struct Mapped {
-    machine: Arc<Machine>,
-    address: u64,
-    bytes: usize,
-}
-
-// SAFETY: whoever mapped the bytes has vouched for them.
-unsafe impl Memory for Mapped {
-    fn handle(&self) -> u64 {
-        self.address
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
-    }
-}
-
-impl Drop for Mapped {
-    fn drop(&mut self) {
-        self.machine.panel.count("unmap");
-        _ = self.machine.space.unmap(self.address);
     }
 }
