@@ -23,17 +23,18 @@ mod error {
     pub(crate) use {bail, ensure};
 }
 
-// Not `cuda`, nor `nv` that imports it: the PTX renderer builds a `render::Kernel`, which is non-exhaustive.
 #[path = "../../src/backends"]
 mod backends {
     mod amd;
     mod choice;
     mod cpu;
+    mod cuda;
     mod disk;
     mod dsp;
     mod interp;
     mod llvm;
     mod metal;
+    mod nv;
     mod opencl;
     mod x86;
 }

@@ -59,6 +59,11 @@ pub struct Kernel<'a> {
 }
 
 impl<'a> Kernel<'a> {
+    /// The same kernel with a statement that a renderer has made of its own, in a copy of its graph.
+    pub fn with_body(&self, graph: &'a Graph, body: Id, nest: &'a Nest) -> Self {
+        Self { graph, body, nest, ..*self }
+    }
+
     /// The steps of the two factors, if a fold adds their product and the target can do that in one instruction.
     pub fn fused_factors(&self, fold: &Step) -> Option<&'a [u32]> {
         let (dtype, term) = (self.graph.dtype(fold.node()), &self.nest.steps()[fold.inputs()[1] as usize]);

@@ -38,15 +38,6 @@ impl Writer<'_> {
         self.graph.dtype(if self.graph.op(node) == Op::Store { self.graph.sources(node)[2] } else { node })
     }
 
-    pub fn place(&self, step: usize) -> Place {
-        self.layout.places[&(self.steps[step].inputs()[0] as usize)]
-    }
-
-    pub fn gate_of(&self, step: usize) -> Option<usize> {
-        let step = &self.steps[step];
-        step.inputs().get(if self.graph.op(step.node()) == Op::Store { 3 } else { 2 }).map(|&gate| gate as usize)
-    }
-
     /// The step of an access's index without its casts, and the constant that is added to it.
     pub fn base_of(&self, step: usize) -> (usize, i64) {
         let (graph, mut index, mut offset) = (self.graph, self.steps[step].inputs()[1] as usize, 0);
@@ -72,7 +63,7 @@ impl Writer<'_> {
         let (scalar, lanes) = (self.graph.dtype(self.steps[index].node()).scalar(), &self.values[index]);
         let (position, offset) = if lanes.len() > 1 { (lanes[lane], offset) } else { (lanes[0], offset + lane as i64) };
         let start = self.values[self.steps[step].inputs()[0] as usize][0];
-        let register = match (self.place(step), position) {
+        let register = match (self.layout.place(step), position) {
             (_, Integer(position)) if position.unsigned_abs() < 1 << 24 => return (start, (position + offset) * size),
             (Place::Global(_), _) if scalar == Scalar::I32 => {
                 pure!(self.out, Double, "mad.wide.s32", "{position}, {size}, {start}")
@@ -92,7 +83,7 @@ impl Writer<'_> {
         let index = graph.sources(node)[1];
         let is_scattered =
             graph.dtype(index).is_vector() || graph.gate(node).is_some_and(|gate| graph.dtype(gate).is_vector());
-        if is_scattered || (!self.assumes_alignment && matches!(self.place(step), Place::Global(_))) {
+        if is_scattered || (!self.assumes_alignment && matches!(self.layout.place(step), Place::Global(_))) {
             return 1;
         }
         (1 << self.layout.zeros.get(&index).map_or(0, |&zeros| zeros.min(4)))
@@ -104,11 +95,11 @@ impl Writer<'_> {
         let (mut runs, mut first) = (Vec::new(), 0);
         while first < total {
             let lanes = widest.min(1 << (total - first).ilog2());
-            if let (Place::Global(slot), 2..) = (self.place(step), lanes) {
+            if let (Place::Global(slot), 2..) = (self.layout.place(step), lanes) {
                 self.aligned.insert(slot);
             }
             let (register, offset) = self.address(step, first);
-            let gate = self.gate_of(step).map(|gate| self.values[gate][first % self.values[gate].len()]);
+            let gate = self.layout.gate_of(step).map(|gate| self.values[gate][first % self.values[gate].len()]);
             runs.push(Run { first, lanes, address: format!("[{register}+{offset}]"), gate });
             first += lanes;
         }
@@ -116,7 +107,7 @@ impl Writer<'_> {
     }
 
     fn space(&self, step: usize) -> &'static str {
-        match self.place(step) {
+        match self.layout.place(step) {
             Place::Global(_) => "global",
             Place::Shared(_) => "shared",
             _ => "local",
@@ -124,7 +115,7 @@ impl Writer<'_> {
     }
 
     fn has_access(&self, step: usize, access: Access) -> bool {
-        matches!(self.place(step), Place::Global(slot) if self.kernel.params[slot].1 == access)
+        matches!(self.layout.place(step), Place::Global(slot) if self.kernel.params[slot].1 == access)
     }
 
     /// The register of one of an item's elements of a local.
@@ -155,7 +146,7 @@ impl Writer<'_> {
             lanes = self.out.unpack(scalar, &words);
             lanes.truncate(registers.len());
         }
-        if let Some(gate) = self.gate_of(step) {
+        if let Some(gate) = self.layout.gate_of(step) {
             let zero = self.out.constant(scalar, 0);
             for (lane, &gate) in lanes.iter_mut().zip(self.values[gate].iter().cycle()) {
                 *lane = self.out.select(Class::of(scalar), gate, *lane, zero);
@@ -165,7 +156,7 @@ impl Writer<'_> {
     }
 
     pub fn load(&mut self, step: usize) -> Lanes {
-        if self.place(step) == Place::Registers {
+        if self.layout.place(step) == Place::Registers {
             return self.load_registers(step);
         }
         let (scalar, space, mut lanes) = (self.moved_type(step).scalar(), self.space(step), Lanes::new());
@@ -201,10 +192,10 @@ impl Writer<'_> {
     /// Writes a store that also waits on `condition`.
     pub fn store(&mut self, step: usize, condition: Option<Operand>) {
         let (dtype, value) = (self.moved_type(step), self.steps[step].inputs()[2] as usize);
-        if self.place(step) == Place::Registers {
+        if self.layout.place(step) == Place::Registers {
             let (registers, class) = (self.owned(step).0, Class::of(dtype.scalar()));
             for (lane, register) in registers.into_iter().enumerate() {
-                let gate = self.gate_of(step).map(|gate| self.values[gate][lane % self.values[gate].len()]);
+                let gate = self.layout.gate_of(step).map(|gate| self.values[gate][lane % self.values[gate].len()]);
                 emit!(self.out, "{}mov.{} {register}, {}", predicated(gate), class.name(), self.values[value][lane]);
             }
         } else if let Some(load) = self.copied_load(step) {

@@ -118,7 +118,7 @@ impl Writer<'_> {
                 chunks.extend(to.into_iter().map(|to| Chunk { to, from: None, limits: vec![(Terms::new(), 0)] }));
                 continue;
             }
-            let Place::Global(param) = self.place(self.copied_load(store.step)?) else { return None };
+            let Place::Global(param) = self.layout.place(self.copied_load(store.step)?) else { return None };
             let (shared, from) = splitter.split(&[(graph.sources(value)[1], size)])?;
             (*source.get_or_insert((param, shared.clone())) == (param, shared)).then_some(())?;
             let first = chunks.len();

@@ -5,6 +5,7 @@ use std::ops::Range;
 use hashbrown::{HashMap, HashSet};
 
 use super::indices::trailing_zeros;
+use super::matrix::Product;
 use crate::error::{Result, ensure};
 use crate::lower::analysis::Linear;
 use crate::lower::render::{Kernel, Touch};
@@ -37,9 +38,9 @@ pub(super) struct Pipeline {
 }
 
 pub(super) struct Layout<'a> {
-    graph: &'a Graph,
-    steps: &'a [Step],
-    items: u64,
+    pub graph: &'a Graph,
+    pub steps: &'a [Step],
+    pub items: u64,
     /// For the step that opens a loop, the one that closes it.
     pub closes: HashMap<usize, usize>,
     /// For each step, the loop around it that the items share: its outermost item or matrix loop.
@@ -53,6 +54,8 @@ pub(super) struct Layout<'a> {
     /// Shared locals that pipelines and matrix units read, which are worth filling asynchronously.
     pub streamed: HashSet<usize>,
     pub zeros: IdMap<u32>,
+    /// By the step that opens their nests.
+    pub products: HashMap<usize, Product>,
 }
 
 impl<'a> Layout<'a> {
@@ -71,6 +74,7 @@ impl<'a> Layout<'a> {
             pipelines: HashMap::new(),
             streamed: HashSet::new(),
             zeros: IdMap::default(),
+            products: HashMap::new(),
         };
         let innermost = this.survey();
         let mut by_memory: HashMap<usize, Vec<Touch>> = HashMap::new();
@@ -112,6 +116,7 @@ impl<'a> Layout<'a> {
             this.streamed.extend(filled);
             this.pipelines.insert(open, pipeline);
         }
+        this.products = this.matrix_nests().filter_map(|open| Some((open, this.recognise(open)?))).collect();
         Ok(this)
     }
 
@@ -140,6 +145,24 @@ impl<'a> Layout<'a> {
             }
         }
         innermost
+    }
+
+    pub fn place(&self, step: usize) -> Place {
+        self.places[&(self.steps[step].inputs()[0] as usize)]
+    }
+
+    pub fn gate_of(&self, step: usize) -> Option<usize> {
+        let step = &self.steps[step];
+        step.inputs().get(if self.graph.op(step.node()) == Op::Store { 3 } else { 2 }).map(|&gate| gate as usize)
+    }
+
+    /// Whether some nest of matrix axes is not a product that matrix units can run.
+    pub fn has_odd_nest(&self) -> bool {
+        self.matrix_nests().any(|open| !self.products.contains_key(&open))
+    }
+
+    fn matrix_nests(&self) -> impl Iterator<Item = usize> {
+        self.closes.keys().copied().filter(|&open| self.phases[open].is_none() && self.kind(open) == AxisKind::Matrix)
     }
 
     pub fn kind(&self, open: usize) -> AxisKind {

@@ -4,9 +4,8 @@
 
 use super::emitter::Class::{Double, Predicate, Word};
 use super::emitter::{Lanes, Operand, braced, emit, pure};
-use super::layout::{Place, WARP};
+use super::layout::{Layout, Place, WARP};
 use super::writer::Writer;
-use crate::error::{Error, ErrorKind, Result};
 use crate::lower::Warps;
 use crate::lower::analysis::Linear;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdSet, Op, Pointwise, Scalar, StepKind};
@@ -14,8 +13,6 @@ use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdSet, Op, Pointwise, Scalar, 
 /// A panel's lines have this many bytes, and one instruction takes this many along the depth.
 pub(super) const LINE: u64 = 128;
 const STEP: u64 = 32;
-
-pub(super) const NO_PRODUCT: &str = "a nest of matrix axes is not a product of panels that the matrix units can run";
 
 /// A range and its count.
 type Axis = (Id, u64);
@@ -39,7 +36,8 @@ struct Factor {
     width: u64,
 }
 
-struct Product {
+#[derive(Clone, Copy)]
+pub(super) struct Product {
     left: Factor,
     right: Factor,
     results: usize,
@@ -77,7 +75,7 @@ impl Factor {
     }
 }
 
-impl Writer<'_> {
+impl Layout<'_> {
     /// Whether an access's index is `expected` at every point of both axes, plus a start that is the same for all of them
     /// and a multiple of `alignment`.
     fn moves_as(&self, step: usize, [a, b]: [Axis; 2], alignment: i128, expected: impl Fn(u64, u64) -> u64) -> bool {
@@ -86,7 +84,7 @@ impl Writer<'_> {
         for &(term, scale) in &sum.terms {
             let scale = i128::from(scale);
             let counts = [a, b].map(|(range, count)| if graph.depends_on(term, range) { count } else { 1 });
-            let zeros = self.layout.zeros.get(&term).map_or(0, |&zeros| zeros.min(32));
+            let zeros = self.zeros.get(&term).map_or(0, |&zeros| zeros.min(32));
             match Pointwise::of(graph, term).filter(|term| term.leaves().all(|leaf| leaf == a.0 || leaf == b.0)) {
                 Some(mut term) => {
                     let at = |point: u64| {
@@ -154,8 +152,9 @@ impl Writer<'_> {
         (step.kind() == StepKind::Compute && self.graph.op(step.node()) == op).then(|| step.inputs())
     }
 
-    fn recognise(&self, open: usize) -> Option<Product> {
-        let (graph, body) = (self.graph, self.layout.body(open));
+    /// The nest that a step opens, if matrix units can run it.
+    pub fn recognise(&self, open: usize) -> Option<Product> {
+        let (graph, body) = (self.graph, self.body(open));
         let of_kind =
             |kind: StepKind| (open..body.end).filter(|&step| self.steps[step].kind() == kind).collect::<Vec<_>>();
         let axis =
@@ -164,12 +163,12 @@ impl Writer<'_> {
             return None;
         };
         let (rows, columns, depth) = (axis(rows)?, axis(columns)?, axis(depth)?);
-        let sizes_fit = rows.1 * 2 == self.kernel.items
+        let sizes_fit = rows.1 * 2 == self.items
             && rows.1 % 64 == 0
             && matches!(columns.1, 16..=256)
             && columns.1 % 16 == 0
             && (1..=1024).contains(&depth.1);
-        let stores: Vec<_> = self.layout.touches(body).iter().filter(|touch| touch.writes).collect();
+        let stores: Vec<_> = self.touches(body).iter().filter(|touch| touch.writes).collect();
         let (&[store], &[total, term], true) = (&stores[..], self.steps[fold].inputs(), sizes_fit) else { return None };
         let (&[a, b], stored) = (self.input_of(term as usize, Op::Mul)?, self.steps[store.step].inputs()) else {
             return None;
@@ -192,10 +191,12 @@ impl Writer<'_> {
             && self.are_fragments(store.step, [rows, columns]);
         fits.then_some(Product { left, right, results: store.memory, accumulates, depth_bytes })
     }
+}
 
+impl Writer<'_> {
     /// Writes a nest whose indices have been computed at its first point.
-    pub fn multiply(&mut self, open: usize) -> Result<()> {
-        let product = self.recognise(open).ok_or_else(|| Error::new(ErrorKind::Unsupported, NO_PRODUCT))?;
+    pub fn multiply(&mut self, open: usize) {
+        let product = self.layout.products[&open];
         let results: Vec<Operand> =
             (0..product.right.width / 2).map(|slot| self.register(product.results, slot)).collect();
         let mut fragments = Lanes::new();
@@ -213,7 +214,6 @@ impl Writer<'_> {
         } else {
             self.by_warps(&product, &results, &fragments);
         }
-        Ok(())
     }
 
     fn panel_start(&mut self, factor: &Factor) -> Operand {

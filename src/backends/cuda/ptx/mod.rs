@@ -95,20 +95,12 @@ impl Ptx {
 
 impl Renderer for Ptx {
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        match self.source(kernel) {
-            Err(error) if error.to_string() == matrix::NO_PRODUCT => {
-                let mut graph = kernel.graph.clone();
-                let body = matrix::without_matrix_axes(&mut graph, kernel.body);
-                self.source(&Kernel { graph: &graph, body, nest: &Nest::new(&graph, body)?, ..*kernel })
-            }
-            source => source,
-        }
-    }
-}
-
-impl Ptx {
-    fn source(&self, kernel: &Kernel<'_>) -> Result<String> {
         let layout = Layout::new(kernel, self.0.shared_bytes)?;
+        if layout.has_odd_nest() {
+            let mut graph = kernel.graph.clone();
+            let body = matrix::without_matrix_axes(&mut graph, kernel.body);
+            return self.render(&kernel.with_body(&graph, body, &Nest::new(&graph, body)?));
+        }
         let writer = Writer::run(kernel, &layout, self.0, true)?;
         let shared_bytes = match writer.producer {
             Some(_) => layout.shared_bytes.next_multiple_of(8) + tma_producer::BARRIER_BYTES,

@@ -99,8 +99,8 @@ impl<'a> Writer<'a> {
 
     /// The steps whose values an access needs, beside what it stores.
     fn addressing(&self, step: usize) -> impl Iterator<Item = usize> {
-        let index = (self.place(step) != Place::Registers).then(|| self.base_of(step).0);
-        index.into_iter().chain(self.gate_of(step)).chain([self.steps[step].inputs()[0] as usize])
+        let index = (self.layout.place(step) != Place::Registers).then(|| self.base_of(step).0);
+        index.into_iter().chain(self.layout.gate_of(step)).chain([self.steps[step].inputs()[0] as usize])
     }
 
     fn needed_steps(&self) -> Vec<bool> {
@@ -154,7 +154,7 @@ impl<'a> Writer<'a> {
             (StepKind::Close, _) => {
                 let open = inputs[0] as usize;
                 match self.layout.is_matrix(position) {
-                    true if self.layout.phases[open].is_none() => self.multiply(open)?,
+                    true if self.layout.phases[open].is_none() => self.multiply(open),
                     true => {}
                     false => self.close(open)?,
                 }
