@@ -146,7 +146,7 @@ impl Checker<'_> {
         let _turn = (bytes(capture.program()) > LARGE_BYTES).then(|| self.large.lock());
         match if checks == 0 { Ok(Vec::new()) } else { self.replay(&capture) } {
             Ok(verdicts) => Report::Ran(verdicts),
-            Err(error) => Report::Stopped(error.context(path.display()), checks),
+            Err(error) => Report::Stopped(error.in_file(path), checks),
         }
     }
 

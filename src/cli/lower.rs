@@ -34,7 +34,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (capture, options) = (args.program.load()?, args.lowering.options(args.trusted)?);
     let text = match context.registry.target(&args.device)? {
         Some(target) => listing(capture.program(), &target, &options, args.stage)
-            .map_err(|error| error.context(args.program.path.display()))?,
+            .map_err(|error| error.in_file(&args.program.path))?,
         // Such a device runs kernels as they are.
         None => capture.program().to_string(),
     };

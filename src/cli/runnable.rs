@@ -81,7 +81,7 @@ impl RunnableArgs {
 impl Runnable<'_> {
     /// Puts the file's name in front of an error.
     pub fn blame(&self) -> impl Fn(crate::Error) -> crate::Error {
-        |error| error.context(self.path.display())
+        |error| error.in_file(self.path)
     }
 
     /// What is given, with the weights that the file names; checked, so that a mistake shows before a download or a compile.

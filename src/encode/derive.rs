@@ -3,7 +3,7 @@
 use petgraph::unionfind::UnionFind;
 
 use super::work::Signatures;
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Graph, Id, IdMap, Op, Program, Role};
 
 /// The steps of a replay, and groups of steps that read only weights and each other's results.
@@ -25,11 +25,9 @@ pub(super) fn split(program: &Program) -> Result<(Vec<Id>, Vec<Vec<Id>>)> {
         let result = graph.storage(result);
         let foreign = arguments.iter().any(|&(buffer, _)| !matches!(role(buffer), Some(Role::Derived | Role::Weight)));
         if foreign || reads_variables(graph, step) {
-            bail!(
-                Invalid,
-                "derived buffer {:?} must follow from weights alone",
-                graph.name(result).unwrap_or_default()
-            );
+            let name = graph.name(result).unwrap_or_default();
+            let cause = format!("derived buffer {name:?} must follow from weights alone");
+            return Err(Error::new(ErrorKind::Invalid, cause).about(graph.fingerprint(step)));
         }
         for &(buffer, _) in arguments.iter().filter(derived) {
             connected.union(result.index(), graph.storage(buffer).index());

@@ -86,12 +86,13 @@ pub fn encode(
     models: &dyn Fn(&str) -> Result<QueueModel>,
     options: &Options,
 ) -> Result<Encoding> {
-    let (replay, derivations) = derive::split(program)?;
+    let locate = |error| program.origins().locate(error);
+    let (replay, derivations) = derive::split(program).map_err(locate)?;
     let plain = Options { profile: false, ..options.clone() };
     let derivations = derivations.iter().map(|steps| encode_steps(program, steps, device, models, &plain));
     Ok(Encoding {
-        derivations: derivations.collect::<Result<_>>()?,
-        replay: encode_steps(program, &replay, device, models, options)?,
+        derivations: derivations.collect::<Result<_>>().map_err(locate)?,
+        replay: encode_steps(program, &replay, device, models, options).map_err(locate)?,
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use smallvec::{SmallVec, smallvec};
 
 use super::{CopyQueue, Models, QueueKind, QueueModel};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::uop::{Access, Arg, Command, Graph, Id, IdMap, Op, Role, verify_kernel};
 
 /// The pseudo-device of the plain host memory that stages copies between two devices.
@@ -91,13 +91,16 @@ impl Workload {
     pub fn new(graph: &Graph, steps: &[Id], device: &str, models: Models) -> Result<Self> {
         let mut this = Self::default();
         let (mut signatures, mut storages) = (Signatures::default(), IdMap::default());
+        let about = |node: Id| move |error: Error| error.about(graph.fingerprint(node));
         for &step in steps {
             let mut spans = SmallVec::<[Span; 3]>::new();
-            for (argument, written) in signatures.arguments(graph, step)? {
+            for (argument, written) in signatures.arguments(graph, step).map_err(about(step))? {
                 let (buffer, width) = (graph.storage(argument), graph.dtype(argument).bytes() as u64);
                 let storage = match storages.get(&buffer) {
                     Some(&storage) => storage,
-                    None => *storages.entry(buffer).or_insert(this.declare(graph, buffer, device, models)?),
+                    None => *storages
+                        .entry(buffer)
+                        .or_insert(this.declare(graph, buffer, device, models).map_err(about(buffer))?),
                 };
                 this.storages[storage].written |= written;
                 let first = if let Arg::Span { offset, .. } = graph.arg(argument) { *offset } else { 0 };
@@ -105,7 +108,7 @@ impl Workload {
             }
             match (graph.op(step), &spans[..]) {
                 (Op::Copy, &[to, from]) if to.bytes > 0 => this.add_copy(step, to, from)?,
-                (Op::Call, [_, ..]) => this.add_launch(graph, step, spans)?,
+                (Op::Call, [_, ..]) => this.add_launch(graph, step, spans).map_err(about(step))?,
                 _ => {}
             }
         }

@@ -176,7 +176,8 @@ impl Compiled {
         let Encoding { replay, derivations } = encode(&lowered, device.name(), &describe, options)?;
         let encode_time = started.elapsed() - lower_time;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
-        let kernels = kernels::load_all(&encoded, &devices, options)?;
+        let kernels =
+            kernels::load_all(&encoded, &devices, options).map_err(|error| lowered.origins().locate(error))?;
         let times = [lower_time, encode_time, started.elapsed() - lower_time - encode_time];
         let buffers = encoded.into_iter().map(|encoded| encoded.buffer).zip(kernels).collect();
         Self::from_parts(&devices, &Declarations::new(program, &lowered), buffers, options, times)

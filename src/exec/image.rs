@@ -56,7 +56,8 @@ impl Image {
         let Encoding { replay, derivations } = compile::encode(&lowered, device, describe, options)?;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
         let (jobs, uses) = kernels::gather(&encoded, find)?;
-        let binaries = kernels::run_all(&jobs, options, |job| job.compile(options, |binary| Ok(binary.to_vec())))?;
+        let binaries = kernels::run_all(&jobs, options, |job| job.compile(options, |binary| Ok(binary.to_vec())))
+            .map_err(|error| lowered.origins().locate(error))?;
         let mut sources: BTreeMap<&str, (&dyn Compiler, Vec<&Code>)> = BTreeMap::new();
         for (job, (code, compiler, _)) in jobs.iter().filter_map(|job| Some((job, job.source.as_ref()?))) {
             sources.entry(job.device).or_insert((&**compiler, Vec::new())).1.push(code);

@@ -71,7 +71,8 @@ pub(super) fn run_all<T: Send>(
             *done += 1;
             progress(*done, jobs.len());
         }
-        Some(outcome.map_err(|error| error.context(format!("kernel {:?}", job.name()))))
+        let kernel = job.graph.fingerprint(job.callee);
+        Some(outcome.map_err(|error| error.context(format!("kernel {:?}", job.name())).about(kernel)))
     };
     side_by_side(jobs, run).into_iter().flatten().collect()
 }

@@ -4,20 +4,18 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Component, Path};
 
-use serde::Deserialize;
-
 use super::formats::{Format, START_BYTES};
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::error::{Error, ErrorKind, Place, Result, bail, ensure};
 use crate::exec::scratch::Scratch;
 use crate::uop::limits;
 
 pub(crate) fn io_error(error: io::Error) -> Error {
-    Error::new(ErrorKind::Io, error.to_string())
+    Error::new(ErrorKind::Io, error.to_string()).with_source(error)
 }
 
 /// The text of a file. Errors name the file.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    read_limited(path).and_then(decode).map_err(|error| error.context(path.display()))
+    read_limited(path).and_then(|bytes| decode(path, bytes)).map_err(|error| error.in_file(path))
 }
 
 fn read_limited(path: &Path) -> Result<Vec<u8>> {
@@ -43,29 +41,16 @@ fn read_limited(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String> {
+fn decode(path: &Path, bytes: Vec<u8>) -> Result<String> {
     if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = bytes[..] {
         bail!(Parse, "the file is UTF-16; save it as UTF-8");
     }
     String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = valid.iter().filter(|&&byte| byte == b'\n').count() + 1;
-        Error::new(ErrorKind::Parse, format!("line {line}: the text is not UTF-8"))
+        let valid = String::from_utf8_lossy(&error.as_bytes()[..error.utf8_error().valid_up_to()]);
+        let valid = valid.strip_prefix('\u{feff}').unwrap_or(&valid);
+        let place = Place::in_text(&path.to_string_lossy(), valid, valid.len()..valid.len());
+        Error::new(ErrorKind::Parse, "the text is not UTF-8").at(place).with_source(error.utf8_error())
     })
-}
-
-/// Reads a JSON text, which may start with a byte-order mark. Errors give the line and the column.
-pub(crate) fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| {
-        let kind = if error.is_data() { "" } else { "broken JSON: " };
-        let place = format!("line {}, column {}", error.line(), error.column());
-        Error::new(ErrorKind::Parse, format!("{place}: {kind}{}", json_cause(&error)))
-    })
-}
-
-pub(crate) fn json_cause(error: &serde_json::Error) -> String {
-    let message = error.to_string();
-    excerpt(message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause))
 }
 
 /// The start of a text that may be as long as the file.

@@ -9,6 +9,7 @@ pub(crate) mod files;
 mod formats;
 mod inputs;
 mod interface;
+mod json;
 mod saved;
 
 pub use builder::{Buffer, Builder, Operand, Operands, Tensor, Value, Window};

@@ -27,7 +27,7 @@ pub(super) fn within_limits(calls: &mut Calls, devices: &Devices) -> Result<()> 
         let most = devices.passes(&calls.graph, &call).target.most_arguments();
         let room = *rooms.entry((call.body, most)).or_insert_with(|| room(&calls.graph, call.body, most));
         match call.args.len().checked_sub(room) {
-            Some(1..) => pack(calls, &call, room).map_err(|error| error.context(format!("kernel {:?}", call.name)))?,
+            Some(1..) => pack(calls, &call, room).map_err(|error| call.name.blame(error))?,
             _ => calls.entries.push(Entry::Call(call)),
         }
     }

@@ -1,12 +1,12 @@
 //! A program as a list of calls that passes can edit.
 
-use std::sync::Arc;
-
 use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
+use super::kernel_name::KernelName;
 use super::loops::renumbered;
 use crate::error::Result;
+use crate::uop::origins::Origins;
 use crate::uop::{Arg, BufferDecl, DType, Graph, Id, IdMap, IdSet, Op, Program, Role, Sources};
 
 /// For each slot of a kernel, a position in some list of buffers.
@@ -15,14 +15,14 @@ pub(super) type Slots = SmallVec<[u32; 8]>;
 /// A call of a kernel that uses every one of its slots, each with another buffer.
 #[derive(Clone, Debug)]
 pub(super) struct Call {
-    pub name: Arc<str>,
+    pub name: KernelName,
     /// The kernel's statement.
     pub body: Id,
     pub args: Sources,
 }
 
 impl Call {
-    pub fn new(name: Arc<str>, body: Id, slots: &Slots, buffers: &[Id]) -> Self {
+    pub fn new(name: KernelName, body: Id, slots: &Slots, buffers: &[Id]) -> Self {
         Self { name, body, args: slots.iter().map(|&slot| buffers[slot as usize]).collect() }
     }
 }
@@ -71,6 +71,7 @@ pub(super) fn positions(all: &mut Sources, buffers: &[Id]) -> Slots {
 pub(super) struct Calls {
     pub graph: Graph,
     pub entries: Vec<Entry>,
+    pub origins: Origins,
     name: String,
     declarations: Vec<Id>,
     names: HashSet<String>,
@@ -101,10 +102,12 @@ impl Calls {
                     };
                     compacted(&mut graph, body)
                 });
-            entries.push(Entry::Call(Call::new(name.clone(), *body, slots, &buffers)));
+            let name = KernelName { text: name.clone(), origin: program.origins().get(&graph, *kernel) };
+            entries.push(Entry::Call(Call::new(name, *body, slots, &buffers)));
         }
         let names = program.buffers().filter_map(|buffer| graph.name(buffer)).map(String::from).collect();
-        Self { graph, entries, name: program.name().into(), declarations: program.declarations().to_vec(), names }
+        let (origins, declarations) = (program.origins().clone(), program.declarations().to_vec());
+        Self { graph, entries, origins, name: program.name().into(), declarations, names }
     }
 
     pub fn calls_mut(entries: &mut [Entry]) -> impl Iterator<Item = &mut Call> {
@@ -153,8 +156,7 @@ impl Calls {
         for call in Self::calls_mut(&mut self.entries) {
             let key = (call.body, Self::device(&self.graph, call).map(String::from));
             if !done.contains_key(&key) {
-                let changed =
-                    change(&mut self.graph, call).map_err(|error| error.context(format!("kernel {:?}", call.name)))?;
+                let changed = change(&mut self.graph, call).map_err(|error| call.name.blame(error))?;
                 let same = || (changed, (0..call.args.len() as u32).collect());
                 done.insert(
                     key.clone(),
@@ -175,7 +177,9 @@ impl Calls {
             Entry::Fixed(step) => *step,
             Entry::Call(call) => {
                 let kernel = *kernels.entry(call.body).or_insert_with(|| graph.kernel(&call.name, call.body));
-                graph.apply(Op::Call, &[&[kernel], &call.args[..]].concat())
+                let step = graph.apply(Op::Call, &[&[kernel], &call.args[..]].concat());
+                self.origins.insert_call(graph, step, &call.name.origin);
+                step
             }
         };
         let steps: Vec<Id> = self.entries.iter().map(step).collect();
@@ -185,6 +189,6 @@ impl Calls {
             used.contains(id)
                 || graph.buffer_decl(*id).is_none_or(|decl| !matches!(decl.role, Role::Temp | Role::Derived))
         });
-        Program::new(self.graph, &self.name, &self.declarations, &steps)
+        Program::with_origins(self.graph, &self.name, &self.declarations, &steps, self.origins)
     }
 }

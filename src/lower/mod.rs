@@ -8,6 +8,7 @@ mod formula;
 mod fuse;
 mod guard;
 mod kernel;
+mod kernel_name;
 mod launch;
 mod listing;
 mod long_sums;

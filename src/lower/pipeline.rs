@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::calls::{Call, Calls, Entry};
 use super::kernel::{Job, Lowered};
+use super::kernel_name::KernelName;
 use super::passes::Passes;
 use super::{Options, Scheduled, Stage, Target, accumulate, arguments, fuse, rounding};
 use crate::error::Result;
@@ -143,7 +144,7 @@ fn lower_kernels(
         })
     };
     let positions: Vec<usize> = entries.iter().map(position).collect();
-    let lower = |(variant, symbol, name): &(Variant, String, std::sync::Arc<str>), observer: &mut dyn Observer| {
+    let lower = |(variant, symbol, name): &(Variant, String, KernelName), observer: &mut dyn Observer| {
         let mut graph = Graph::with_capacity(1024);
         let body = graph.import(&calls.graph, variant.body);
         let job = Job {
@@ -155,7 +156,7 @@ fn lower_kernels(
             passes: &devices.0[variant.device].1,
             tuning: &options.tuning,
         };
-        job.run(last, observer).map_err(|error| error.context(format!("kernel {name:?}")))
+        job.run(last, observer).map_err(|error| name.blame(error))
     };
     let results: Vec<Result<Lowered>> = match observer {
         Some(observer) => work.iter().map(|item| lower(item, observer)).collect(),
@@ -198,6 +199,7 @@ fn call_pieces(calls: &mut Calls, call: &Call, lowered: &Lowered, derived: &mut 
         let sources: Sources =
             [piece.node].into_iter().chain(piece.slots.iter().map(|&slot| buffers[slot as usize])).collect();
         let step = calls.graph.apply(Op::Call, &sources);
+        calls.origins.insert_call(&calls.graph, step, &call.name.origin);
         calls.entries.push(Entry::Fixed(step));
     }
 }

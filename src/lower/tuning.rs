@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::Schedule;
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Error, ErrorKind, Result};
+use crate::uop::text::source::Source;
 
 const VERSION: u32 = 1;
 
@@ -23,34 +24,42 @@ fn word(target: &str) -> String {
     target.replace(|letter: char| letter.is_whitespace() || letter == '#', "_")
 }
 
+/// The first word, and the text from the second on.
+fn first_word(text: &str) -> (&str, &str) {
+    let (word, rest) = text.split_at(text.find(char::is_whitespace).unwrap_or(text.len()));
+    (word, rest.trim_start())
+}
+
 impl Tuning {
     /// Reads the text of a tuning file.
     pub fn parse(file_name: &str, text: &str) -> Result<Self> {
-        let lines = text.trim_start_matches('\u{feff}').lines().map(|line| line.split_once('#').unwrap_or((line, "")));
-        let mut lines = lines.zip(1..).filter(|((line, _), _)| !line.trim().is_empty());
-        let header: Vec<&str> = lines.next().map_or(Vec::new(), |((line, _), _)| line.split_whitespace().collect());
-        match header[..] {
+        let source = Source::new(file_name, text)?;
+        let refuse = |part: &str, cause: String| Err(source.blame(part, Error::new(ErrorKind::Parse, cause)));
+        let lines = source.text.lines().map(|line| line.split_once('#').unwrap_or((line, "")));
+        let mut lines = lines.map(|(line, comment)| (line.trim(), comment)).filter(|(line, _)| !line.is_empty());
+        let header = lines.next().map_or(&source.text[..0], |(line, _)| line);
+        match header.split_whitespace().collect::<Vec<_>>()[..] {
             ["tuning", version] if version.parse() == Ok(VERSION) => {}
             ["tuning", version] => {
-                bail!(Parse, "{file_name}: this release reads tuning files of version {VERSION}, not {version:?}")
+                return refuse(
+                    version,
+                    format!("this release reads tuning files of version {VERSION}, not {version:?}"),
+                );
             }
-            _ => bail!(Parse, "{file_name}: a tuning file starts with `tuning {VERSION}`"),
+            _ => return refuse(header, format!("a tuning file starts with `tuning {VERSION}`")),
         }
         let mut tuning = Self::default();
-        for ((line, comment), number) in lines {
-            tuning.read_line(line, comment).map_err(|error| error.context(format!("{file_name}:{number}")))?;
+        for (line, comment) in lines {
+            let (target, rest) = first_word(line);
+            let (key, steps) = first_word(rest);
+            let Ok(key) = u64::from_str_radix(key, 16) else {
+                return refuse(key, "a kernel's key in hexadecimal must follow the target".into());
+            };
+            let wrong_step = || steps.split(';').map(str::trim).find(|step| step.parse::<Schedule>().is_err());
+            let schedule = steps.parse().map_err(|error| source.blame(wrong_step().unwrap_or(steps), error))?;
+            tuning.insert(target, key, schedule, comment);
         }
         Ok(tuning)
-    }
-
-    fn read_line(&mut self, line: &str, comment: &str) -> Result<()> {
-        let mut words = line.split_whitespace();
-        let (target, key) =
-            (words.next().unwrap_or_default(), words.next().and_then(|key| u64::from_str_radix(key, 16).ok()));
-        let key =
-            key.ok_or_else(|| Error::new(ErrorKind::Parse, "a kernel's key in hexadecimal must follow the target"))?;
-        self.insert(target, key, words.collect::<Vec<_>>().join(" ").parse()?, comment);
-        Ok(())
     }
 
     /// Sets the schedule of the kernel with this [key](super::Scheduled::key).

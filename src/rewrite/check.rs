@@ -7,7 +7,7 @@ use hashbrown::HashSet;
 use super::difference::{Closeness, Pair, work};
 use super::sample::Random;
 use super::{Observer, Rule, readings};
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Graph, Id, Op};
 
 /// A firing is skipped where it takes more nodes, or more lanes of work, than this.
@@ -93,12 +93,9 @@ fn compare(rule: &Rule, graph: &Graph, roots: [Id; 2]) -> Option<Option<String>>
 impl Observer for Checker {
     fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
         let Some(fault) = self.fault(rule, graph, before, after) else { return Ok(()) };
-        bail!(
-            Rewrite,
-            "rule {rule} changes a result: {fault}\n     {}\n  => {}",
-            graph.brief(before),
-            graph.brief(after)
-        )
+        let (before, after) = (graph.brief(before), graph.brief(after));
+        let message = format!("rule {rule} changes a result: {fault}\n     {before}\n  => {after}");
+        Err(Error::new(ErrorKind::Rewrite, message).at(rule.place()))
     }
 }
 

@@ -213,10 +213,10 @@ impl<'m, C> Driver<'m, '_, C> {
         self.graph.take_error().map(|()| rebuilt).map_err(|error| {
             let (rules, user) = (named(self.recent.iter().copied()), self.graph.brief(id));
             let kind = if error.kind() == ErrorKind::Limit { ErrorKind::Limit } else { ErrorKind::Rewrite };
-            Error::new(
-                kind,
-                format!("a result does not fit its user: {error}\n  at `{user}`\n  the last rules to fire: {rules}"),
-            )
+            let cause = error.message();
+            let message =
+                format!("a result does not fit its user: {cause}\n  at `{user}`\n  the last rules to fire: {rules}");
+            self.blame_last_rule(Error::new(kind, message).because(error))
         })
     }
 
@@ -235,7 +235,7 @@ impl<'m, C> Driver<'m, '_, C> {
                     "the rewrite never ends: {rules} still going after {} firings\n  at `{shown}`",
                     self.budget
                 );
-                return Err(Error::new(ErrorKind::Rewrite, message));
+                return Err(self.blame_last_rule(Error::new(ErrorKind::Rewrite, message)));
             }
         }
         Ok(fired)
@@ -252,7 +252,14 @@ impl<'m, C> Driver<'m, '_, C> {
         // A rule that has fired under the node is part of the circle too, though its task is done.
         let rules = named(rules.chain(self.recent.back().copied()));
         let message = format!("the rewrite never ends: `{}` comes back through {rules}", self.graph.brief(id));
-        Error::new(ErrorKind::Rewrite, message)
+        self.blame_last_rule(Error::new(ErrorKind::Rewrite, message))
+    }
+
+    fn blame_last_rule(&self, error: Error) -> Error {
+        match self.recent.back() {
+            Some(rule) => error.at(rule.place()),
+            None => error,
+        }
     }
 }
 

@@ -86,26 +86,37 @@ impl<'a, C> Match<'a, C> {
 
     fn result(&mut self) -> Result<Option<Id>> {
         let (entry, root, dtype) = (self.entry, self.root, self.graph.dtype(self.root));
+        let mut misfit = None;
         let built = match (&entry.rule.template, &entry.closure) {
-            (Some(template), _) => template.build(self, dtype).map_err(|fault| entry.rule.source().error(fault)),
+            (Some(template), _) => template.build(self, dtype).map_err(|fault| {
+                misfit = Some(entry.rule.source().place(fault.0).with_note("in this rule"));
+                fault.1
+            }),
             (_, Some(closure)) => Ok(closure(self)),
             _ => Ok(None),
         };
-        let (kind, cause) = match (self.unbound.take(), self.graph.take_error().and(built)) {
+        let outcome = self.graph.take_error().and(built);
+        let (kind, cause) = match (self.unbound.take(), &outcome) {
             (Some(name), _) => (ErrorKind::Rewrite, format!("asks for `{name}`, which its pattern has not bound")),
-            (_, Err(error)) if error.kind() == ErrorKind::Limit => (ErrorKind::Limit, format!("fails: {error}")),
-            (_, Err(error)) if !matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Parse) => return Err(error),
-            (_, Err(error)) => (ErrorKind::Rewrite, format!("gives an ill-typed result: {error}")),
+            (_, Err(error)) => match error.kind() {
+                ErrorKind::Limit => (ErrorKind::Limit, format!("fails: {}", error.message())),
+                ErrorKind::Invalid | ErrorKind::Parse => {
+                    (ErrorKind::Rewrite, format!("gives an ill-typed result: {}", error.message()))
+                }
+                _ => return outcome,
+            },
             (_, Ok(Some(new))) if new.index() >= self.graph.len() => {
                 (ErrorKind::Rewrite, "gives a node of another graph".into())
             }
-            (_, Ok(Some(new))) if self.graph.dtype(new) != dtype => {
+            (_, &Ok(Some(new))) if self.graph.dtype(new) != dtype => {
                 let (found, shown) = (self.graph.dtype(new), self.graph.brief(new));
                 (ErrorKind::Rewrite, format!("gives an ill-typed result: `{shown}` is {found}, not {dtype}"))
             }
             (_, Ok(new)) => return Ok(new.filter(|&new| new != root)),
         };
-        Err(Error::new(kind, format!("rule {} {cause}\n  at `{}`", entry.rule, self.graph.brief(root))))
+        let error = Error::new(kind, format!("rule {} {cause}\n  at `{}`", entry.rule, self.graph.brief(root)));
+        let error = error.at(misfit.unwrap_or_else(|| entry.rule.place()));
+        Err(if let Err(source) = outcome { error.because(source) } else { error })
     }
 }
 

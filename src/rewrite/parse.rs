@@ -86,20 +86,28 @@ impl<'a> Compiler<'a> {
                 return Err(lexer.previous.fault(format!("this file has a rule `{name}` already")));
             }
             lexer.expect(":")?;
-            rules.push(self.rule(&mut lexer, name, (file.clone(), line), text.clone(), true)?);
+            rules.push(self.rule(&mut lexer, name, (file.clone(), line), text.clone(), None)?);
         }
         Ok(rules)
     }
 
     /// A rule whose text is only its pattern and guard.
-    pub fn headless(&mut self, name: &str, place: &Location) -> Result<Rule> {
+    pub fn headless(&mut self, name: &str, caller: &'static Location<'static>) -> Result<Rule> {
         let read = |this: &mut Self| {
             let mut lexer = Lexer::new(this.source)?;
-            let rule =
-                this.rule(&mut lexer, name, (place.file().into(), place.line()), this.source.text.into(), false)?;
+            let rule = this.rule(
+                &mut lexer,
+                name,
+                (caller.file().into(), caller.line()),
+                this.source.text.into(),
+                Some(caller),
+            )?;
             if lexer.token == Token::End { Ok(rule) } else { Err(lexer.expected("`if`, `using` or the end")) }
         };
-        read(self).map_err(|fault| self.source.error(fault).context(format!("rule {name} ({place})")))
+        read(self).map_err(|fault| {
+            let (span, error) = *fault;
+            error.context(format!("rule {name}")).at(self.source.place(span).with_note("in its pattern")).at(caller)
+        })
     }
 
     fn rule(
@@ -108,7 +116,7 @@ impl<'a> Compiler<'a> {
         name: &str,
         place: (Arc<str>, u32),
         text: Arc<str>,
-        is_text: bool,
+        caller: Option<&'static Location<'static>>,
     ) -> Parsed<Rule> {
         let start = lexer.span;
         self.names.clear();
@@ -117,7 +125,7 @@ impl<'a> Compiler<'a> {
         self.variants =
             patterns.into_iter().map(|pattern| Variant::new(pattern, self.names.len())).collect::<Parsed<_>>()?;
         let mut template = None;
-        if is_text {
+        if caller.is_none() {
             lexer.expect("=>")?;
             template = Some(self.template(small_tree(lexer, false)?)?);
         }
@@ -137,7 +145,7 @@ impl<'a> Compiler<'a> {
         }
         let names = self.names.iter().map(|&(name, _)| name.into()).collect();
         let ((file, line), span, variants) = (place, start.to(lexer.previous), std::mem::take(&mut self.variants));
-        Ok(Rule { name: name.into(), file, line, text, span, freedoms, ulp, names, variants, guard, template })
+        Ok(Rule { name: name.into(), file, line, caller, text, span, freedoms, ulp, names, variants, guard, template })
     }
 }
 

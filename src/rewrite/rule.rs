@@ -1,11 +1,13 @@
 //! A rule as data.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::guard::{Condition, Term};
 use super::pattern::Variant;
 use super::template::{Hole, Template};
+use crate::error::Place;
 use crate::uop::text::source::{Source, Span};
 
 /// A liberty that a rule takes with floats.
@@ -62,6 +64,8 @@ pub struct Rule {
     pub(super) name: String,
     pub(super) file: Arc<str>,
     pub(super) line: u32,
+    /// The call that made it, if it is written in Rust.
+    pub(super) caller: Option<&'static Location<'static>>,
     /// The text that its spans point into.
     pub(super) text: Arc<str>,
     pub(super) span: Span,
@@ -117,6 +121,11 @@ impl Rule {
         let holes = self.template.iter().flat_map(|template| &template.holes);
         let computed = holes.filter_map(|hole| if let Hole::Constant(term, _) = hole { Some(term) } else { None });
         self.guard.iter().map(|condition| &condition.term).chain(computed).flat_map(Term::parts)
+    }
+
+    /// Where it is written, for an error that it causes.
+    pub(super) fn place(&self) -> Place {
+        self.caller.map_or_else(|| self.source().place(self.span), Place::from).with_note("in this rule")
     }
 
     pub(super) fn source(&self) -> Source<'_> {

@@ -12,6 +12,7 @@ mod graph;
 pub mod limits;
 mod nest;
 mod op;
+pub(crate) mod origins;
 mod pointwise;
 mod program;
 mod races;

@@ -1,33 +1,51 @@
 //! A whole, verified program.
 
+use std::sync::Arc;
+
+use super::origins::Origins;
 use super::{Arg, Graph, Id, Op, verify};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// Buffers, variables and the calls over them, as one verified graph.
 #[derive(Clone, Debug)]
 pub struct Program {
     graph: Graph,
     root: Id,
+    origins: Arc<Origins>,
 }
 
 impl Program {
     /// A program that declares these buffers and variables, and runs these calls and copies in order.
-    pub fn new(mut graph: Graph, name: &str, declarations: &[Id], steps: &[Id]) -> Result<Self> {
+    pub fn new(graph: Graph, name: &str, declarations: &[Id], steps: &[Id]) -> Result<Self> {
+        Self::with_origins(graph, name, declarations, steps, Origins::default())
+    }
+
+    /// Like [`Program::new`]. Errors, now and when it is compiled, point at the origins of its nodes.
+    pub(crate) fn with_origins(
+        mut graph: Graph,
+        name: &str,
+        declarations: &[Id],
+        steps: &[Id],
+        origins: Origins,
+    ) -> Result<Self> {
         let root = Self::make_root(&mut graph, name, declarations, steps);
-        Self::from_root(graph, root)
+        Self::verified(graph, root, origins)
     }
 
     /// The program whose `program` node is `root`.
     pub fn from_root(graph: Graph, root: Id) -> Result<Self> {
-        Self::verified(graph, root).map_err(|refused| refused.1)
+        Self::verified(graph, root, Origins::default())
     }
 
-    /// Like [`Program::from_root`], but an error comes with the graph.
-    pub(super) fn verified(mut graph: Graph, root: Id) -> Result<Self, Box<(Graph, Error)>> {
+    pub(super) fn verified(mut graph: Graph, root: Id, origins: Origins) -> Result<Self> {
         match graph.take_error().and_then(|()| verify::verify_program(&graph, root)) {
-            Ok(()) => Ok(Self { graph, root }),
-            Err(error) => Err(Box::new((graph, error))),
+            Ok(()) => Ok(Self { graph, root, origins: Arc::new(origins) }),
+            Err(error) => Err(origins.locate(error)),
         }
+    }
+
+    pub(crate) fn origins(&self) -> &Origins {
+        &self.origins
     }
 
     fn make_root(graph: &mut Graph, name: &str, declarations: &[Id], steps: &[Id]) -> Id {

@@ -4,7 +4,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::conflicts::{Conflict, conflict};
 use super::{Access, Arg, DType, Graph, Id, IdMap, IdSet, Op, Role, limits};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, ErrorKind, Result, bail, ensure};
 
 /// Checks a kernel, and returns its params by rising slot, each with what the kernel does to it.
 pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
@@ -61,23 +61,23 @@ fn name(graph: &Graph, id: Id) -> &str {
 pub(super) fn verify_program(graph: &Graph, root: Id) -> Result<()> {
     ensure!(root.index() < graph.len() && graph.op(root) == Op::Program, Invalid, "the root is not a program");
     let (body, declarations) = (graph.sources(root)[0], &graph.sources(root)[1..]);
+    let about = |node: Id| move |error: Error| error.about(graph.fingerprint(node));
     let mut names = HashSet::new();
     for &id in declarations {
-        let (op, name) = (graph.op(id), name(graph, id));
-        ensure!(names.insert((op, name)), Invalid, "{op} {name:?} is declared twice");
-        ensure!(op == Op::Buffer || graph.dtype(id) == DType::INDEX, Invalid, "variable {name:?} is not an index");
+        verify_declaration(graph, id, &mut names).map_err(about(id))?;
     }
     let declared: IdSet = declarations.iter().copied().collect();
     let mut signatures = IdMap::default();
     for id in graph.postorder(body) {
         match graph.op(id) {
-            op @ (Op::Buffer | Op::Var) => {
-                ensure!(declared.contains(&id), Invalid, "{op} {:?} is not declared", name(graph, id))
+            op @ (Op::Buffer | Op::Var) if !declared.contains(&id) => {
+                let cause = format!("{op} {:?} is not declared", name(graph, id));
+                return Err(about(id)(Error::new(ErrorKind::Invalid, cause)));
             }
             Op::Kernel => {
                 let params =
-                    verify_kernel(graph, id).map_err(|error| error.context(format!("kernel {:?}", name(graph, id))))?;
-                signatures.insert(id, params);
+                    verify_kernel(graph, id).map_err(|error| error.context(format!("kernel {:?}", name(graph, id))));
+                signatures.insert(id, params.map_err(about(id))?);
             }
             _ => {}
         }
@@ -85,16 +85,24 @@ pub(super) fn verify_program(graph: &Graph, root: Id) -> Result<()> {
     let mut searched = HashSet::new();
     for (position, &step) in graph.sources(body).iter().enumerate() {
         let sources = graph.sources(step);
-        match graph.op(step) {
+        let mut verify_step = || match graph.op(step) {
             Op::Call => verify_call(graph, sources[0], &sources[1..], &signatures)
                 .and_then(|()| verify_points(graph, step, &signatures, &mut searched))
-                .map_err(|error| error.context(format!("call {position}, of kernel {:?}", name(graph, sources[0]))))?,
+                .map_err(|error| error.context(format!("call {position}, of kernel {:?}", name(graph, sources[0])))),
             Op::Copy => verify_copy(graph, sources[0], sources[1])
-                .map_err(|error| error.context(format!("call {position}, a copy")))?,
-            Op::Command(_) => {}
+                .map_err(|error| error.context(format!("call {position}, a copy"))),
+            Op::Command(_) => Ok(()),
             op => bail!(Invalid, "step {position} of the program is a {op}, not a call or a copy"),
-        }
+        };
+        verify_step().map_err(about(step))?;
     }
+    Ok(())
+}
+
+fn verify_declaration<'g>(graph: &'g Graph, id: Id, names: &mut HashSet<(Op, &'g str)>) -> Result<()> {
+    let (op, name) = (graph.op(id), name(graph, id));
+    ensure!(names.insert((op, name)), Invalid, "{op} {name:?} is declared twice");
+    ensure!(op == Op::Buffer || graph.dtype(id) == DType::INDEX, Invalid, "variable {name:?} is not an index");
     Ok(())
 }
 
@@ -146,15 +154,16 @@ fn verify_points(
     let sharing = || args.iter().map(|arg| args.iter().position(|other| other == arg).unwrap_or(0)).collect();
     let is_new = params.iter().any(is_read_too) && searched.insert((callee, sharing()));
     match is_new.then(|| conflict_in(graph, call)).flatten() {
-        Some(Conflict { param, element, .. }) => {
-            bail!(Invalid, "{}", Conflict::cause(format_args!("{:?}", name(graph, graph.storage(arg(param)))), element))
+        Some(Conflict { reader, param, element }) => {
+            let cause = Conflict::cause(format_args!("{:?}", name(graph, graph.storage(arg(param)))), element);
+            Err(Error::new(ErrorKind::Invalid, cause).about(graph.fingerprint(reader)))
         }
         None => Ok(()),
     }
 }
 
 /// A conflict that can be shown in the kernel of a call.
-pub(super) fn conflict_in(graph: &Graph, call: Id) -> Option<Conflict> {
+fn conflict_in(graph: &Graph, call: Id) -> Option<Conflict> {
     let (&kernel, args) = graph.sources(call).split_first().filter(|(kernel, _)| graph.op(**kernel) == Op::Kernel)?;
     let arg =
         |param: Id| graph.slot(param).filter(|_| graph.op(param) == Op::Param).and_then(|slot| args.get(slot as usize));

@@ -19,7 +19,7 @@ fn a_folder_is_checked_to_its_end_and_in_order() {
     assert_eq!(folder.uopc("check all").succeeds(), "ok    all/b/right.json\n2 passed, 0 failed\n");
     write_capture(&folder, "all/c", 4.75);
     folder.write("all/a.json", "{");
-    let report = folder.uopc("check all accumulate.json --device interp").fails(1, "all/a.json: line 1");
+    let report = folder.uopc("check all accumulate.json --device interp").fails(1, "all/a.json:1:");
     let expected = r#"FAIL  all/a.json
 ok    all/b/right.json
 FAIL  all/c.json

@@ -26,17 +26,17 @@ fn with_field(field: &str) -> uopc::Result<Capture> {
 #[test]
 fn a_broken_file_is_refused_with_its_line() {
     for (old, new, cause) in [
-        (r#""min": 0,"#, r#""min": 0,,"#, "double.json: line 2, column 34: broken JSON: key must be a string"),
-        ("[0, 1]}]}", "[0, 1]}", "line 9, column 40: broken JSON: EOF while parsing a list"),
+        (r#""min": 0,"#, r#""min": 0,,"#, "double.json:2:34: broken JSON: key must be a string"),
+        ("[0, 1]}]}", "[0, 1]}", "double.json:9:40: broken JSON: EOF while parsing a list"),
         ("uop-capture", "onnx", "not a capture"),
         (r#""version": 1"#, r#""version": 2"#, "has version 2, and only version 1"),
         (r#""version": 1,"#, "", "no `version`"),
         (r#""calls""#, r#""cals""#, "missing field `calls`"),
-        ("[8]", "[-8]", "line 3, column 57: invalid value: integer `-8`"),
+        ("[8]", "[-8]", "double.json:3:57: invalid value: integer `-8`"),
     ] {
         assert_fails(changed(old, new), cause);
     }
-    assert_fails(Capture::parse("deep.json", &"[".repeat(1 << 20)), "deep.json: line 1");
+    assert_fails(Capture::parse("deep.json", &"[".repeat(1 << 20)), "deep.json:1:");
     assert_fails(changed("[4, 4]", &format!("{}{}", "[".repeat(1 << 20), "]".repeat(1 << 20))), "node 5: invalid type");
 }
 
@@ -62,7 +62,7 @@ fn a_wrong_node_is_refused_with_its_kernel_and_position() {
         (r#"["reduce", "f32", [4, 3], "min"]"#, r#"reduce: it folds with add, mul or max, not "min""#),
         (r#"["param", "f32", [], {"slot": 2}]"#, "param: missing field `size`"),
     ] {
-        assert_fails(changed(add, new), &format!(r#"double.json: kernel 0 ("k0"): node 5: {cause}"#));
+        assert_fails(changed(add, new), &format!(r#"double.json:8:4: kernel 0 ("k0"): node 5: {cause}"#));
     }
     assert_fails(changed(r#", ["end", "void", [6, 3]]"#, ""), "node 6: the last node must be an end, not a store");
     assert_fails(
@@ -161,7 +161,7 @@ fn text_from_other_editors_reads_like_clean_text() {
 fn a_file_that_is_no_text_or_too_large_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, b"{\n\xe9").unwrap();
-    assert_fails(Capture::load(&file), "line 2: the text is not UTF-8");
+    assert_fails(Capture::load(&file), ":2:1: the text is not UTF-8");
     std::fs::write(&file, b"\xff\xfe{\0").unwrap();
     assert_fails(Capture::load(&file), "UTF-16");
     file.as_file().set_len(limits::FILE_BYTES + 1).unwrap();

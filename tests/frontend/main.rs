@@ -5,6 +5,7 @@ mod comparing;
 mod files;
 mod loops;
 mod mathematics;
+mod places;
 mod random_tensors;
 mod tensors;
 

@@ -46,8 +46,8 @@ fn a_bad_file_names_its_line() {
     for (text, cause) in [
         ("", "starts with `tuning 1`"),
         ("tuning 2\n", "version 1, not \"2\""),
-        ("tuning 1\n\ncpu:avx2 zz vector r0", "test.tuning:3: a kernel's key"),
-        ("tuning 1\ncpu:avx2 1f split r0", "test.tuning:2: \"split r0\" is not a schedule step"),
+        ("tuning 1\n\ncpu:avx2 zz vector r0", "test.tuning:3:10: a kernel's key"),
+        ("tuning 1\ncpu:avx2 1f split r0", "test.tuning:2:13: \"split r0\" is not a schedule step"),
     ] {
         let error = Tuning::parse("test.tuning", text).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

@@ -85,7 +85,10 @@ fn ill_typed_results_name_the_rule() {
 
 fn faults_of_closures_name_the_rule() {
     let bad_pattern = PatternMatcher::<()>::default().with_rule("cut", "a + b => a", |_| None).unwrap_err();
-    assert_has(bad_pattern, &["rule cut (tests/rewrite/errors.rs:", "expected `if`, `using` or the end"]);
+    assert_has(
+        bad_pattern,
+        &["tests/rewrite/errors.rs:", ": rule cut: expected `if`, `using` or the end", "pattern:1:7"],
+    );
     let misspelt = PatternMatcher::default().with_rule("typo", "-p", |found| Some(found.get("q"))).unwrap();
     assert_has(rewritten(&misspelt, "-a").unwrap_err(), &["rule typo", "asks for `q`"]);
     let mixed = PatternMatcher::default().with_rule("mixed", "-p", |found| {

@@ -6,8 +6,9 @@ use uopc::uop::{Graph, Program, limits};
 #[test]
 fn an_error_shows_its_place_and_line() {
     let error = Graph::parse("bad.uop", "var a: i32\r\nvar b: f32\r\n\ta + b # mixed\r\n").unwrap_err();
-    let expected = "bad.uop:3:4: add<i32>(i32, f32): its operands must have one dtype\n  |  a + b # mixed\n  |    ^";
-    assert_eq!((error.kind(), error.to_string().as_str()), (ErrorKind::Invalid, expected));
+    let first = "bad.uop:3:4: add<i32>(i32, f32): its operands must have one dtype";
+    let drawn = if cfg!(feature = "diagnostics") { "\n  |\n3 |     a + b # mixed\n  |       ^" } else { "" };
+    assert_eq!((error.kind(), error.to_string()), (ErrorKind::Invalid, format!("{first}{drawn}")));
 }
 
 #[test]

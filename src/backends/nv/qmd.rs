@@ -94,7 +94,8 @@ pub(super) fn qmd(graph: &mut Graph, nodes: &[Id]) -> Option<Id> {
     let limits = sizes.iter().zip(MOST_GROUPS.iter().chain(&MOST_ITEMS)).skip(notes.loops_over_groups.into());
     if let Some((_, most)) = limits.into_iter().find(|&(&size, &most)| graph.bounds(size).max() > most) {
         let cause = format!("a size of the launches of kernel {:?} may be past its limit of {most}", code.name);
-        return Some(graph.fail(Error::new(ErrorKind::Limit, cause)));
+        let error = Error::new(ErrorKind::Limit, cause).about(graph.fingerprint(graph.sources(kernel)[1]));
+        return Some(graph.fail(error));
     }
     for size in &mut sizes {
         *size = if graph.bounds(*size).min() < 0 { graph.apply_int(Op::Max, *size, 0) } else { *size };

@@ -40,7 +40,8 @@ impl<'a> Launch<'a> {
         let images = ImageParam::declared_in(&code.source)
             .and_then(|images| images.iter().map(|image| Ok((image.slot, this.image(image)?))).collect());
         let images: Vec<(usize, Id)> = images.unwrap_or_else(|error: Error| {
-            this.graph.fail(Error::new(ErrorKind::Compile, format!("kernel {:?}: {error}", code.name)));
+            let error = Error::new(ErrorKind::Compile, format!("kernel {:?}: {error}", code.name));
+            this.graph.fail(error.about(this.graph.fingerprint(this.graph.sources(nodes[1])[1])));
             Vec::new()
         });
         this.images =

@@ -54,7 +54,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     };
     if let Some(folder) = &args.output {
         let image = context.registry.build(capture.program(), &args.device, &options);
-        let image = image.map_err(|error| error.context(args.program.path.display()))?;
+        let image = image.map_err(|error| error.in_file(&args.program.path))?;
         return write_files(
             &image,
             folder,
@@ -63,7 +63,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         );
     }
     let encoding = context.registry.encode(capture.program(), &args.device, &options);
-    let encoding = encoding.map_err(|error| error.context(args.program.path.display()))?;
+    let encoding = encoding.map_err(|error| error.in_file(&args.program.path))?;
     let mut text = match args.stage {
         Stage::Queued => encoding.replay.queued().to_string(),
         Stage::Rewritten => encoding.replay.rewritten().to_string(),

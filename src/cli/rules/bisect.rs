@@ -32,7 +32,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (device, spinner) = (context.registry.open(args.device.name())?, output::spinner("comparing"));
     let found = bisect(capture.program(), &device, &options, args.work.saturating_mul(1_000_000));
     drop(spinner);
-    let found = found.map_err(|error| error.context(args.program.path.display()))?;
+    let found = found.map_err(|error| error.in_file(&args.program.path))?;
     write!(context.out, "{found}")?;
     let Some(culprit) = found.culprit() else { return Ok(ExitCode::SUCCESS) };
     match &args.output {

@@ -47,7 +47,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         }
         None => page(capture.program(), &target, &options),
     };
-    let text = text.map_err(|error| error.context(args.program.path.display()))?;
+    let text = text.map_err(|error| error.in_file(&args.program.path))?;
     write_atomically(&args.output, |file| file.write_all(text.as_bytes()))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,11 +5,12 @@
 use super::kernel::Store;
 use super::{Draft, Step, index, rules, tensor};
 use crate::error::Result;
+use crate::uop::origins::Origin;
 use crate::uop::tensor::shape;
 use crate::uop::{Arg, Graph, Id, IdMap, IdSet, Op, Sources, TensorOp};
 
-/// The steps of a draft, with its tensors turned into loops.
-pub(super) fn into_stores(draft: &mut Draft) -> Result<Vec<Store>> {
+/// The steps of a draft, with its tensors turned into loops, each with the call that made it.
+pub(super) fn into_stores(draft: &mut Draft) -> Result<Vec<(Store, Origin)>> {
     let steps = draft.steps.clone();
     let assigns: Vec<Id> =
         steps.iter().filter_map(|step| if let Step::Assign(id) = step { Some(*id) } else { None }).collect();
@@ -18,7 +19,7 @@ pub(super) fn into_stores(draft: &mut Draft) -> Result<Vec<Store>> {
     let ready = cut_before_overwrites(draft, &tensors, &mut cuts);
 
     // What must run before each step: a kernel runs as soon as the buffers that it reads are written.
-    let mut before: Vec<Vec<(Id, Id)>> = vec![Vec::new(); steps.len()];
+    let mut before: Vec<Vec<(Id, Id, Origin)>> = vec![Vec::new(); steps.len()];
     let mut replaced: IdMap<Id> = IdMap::default();
     for &id in &tensors {
         let sources: Sources =
@@ -28,27 +29,31 @@ pub(super) fn into_stores(draft: &mut Draft) -> Result<Vec<Store>> {
             new = sources[1];
         } else if cuts.contains(&id) {
             let temp = temp_for(draft, id);
-            before[ready[&id]].push((temp, std::mem::replace(&mut new, temp)));
+            before[ready[&id]].push((temp, std::mem::replace(&mut new, temp), draft.node_origin(id)));
         }
         replaced.insert(id, new);
     }
 
     let mut stores = Vec::new();
-    for (step, before) in steps.into_iter().zip(before) {
-        for (temp, value) in before {
-            stores.push(rules::store(&mut draft.graph, temp, value)?);
+    let store = |draft: &mut Draft, view: Id, value: Id, origin: &Origin| -> Result<(Store, Origin)> {
+        Ok((rules::store(&mut draft.graph, view, value).map_err(|error| origin.blame(error))?, origin.clone()))
+    };
+    for (position, (step, before)) in steps.into_iter().zip(before).enumerate() {
+        for (temp, value, origin) in before {
+            stores.push(store(draft, temp, value, &origin)?);
         }
+        let origin = draft.step_origin(position);
         match step {
-            Step::Store(store) => stores.push(store),
+            Step::Store(store) => stores.push((store, origin)),
             Step::Assign(id) => {
                 let (view, value) = (draft.graph.sources(id)[0], replaced[&draft.graph.sources(id)[1]]);
-                let store = rules::store(&mut draft.graph, view, value)?;
-                if reads_other_points(&draft.graph, &store) {
+                let direct = store(draft, view, value, &origin)?;
+                if reads_other_points(&draft.graph, &direct.0) {
                     let temp = temp_for(draft, value);
-                    stores.push(rules::store(&mut draft.graph, temp, value)?);
-                    stores.push(rules::store(&mut draft.graph, view, temp)?);
+                    stores.push(store(draft, temp, value, &origin)?);
+                    stores.push(store(draft, view, temp, &origin)?);
                 } else {
-                    stores.push(store);
+                    stores.push(direct);
                 }
             }
         }

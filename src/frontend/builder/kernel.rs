@@ -1,6 +1,8 @@
 //! From stores to the kernels and calls of a program.
 
+use super::Draft;
 use crate::error::Result;
+use crate::uop::origins::{Origin, Origins};
 use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, IdSet, Op, Program, Sources, TensorOp};
 
 /// What one kernel does: at every point of the ranges, it writes the value where the `fetch` node `place` would read.
@@ -12,23 +14,26 @@ pub(super) struct Store {
 }
 
 /// The program that runs each store in order. It has a graph of its own, without the nodes that led to it.
-pub(super) fn program(name: &str, draft: &Graph, declarations: &[Id], stores: &[Store]) -> Result<Program> {
-    let mut graph = Graph::new();
+pub(super) fn program(built: &Draft, declarations: &[Id], stores: &[(Store, Origin)]) -> Result<Program> {
+    let (draft, mut graph, mut origins) = (&built.graph, Graph::new(), Origins::default());
+    declarations.iter().for_each(|&id| origins.insert(draft, id, built.node_origin(id)));
     let mut seen = IdSet::default();
     let declarations: Vec<Id> =
         declarations.iter().filter(|&&id| seen.insert(id)).map(|&id| graph.import(draft, id)).collect();
     // Slots and ranges are numbered afresh in each kernel, so the layers of a model share their kernels.
     let mut kernels: IdMap<Id> = IdMap::default();
     let mut calls = Vec::with_capacity(stores.len());
-    for store in stores {
+    for (store, origin) in stores {
         let mut copy = KernelCopy { draft, graph: &mut graph, copies: IdMap::default(), buffers: Vec::new(), axes: 0 };
         let body = copy.body(store);
         let (buffers, number) = (copy.buffers, kernels.len());
         let kernel = *kernels.entry(body).or_insert_with(|| graph.kernel(&format!("k{number}"), body));
         let sources: Vec<Id> = [kernel].into_iter().chain(buffers).collect();
-        calls.push(graph.apply(Op::Call, &sources));
+        let call = graph.apply(Op::Call, &sources);
+        origins.insert_call(&graph, call, origin);
+        calls.push(call);
     }
-    Program::new(graph, name, &declarations, &calls)
+    Program::with_origins(graph, &built.name, &declarations, &calls, origins)
 }
 
 struct KernelCopy<'a> {

@@ -24,6 +24,7 @@ pub use tensor::Tensor;
 pub use value::Value;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::uop::origins::Origin;
 use crate::uop::{AxisKind, BufferDecl, DType, Graph, Id, IdMap, Op, Program, Role};
 
 /// Builds a [`Program`] from loops over [`Value`]s, from operations on whole [`Tensor`]s, or from both.
@@ -65,7 +66,11 @@ struct Draft {
     /// For each buffer that is written, the positions of the steps that write it.
     writes: IdMap<Vec<usize>>,
     mistake: Option<Error>,
+    /// The user's calls in order, each with the numbers of nodes and of steps that there were after it.
+    callers: Vec<(usize, usize, Caller)>,
 }
+
+type Caller = &'static Location<'static>;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -165,7 +170,7 @@ impl Builder {
         let stores = cut::into_stores(&mut draft);
         let declarations = draft.declarations.clone();
         draft.declarations.truncate(declared);
-        kernel::program(&draft.name, &draft.graph, &declarations, &stores?)
+        kernel::program(&draft, &declarations, &stores?)
     }
 
     /// Makes a node, or keeps the first mistake. After one, nothing more is made.
@@ -173,14 +178,14 @@ impl Builder {
     fn make(&self, what: &str, make: impl FnOnce(&mut Draft) -> Result<Id>) -> Id {
         let draft = &mut *self.draft.borrow_mut();
         if draft.mistake.is_none() {
-            let made = make(draft);
+            let made = make(draft).map_err(|error| error.context(what));
+            // The graph's errors name their op already.
             match draft.graph.take_error().and(made) {
-                Ok(id) => return id,
-                Err(error) => {
-                    let is_named = error.to_string().starts_with(what);
-                    let error = if is_named { error } else { error.context(what) };
-                    draft.mistake = Some(error.context(Location::caller()));
+                Ok(id) => {
+                    draft.callers.push((draft.graph.len(), draft.steps.len(), Location::caller()));
+                    return id;
                 }
+                Err(error) => draft.mistake = Some(error.at(Location::caller())),
             }
         }
         let invalid = draft.graph.fail(Error::new(ErrorKind::Invalid, "an earlier step failed"));
@@ -194,6 +199,19 @@ impl Builder {
 }
 
 impl Draft {
+    /// The call that first made a node.
+    fn node_origin(&self, id: Id) -> Origin {
+        self.origin(self.callers.partition_point(|&(nodes, ..)| nodes <= id.index()))
+    }
+
+    fn step_origin(&self, position: usize) -> Origin {
+        self.origin(self.callers.partition_point(|&(_, steps, _)| steps <= position))
+    }
+
+    fn origin(&self, call: usize) -> Origin {
+        self.callers.get(call).map(|&(.., caller)| Origin::caller(caller)).unwrap_or_default()
+    }
+
     fn declare(&mut self, make: impl FnOnce(&mut Graph) -> Id) -> Id {
         let id = make(&mut self.graph);
         if self.graph.op(id) != Op::Invalid {

@@ -3,26 +3,40 @@
 use hashbrown::HashMap;
 use serde_json::value::RawValue;
 
-use super::wire::{self, parse_part};
-use crate::error::{Result, bail, ensure};
+use super::wire;
+use crate::error::{Error, Result, bail, ensure};
 use crate::float_mode::with_standard_floats;
 use crate::frontend::files::excerpt;
+use crate::frontend::json::parse_part;
+use crate::uop::text::source::Source;
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Scalar, Sources, scalar, verify_kernel};
 
 /// Ranges keep a number below this one. The others are numbered on from it.
 const KEPT_AXES: u32 = 1 << 20;
 
-pub(super) fn build(graph: &mut Graph, vars: &HashMap<&str, Id>, kernel: &wire::Kernel<'_>) -> Result<Id> {
-    let mut reader = Reader { graph, vars, nodes: Vec::with_capacity(kernel.nodes.len()), axes: HashMap::new() };
-    for (position, text) in kernel.nodes.iter().enumerate() {
-        reader.push(text).map_err(|error| error.context(format!("node {position}")))?;
+pub(super) fn build(
+    graph: &mut Graph,
+    vars: &HashMap<String, Id>,
+    source: Source,
+    name: &str,
+    nodes: &[&RawValue],
+) -> Result<Id> {
+    let blame = |position: usize| {
+        move |error: Error| source.blame(nodes[position].get(), error.context(format!("node {position}")))
+    };
+    let mut reader = Reader { graph, vars, nodes: Vec::with_capacity(nodes.len()), axes: HashMap::new() };
+    for (position, text) in nodes.iter().enumerate() {
+        reader.push(text).map_err(blame(position))?;
     }
     let Some(&Entry { id: last, .. }) = reader.nodes.last() else { bail!(Invalid, "it has no nodes") };
-    let place = format!("node {}", kernel.nodes.len() - 1);
-    ensure!(graph.op(last) == Op::End, Invalid, "{place}: the last node must be an end, not a {}", graph.op(last));
-    let id = graph.kernel(&kernel.name, last);
-    graph.take_error().map_err(|error| error.context(place))?;
+    let id = close(graph, name, last).map_err(blame(nodes.len() - 1))?;
     verify_kernel(graph, id).map(|_| id)
+}
+
+fn close(graph: &mut Graph, name: &str, last: Id) -> Result<Id> {
+    ensure!(graph.op(last) == Op::End, Invalid, "the last node must be an end, not a {}", graph.op(last));
+    let id = graph.kernel(name, last);
+    graph.take_error().map(|()| id)
 }
 
 pub(super) fn dtype(name: &str) -> Result<DType> {
@@ -50,7 +64,7 @@ struct Entry {
 
 struct Reader<'a> {
     graph: &'a mut Graph,
-    vars: &'a HashMap<&'a str, Id>,
+    vars: &'a HashMap<String, Id>,
     nodes: Vec<Entry>,
     axes: HashMap<i64, u32>,
 }

@@ -8,9 +8,12 @@ use std::path::{Path, PathBuf};
 
 use hashbrown::HashMap;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use super::{HubFile, TensorFiles, files};
+use super::{HubFile, TensorFiles, files, json};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::uop::origins::{File, Origin, Origins};
+use crate::uop::text::source::Source;
 use crate::uop::{BufferDecl, Graph, Id, Op, Program, Role};
 
 /// A program, with the files that hold its weights and the checks that it must pass.
@@ -49,7 +52,8 @@ impl Capture {
     /// Reads and verifies the text of a capture. `path` names it in errors, and its `data` file lies beside that.
     pub fn parse(path: impl AsRef<Path>, text: &str) -> Result<Self> {
         let path = path.as_ref();
-        wire::parse(text).and_then(|file| Self::from_wire(path, file)).map_err(|error| error.context(path.display()))
+        let name = path.to_string_lossy();
+        Self::read(path, Source::new(&name, text)?).map_err(|error| error.in_file(path))
     }
 
     /// Reads a capture, or a `.uop` file as a capture that has only a program.
@@ -96,19 +100,22 @@ impl Capture {
         &self.checks
     }
 
-    fn from_wire(path: &Path, file: wire::File<'_>) -> Result<Self> {
-        let program = build_program(&file)?;
-        let data = file.data.as_deref().map(|name| data_path(path, name)).transpose()?;
-        let weights =
-            file.weights.map(|weights| HubFile::at(&weights.hub, &weights.file, weights.revision)).transpose()?;
+    fn read(path: &Path, source: Source) -> Result<Self> {
+        let file = wire::parse(source)?;
+        let program = build_program(source, &file)?;
+        let data = file.data.map(|part| read_part(source, part, |name: String| data_path(path, &name))).transpose()?;
+        let hub_file = |weights: wire::Weights| HubFile::at(&weights.hub, &weights.file, weights.revision);
+        let weights = file.weights.map(|part| read_part(source, part, hub_file)).transpose()?;
         let graph = program.graph();
         let roles = program.buffers().filter_map(|id| graph.buffer_decl(id));
         let roles = roles.map(|decl| (decl.name.as_str(), decl.role)).collect();
-        for (position, check) in file.checks.iter().enumerate() {
-            check.verify(&roles, data.is_some()).map_err(|error| error.context(format!("check {position}")))?;
+        let mut checks = Vec::with_capacity(file.checks.len());
+        for (position, part) in file.checks.iter().enumerate() {
+            let check = read_part(source, part, |check: Check| check.verify(&roles, data.is_some()).map(|()| check));
+            checks.push(check.map_err(|error| error.context(format!("check {position}")))?);
         }
         drop(roles);
-        Ok(Self { program, data, weights, checks: file.checks })
+        Ok(Self { program, data, weights, checks })
     }
 }
 
@@ -132,44 +139,63 @@ impl Check {
     }
 }
 
-fn build_program(file: &wire::File<'_>) -> Result<Program> {
+/// What `make` makes of a part of the file. An error points at that part, unless it points into it.
+fn read_part<'a, T: Deserialize<'a>, U>(
+    source: Source,
+    part: &'a RawValue,
+    make: impl FnOnce(T) -> Result<U>,
+) -> Result<U> {
+    let made = make(json::parse(source, part.get())?);
+    made.map_err(|error| if error.place().is_some() { error } else { source.blame(part.get(), error) })
+}
+
+fn build_program(source: Source, file: &wire::File<'_>) -> Result<Program> {
     let mut graph =
         Graph::with_capacity(file.kernels.iter().map(|kernel| kernel.nodes.len()).sum::<usize>().min(1 << 20));
-    let mut buffers = Vec::with_capacity(file.buffers.len());
-    for buffer in &file.buffers {
-        let id = declare_buffer(&mut graph, buffer);
-        buffers.push(id.map_err(|error| error.context(format!("buffer {:?}", buffer.name)))?);
+    let buffers = file.buffers.iter().map(|part| {
+        read_part(source, part, |buffer: wire::Buffer| {
+            declare_buffer(&mut graph, &buffer).map_err(|error| error.context(format!("buffer {:?}", buffer.name)))
+        })
+    });
+    let buffers = buffers.collect::<Result<Vec<Id>>>()?;
+    let (mut declarations, mut vars) = (buffers.clone(), HashMap::new());
+    for part in &file.vars {
+        declarations.push(read_part(source, part, |var: wire::Var| {
+            let id = graph.var(&var.name, var.min, var.max);
+            vars.insert(var.name, id);
+            graph.take_error().map(|()| id)
+        })?);
     }
-    let mut declarations = buffers.clone();
-    let mut vars = HashMap::new();
-    for var in &file.vars {
-        let id = graph.var(&var.name, var.min, var.max);
-        graph.take_error()?;
-        vars.insert(var.name.as_str(), id);
-        declarations.push(id);
-    }
-    let mut kernels = Vec::with_capacity(file.kernels.len());
-    for (position, source) in file.kernels.iter().enumerate() {
-        let id = kernel::build(&mut graph, &vars, source);
-        kernels.push(id.map_err(|error| error.context(format!("kernel {position} ({:?})", source.name)))?);
-    }
-    let mut calls = Vec::with_capacity(file.calls.len());
-    for (position, call) in file.calls.iter().enumerate() {
+    let kernels = file.kernels.iter().enumerate().map(|(position, kernel)| {
+        read_part(source, kernel.name, |name: String| {
+            kernel::build(&mut graph, &vars, source, &name, &kernel.nodes)
+                .map_err(|error| error.context(format!("kernel {position} ({name:?})")))
+        })
+    });
+    let kernels = kernels.collect::<Result<Vec<Id>>>()?;
+    let calls = file.calls.iter().enumerate().map(|(position, part)| {
         let pick = |what: &str, list: &[Id], at: usize| {
-            list.get(at).copied().ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Invalid,
-                    format!("call {position}: there is no {what} {at}; the file has {}", list.len()),
-                )
-            })
+            let cause = || format!("call {position}: there is no {what} {at}; the file has {}", list.len());
+            list.get(at).copied().ok_or_else(|| Error::new(ErrorKind::Invalid, cause()))
         };
-        let mut sources = vec![pick("kernel", &kernels, call.kernel)?];
-        for &arg in &call.args {
-            sources.push(pick("buffer", &buffers, arg)?);
-        }
-        calls.push(graph.apply(Op::Call, &sources));
+        read_part(source, part, |call: wire::Call| {
+            let mut sources = vec![pick("kernel", &kernels, call.kernel)?];
+            for &arg in &call.args {
+                sources.push(pick("buffer", &buffers, arg)?);
+            }
+            let id = graph.apply(Op::Call, &sources);
+            graph.take_error().map(|()| id)
+        })
+    });
+    let calls = calls.collect::<Result<Vec<Id>>>()?;
+
+    let (text, mut origins) = (File::new(source), Origins::default());
+    let names = file.kernels.iter().map(|kernel| &kernel.name);
+    let parts = file.buffers.iter().chain(&file.vars).chain(names).chain(&file.calls);
+    for (&node, part) in declarations.iter().chain(&kernels).chain(&calls).zip(parts) {
+        origins.insert(&graph, node, Origin::text(&text, source.span_of(part.get())));
     }
-    Program::new(graph, &file.name, &declarations, &calls)
+    Program::with_origins(graph, &file.name, &declarations, &calls, origins)
 }
 
 fn declare_buffer(graph: &mut Graph, buffer: &wire::Buffer) -> Result<Id> {

@@ -5,34 +5,36 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::Check;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::frontend::files::{json_cause, parse_json};
+use crate::frontend::json;
 use crate::uop::limits;
+use crate::uop::text::source::Source;
 
 const FORMAT: &str = "uop-capture";
 const VERSION: u64 = 1;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a capture: an object with `format`, `version`, `buffers`, `kernels` and `calls`")]
-struct Header {
+struct Header<'a> {
     format: Option<String>,
-    version: Option<u64>,
+    #[serde(borrow)]
+    version: Option<&'a RawValue>,
 }
 
+/// Its parts stay text until they are used, which tells where each stands.
 #[derive(Deserialize)]
 pub(super) struct File<'a> {
     pub name: String,
     #[serde(default)]
-    pub vars: Vec<Var>,
-    pub buffers: Vec<Buffer>,
+    pub vars: Vec<&'a RawValue>,
+    pub buffers: Vec<&'a RawValue>,
     #[serde(borrow)]
     pub kernels: Vec<Kernel<'a>>,
-    pub calls: Vec<Call>,
-    pub data: Option<String>,
-    pub weights: Option<Weights>,
+    pub calls: Vec<&'a RawValue>,
+    pub data: Option<&'a RawValue>,
+    pub weights: Option<&'a RawValue>,
     #[serde(default)]
-    pub checks: Vec<Check>,
+    pub checks: Vec<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -63,8 +65,7 @@ pub(super) struct Buffer {
 #[derive(Deserialize)]
 #[serde(expecting = "a kernel")]
 pub(super) struct Kernel<'a> {
-    pub name: String,
-    /// Each is read on its own, so that an error can say which.
+    pub name: &'a RawValue,
     #[serde(borrow)]
     pub nodes: Vec<&'a RawValue>,
 }
@@ -93,23 +94,18 @@ pub(super) struct Param {
     pub size: u64,
 }
 
-pub(super) fn parse(text: &str) -> Result<File<'_>> {
-    ensure!(text.len() as u64 <= limits::FILE_BYTES, Limit, "the text is longer than {} MiB", limits::FILE_BYTES >> 20);
+pub(super) fn parse(source: Source<'_>) -> Result<File<'_>> {
     // The header comes first, as another version may have other fields.
-    let header: Header = parse_json(text)?;
+    let header: Header = json::parse(source, source.text)?;
     ensure!(header.format.as_deref() == Some(FORMAT), Parse, "not a capture: `format` must be {FORMAT:?}");
-    match header.version {
-        Some(VERSION) => {}
-        Some(other) => bail!(Parse, "the capture has version {other}, and only version {VERSION} can be read"),
-        None => bail!(Parse, "the capture has no `version`"),
+    let Some(stated) = header.version.map(RawValue::get) else { bail!(Parse, "the capture has no `version`") };
+    let version: u64 = json::parse(source, stated)?;
+    if version != VERSION {
+        let cause = format!("the capture has version {version}, and only version {VERSION} can be read");
+        return Err(source.blame(stated, Error::new(ErrorKind::Parse, cause)));
     }
-    let file: File<'_> = parse_json(text)?;
+    let file: File<'_> = json::parse(source, source.text)?;
     let nodes = file.kernels.iter().map(|kernel| kernel.nodes.len()).sum::<usize>() + file.calls.len();
     ensure!(nodes <= limits::NODES, Limit, "the capture has more than {} nodes", limits::NODES);
     Ok(file)
-}
-
-/// Reads one part of a file. Its errors carry no position, which would count from the start of the part.
-pub(super) fn parse_part<'a, T: Deserialize<'a>>(part: &'a RawValue) -> Result<T> {
-    serde_json::from_str(part.get()).map_err(|error| Error::new(ErrorKind::Parse, json_cause(&error)))
 }

@@ -8,7 +8,9 @@ use serde::Deserialize;
 use super::TensorFiles;
 use super::source::Source;
 use crate::error::{Result, bail, ensure};
-use crate::frontend::files::{descends, io_error, parse_json, read_text};
+use crate::frontend::files::{descends, io_error, read_text};
+use crate::frontend::json;
+use crate::uop::text::source;
 
 pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
@@ -24,7 +26,9 @@ impl Index {
     pub fn read(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
         let text = read_text(path)?;
         let read = || {
-            let Some(map) = parse_json::<Self>(&text)?.weight_map else {
+            let name = path.to_string_lossy();
+            let source = source::Source::new(&name, &text)?;
+            let Some(map) = json::parse::<Self>(source, source.text)?.weight_map else {
                 bail!(Parse, "this is JSON, but no index of shards: it has no `weight_map`")
             };
             let mut shards = BTreeMap::<_, Vec<_>>::new();
@@ -34,7 +38,7 @@ impl Index {
             }
             Ok(shards)
         };
-        read().map_err(|error| error.context(path.display()))
+        read().map_err(|error| error.in_file(path))
     }
 }
 
@@ -48,7 +52,7 @@ pub(super) enum Layout {
 impl Layout {
     pub fn of(path: &Path) -> Result<Self> {
         if path.is_dir() {
-            return match Self::in_folder(path).map_err(|error| error.context(path.display()))? {
+            return match Self::in_folder(path).map_err(|error| error.in_file(path))? {
                 (Some(index), _) => Self::of(&index),
                 (None, files) => Ok(Self::Plain(files)),
             };

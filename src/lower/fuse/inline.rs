@@ -3,11 +3,12 @@
 use hashbrown::HashMap;
 
 use super::shape::Shape;
-use super::{Fuser, Usage, joined_name};
+use super::{Fuser, Usage};
 use crate::error::Result;
 use crate::lower::Stage;
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
+use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, points, substitute};
 use crate::lower::symbolic::divisions;
 use crate::uop::{Graph, Id, IdMap, Op};
@@ -78,8 +79,10 @@ impl Fuser<'_> {
         let mut buffers = consumer.args.clone();
         let device = self.devices.position(&self.calls.graph, &consumer);
         let key = (consumer.body, slot, producer.body, positions(&mut buffers, &producer.args), device);
+        let name = || KernelName::joined(&producer.name, &consumer.name);
         if !memo.contains_key(&key) {
-            memo.insert(key.clone(), self.inlined(&producer, &key.3, &consumer, slot)?);
+            let fused = self.inlined(&producer, &key.3, &consumer, slot).map_err(|error| name().blame(error))?;
+            memo.insert(key.clone(), fused);
         }
         let Some((body, slots)) = &memo[&key] else { return Ok(false) };
         for &buffer in &producer.args {
@@ -89,8 +92,7 @@ impl Fuser<'_> {
                 readers.binary_search(&into).map_or_else(|at| readers.insert(at, into), drop);
             }
         }
-        self.calls.entries[into] =
-            Entry::Call(Call::new(joined_name(&producer.name, &consumer.name), *body, slots, &buffers));
+        self.calls.entries[into] = Entry::Call(Call::new(name(), *body, slots, &buffers));
         Ok(true)
     }
 

@@ -138,12 +138,3 @@ impl Fuser<'_> {
         self.calls.entries.retain(|_| gone.next() != Some(&true));
     }
 }
-
-/// The name of a kernel that is made of two.
-fn joined_name(producer: &str, consumer: &str) -> std::sync::Arc<str> {
-    if producer.len() + consumer.len() > 40 || producer.ends_with(consumer) {
-        producer.into()
-    } else {
-        format!("{producer}+{consumer}").into()
-    }
-}

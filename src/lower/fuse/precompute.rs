@@ -87,7 +87,7 @@ impl Fuser<'_> {
                 let device = Calls::device(&self.calls.graph, &call).map(String::from);
                 call.args.push(self.calls.add_buffer("derived", *dtype, *size, Role::Derived, device.as_deref()));
                 self.calls.entries.push(Entry::Call(Call::new(
-                    format!("{} table", call.name).into(),
+                    call.name.of_part("table"),
                     fill.0,
                     &fill.1,
                     &call.args,

@@ -9,10 +9,11 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::stages::staged;
-use super::{Fuser, Usage, joined_name};
+use super::{Fuser, Usage};
 use crate::error::Result;
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
+use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{count, points};
 use crate::uop::{Id, IdMap, Op, Sources};
 
@@ -191,7 +192,7 @@ impl Fuser<'_> {
         let mut buffers = last.args.clone();
         let stages: Vec<(Id, Slots)> =
             members.iter().map(|call| (call.body, positions(&mut buffers, &call.args))).collect();
-        let name = earlier.iter().rev().fold(last.name.clone(), |name, call| joined_name(&call.name, &name));
+        let name = earlier.iter().rev().fold(last.name.clone(), |name, call| KernelName::joined(&call.name, &name));
         let most_arguments = self.devices.passes(&self.calls.graph, last).target.most_arguments();
         let graph = &mut self.calls.graph;
         let kernel = memo.kernels.entry((stages, group.rows.clone())).or_insert_with_key(|(stages, _)| {

@@ -122,7 +122,7 @@ impl<'a> Scheduler<'a> {
             Err(error) => {
                 (self.next_axis, self.next_slot) = before;
                 let error = self.graph.take_error().err().unwrap_or(error);
-                Err(Error::new(ErrorKind::Schedule, format!("`{step}`: {error}")))
+                Err(Error::new(ErrorKind::Schedule, format!("`{step}`: {}", error.message())).because(error))
             }
         }
     }

@@ -10,9 +10,7 @@ use super::lexer::{Lexer, Token};
 use super::literal::Literal;
 use super::order::Blocks;
 use super::source::{Parsed, Source, Span};
-use crate::error::Error;
-use crate::uop::verify::conflict_in;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Meaning, Op, OpDecl, Role, Sources, VarDecl, limits};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, OpDecl, Role, Sources, VarDecl, limits};
 
 /// How deep the meaning of a declared op may rest on other declared ops.
 const MEANING_NESTING: usize = 16;
@@ -20,33 +18,13 @@ const MEANING_NESTING: usize = 16;
 /// The declared ops of a file by name, each with how deep its meaning nests.
 pub(crate) type DeclaredOps = HashMap<String, (Arc<OpDecl>, usize)>;
 
-/// Where a program's steps stand, and its stores.
-#[derive(Default)]
-pub(super) struct Places {
-    steps: Vec<Span>,
-    stores: IdMap<Span>,
-}
+/// Where the declarations, kernels, stores and steps of a file stand.
+type Spans = Vec<(Id, Span)>;
 
-pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Parsed<(Id, Places)> {
+pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Parsed<(Id, Spans)> {
     let (mut lexer, mut ops) = (Lexer::new(source)?, DeclaredOps::new());
     lexer.version("uop")?;
     Reader::new(&mut lexer, graph, &mut ops).file(is_program)
-}
-
-/// Points an error of the verifier at the step that it names, or at the store of that step which has a conflict.
-pub(super) fn locate(source: Source, graph: &Graph, program: Id, places: &Places, error: Error) -> Error {
-    let message = error.to_string();
-    let number =
-        message.strip_prefix("call ").or(message.strip_prefix("step ")).and_then(|rest| rest.split([',', ' ']).next());
-    let place = number.and_then(|number| number.parse::<usize>().ok()).and_then(|number| {
-        let step = *graph.sources(graph.sources(program)[0]).get(number)?;
-        let conflict = conflict_in(graph, step).filter(|_| message.contains("one point of a loop"));
-        conflict.and_then(|conflict| places.stores.get(&conflict.reader)).or(places.steps.get(number))
-    });
-    match place {
-        Some(place) => source.error(place.blame(error)),
-        None => error.context(source.name),
-    }
 }
 
 /// Reads `op NAME(OPERAND: DTYPE, ...) -> DTYPE "SPELLING" { MEANING }`, of which the last two parts are optional.
@@ -176,7 +154,7 @@ struct Reader<'r, 'a> {
     lexer: &'r mut Lexer<'a>,
     names: Names<'r, 'a>,
     tree: Tree,
-    stores: IdMap<Span>,
+    spans: Spans,
 }
 
 impl<'r, 'a> Reader<'r, 'a> {
@@ -193,10 +171,10 @@ impl<'r, 'a> Reader<'r, 'a> {
             meaning_nesting,
             blocks: Blocks::default(),
         };
-        Self { lexer, names, tree: Tree::new(), stores: IdMap::default() }
+        Self { lexer, names, tree: Tree::new(), spans: Spans::new() }
     }
 
-    fn file(mut self, mut is_program: bool) -> Parsed<(Id, Places)> {
+    fn file(mut self, mut is_program: bool) -> Parsed<(Id, Spans)> {
         let (mut declarations, mut steps, mut places) = (Vec::new(), Vec::new(), Vec::new());
         let (mut name, mut last_kernel) = (None, None);
         while self.lexer.token != Token::End {
@@ -240,7 +218,8 @@ impl<'r, 'a> Reader<'r, 'a> {
             ([], None) => return Err(self.lexer.expected("a program, a kernel or an expression")),
             _ => return Err(places[1].fault("a file that is no program has one result, and this is a second")),
         };
-        Ok((root, Places { steps: places, stores: self.stores }))
+        self.spans.extend(steps.into_iter().zip(places));
+        Ok((root, self.spans))
     }
 
     fn end_of_line(&mut self) -> Parsed<()> {
@@ -265,12 +244,17 @@ impl<'r, 'a> Reader<'r, 'a> {
         Ok((self.lexer.previous, if self.lexer.token == Token::String { self.lexer.string()? } else { word.into() }))
     }
 
+    fn declare(&mut self, word: Span, node: Id) -> Parsed<Id> {
+        self.spans.push((node, word));
+        self.names.define(word, node)
+    }
+
     fn variable(&mut self) -> Parsed<Id> {
         let (word, name) = self.declared_name()?;
         let dtype = if self.lexer.eat(":")? { self.lexer.dtype()? } else { DType::INDEX };
         let arg = Arg::Var(Arc::new(VarDecl::new(name, self.lexer.var_range()?)));
         let var = self.names.node(word, Op::Var, dtype, &[], arg)?;
-        self.names.define(word, var)
+        self.declare(word, var)
     }
 
     fn buffer(&mut self, role: Role) -> Parsed<Id> {
@@ -279,7 +263,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         let dtype = self.lexer.dtype()?;
         let arg = Arg::Buffer(Arc::new(self.lexer.buffer_decl(name, role)?));
         let buffer = self.names.node(word, Op::Buffer, dtype, &[], arg)?;
-        self.names.define(word, buffer)
+        self.declare(word, buffer)
     }
 
     fn kernel(&mut self) -> Parsed<Id> {
@@ -296,7 +280,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         })?;
         self.names.numbers = outer;
         let kernel = self.names.node(word, Op::Kernel, DType::VOID, &[body], Arg::Name(name.into()))?;
-        self.names.define(word, kernel)
+        self.declare(word, kernel)
     }
 
     fn param(&mut self, slot: u32) -> Parsed<()> {
@@ -334,7 +318,7 @@ impl<'r, 'a> Reader<'r, 'a> {
             let first = self.lexer.span;
             if let Some(result) = self.statement(expected)? {
                 let is_store = self.names.graph.op(result) == Op::Store;
-                self.stores.extend(is_store.then(|| (result, first.to(self.lexer.previous))));
+                self.spans.extend(is_store.then(|| (result, first.to(self.lexer.previous))));
                 self.names.blocks.add(self.names.graph, result);
                 results.push(result);
             }

@@ -16,6 +16,7 @@ use std::fmt;
 pub(crate) use file::{DeclaredOps, parse_op_decl};
 use source::Source;
 
+use super::origins::{File, Origin, Origins};
 use super::{Graph, Id, Program};
 use crate::error::Result;
 
@@ -40,8 +41,10 @@ impl Program {
     pub fn parse(file_name: &str, text: &str) -> Result<Program> {
         let source = Source::new(file_name, text)?;
         let mut graph = Graph::new();
-        let (root, places) = file::parse(&mut graph, source, true).map_err(|fault| source.error(fault))?;
-        Program::verified(graph, root).map_err(|refused| file::locate(source, &refused.0, root, &places, refused.1))
+        let (root, spans) = file::parse(&mut graph, source, true).map_err(|fault| source.error(fault))?;
+        let (file, mut origins) = (File::new(source), Origins::default());
+        spans.into_iter().for_each(|(node, span)| origins.insert(&graph, node, Origin::text(&file, span)));
+        Program::verified(graph, root, origins).map_err(|error| error.in_file(file_name))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Places in a text, and errors that point at them.
 
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Place, Result, ensure};
 use crate::uop::limits;
 
 /// A run of bytes in a source.
@@ -50,22 +50,24 @@ impl<'a> Source<'a> {
         &self.text[span.start as usize..span.end as usize]
     }
 
-    /// `file:line:column: cause`, and under it the line with the span marked.
+    /// The span of a slice of its text.
+    pub fn span_of(self, part: &str) -> Span {
+        let start = part.as_ptr().addr() - self.text.as_ptr().addr();
+        Span { start: start as u32, end: (start + part.len()) as u32 }
+    }
+
+    pub fn place(self, span: Span) -> Place {
+        Place::in_text(self.name, self.text, span.start as usize..span.end as usize)
+    }
+
+    /// Points an error at a slice of its text.
+    pub fn blame(self, part: &str, error: Error) -> Error {
+        error.at(self.place(self.span_of(part)))
+    }
+
     #[allow(clippy::boxed_local)]
     pub fn error(self, fault: Fault) -> Error {
-        const CONTEXT: usize = 80;
         let (span, cause) = *fault;
-        let (before, after) = self.text.split_at(span.start as usize);
-        let line = 1 + before.bytes().filter(|&byte| byte == b'\n').count();
-        let before = before.rsplit('\n').next().unwrap_or_default();
-        let after = after.lines().next().unwrap_or_default();
-        let column = before.chars().count();
-        let skipped = column.saturating_sub(CONTEXT);
-        let visible = |letter: char| if letter.is_control() { ' ' } else { letter };
-        let shown: String = before.chars().skip(skipped).chain(after.chars().take(CONTEXT)).map(visible).collect();
-        let width = self.slice(span).chars().take(CONTEXT).count().min(after.chars().count()).max(1);
-        let (indent, marks) = (" ".repeat(column - skipped), "^".repeat(width));
-        let place = format!("{}:{line}:{}", self.name, column + 1);
-        Error::new(cause.kind(), format!("{place}: {cause}\n  | {}\n  | {indent}{marks}", shown.trim_end()))
+        cause.at(self.place(span))
     }
 }
