@@ -5,6 +5,10 @@ cargo clippy --locked --workspace --all-targets --features uopc-capi/header -- -
 diff -u <(echo "$header") capi/include/uopc.h
 cargo clippy --locked --no-default-features --all-targets -- -D warnings
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
+if git grep -nE 'feature *= *"' src/uop src/lower src/encode; then
+  echo "a Cargo feature must not change what is lowered"
+  exit 1
+fi
 
 mapfile -t scripts < <(git ls-files '*.py')
 ruff check --no-cache --config python/pyproject.toml "${scripts[@]}"

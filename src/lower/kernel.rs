@@ -5,7 +5,6 @@ use super::decompose::decompositions;
 use super::loops::points;
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
-use super::symbolic::search_divisions;
 use super::{Scheduled, Stage, Tuning, guard, launch, long_sums, narrow, render, rounding, strided, vectorise, widths};
 use crate::error::Result;
 use crate::rewrite::Observer;
@@ -120,7 +119,7 @@ impl Job<'_> {
     }
 
     fn stage(&mut self, stage: Stage, body: Id, observer: &mut dyn Observer) -> Result<Id> {
-        let Self { graph, passes, body: unscheduled, recomputes, .. } = self;
+        let Self { graph, passes, recomputes, .. } = self;
         let mut target = passes.target.clone();
         match stage {
             Stage::Vectorise => {
@@ -135,10 +134,6 @@ impl Job<'_> {
                 let has_fences = fenced != body;
                 let mut body = passes.rewrite(stage, graph, fenced, observer)?;
                 body = passes.expand_meanings(graph, body, observer)?;
-                // The divisions that a schedule makes are outside the inner loops, and as simple as they can be.
-                if divides_in_a_loop(graph, *unscheduled) {
-                    body = search_divisions(graph, body)?;
-                }
                 let body = decompositions()?.ops.bottom_up(graph, body, &mut target, observer)?;
                 let body = if has_fences { rounding::unfence(graph, body) } else { body };
                 Ok(widths::at_most(graph, body, target.most_lanes()))
@@ -180,11 +175,6 @@ impl Job<'_> {
         let sources = [&[groups, one, one, items, one, one], &vars[..]].concat();
         graph.try_node(Op::Code, DType::VOID, &sources, crate::uop::Arg::Code(code.into()))
     }
-}
-
-fn divides_in_a_loop(graph: &Graph, body: Id) -> bool {
-    let divides = |id: Id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod) && !graph.open_ranges(id).is_empty();
-    graph.postorder(body).into_iter().any(divides)
 }
 
 /// The arithmetic on data that one launch does.

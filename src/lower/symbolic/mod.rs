@@ -136,20 +136,3 @@ pub(super) fn fold_divisions(graph: &mut Graph, root: Id, nodes: &[Id]) -> Id {
 pub(super) fn divisions(graph: &Graph, root: Id) -> usize {
     graph.postorder(root).into_iter().filter(|&id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod)).count()
 }
-
-/// Searches an e-graph for cheaper forms of the indices and gates that still hold divisions.
-#[cfg(feature = "egraph")]
-pub(super) fn search_divisions(graph: &mut Graph, root: Id) -> Result<Id> {
-    use crate::rewrite::Search;
-    const TERMS: usize = 100;
-    const ROUNDS: usize = 2;
-    static SEARCH: LazyLock<Result<Search>> = LazyLock::new(|| {
-        Ok(Search::new(&(&simplifiers()?.values + &Search::index_rules()?)).with_budget(TERMS, ROUNDS))
-    });
-    Ok(SEARCH.as_ref().map_err(Clone::clone)?.improve_divisions(graph, root)?.0)
-}
-
-#[cfg(not(feature = "egraph"))]
-pub(super) fn search_divisions(_: &mut Graph, root: Id) -> Result<Id> {
-    Ok(root)
-}
