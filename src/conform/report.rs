@@ -19,9 +19,11 @@ pub enum Verdict {
 
 impl From<Error> for Verdict {
     fn from(error: Error) -> Self {
+        // The place would be in a program that the suite made, and would keep equal refusals apart.
+        let cause = error.message().into();
         match error.kind() {
-            ErrorKind::Unsupported => Self::Unsupported(error.to_string()),
-            _ => Self::Failed(error.to_string()),
+            ErrorKind::Unsupported => Self::Unsupported(cause),
+            _ => Self::Failed(cause),
         }
     }
 }

@@ -89,8 +89,9 @@ impl SavedExecutable {
         let (covered, checksum) = bytes.split_at(whole as usize - CHECKSUM_BYTES);
         ensure!(Sha256::digest(covered)[..] == *checksum, Parse, "the file is damaged: its checksum does not match");
         let (notes, image) = covered[HEADER_BYTES..].split_at(notes as usize);
-        let notes: Notes = serde_json::from_slice(notes)
-            .map_err(|error| Error::new(ErrorKind::Parse, format!("the file is damaged: {error}")))?;
+        let notes: Notes = serde_json::from_slice(notes).map_err(|error| {
+            Error::new(ErrorKind::Parse, format!("the file is damaged: {error}")).with_source(error)
+        })?;
         let weights =
             notes.weights.map(|(repository, file)| HubFile::at(&repository, &file, notes.revision)).transpose()?;
         Ok(Self { image: Image::from_bytes(image)?, weights })

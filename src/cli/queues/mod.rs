@@ -8,8 +8,8 @@ use super::args::{LowerArgs, ProgramArg};
 use super::sources::Sources;
 use super::{Context, Failure, Outcome};
 use crate::exec::Image;
-use crate::frontend::files::write_atomically;
-use crate::{CompileOptions, Error, ErrorKind, Instance};
+use crate::frontend::files::{io_error, write_atomically};
+use crate::{CompileOptions, Instance};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -78,7 +78,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
 
 fn write_files(image: &Image, folder: &Path, sources: &Sources, context: &mut Context) -> Outcome {
     std::fs::create_dir_all(folder)
-        .map_err(|error| Error::new(ErrorKind::Io, format!("cannot create {}: {error}", folder.display())))?;
+        .map_err(|error| io_error(error).context(format!("cannot create {}", folder.display())))?;
     let files = image.files();
     files.iter().try_for_each(|(name, _)| sources.protect(&folder.join(name)))?;
     for (name, bytes) in files {

@@ -56,8 +56,9 @@ pub(super) fn read_npz(source: &Arc<Source>) -> Result<BTreeMap<String, StoredTe
 fn read_header(start: &[u8], length: u64, place: Place) -> Result<StoredTensor> {
     limit_header(start, length)?;
     let mut rest = start;
-    let header = NpyHeader::from_reader(&mut rest)
-        .map_err(|cause| Error::new(ErrorKind::Parse, format!("broken .npy header: {:.200}", cause.to_string())))?;
+    let header = NpyHeader::from_reader(&mut rest).map_err(|cause| {
+        Error::new(ErrorKind::Parse, format!("broken .npy header: {:.200}", cause.to_string())).with_source(cause)
+    })?;
     let (offset, shape) = ((start.len() - rest.len()) as u64, header.shape().to_vec());
     let (dtype, big_endian) = match header.dtype() {
         DType::Plain(plain) => (scalar(&plain), plain.endianness() == Endianness::Big),
