@@ -82,10 +82,15 @@ fn compiling_points_at_the_kernel() {
 
 #[test]
 fn encoding_points_at_the_call() {
-    let text = CHAIN.replace("output z: f32[8]", "output z: f32[8] on \"interp:1\"");
-    let error = Device::open("interp").unwrap().compile(&Program::parse("chain.uop", &text).unwrap()).unwrap_err();
-    assert!(error.message().contains("has buffers on both"), "{error}");
-    assert_eq!((places(&error), marked(&error)), (vec!["chain.uop:8:1".into()], "other(z, x)"));
+    // A lowered call is known by its kernel, as it may stand for several that the user wrote.
+    for (device, other, place, text) in
+        [("interp", "cpu", "chain.uop:8:1", "other(z, x)"), ("cpu", "interp", "chain.uop:5:8", "other")]
+    {
+        let program = Program::parse("chain.uop", &CHAIN.replace("x: f32[8]", &format!("x: f32[8] on {other:?}")));
+        let error = Device::open(device).unwrap().compile(&program.unwrap()).unwrap_err();
+        assert!(error.message().contains("has buffers on both"), "{error}");
+        assert_eq!((places(&error), marked(&error)), (vec![place.into()], text));
+    }
 }
 
 #[test]
@@ -122,7 +127,7 @@ fn the_builder_points_at_its_caller() {
     let builder = Builder::new("rows");
     let x = builder.input("x", DType::F32, &[4, 8]).tensor();
     let (sums, summed_at) = (x.sqrt().sum(&[1]), line!());
-    let (_, stored_at) = ((x + sums.reshape(&[4, 1])).sin().output("y"), line!());
+    let (_, stored_at) = ((x + sums.reshape([4, 1])).sin().output("y"), line!());
     let program = builder.finish().unwrap();
     assert_eq!(line(&lowering_error(&program, Stage::Simplify, "sqrt(p)")), Some(summed_at));
     assert_eq!(line(&lowering_error(&program, Stage::Simplify, "sin(p)")), Some(stored_at));
@@ -130,7 +135,7 @@ fn the_builder_points_at_its_caller() {
     let (s, i) = (builder.state("s", DType::F32, &[8]), builder.range(7));
     let ((), shifted_at) = (s.store([i + 1], s.at([i])), line!());
     assert_eq!(line(&builder.finish().unwrap_err()), Some(shifted_at));
-    let (_, mistaken_at) = (x.reshape(&[5]), line!());
+    let (_, mistaken_at) = (x.reshape([5]), line!());
     assert_eq!(line(&builder.finish().unwrap_err()), Some(mistaken_at));
 }
 
