@@ -11,7 +11,7 @@ use std::thread;
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
 use super::{Context, Outcome, output};
 use crate::frontend::files::io_error;
-use crate::frontend::{Capture, Interface, Verdict, compare};
+use crate::frontend::{Capture, CheckResult, Interface, compare};
 use crate::uop::Program;
 use crate::{CompileOptions, Device, Result};
 
@@ -130,7 +130,7 @@ struct Checker<'a> {
 }
 
 enum Report {
-    Ran(Vec<Verdict>),
+    Ran(Vec<CheckResult>),
     /// An error stopped this many checks.
     Stopped(crate::Error, usize),
 }
@@ -150,7 +150,7 @@ impl Checker<'_> {
         }
     }
 
-    fn replay(&self, capture: &Capture) -> Result<Vec<Verdict>> {
+    fn replay(&self, capture: &Capture) -> Result<Vec<CheckResult>> {
         let program = capture.program();
         args::require_trust(program, &self.options)?;
         let interface = Interface::of(program);
@@ -189,7 +189,7 @@ impl Tally {
                 return writeln!(out, "FAIL  {}", path.display());
             }
         };
-        let failures: Vec<&Verdict> = verdicts.iter().filter(|verdict| !verdict.passed()).collect();
+        let failures: Vec<&CheckResult> = verdicts.iter().filter(|verdict| !verdict.passed()).collect();
         self.passed += verdicts.len() - failures.len();
         self.failed += failures.len();
         match (verdicts.len(), failures.len()) {
@@ -197,7 +197,7 @@ impl Tally {
             (_, 0) => writeln!(out, "ok    {}", path.display())?,
             _ => writeln!(out, "FAIL  {}", path.display())?,
         }
-        for Verdict { name, differences } in failures {
+        for CheckResult { name, differences } in failures {
             let separator = if name.is_empty() { "" } else { ": " };
             differences.iter().try_for_each(|difference| writeln!(out, "      {name}{separator}{difference}"))?;
         }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use super::values::{self, Slack};
-use super::{Outcome, Verdict};
+use super::{Conformance, Outcome};
 use crate::error::Result;
 use crate::exec::{CompileOptions, Device};
 use crate::uop::{Program, Role, Scalar};
@@ -101,14 +101,14 @@ impl Batch {
         Ok(results)
     }
 
-    fn verdicts(&self, cases: &[Case], device: &Device, options: &CompileOptions) -> Result<Vec<Verdict>> {
+    fn verdicts(&self, cases: &[Case], device: &Device, options: &CompileOptions) -> Result<Vec<Conformance>> {
         let program = Program::parse(&self.name, &self.text(cases))?;
         let got = self.results(cases, &program, device, options)?;
         let want = self.results(cases, &program, &Device::open("interp")?, &CompileOptions::default())?;
         let verdict = |(case, (got, want)): (&Case, (&Replays, &Replays))| {
             let difference =
                 (0..got.len()).find_map(|replay| self.difference(case, replay, &got[replay], &want[replay]));
-            difference.map_or(Verdict::Passed, Verdict::Failed)
+            difference.map_or(Conformance::Passed, Conformance::Failed)
         };
         Ok(cases.iter().zip(got.iter().zip(&want)).map(verdict).collect())
     }
@@ -131,10 +131,10 @@ impl Batch {
     }
 
     /// After an error, runs each half on its own, to find the cases that cause it.
-    fn bisect(&self, cases: &[Case], device: &Device, options: &CompileOptions) -> Vec<Verdict> {
+    fn bisect(&self, cases: &[Case], device: &Device, options: &CompileOptions) -> Vec<Conformance> {
         let whole = match self.verdicts(cases, device, options) {
             Ok(verdicts) => return verdicts,
-            Err(error) => Verdict::from(error),
+            Err(error) => Conformance::from(error),
         };
         if cases.len() == 1 {
             return vec![whole];
@@ -142,9 +142,9 @@ impl Batch {
         let (first, second) = cases.split_at(cases.len() / 2);
         let parts = [first, second].map(|half| self.bisect(half, device, options)).concat();
         match whole {
-            Verdict::Failed(cause) if parts.iter().all(|verdict| *verdict == Verdict::Passed) => {
+            Conformance::Failed(cause) if parts.iter().all(|verdict| *verdict == Conformance::Passed) => {
                 vec![
-                    Verdict::Failed(format!("only with {} others in its kernel: {cause}", cases.len() - 1));
+                    Conformance::Failed(format!("only with {} others in its kernel: {cause}", cases.len() - 1));
                     cases.len()
                 ]
             }

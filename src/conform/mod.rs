@@ -18,7 +18,7 @@ use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-pub use report::{Outcome, Report, Verdict};
+pub use report::{Conformance, Outcome, Report};
 
 use crate::exec::{CompileOptions, Device};
 

@@ -1,7 +1,7 @@
 //! Copies, signals and rebinding: what a device's queue rules must get right.
 
 use super::batch::TIMEOUT;
-use super::{Outcome, Verdict};
+use super::{Conformance, Outcome};
 use crate::error::{Result, ensure};
 use crate::exec::{CompileOptions, Device, Instance};
 use crate::uop::{DType, Program};
@@ -87,7 +87,9 @@ impl Scenario {
             instance.set_timeout(TIMEOUT);
             (self.check)(device, &mut instance)
         };
-        Outcome::new(self.name.into(), run().map_or_else(Verdict::from, |()| Verdict::Passed), || self.program.into())
+        Outcome::new(self.name.into(), run().map_or_else(Conformance::from, |()| Conformance::Passed), || {
+            self.program.into()
+        })
     }
 }
 

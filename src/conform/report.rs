@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind};
 /// How a case ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Verdict {
+pub enum Conformance {
     /// The device agrees with the evaluator.
     Passed,
     /// It gave another result, or an error.
@@ -17,7 +17,7 @@ pub enum Verdict {
     Unsupported(String),
 }
 
-impl From<Error> for Verdict {
+impl From<Error> for Conformance {
     fn from(error: Error) -> Self {
         // The place would be in a program that the suite made, and would keep equal refusals apart.
         let cause = error.message().into();
@@ -35,14 +35,14 @@ pub struct Outcome {
     /// Its group and its own name, as in `i32x4/shl`.
     pub name: String,
     /// How it ended.
-    pub verdict: Verdict,
+    pub verdict: Conformance,
     /// Its program as `.uop` text, unless it passed.
     pub program: Option<String>,
 }
 
 impl Outcome {
-    pub(super) fn new(name: String, verdict: Verdict, program: impl FnOnce() -> String) -> Self {
-        Self { name, program: (verdict != Verdict::Passed).then(program), verdict }
+    pub(super) fn new(name: String, verdict: Conformance, program: impl FnOnce() -> String) -> Self {
+        Self { name, program: (verdict != Conformance::Passed).then(program), verdict }
     }
 }
 
@@ -63,23 +63,23 @@ impl Report {
         &self.outcomes
     }
 
-    fn count(&self, counts: impl Fn(&Verdict) -> bool) -> usize {
+    fn count(&self, counts: impl Fn(&Conformance) -> bool) -> usize {
         self.outcomes.iter().filter(|outcome| counts(&outcome.verdict)).count()
     }
 
     /// The number of cases that passed.
     pub fn passed(&self) -> usize {
-        self.count(|verdict| *verdict == Verdict::Passed)
+        self.count(|verdict| *verdict == Conformance::Passed)
     }
 
     /// The number of cases that failed.
     pub fn failed(&self) -> usize {
-        self.count(|verdict| matches!(verdict, Verdict::Failed(_)))
+        self.count(|verdict| matches!(verdict, Conformance::Failed(_)))
     }
 
     /// The number of cases that the device cannot do.
     pub fn unsupported(&self) -> usize {
-        self.count(|verdict| matches!(verdict, Verdict::Unsupported(_)))
+        self.count(|verdict| matches!(verdict, Conformance::Unsupported(_)))
     }
 
     /// Whether some case passed and none failed.
@@ -93,9 +93,9 @@ impl fmt::Display for Report {
         let mut refusals: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for Outcome { name, verdict, .. } in &self.outcomes {
             match verdict {
-                Verdict::Passed => {}
-                Verdict::Failed(cause) => writeln!(f, "FAILED {name}: {cause}")?,
-                Verdict::Unsupported(reason) => refusals.entry(reason).or_default().push(name),
+                Conformance::Passed => {}
+                Conformance::Failed(cause) => writeln!(f, "FAILED {name}: {cause}")?,
+                Conformance::Unsupported(reason) => refusals.entry(reason).or_default().push(name),
             }
         }
         for (reason, names) in refusals {

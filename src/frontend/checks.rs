@@ -12,14 +12,14 @@ use crate::uop::{Program, Role};
 /// What came of one check or comparison.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Verdict {
+pub struct CheckResult {
     /// Which one it was: its position, or the values of the variables.
     pub name: String,
     /// How each buffer that is wrong differs.
     pub differences: Vec<String>,
 }
 
-impl Verdict {
+impl CheckResult {
     /// Whether nothing differed.
     pub fn passed(&self) -> bool {
         self.differences.is_empty()
@@ -40,7 +40,7 @@ impl Capture {
 
     /// Replays its checks in order on one instance of its compiled program, with the weights of [`Capture::inputs`].
     /// There is a verdict for each check that expects something.
-    pub fn run_checks(&self, compiled: &Compiled, inputs: &Inputs) -> Result<Vec<Verdict>> {
+    pub fn run_checks(&self, compiled: &Compiled, inputs: &Inputs) -> Result<Vec<CheckResult>> {
         let interface = Interface::of(self.program());
         inputs.verify_buffers(&interface, &[Role::Weight])?;
         let mut instance = compiled.instantiate()?;
@@ -49,7 +49,7 @@ impl Capture {
         for (position, check) in self.checks().iter().enumerate() {
             let name = format!("check {position}");
             let differences = replay(check, &interface, &mut instance, inputs).map_err(|error| error.context(&name))?;
-            verdicts.extend((!check.expect.is_empty()).then_some(Verdict { name, differences }));
+            verdicts.extend((!check.expect.is_empty()).then_some(CheckResult { name, differences }));
         }
         Ok(verdicts)
     }
@@ -85,7 +85,12 @@ fn replay(check: &Check, interface: &Interface, instance: &mut Instance, inputs:
 ///
 /// A result with no finite element shows nothing. Random floats are then tried without their signs, and a result that
 /// still has none fails.
-pub fn compare(program: &Program, tested: &Compiled, reference: &Compiled, inputs: &Inputs) -> Result<Vec<Verdict>> {
+pub fn compare(
+    program: &Program,
+    tested: &Compiled,
+    reference: &Compiled,
+    inputs: &Inputs,
+) -> Result<Vec<CheckResult>> {
     let interface = Interface::of(program);
     inputs.verify(&interface)?;
     if interface.results().all(|port| port.decl.size() == 0) {
@@ -117,7 +122,7 @@ pub fn compare(program: &Program, tested: &Compiled, reference: &Compiled, input
         let (got, want) = (results(tested)?, results(reference)?);
         unseen.retain(|&name| has_no_number(&want[name]));
         let differ = |(name, got)| Some(format!("{name:?}: {}", tolerance.difference(got, &want[name])?));
-        Ok(Verdict { name, differences: got.iter().filter_map(differ).collect() })
+        Ok(CheckResult { name, differences: got.iter().filter_map(differ).collect() })
     };
     let mut verdicts = settings.iter().map(|vars| judge(vars, false, &mut unseen)).collect::<Result<Vec<_>>>()?;
     if !unseen.is_empty() && inputs.seed.is_some() {

@@ -14,7 +14,7 @@ mod saved;
 
 pub use builder::{Buffer, Builder, Operand, Operands, Tensor, Value, Window};
 pub use capture::{Capture, Check};
-pub use checks::{Verdict, compare};
+pub use checks::{CheckResult, compare};
 pub use compare::Tolerance;
 pub use data::{HostTensor, HubFile, StoredTensor, TensorFiles, save_safetensors, update_safetensors};
 pub use inputs::Inputs;
