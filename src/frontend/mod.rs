@@ -9,11 +9,12 @@ pub(crate) mod files;
 mod formats;
 mod inputs;
 mod interface;
+mod json;
 mod saved;
 
 pub use builder::{Buffer, Builder, Operand, Operands, Tensor, Value, Window};
 pub use capture::{Capture, Check};
-pub use checks::{Verdict, compare};
+pub use checks::{CheckResult, compare};
 pub use compare::Tolerance;
 pub use data::{HostTensor, HubFile, StoredTensor, TensorFiles, save_safetensors, update_safetensors};
 pub use inputs::Inputs;

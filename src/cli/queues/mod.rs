@@ -8,8 +8,8 @@ use super::args::{LowerArgs, ProgramArg};
 use super::sources::Sources;
 use super::{Context, Failure, Outcome};
 use crate::exec::Image;
-use crate::frontend::files::write_atomically;
-use crate::{CompileOptions, Error, ErrorKind, Instance};
+use crate::frontend::files::{io_error, write_atomically};
+use crate::{CompileOptions, Instance};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -54,7 +54,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     };
     if let Some(folder) = &args.output {
         let image = context.registry.build(capture.program(), &args.device, &options);
-        let image = image.map_err(|error| error.context(args.program.path.display()))?;
+        let image = image.map_err(|error| error.in_file(&args.program.path))?;
         return write_files(
             &image,
             folder,
@@ -63,7 +63,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         );
     }
     let encoding = context.registry.encode(capture.program(), &args.device, &options);
-    let encoding = encoding.map_err(|error| error.context(args.program.path.display()))?;
+    let encoding = encoding.map_err(|error| error.in_file(&args.program.path))?;
     let mut text = match args.stage {
         Stage::Queued => encoding.replay.queued().to_string(),
         Stage::Rewritten => encoding.replay.rewritten().to_string(),
@@ -78,7 +78,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
 
 fn write_files(image: &Image, folder: &Path, sources: &Sources, context: &mut Context) -> Outcome {
     std::fs::create_dir_all(folder)
-        .map_err(|error| Error::new(ErrorKind::Io, format!("cannot create {}: {error}", folder.display())))?;
+        .map_err(|error| io_error(error).context(format!("cannot create {}", folder.display())))?;
     let files = image.files();
     files.iter().try_for_each(|(name, _)| sources.protect(&folder.join(name)))?;
     for (name, bytes) in files {

@@ -154,7 +154,7 @@ impl Writer<'_> {
         let reader = pure!(self.out, Word, "add.s32", "{point}, {}", producer.distance);
         self.fetch(producer, None, reader, point)?;
         emit!(self.out, "add.s32 {point}, {point}, 1");
-        self.out.line("bra feed0");
+        self.out.line("bra producer0");
         Ok(())
     }
 
