@@ -16,12 +16,12 @@ if ((FULL)); then
   for device in cpu cc clang llvm; do
     check "$device" "${small[@]}" "$UOPC_CORPUS/models"
   done
-  for device in cpu x86 llvm opencl nv:model; do
+  for device in cpu llvm opencl nv:model; do
     check "$device" "$UOPC_CORPUS/fusion"
   done
   if uopc devices | grep -q '^x86 .*through'; then
     echo "uopc check --device x86, with no compiler"
-    env PATH= "$(command -v uopc)" check --device x86 "${small[@]}" "$UOPC_CORPUS/models" | grep -v '^ok '
+    env PATH= "$(command -v uopc)" check --device x86 "${small[@]}" "$UOPC_CORPUS"/{models,fusion} | grep -v '^ok '
   fi
   others=$(uopc devices | awk '$2 != "unavailable:" && $1 !~ /^(cpu|cc|clang|llvm|x86|opencl|interp|disk)$|:/ { print $1 }')
   for device in $others; do
