@@ -11,7 +11,7 @@ conform() {
 
 conform uopc clang choice/
 conform uopc cc queue/ loops/ meeting/ variable/ reduce/ product/ f32 f16 i8 u64
-conform uopc opencl queue/ loops/ meeting/ choice/ variable/ f32x i8/
+conform uopc opencl queue/ loops/ meeting/ choice/ variable/ f32x i8/ /pow
 conform uopc dsp queue/ loops/ meeting/ choice/ variable/ product/u8 f32/ f16/ i64/ u8x128/ f32x3/
 conform "$example" toy queue/ loops/ f16/
 

@@ -130,7 +130,7 @@ impl Error {
     }
 
     /// Says that it is about the node with this fingerprint, for code that does not know where that was written.
-    pub(crate) fn about(mut self, fingerprint: u64) -> Self {
+    pub fn about(mut self, fingerprint: u64) -> Self {
         self.0.subjects.push(fingerprint);
         self
     }

@@ -46,7 +46,7 @@ impl Variant {
         let mut queues = QueueModel::new(rules::queue_rules()?);
         (queues.copy_queue, queues.alignment, queues.pools_memory) = (CopyQueue::External, 256, !self.exact);
         queues.largest_allocation = limits.largest_buffer;
-        Ok(Description::new(summary, Some(target::target(self.style.unwrap_or(style), limits)), queues))
+        Ok(Description::new(summary, Some(target::target(self.style.unwrap_or(style), limits)?), queues))
     }
 }
 

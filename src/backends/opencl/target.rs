@@ -7,7 +7,7 @@ use super::context::failed;
 use super::render::{MOST_LANES, OpenClC};
 use crate::error::{Result, ensure};
 use crate::lower::render::CLike;
-use crate::lower::{OpSet, Stage, Target, zero_test_rules};
+use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
 use crate::uop::{Op, Scalar};
 
 /// On a CPU, locals are private arrays on the stack of one of the driver's threads.
@@ -79,7 +79,7 @@ impl Limits {
     }
 }
 
-pub(super) fn target(style: Style, limits: &Limits) -> Target {
+pub(super) fn target(style: Style, limits: &Limits) -> Result<Target> {
     let Limits { items, local_bytes, vector_bytes, has_fma, has_doubles, .. } = *limits;
     let (floats, functions) = ([Scalar::F32, Scalar::F64], [Op::Exp2, Op::Log2, Op::Sin]);
     let mut ops = OpSet::basic().with(&functions, &[Scalar::F64]).with(&[Op::Pow], &floats);
@@ -104,11 +104,13 @@ pub(super) fn target(style: Style, limits: &Limits) -> Target {
             .with_local_bytes(local_bytes.min(MOST_PRIVATE_BYTES))
             .with_cache_bytes(local_bytes.clamp(256 << 10, 1 << 20)),
     };
-    target
+    // PoCL's `pow` on eight doubles is wrong for subnormal bases.
+    let powers = library_rules()?.filter(|rule| style == Style::Vectors && rule.name() == "pow_f64");
+    Ok(target
         .with_most_lanes(MOST_LANES.into())
         // A buffer is a pointer and an offset.
         .with_most_arguments(limits.argument_bytes / 16)
         .with_largest_buffer(limits.largest_buffer)
         .with_ops(ops)
-        .with_rules(Stage::Decompose, zero_test_rules())
+        .with_rules(Stage::Decompose, zero_test_rules() + powers))
 }
