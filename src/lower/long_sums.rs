@@ -42,7 +42,8 @@ fn blocked(graph: &mut Graph, sum: Id) -> Option<Id> {
         }
         total = graph.reduce(Op::Add, total, &inside);
         let mut blocks = range;
-        if room > 1 {
+        // The loops inside may be most of a block already, and then a short split would only add a ragged loop.
+        if room >= 4 {
             let (outer, inner, position) = split(graph, range, room);
             let moved = substitute(graph, total, &[(range, position)])?;
             let ranges: Sources = [inner].into_iter().chain(closed(graph, moved)).collect();

@@ -2,7 +2,7 @@
 
 use super::{Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::error::Result;
-use crate::lower::analysis::kind;
+use crate::lower::analysis::{Contraction, kind};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, Scalar, Step, StepKind, scalar};
 
 /// Renders kernels in the language that a [`Dialect`] spells.
@@ -237,7 +237,12 @@ impl<'a> Writer<'a> {
             }
             (StepKind::Start, _) => {
                 let identity = self.constant(dtype, scalar::identity(fold, dtype.scalar()));
-                self.bind(format!("acc{position}"), dtype, &identity)
+                // A tile's totals over blocks belong in memory: GCC would rather spill in the loop over a block.
+                let is_total = dtype.is_float() && Contraction::of(graph, graph.sources(node)[0]).is_some();
+                let in_memory = is_total && dtype.is_vector() && self.kernel.target.work_group_items() == 1;
+                let (name, type_name) = (format!("acc{position}"), self.type_name(dtype));
+                self.line(&[if in_memory { "volatile " } else { "" }, &type_name, " ", &name, " = ", &identity, ";"]);
+                name
             }
             (StepKind::Fold, _) if self.accumulates(step) => {
                 let folded = self.value(self.node_of(step.inputs()[1]), &operands)?;
