@@ -1,7 +1,7 @@
 //! Stores that accumulate where points meet, in a form that every later pass keeps right: as a reduction where the index
 //! does not mention a loop, and otherwise with the loops that could meet made serial.
 
-use super::analysis::{closed, count, distinct_ranges, extent, kind, number};
+use super::analysis::{closed, count, distinct_ranges, extent, is_unscheduled, kind, number};
 use super::loops::{numbered_range, rescoped};
 use super::symbolic::{also_gated, simplifiers};
 use crate::error::Result;
@@ -41,10 +41,8 @@ pub(super) fn order_updates(graph: &mut Graph, mut body: Id) -> Result<Id> {
 /// `p[i] = p[i] + reduce(v)` for a plain nest around one store, if its index and gate leave some loops out.
 fn as_reduction(graph: &mut Graph, body: Id, update: &Update) -> Option<Id> {
     let Update { store, load, fold, ranges } = update;
-    let is_plain =
-        |graph: &Graph, range: Id| kind(graph, range) == AxisKind::Loop && graph.open_ranges(range).len() == 1;
     let is_nest = graph.postorder(body).into_iter().all(|id| match graph.op(id) {
-        Op::Range => is_plain(graph, id),
+        Op::Range => is_unscheduled(graph, id),
         op => !matches!(op, Op::Group | Op::After | Op::Local),
     });
     let (value, gate) = (graph.sources(*store)[2], graph.gate(*store));
@@ -94,7 +92,7 @@ fn serialised(graph: &mut Graph, body: Id, meeting: IdSet) -> Id {
             Op::Range if meeting.contains(&id) => {
                 numbered_range(graph, number(graph, id), AxisKind::Serial, sources[0])
             }
-            Op::End if closed(graph, id).iter().all(|&range| kind(graph, range) != AxisKind::Serial) => {
+            Op::End if closed(graph, id).iter().all(|&range| !graph.is_serial(range)) => {
                 let listed = closed(graph, id).into_iter().zip(sources[1..].iter().copied());
                 let (inner, outer): (Vec<_>, Vec<_>) = listed.partition(|&(old, _)| is_ordered(graph, old));
                 [inner, outer].into_iter().filter(|ranges| !ranges.is_empty()).fold(sources[0], |statement, ranges| {

@@ -15,8 +15,7 @@ pub(super) fn in_blocks(graph: &mut Graph, body: Id) -> Id {
         |_, _| true,
         |graph, id, sources| {
             let node = graph.with_sources(id, sources);
-            let is_sum = graph.op(node) == Op::Reduce && graph.fold_op(node) == Some(Op::Add);
-            (is_sum && graph.dtype(node).is_float()).then(|| blocked(graph, node)).flatten().unwrap_or(node)
+            (graph.is_sum(node) && graph.dtype(node).is_float()).then(|| blocked(graph, node)).flatten().unwrap_or(node)
         },
     )
 }

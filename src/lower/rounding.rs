@@ -1,5 +1,6 @@
 //! Which products may go unrounded. A value is the same for all its readers, also where a program computes it twice:
 //! `x * s - max(x * s)` is never positive, as it could be if only the subtraction were a fused multiply-add.
+//! A sum does not count as a reader: it rounds in any way that it likes, so nothing can rely on its terms being rounded.
 
 use std::hash::BuildHasher;
 
@@ -14,15 +15,10 @@ fn is_product(graph: &Graph, id: Id) -> bool {
     graph.op(id) == Op::Mul && graph.dtype(id).is_float()
 }
 
-/// A sum rounds in any way that it likes, so nothing can rely on its terms being rounded.
-fn is_sum(graph: &Graph, id: Id) -> bool {
-    graph.op(id) == Op::Reduce && graph.fold_op(id) == Some(Op::Add)
-}
-
 /// The nodes of a kernel that hold data, and the products among them that more than sums read.
 fn data_flow(graph: &Graph, body: Id) -> (Vec<Id>, IdSet) {
     let nodes = graph.postorder_where(body, |id| graph.dtype(id) != DType::INDEX || graph.op(id) == Op::Load);
-    let read = nodes.iter().filter(|&&id| !is_sum(graph, id)).flat_map(|&id| graph.sources(id));
+    let read = nodes.iter().filter(|&&id| !graph.is_sum(id)).flat_map(|&id| graph.sources(id));
     let products = read.copied().filter(|&id| is_product(graph, id)).collect();
     (nodes, products)
 }
@@ -80,7 +76,7 @@ pub(super) fn recomputing_kernels(calls: &Calls) -> IdSet {
 pub(super) fn fence(graph: &mut Graph, body: Id, recomputes: bool, target: &Target) -> Id {
     let is_addition = |graph: &Graph, id: Id| matches!(graph.op(id), Op::Add | Op::Sub) && graph.dtype(id).is_float();
     let (order, mut rounded) = (graph.postorder(body), IdSet::default());
-    for &reader in order.iter().filter(|&&id| !is_sum(graph, id)) {
+    for &reader in order.iter().filter(|&&id| !graph.is_sum(id)) {
         let products = || graph.sources(reader).iter().copied().filter(|&source| is_product(graph, source));
         // Of two products that meet only one could stay unrounded, and then equal ones would not cancel.
         if recomputes || !is_addition(graph, reader) || products().count() > 1 {

@@ -177,6 +177,11 @@ impl Graph {
         self.axis(id).is_some_and(|(_, kind)| kind == AxisKind::Serial)
     }
 
+    /// Whether it is a `reduce` that adds.
+    pub fn is_sum(&self, id: Id) -> bool {
+        self.op(id) == Op::Reduce && self.fold_op(id) == Some(Op::Add)
+    }
+
     /// The op that a `reduce` or an `across` folds with.
     pub fn fold_op(&self, id: Id) -> Option<Op> {
         if let Arg::Fold(op) = self.arg(id) { Some(*op) } else { None }

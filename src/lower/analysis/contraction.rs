@@ -20,8 +20,7 @@ pub struct Contraction {
 impl Contraction {
     /// The node as a sum of products, whatever its factors depend on.
     pub fn of(graph: &Graph, reduce: Id) -> Option<Self> {
-        let is_sum = graph.op(reduce) == Op::Reduce && graph.fold_op(reduce) == Some(Op::Add);
-        let term = *graph.sources(reduce).first().filter(|_| is_sum)?;
+        let term = *graph.sources(reduce).first().filter(|_| graph.is_sum(reduce))?;
         let (product, mask) = match (graph.op(term), graph.sources(term)) {
             (Op::Where, &[mask, product, zero]) if graph.const_bits(zero) == Some(0) => (product, Some(mask)),
             _ => (term, None),

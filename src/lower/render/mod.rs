@@ -68,7 +68,7 @@ impl<'a> Kernel<'a> {
     pub fn fused_factors(&self, fold: &Step) -> Option<&'a [u32]> {
         let (dtype, term) = (self.graph.dtype(fold.node()), &self.nest.steps()[fold.inputs()[1] as usize]);
         let is_product = term.kind() == StepKind::Compute && self.graph.op(term.node()) == Op::Mul;
-        let is_sum = dtype.is_float() && self.graph.fold_op(fold.node()) == Some(Op::Add);
+        let is_sum = dtype.is_float() && self.graph.is_sum(fold.node());
         (is_product && is_sum && !self.target.lacks(Op::Fma, dtype, dtype)).then(|| term.inputs())
     }
 }
