@@ -15,7 +15,10 @@ use crate::encode::{CommandBuffer, Encoded, Encoding, check_bounds};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::uop::{Code, Program};
 
-const VERSION: u32 = 1;
+/// Version 1 differs only inside the binaries of `cuda`, which tell themselves apart.
+const VERSION: u32 = 2;
+/// That of the tables for other tools.
+const TABLES_VERSION: u32 = 1;
 
 /// Command buffers, kernel binaries and declarations, with no device behind them.
 ///
@@ -107,7 +110,7 @@ impl Image {
         for (position, (commands, uses)) in self.header.buffers.iter().enumerate() {
             let stem = if position == 0 { "replay".into() } else { format!("derivation{position}") };
             let binaries: Vec<String> = uses.iter().map(binary_name).collect();
-            let tables = serde_json::json!({ "version": VERSION, "binaries": binaries, "commands": commands });
+            let tables = serde_json::json!({ "version": TABLES_VERSION, "binaries": binaries, "commands": commands });
             files.push((format!("{stem}.txt"), commands.to_string().into()));
             files.push((format!("{stem}.json"), tables.to_string().into()));
             files.push((format!("{stem}.stream"), commands.stream.clone()));
@@ -127,9 +130,9 @@ impl Image {
         let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
         let version = number(take(4)?);
         ensure!(
-            version == u64::from(VERSION),
+            (1..=u64::from(VERSION)).contains(&version),
             Unsupported,
-            "the image has version {version}, but this uopc reads {VERSION}"
+            "the image has version {version}, but this uopc reads up to {VERSION}"
         );
         let length = number(take(8)?);
         let header: Header = match serde_json::from_slice(take(length)?) {

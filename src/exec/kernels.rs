@@ -34,7 +34,7 @@ pub(super) fn gather<'a>(buffers: &'a [Encoded], find: FindCompiler) -> Result<(
             let device = encoded.buffer.queues[kernel.queue].device.as_str();
             let (mut position, mut source) = (jobs.len(), None);
             if let Arg::Code(code) = graph.arg(callee) {
-                position = *known.entry((device, &code.name, &code.source)).or_insert(position);
+                position = *known.entry((device, &code.name, &code.source, &code.needs)).or_insert(position);
                 if !compilers.contains_key(device) {
                     let Some(compiler) = find(device)? else {
                         bail!(Unsupported, "device {device} cannot run source code")
@@ -109,7 +109,8 @@ impl Job<'_> {
         };
         let folder = options.cache.then(|| options.cache_dir.clone().or_else(cache_dir)).flatten();
         let cache = folder.filter(|_| !identity.is_empty()).map(|folder| KernelCache::open(&folder)).transpose()?;
-        let entry = cache.map(|cache| cache.entry(identity, &code.source));
+        // A binary may hold what its launch needs.
+        let entry = cache.map(|cache| cache.entry(&format!("{identity}\n{:?}", code.needs), &code.source));
         if let Some(Ok(accepted)) = entry.as_ref().and_then(Entry::read).map(|binary| accept(&binary)) {
             return Ok(accepted);
         }

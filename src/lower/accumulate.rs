@@ -7,7 +7,7 @@ use super::symbolic::{also_gated, simplifiers};
 use crate::error::Result;
 use crate::uop::conflicts::is_seen_to_meet;
 use crate::uop::updates::{Update, tied, updates};
-use crate::uop::{AxisKind, Graph, Id, IdMap, IdSet, Op, Sources, scalar};
+use crate::uop::{AxisKind, Graph, Id, IdMap, IdSet, Op, Sources, Space, scalar};
 
 pub(super) fn order_updates(graph: &mut Graph, mut body: Id) -> Result<Id> {
     let mut found = updates(graph, body, |a, b| a == b);
@@ -23,8 +23,10 @@ pub(super) fn order_updates(graph: &mut Graph, mut body: Id) -> Result<Id> {
     let mut indices = IdMap::<Id>::default();
     for Update { store, ranges, .. } in &found {
         let (memory, index) = (graph.storage(graph.sources(*store)[0]), graph.sources(*store)[1]);
-        // Each point of a local's own ranges has another local.
-        let ranges: Sources = ranges.iter().copied().filter(|&range| !graph.depends_on(memory, range)).collect();
+        // Each point of a local's own ranges has another local, and each item has other registers.
+        let is_own = |range: Id| kind(graph, range) == AxisKind::Item && graph.space(memory) == Some(Space::Registers);
+        let ranges: Sources =
+            ranges.iter().copied().filter(|&range| !graph.depends_on(memory, range) && !is_own(range)).collect();
         // A schedule's indices are past proving, and it would be lost for nothing.
         let is_gathered = graph.postorder(index).iter().any(|&id| graph.op(id) == Op::Load);
         if is_scheduled && !is_gathered && !is_seen_to_meet(graph, *store, &ranges) {

@@ -83,9 +83,14 @@ fn pack(calls: &mut Calls, call: &Call, room: usize) -> Result<()> {
         call.body,
         |_, _| true,
         |graph, id, sources| {
-            let accessed = matches!(graph.op(id), Op::Load | Op::Store).then(|| graph.storage(graph.sources(id)[0]));
+            let accessed =
+                matches!(graph.op(id), Op::Load | Op::Store | Op::TileBox).then(|| graph.storage(graph.sources(id)[0]));
             match (places.get(&id), accessed.and_then(|param| places.get(&param))) {
                 (Some(&(pack, _)), _) => pack,
+                (_, Some(&(_, offset))) if graph.op(id) == Op::TileBox => {
+                    let start = graph.apply_int(Op::Add, sources[1], offset);
+                    graph.with_sources(id, &[sources[0], start, sources[2], sources[3]])
+                }
                 (_, Some(&(_, offset))) => {
                     let offset = graph.index(offset as i64);
                     moved_access(graph, id, &Sources::from_slice(sources), offset)

@@ -7,7 +7,7 @@ use super::formula::Formula;
 use super::symbolic::evaluate;
 use crate::error::{Result, ensure};
 use crate::rewrite::{Helpers, Match, PatternMatcher};
-use crate::uop::{Arg, Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources};
+use crate::uop::{Bounds, DType, Graph, Id, Op, Scalar, Sources};
 
 fn is_half(dtype: DType) -> bool {
     matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)
@@ -25,9 +25,12 @@ fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
     target.lacks(op, result, operand)
 }
 
-/// Fails if a node is left that the target has not listed.
+/// Fails if a node is left that the target has not listed. Group nodes that it lacks are gone by then.
 pub(super) fn check_listed(graph: &Graph, target: &Target, id: Id) -> Result<()> {
     let (op, result, operand) = signature(graph, id);
+    if op == Op::Order || super::groups::OPS[1..].contains(&op) {
+        return Ok(());
+    }
     let what = || match op {
         Op::Cast => format!("cast from {operand} to {result}"),
         _ => format!("{op} on {}", if op.is_comparison() { operand } else { result }.scalar()),
@@ -98,17 +101,8 @@ fn fit_in_f64(graph: &mut Graph, value: Id) -> Id {
 /// The meaning of a declared op that the renderer cannot spell.
 fn meaning(found: &mut Match<Target>) -> Option<Id> {
     let (id, graph) = (found.root(), &mut *found.graph);
-    let Arg::Custom(decl) = graph.arg(id).clone() else { return None };
-    let meaning = decl.meaning.as_ref().filter(|_| !found.context.spells(&decl))?;
-    let mut new: IdMap<Id> = meaning.operands.iter().copied().zip(graph.sources(id).iter().copied()).collect();
-    for part in meaning.graph.postorder(meaning.result) {
-        if !new.contains_key(&part) {
-            let sources: Sources = meaning.graph.sources(part).iter().map(|source| new[source]).collect();
-            let (op, dtype) = (meaning.graph.op(part), meaning.graph.dtype(part));
-            new.insert(part, graph.node(op, dtype, &sources, meaning.graph.arg(part).clone()));
-        }
-    }
-    Some(new[&meaning.result])
+    graph.declared(id).filter(|decl| decl.has_meaning() && !found.context.spells(decl))?;
+    Some(graph.meaning(id).unwrap_or_else(|error| graph.fail(error)))
 }
 
 /// The first node, with a quiet NaN for any NaN if the second can be the number that the third is.
@@ -171,7 +165,7 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
                 move |found| half_arithmetic(found, &sum_to_odd),
             )?
             .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?
-            .with_rule("meaning", "custom(...)", meaning)?;
+            .with_rule("meaning", "custom(...) || group.effect(...)", meaning)?;
         Ok(Decompositions {
             ops: halves
                 + PatternMatcher::parse_with("decompose.rules", include_str!("rules/decompose.rules"), helpers()?)?,

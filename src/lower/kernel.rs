@@ -1,14 +1,21 @@
 //! The stages that one kernel goes through on its own, from its schedule to its source.
 
-use super::analysis::points;
+use hashbrown::HashMap;
+
+use super::analysis::{count, number, points};
 use super::calls::{Slots, compacted};
 use super::decompose::{check_listed, decompositions};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
-use super::{Scheduled, Stage, Tuning, guard, launch, long_sums, narrow, render, rounding, strided, vectorise, widths};
+use super::{
+    Scheduled, Selection, Stage, Tuning, groups, guard, launch, long_sums, narrow, render, rounding, strided,
+    vectorise, widths,
+};
 use crate::error::Result;
 use crate::rewrite::Observer;
-use crate::uop::{Access, Code, DType, Graph, Id, Nest, Op, Role, StepKind, verify_kernel};
+use crate::uop::{
+    Access, Arg, Bounds, Code, DType, Graph, Id, IdSet, LaunchNeeds, Nest, Op, Role, Space, verify_kernel,
+};
 
 /// A kernel to lower, in a graph of its own.
 pub(super) struct Job<'a> {
@@ -67,8 +74,16 @@ impl Job<'_> {
             let name = if is_hoisted { format!("{}__stage{position}", self.name) } else { self.name.clone() };
             let (body, mut slots) = compacted(&mut self.graph, body);
             let mut node = self.finish(&name, body, last, observer)?;
-            if last == Stage::Source {
-                node = self.render(&name, node, &mut slots)?;
+            if last >= Stage::Select {
+                let guarded = Guarded::new(&mut self.graph, node, self.passes)?;
+                let selected = self.select(&guarded, true, observer)?;
+                node = self.graph.kernel(&name, selected.body);
+                observer.stage(Stage::Select.name(), &self.graph, node);
+                if last == Stage::Source {
+                    let own = |&(param, _): &(Id, Access)| Some(slots[self.graph.slot(param)? as usize]);
+                    slots = guarded.params.iter().filter_map(own).collect();
+                    node = self.code(&name, &guarded, selected)?;
+                }
             }
             pieces.push(Piece { node, slots, fills, fingerprint: self.graph.fingerprint(body) });
         }
@@ -141,7 +156,9 @@ impl Job<'_> {
             Stage::Guard => {
                 let guarded = guard::guard(graph, body);
                 let flat = launch::flatten(graph, guarded)?;
-                let narrow = narrow::narrow_indices(graph, flat, target.narrows_indices());
+                let placed = self.place(flat, observer)?;
+                let graph = &mut self.graph;
+                let narrow = narrow::narrow_indices(graph, placed, target.narrows_indices());
                 graph.take_error()?;
                 decompositions()?.floor.bottom_up(graph, narrow, &mut target, observer)
             }
@@ -149,58 +166,122 @@ impl Job<'_> {
         }
     }
 
-    /// The `code` node of a finished kernel. `slots` loses the params that it no longer uses.
-    fn render(&mut self, name: &str, kernel: Id, slots: &mut Slots) -> Result<Id> {
+    /// Rewrites the group nodes that the target lacks, and moves what it can into registers.
+    fn place(&mut self, mut body: Id, observer: &mut dyn Observer) -> Result<Id> {
         let (graph, target) = (&mut self.graph, &self.passes.target);
-        let (groups, items) = launch::sizes(graph, graph.sources(kernel)[0], target)?;
-        let (params, nest) = (verify_kernel(graph, kernel)?, Nest::new(graph, kernel)?);
-        *slots = params.iter().filter_map(|&(param, _)| Some(slots[graph.slot(param)? as usize])).collect();
-        let nodes = || nest.steps().iter().map(|step| step.node());
-        nodes().try_for_each(|id| check_listed(graph, target, id))?;
-        let vars: Vec<Id> = nodes().filter(|&id| graph.op(id) == Op::Var).collect();
+        let is_plain_local = |&id: &Id| graph.op(id) == Op::Local && graph.space(id).is_none();
+        let promotes = target.has_space(Space::Registers) && graph.postorder(body).iter().any(is_plain_local);
+        if !promotes && !graph.may_have(groups::OPS) {
+            return Ok(body);
+        }
+        let (nest, kernel) = (Nest::new(graph, body)?, graph.kernel("", body));
+        let kept = groups::kept_by(graph, &nest, target, &verify_kernel(graph, kernel)?);
+        if promotes && kept.registers {
+            body = groups::promote(graph, body, &nest, kept.items);
+        }
+        let plain = groups::without(graph, body, &kept);
+        if plain == body || !graph.may_have(&[Op::Tile, Op::Shuffle]) {
+            return Ok(plain);
+        }
+        let decomposed = self.stage(Stage::Decompose, plain, observer)?;
+        Ok(guard::guard(&mut self.graph, decomposed))
+    }
+
+    fn select(&mut self, kernel: &Guarded, assumes_alignment: bool, observer: &mut dyn Observer) -> Result<Selected> {
+        let (graph, target) = (&mut self.graph, &self.passes.target);
+        let body = self.passes.rewrite(Stage::Select, graph, kernel.body, observer)?;
+        let mut selection = Selection::new(graph, body, &kernel.params, kernel.items, target, observer);
+        selection.assumes_alignment = assumes_alignment;
+        target.renderer().select(&mut selection)?;
+        let Selection { graph, body, needs, is_skipped, .. } = selection;
+        graph.take_error().map(|()| Selected { body, needs, is_skipped })
+    }
+
+    fn render(&self, name: &str, kernel: &Guarded, mut selected: Selected) -> Result<(String, LaunchNeeds)> {
+        let (graph, target, Guarded { params, vars, counts, .. }) = (&self.graph, &self.passes.target, kernel);
+        let (body, is_selected, items) = (selected.body, !selected.is_skipped, kernel.items);
+        let nest = &Nest::new(graph, body)?;
+        let kernel = render::Kernel { graph, name, params, vars, items, body, nest, target, is_selected, counts };
+        target.renderer().render_with_needs(&kernel, &mut selected.needs).map(|source| (source, selected.needs))
+    }
+
+    /// The `code` node of a selected kernel.
+    fn code(&mut self, name: &str, kernel: &Guarded, selected: Selected) -> Result<Id> {
         let name = format!("uop_{name}");
-        let source = target.renderer().render(&render::Kernel {
-            graph,
-            name: &name,
-            params: &params,
-            vars: &vars,
+        let (source, mut needs) = self.render(&name, kernel, selected)?;
+        if !needs.aligned.is_empty() {
+            let unaligned = self.select(kernel, false, &mut ())?;
+            let (source, own) = self.render(&name, kernel, unaligned)?;
+            (needs.unaligned, needs.shared_bytes) = (source, needs.shared_bytes.max(own.shared_bytes));
+        }
+        let (graph, params) = (&mut self.graph, kernel.params.iter().map(|&(_, access)| access).collect());
+        let code = Code { name, source, params, operations: kernel.operations, needs };
+        let (one, items) = (graph.index(1), graph.index(kernel.items as i64));
+        let sources = [&[kernel.groups, one, one, items, one, one], &kernel.vars[..]].concat();
+        graph.try_node(Op::Code, DType::VOID, &sources, Arg::Code(code.into()))
+    }
+}
+
+struct Selected {
+    body: Id,
+    needs: LaunchNeeds,
+    is_skipped: bool,
+}
+
+/// What is known of a kernel before its ops become instructions.
+struct Guarded {
+    body: Id,
+    params: Vec<(Id, Access)>,
+    vars: Vec<Id>,
+    groups: Id,
+    items: u64,
+    /// What the count of each range lies within, by its number.
+    counts: HashMap<u32, Bounds>,
+    operations: u64,
+}
+
+impl Guarded {
+    fn new(graph: &mut Graph, kernel: Id, passes: &Passes) -> Result<Self> {
+        let (body, mut counts) = (graph.sources(kernel)[0], HashMap::<u32, Bounds>::new());
+        let (order, params) = (graph.postorder(body), verify_kernel(graph, kernel)?);
+        let (groups, items) = launch::sizes(graph, &order, &passes.target)?;
+        order.iter().try_for_each(|&id| check_listed(graph, &passes.target, id))?;
+        let (graph, order) = (&*graph, &order);
+        let with_op = |op: Op| order.iter().copied().filter(move |&id| graph.op(id) == op);
+        for range in with_op(Op::Range) {
+            let own = graph.bounds(count(graph, range));
+            counts.entry(number(graph, range)).and_modify(|all| *all = all.hull(own)).or_insert(own);
+        }
+        Ok(Self {
+            body,
+            params,
+            vars: with_op(Op::Var).collect(),
+            groups,
             items,
-            body: graph.sources(kernel)[0],
-            nest: &nest,
-            target,
-        })?;
-        let accesses: Vec<Access> = params.iter().map(|&(_, access)| access).collect();
-        let mut code = Code::new(name, source, accesses);
-        code.operations = operations(graph, &nest);
-        let (one, items) = (graph.index(1), graph.index(items as i64));
-        let sources = [&[groups, one, one, items, one, one], &vars[..]].concat();
-        graph.try_node(Op::Code, DType::VOID, &sources, crate::uop::Arg::Code(code.into()))
+            counts,
+            operations: operations(graph, order),
+        })
     }
 }
 
 /// The arithmetic on data that one launch does.
-fn operations(graph: &Graph, nest: &Nest) -> u64 {
-    let (mut loops, mut total, mut from_memory) = (Vec::new(), 0u64, Vec::new());
-    for step in nest.steps() {
-        let (op, dtype) = (graph.op(step.node()), graph.dtype(step.node()));
+fn operations(graph: &Graph, order: &[Id]) -> u64 {
+    let (mut total, mut from_memory) = (0u64, IdSet::default());
+    for &id in order {
+        let (op, dtype, sources) = (graph.op(id), graph.dtype(id), graph.sources(id));
         let is_loaded =
-            matches!(op, Op::Load | Op::Reduce) || step.inputs().iter().any(|&input| from_memory[input as usize]);
-        from_memory.push(is_loaded);
-        let is_data = is_loaded && !dtype.is_bool();
-        let each = match step.kind() {
-            StepKind::Open => {
-                loops.push(step.node());
-                0
-            }
-            StepKind::Close => loops.pop().map_or(0, |_| 0),
-            StepKind::Fold => 1,
-            StepKind::Compute if op == Op::Fma => 2,
-            StepKind::Compute => {
-                u64::from(is_data && op.lanewise_arity().is_some() && !matches!(op, Op::Cast | Op::Where))
-            }
-            _ => 0,
+            matches!(op, Op::Load | Op::Reduce) || sources.iter().any(|source| from_memory.contains(source));
+        from_memory.extend(is_loaded.then_some(id));
+        let sides = |tile: usize| graph.layout(sources[tile]).map_or([0; 2], |layout| layout.sides());
+        let each = match op {
+            Op::Reduce => points(graph, &sources[1..]),
+            Op::Fma => 2,
+            Op::Mma => 2 * sides(0)[0] * sides(0)[1] * sides(1)[1],
+            Op::Cast | Op::Where => 0,
+            _ => u64::from(is_loaded && !dtype.is_bool() && op.lanewise_arity().is_some()),
         };
-        total = total.saturating_add(points(graph, &loops).saturating_mul(each * u64::from(dtype.lanes())));
+        let each = each.saturating_mul(dtype.lanes().into());
+        total = total.saturating_add(points(graph, graph.open_ranges(id)).saturating_mul(each));
     }
     total
 }

@@ -4,7 +4,7 @@ use super::Target;
 use super::analysis::{closed, count, extent, kind, number, points};
 use super::loops::{numbered_range, substitute};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::uop::{AxisKind, Graph, Id, Op, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Sources, Space};
 
 /// The body with at most one thread axis, outermost, and at most one item axis in each `end`.
 pub(super) fn flatten(graph: &mut Graph, body: Id) -> Result<Id> {
@@ -13,6 +13,7 @@ pub(super) fn flatten(graph: &mut Graph, body: Id) -> Result<Id> {
         |_, _| true,
         |graph, id, sources| {
             let node = graph.with_sources(id, sources);
+            let node = with_matrix_rows_as_items(graph, node).unwrap_or(node);
             let has = |wanted: AxisKind| {
                 graph.op(node).closes_ranges() && closed(graph, node).iter().any(|&range| kind(graph, range) == wanted)
             };
@@ -27,6 +28,15 @@ pub(super) fn flatten(graph: &mut Graph, body: Id) -> Result<Id> {
         },
     );
     graph.take_error().map(|()| flat)
+}
+
+fn with_matrix_rows_as_items(graph: &mut Graph, end: Id) -> Option<Id> {
+    let rows = *graph
+        .sources(end)
+        .get(1)
+        .filter(|&&rows| graph.op(end) == Op::End && kind(graph, rows) == AxisKind::Matrix)?;
+    let items = numbered_range(graph, number(graph, rows), AxisKind::Item, count(graph, rows));
+    Some(graph.replace(end, &[(rows, items)]))
 }
 
 fn join(graph: &mut Graph, end: Id, joined_kind: AxisKind) -> Id {
@@ -75,16 +85,16 @@ fn product(graph: &mut Graph, a: Id, b: Id) -> Id {
     graph.bounds(product).value().map_or(product, |value| graph.index(value as i64))
 }
 
-/// The number of threads or work groups, and of items in each, for a flattened body.
-pub(super) fn sizes(graph: &mut Graph, body: Id, target: &Target) -> Result<(Id, u64)> {
-    let order = graph.postorder(body);
+/// The number of threads or work groups, and of items in each, for the nodes of a flattened body.
+pub(super) fn sizes(graph: &mut Graph, order: &[Id], target: &Target) -> Result<(Id, u64)> {
     let of_kind = |wanted: AxisKind| {
         order.iter().copied().filter(|&id| graph.axis(id).is_some_and(|(_, kind)| kind == wanted)).collect::<Sources>()
     };
     let items = of_kind(AxisKind::Item).iter().map(|&range| extent(graph, range)).max().unwrap_or(1);
     let groups = of_kind(AxisKind::Thread).first().map(|&range| count(graph, range)).unwrap_or_else(|| graph.index(1));
     let locals = order.iter().filter(|&&id| graph.op(id) == Op::Local);
-    let bytes: u64 = locals.map(|&id| graph.size(id) * graph.dtype(id).bytes() as u64).sum();
+    let parts = |local: Id| if graph.space(local) == Some(Space::Registers) { items } else { 1 };
+    let bytes: u64 = locals.map(|&id| parts(id) * graph.size(id) * graph.dtype(id).bytes() as u64).sum();
     ensure!(
         bytes <= target.local_bytes(),
         Unsupported,

@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use super::{Scheduled, Stage, Target};
 use crate::error::Result;
+use crate::uop::text::args::show;
 use crate::uop::{Arg, Graph, Id, Nest, Op, Program, StepKind};
 
 pub(super) fn listing(program: &Program, schedules: &[Scheduled], target: &Target, stage: Stage) -> Result<String> {
@@ -48,7 +49,12 @@ fn steps(graph: &Graph, kernel: Id) -> Result<String> {
             (StepKind::Close, _) => "}".into(),
             (StepKind::Start, _) => format!("%{position} = start<{dtype}, {fold}>"),
             (StepKind::Fold, _) => format!("fold<{fold}>({inputs})"),
-            _ if op == Op::Store => format!("store({inputs})"),
+            (StepKind::Enter, _) => format!("%{position} = enter {}", graph.name(node).unwrap_or(op.name())),
+            (_, arg) if op.is_statement() || op == Op::Tile || op == Op::TileBox || graph.space(node).is_some() => {
+                let head = show(arg, false).map(|arg| format!("<{arg}>")).unwrap_or_default();
+                let result = if op.is_statement() { String::new() } else { format!("%{position}: {dtype} = ") };
+                format!("{result}{}{head}({inputs})", graph.name(node).unwrap_or(op.name()))
+            }
             (_, Arg::Memory { slot, size }) => format!("%{position} = {op}<{dtype}, slot {slot} size {size}>"),
             (_, Arg::Lanes(lanes)) => format!("%{position} = {op}<{dtype}, lanes {lanes:?}>({inputs})"),
             (_, Arg::Fold(fold)) => format!("%{position} = {op}<{dtype}, {fold}>({inputs})"),

@@ -37,10 +37,10 @@ pub(crate) fn moved_access(graph: &mut Graph, access: Id, sources: &[Id], first:
     })
 }
 
-/// The node over new sources, where a range that scoped a `local` or ordered an `after` may have become any
+/// The node over new sources, where a range that scoped a `local` or ordered an `after` or a barrier may have become any
 /// expression. That expression's ranges take its place.
 pub(crate) fn rescoped(graph: &mut Graph, id: Id, sources: &[Id]) -> Id {
-    if !matches!(graph.op(id), Op::Local | Op::After) {
+    if !graph.op(id).lists_ranges() {
         return graph.with_sources(id, sources);
     }
     let mut kept = Sources::new();
@@ -74,7 +74,12 @@ pub(crate) fn substitute(graph: &mut Graph, root: Id, pairs: &[(Id, Id)]) -> Opt
         let node = if captured { id } else { rescoped(graph, id, sources) };
         // A local for one fixed point of a range must differ from those for its other points.
         if graph.op(node) == Op::Local && sources.iter().any(|&source| graph.open_ranges(source).is_empty()) {
-            return graph.local(graph.dtype(node), graph.size(node), &Sources::from_slice(graph.sources(node)));
+            return graph.local_in(
+                graph.space(node),
+                graph.dtype(node),
+                graph.size(node),
+                &Sources::from_slice(graph.sources(node)),
+            );
         }
         node
     });
@@ -129,9 +134,9 @@ fn renumbered_from(graph: &mut Graph, root: Id, first_axis: u32, first_local: u3
         |graph, id, sources| {
             let arg = match (graph.op(id), graph.arg(id), numbers.get(&id)) {
                 (_, &Arg::Axis { kind, .. }, Some(&id)) => Arg::Axis { id, kind },
-                (Op::Local, &Arg::Memory { size, .. }, _) => {
+                (Op::Local, ..) => {
                     next_local = next_local.wrapping_add(1);
-                    Arg::Memory { slot: next_local.wrapping_sub(1), size }
+                    Arg::local(next_local.wrapping_sub(1), graph.size(id), graph.space(id))
                 }
                 _ => return graph.with_sources(id, sources),
             };

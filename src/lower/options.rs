@@ -26,7 +26,10 @@ pub enum Stage {
     Decompose,
     /// Every access that might leave its buffer has a gate, and indices have their final width. It takes no rules.
     Guard,
-    /// The graph of [`Stage::Guard`], listed as steps in loops. It takes no rules.
+    /// Ops have become the target's instructions, and barriers are placed. Its rules run users first, and since they
+    /// follow the guards, added ones run only [`with_code`](Options::with_code).
+    Select,
+    /// The graph of [`Stage::Select`], listed as steps in loops. It takes no rules.
     Linear,
     /// Kernels are source text. It takes no rules.
     Source,
@@ -36,7 +39,7 @@ impl Stage {
     /// Every stage, in order.
     pub const ALL: &[Stage] = {
         use Stage::*;
-        &[Input, Simplify, Fuse, Schedule, Vectorise, Decompose, Guard, Linear, Source]
+        &[Input, Simplify, Fuse, Schedule, Vectorise, Decompose, Guard, Select, Linear, Source]
     };
 
     /// The name on the command line.
@@ -49,14 +52,15 @@ impl Stage {
             Stage::Vectorise => "vectorise",
             Stage::Decompose => "decompose",
             Stage::Guard => "guard",
+            Stage::Select => "select",
             Stage::Linear => "linear",
             Stage::Source => "source",
         }
     }
 
-    /// Whether rules can be added to it. Those that follow the guards could undo them.
+    /// Whether rules can be added to it.
     pub fn takes_rules(self) -> bool {
-        self < Stage::Guard
+        self < Stage::Guard || self == Stage::Select
     }
 }
 

@@ -35,6 +35,9 @@ fn admit_rules(target: Target, options: &Options) -> (Target, Vec<(Stage, Patter
 impl Passes {
     pub fn new(target: Target, options: &Options) -> Result<Self> {
         let built_in = simplifiers()?;
+        let may_select = options.allows_code || options.rules().all(|(stage, _)| stage != Stage::Select);
+        let cause = "rules at stage select could undo the guards, so they need `--trusted` or `Options::with_code`";
+        ensure!(may_select, Unsupported, "{cause}");
         let (target, users) = admit_rules(target, options);
         let mut rules = Vec::new();
         for &stage in Stage::ALL {
@@ -69,6 +72,7 @@ impl Passes {
     /// Rewrites with the stage's rules until none applies.
     pub fn rewrite(&self, stage: Stage, graph: &mut Graph, root: Id, observer: &mut dyn Observer) -> Result<Id> {
         match self.rules.iter().find(|(own, _)| *own == stage) {
+            Some((_, rules)) if stage == Stage::Select => rules.top_down(graph, root, &mut (), observer),
             Some((_, rules)) => rules.bottom_up(graph, root, &mut (), observer),
             None => Ok(root),
         }

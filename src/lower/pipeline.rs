@@ -74,7 +74,10 @@ fn run_stages(
             arguments::within_limits(&mut calls, &devices)?;
         }
         calls.map_kernels(|graph, call| {
-            let body = if stage == Stage::Input { accumulate::order_updates(graph, call.body)? } else { call.body };
+            let mut body = call.body;
+            if stage == Stage::Input {
+                body = graph.without_generic_ops(body).and_then(|body| accumulate::order_updates(graph, body))?;
+            }
             let body = devices.passes(graph, call).rewrite(stage, graph, body, observer)?;
             let kernel = graph.kernel(&call.name, body);
             graph.take_error()?;

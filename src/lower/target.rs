@@ -3,11 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::render::Renderer;
-use super::{OpSet, Scheduler, Stage, Warps};
+use super::{MatrixUnit, OpSet, Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
-use crate::uop::{DType, Op, OpDecl};
+use crate::uop::{DType, Engine, Op, OpDecl, Space};
 
 type Lacks = dyn Fn(Op, DType, DType) -> bool + Send + Sync;
 type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
@@ -26,7 +28,10 @@ pub struct Target {
     largest_buffer: u64,
     has_threads: bool,
     work_group_items: u64,
-    warps: Option<Warps>,
+    warps: Option<Arc<Warps>>,
+    spaces: SmallVec<[Space; 2]>,
+    engines: SmallVec<[Engine; 3]>,
+    allows_tf32: bool,
     local_bytes: u64,
     cache_bytes: u64,
     narrow_indices: bool,
@@ -51,6 +56,9 @@ impl Target {
             has_threads: false,
             work_group_items: 1,
             warps: None,
+            spaces: SmallVec::new(),
+            engines: SmallVec::new(),
+            allows_tf32: false,
             local_bytes: 32 << 10,
             cache_bytes: 256 << 10,
             narrow_indices: false,
@@ -111,7 +119,21 @@ impl Target {
     /// The items of its work groups run in warps.
     #[must_use]
     pub fn with_warps(self, warps: Warps) -> Self {
-        Self { warps: Some(warps), ..self }
+        Self { warps: Some(Arc::new(warps)), ..self }
+    }
+
+    /// Its renderer writes locals in these spaces. With [`Space::Shared`] comes `group.barrier`, and with
+    /// [`Space::Registers`] come `group.shuffle` and its [`MatrixUnit`]. What it does not list is rewritten as item loops
+    /// over plain locals.
+    #[must_use]
+    pub fn with_spaces(self, spaces: &[Space]) -> Self {
+        Self { spaces: spaces.into(), ..self }
+    }
+
+    /// Its renderer writes `async.start` and `async.wait` for these engines. The work of any other is done at once.
+    #[must_use]
+    pub fn with_engines(self, engines: &[Engine]) -> Self {
+        Self { engines: engines.into(), ..self }
     }
 
     /// A kernel's locals may take this many bytes.
@@ -229,20 +251,33 @@ impl Target {
         self.rules.iter().map(|(stage, rules)| (*stage, rules))
     }
 
-    pub(super) fn warps(&self) -> Option<Warps> {
-        self.warps
+    /// Whether it lists a space.
+    pub fn has_space(&self, space: Space) -> bool {
+        self.spaces.contains(&space)
     }
 
-    pub(super) fn has_matrix_units(&self) -> bool {
-        self.warps.is_some_and(|warps| warps.has_matrix_units)
+    /// Whether it lists an engine.
+    pub fn has_engine(&self, engine: Engine) -> bool {
+        self.engines.contains(&engine)
+    }
+
+    /// Its tensor cores.
+    pub fn matrix_unit(&self) -> Option<&MatrixUnit> {
+        self.warps()?.matrix_unit.as_ref()
+    }
+
+    pub(super) fn warps(&self) -> Option<&Warps> {
+        self.warps.as_deref()
+    }
+
+    /// Whether its tensor cores may take factors of this dtype.
+    pub(super) fn multiplies(&self, factor: DType) -> bool {
+        let is_listed = self.matrix_unit().is_some_and(|unit| unit.factors.contains(&factor.scalar()));
+        is_listed && (factor != DType::F32 || self.allows_tf32)
     }
 
     pub(super) fn allowing_tf32(self, allows_tf32: bool) -> Self {
-        Self { warps: self.warps.map(|warps| Warps { allows_tf32, ..warps }), ..self }
-    }
-
-    pub(super) fn allows_tf32(&self) -> bool {
-        self.warps.is_some_and(|warps| warps.has_matrix_units && warps.allows_tf32)
+        Self { allows_tf32, ..self }
     }
 
     pub(super) fn narrows_indices(&self) -> bool {
@@ -255,7 +290,7 @@ impl Target {
 
     /// Whether a declared op is written by its spelling, rather than replaced with its meaning.
     pub(super) fn spells(&self, op: &Arc<OpDecl>) -> bool {
-        !op.spelling.is_empty() && !self.barred_spellings.contains(op) && self.renderer.spells(op)
+        !op.spelling.is_empty() && !op.is_generic() && !self.barred_spellings.contains(op) && self.renderer.spells(op)
     }
 
     pub(super) fn heuristic(&self) -> Option<&Heuristic> {

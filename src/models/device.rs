@@ -11,8 +11,9 @@ use super::machine::Machine;
 use super::twin::Twin;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::exec::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
+use crate::lower::Selection;
 use crate::lower::render::{self, Renderer};
-use crate::uop::{Code, OpDecl};
+use crate::uop::{Code, LaunchNeeds, OpDecl};
 
 const TWIN_FOLLOWS: &str = "\n==== the kernel that a model runs in its place ====\n";
 
@@ -76,8 +77,16 @@ unsafe impl<B: Backend> Backend for Modelled<B> {
 struct TwinRenderer(Arc<dyn Renderer>);
 
 impl Renderer for TwinRenderer {
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        self.0.select(selection)
+    }
+
     fn render(&self, kernel: &render::Kernel<'_>) -> Result<String> {
-        Ok(self.0.render(kernel)? + TWIN_FOLLOWS + &Twin::text(kernel))
+        self.render_with_needs(kernel, &mut LaunchNeeds::default())
+    }
+
+    fn render_with_needs(&self, kernel: &render::Kernel<'_>, needs: &mut LaunchNeeds) -> Result<String> {
+        Ok(self.0.render_with_needs(kernel, needs)? + TWIN_FOLLOWS + &Twin::text(kernel))
     }
 
     fn spells(&self, op: &OpDecl) -> bool {
@@ -100,7 +109,9 @@ impl Compiler for TwinCompiler {
         let Some((source, twin)) = code.source.split_once(TWIN_FOLLOWS) else {
             bail!(Unsupported, "a model runs only kernels that were lowered for it, and no raw source")
         };
-        let binary = self.0.compile(&Code { source: source.into(), ..code.clone() })?;
+        let mut own = Code { source: source.into(), ..code.clone() };
+        own.needs.unaligned.truncate(own.needs.unaligned.find(TWIN_FOLLOWS).unwrap_or(0));
+        let binary = self.0.compile(&own)?;
         Ok([&binary[..], twin.as_bytes(), &(binary.len() as u64).to_le_bytes()].concat())
     }
 

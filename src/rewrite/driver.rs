@@ -136,11 +136,6 @@ pub(super) fn run<C>(
     Ok(driver.result(root))
 }
 
-/// Whether sources of this op can list a range as such, rather than use its value.
-fn lists_ranges(op: Op) -> bool {
-    matches!(op, Op::Reduce | Op::End | Op::Local | Op::After)
-}
-
 impl<'m, C> Driver<'m, '_, C> {
     #[inline]
     fn result(&self, id: Id) -> Id {
@@ -201,8 +196,8 @@ impl<'m, C> Driver<'m, '_, C> {
     fn rebuild(&mut self, id: Id) -> Result<Id> {
         let (op, old) = (self.graph.op(id), Sources::from_slice(self.graph.sources(id)));
         let mut sources: Sources = old.iter().map(|&source| self.result(source)).collect();
-        if lists_ranges(op) {
-            for position in usize::from(op != Op::Local)..old.len() {
+        if op.lists_ranges() || op.closes_ranges() {
+            for position in usize::from(op.closes_ranges())..old.len() {
                 if self.graph.op(old[position]) == Op::Range && self.graph.op(sources[position]) != Op::Range {
                     let count = self.result(self.graph.sources(old[position])[0]);
                     sources[position] = self.graph.with_sources(old[position], &[count]);

@@ -36,6 +36,16 @@ impl<'a, C> Match<'a, C> {
         Self { graph, context, root, entry, slots, registers, unbound: Cell::new(None) }
     }
 
+    /// Runs Rust code that takes another context, on the same match.
+    pub(super) fn lend<D>(
+        &mut self,
+        entry: &Entry<D>,
+        context: &mut D,
+        code: impl FnOnce(&mut Match<D>) -> Option<Id>,
+    ) -> Option<Id> {
+        code(&mut Match::new(self.graph, context, self.root, entry, self.slots, self.registers))
+    }
+
     /// The node that the whole pattern has matched.
     pub fn root(&self) -> Id {
         self.root

@@ -137,6 +137,30 @@ impl<C> PatternMatcher<C> {
         Self::new(self.0.entries.iter().filter(|entry| keep(&entry.rule)).cloned().collect(), self.0.ops.clone())
     }
 
+    /// The same rules with no context, for tools such as the prover. Their Rust parts get one that `context` makes.
+    pub fn with_context(&self, context: fn() -> C) -> PatternMatcher
+    where
+        C: 'static,
+    {
+        let bound = |entry: &Arc<Entry<C>>| {
+            let mut helpers = Helpers::new();
+            for (name, function) in entry.helpers.iter().flat_map(|own| own.functions.clone()) {
+                let entry = entry.clone();
+                helpers = helpers.with_function(&name, move |found, nodes| {
+                    found.lend(&entry, &mut context(), |found| function(found, nodes))
+                });
+            }
+            for (name, predicate) in entry.helpers.iter().flat_map(|own| own.predicates.clone()) {
+                helpers = helpers.with_predicate(&name, move |graph, (), nodes| predicate(graph, &context(), nodes));
+            }
+            let own = entry.clone();
+            let closure = move |found: &mut Match| found.lend(&own, &mut context(), own.closure.as_ref()?);
+            let closure = entry.closure.as_ref().map(|_| Box::new(closure) as Closure<()>);
+            Arc::new(Entry { rule: entry.rule.clone(), closure, helpers: Some(Arc::new(helpers)) })
+        };
+        PatternMatcher::new(self.0.entries.iter().map(bound).collect(), self.0.ops.clone())
+    }
+
     /// Rewrites until no rule applies anywhere, trying a node only once its sources are done.
     pub fn bottom_up(&self, graph: &mut Graph, root: Id, context: &mut C, observer: &mut dyn Observer) -> Result<Id> {
         driver::run(self, Order::BottomUp, graph, root, context, observer)

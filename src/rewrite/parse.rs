@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::uop::text::expr::{self, Tree};
 use crate::uop::text::lexer::{Lexer, Token};
 use crate::uop::text::source::{Parsed, Source, Span};
-use crate::uop::text::{DeclaredOps, parse_op_decl};
+use crate::uop::text::{DeclaredOps, declares_op, parse_op_decl};
 
 /// Parts in a pattern, a condition or a result, and how deep they nest. Rules are walked by recursion.
 const MOST_PARTS: usize = 1024;
@@ -72,12 +72,12 @@ impl<'a> Compiler<'a> {
         let (mut line, mut counted) = (1, Span::default());
         lexer.version("rules")?;
         while lexer.token != Token::End {
-            if lexer.text == "op" {
+            if declares_op(lexer.text) {
                 parse_op_decl(&mut lexer, &mut self.ops)?;
                 continue;
             }
             if !lexer.eat("rule")? {
-                return Err(lexer.expected("`rule` or `op`"));
+                return Err(lexer.expected("`rule`, `op` or `instruction`"));
             }
             counted = Span { start: counted.end, end: lexer.previous.start };
             line += self.source.slice(counted).bytes().filter(|&byte| byte == b'\n').count() as u32;

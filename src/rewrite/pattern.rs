@@ -210,7 +210,11 @@ impl Compiler<'_> {
             Kind::Call => {
                 let unknown = || expr.span.fault(format!("unknown op `{word}`"));
                 let decl = self.ops.get(word).ok_or_else(unknown)?.0.clone();
-                self.node_patterns(tree, expr, node(Op::Custom, Some(Arg::Custom(decl))), false)?
+                self.node_patterns(tree, expr, node(decl.op(), Some(Arg::Custom(decl))), false)?
+            }
+            Kind::Stated(head) => {
+                let forms = self.patterns(tree, expr.children[0])?;
+                self.with_dtype(forms, span, head)?
             }
             Kind::Spread => return Err(span.fault("`...` can stand only last among the sources of an op")),
             _ => return Err(expr.span.fault(format!("only guards have `{word}`"))),
@@ -225,7 +229,7 @@ impl Compiler<'_> {
             _ if head.unnumbered => return Err(span.fault("a pattern states both the slot and the size, or neither")),
             arg => Node { op, arg: arg.clone(), kind: None, rest: None },
         };
-        let mut forms = match (op, &expr.children[..]) {
+        let forms = match (op, &expr.children[..]) {
             (Op::Const, &[name]) if matches!(tree[name as usize].kind, Kind::Name) => {
                 let slot = self.bind(tree[name as usize].span, false)?;
                 let constant = Pattern { shape: Shape::Node(node, SmallVec::new()), span, swapped: false };
@@ -234,6 +238,10 @@ impl Compiler<'_> {
             (Op::Const, [_, ..]) => return Err(span.fault("in a pattern, `const(..)` takes one name")),
             _ => self.node_patterns(tree, expr, node, op == Op::Max)?,
         };
+        self.with_dtype(forms, span, head)
+    }
+
+    fn with_dtype(&mut self, mut forms: Vec<Arc<Pattern>>, span: Span, head: &Head) -> Parsed<Vec<Arc<Pattern>>> {
         if let Some(dtype) = head.dtype {
             forms = wrapped(span, forms, |inner| Shape::Typed(dtype, inner));
         }

@@ -140,7 +140,7 @@ impl Compiler<'_> {
         for at in (0..tree.len()).rev() {
             let Expr { kind, span, children, .. } = tree[at].clone();
             let word = self.source.slice(span);
-            if let Kind::Op(_, Some(head)) = &kind
+            if let Kind::Op(_, Some(head)) | Kind::Stated(head) = &kind
                 && let Some(name) = head.like
             {
                 mentions.push((name, self.bound(name, false)?));

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 
-use super::updates::stores;
 use super::{Graph, Id, IdMap, Op, Sources};
 
 /// An index as what varies in it, and its constant.
@@ -24,12 +23,18 @@ type Waiting = BTreeMap<Option<Id>, BTreeMap<i128, Sources>>;
 /// For each statement of a group, the loads and reductions that must run before it.
 pub(super) fn reads_ahead(graph: &Graph, group: Id) -> Vec<Sources> {
     let statements = graph.sources(group);
-    let written: Vec<_> = statements.iter().map(|&statement| stores(graph, statement)).collect();
-    let storage = |access: Id| graph.storage(graph.sources(access)[0]);
-    let mut waiting: IdMap<Waiting> =
-        written.iter().flatten().map(|&(store, _)| (storage(store), Waiting::new())).collect();
+    let written: Vec<_> = statements.iter().map(|&statement| graph.writers(statement)).collect();
+    let storage = |access: Id| graph.storage(graph.sources(access)[graph.accesses(access)[0].0]);
+    let mut waiting: IdMap<Waiting> = written
+        .iter()
+        .flatten()
+        .flat_map(|&store| graph.written(store))
+        .map(|memory| (memory, Waiting::new()))
+        .collect();
     let nodes = graph.postorder_where(group, |id| !graph.op(id).is_memory() && graph.op(id) != Op::Range);
-    let is_read = |waiting: &IdMap<Waiting>, id: Id| graph.op(id) == Op::Load && waiting.contains_key(&storage(id));
+    let is_read = |waiting: &IdMap<Waiting>, id: Id| {
+        !graph.op(id).is_statement() && !graph.accesses(id).is_empty() && waiting.contains_key(&storage(id))
+    };
     if !nodes.iter().any(|&id| is_read(&waiting, id)) {
         return Vec::new();
     }
@@ -59,10 +64,19 @@ pub(super) fn reads_ahead(graph: &Graph, group: Id) -> Vec<Sources> {
     let mut ahead = vec![Sources::new(); statements.len()];
     for (position, written) in written.iter().enumerate() {
         for &(read, load) in &ready[position] {
-            let (base, offset) = if read == load { place(graph, graph.sources(load)[1]) } else { (Some(read), 0) };
+            let (base, offset) = if read == load && graph.op(load) == Op::Load {
+                place(graph, graph.sources(load)[1])
+            } else {
+                (Some(read), 0)
+            };
             waiting.entry(storage(load)).or_default().entry(base).or_default().entry(offset).or_default().push(read);
         }
-        for &(store, _) in written {
+        for &store in written {
+            if graph.op(store) != Op::Store {
+                let all = graph.written(store).filter_map(|memory| waiting.get_mut(&memory).map(std::mem::take));
+                ahead[position].extend(all.flat_map(BTreeMap::into_values).flat_map(BTreeMap::into_values).flatten());
+                continue;
+            }
             let (index, waiting) = (graph.sources(store)[1], waiting.entry(storage(store)).or_default());
             let ((base, offset), lanes) = (place(graph, index), graph.dtype(graph.sources(store)[2]).lanes());
             let mut near = waiting.remove(&base).unwrap_or_default();

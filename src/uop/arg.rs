@@ -1,9 +1,8 @@
 //! What a node carries beside its op, dtype and sources.
 
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::{DType, Graph, Id, Op};
+use super::{LaunchNeeds, Layout, Op, OpDecl};
 
 /// A node's argument. It holds no handles, so it means the same in every graph.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -34,7 +33,7 @@ pub enum Arg {
     Fold(Op),
     /// Of `pick`.
     Lanes(Arc<[u16]>),
-    /// Of `custom`.
+    /// Of `custom` and `group.effect`.
     Custom(Arc<OpDecl>),
     /// Of `kernel` and `program`. Commands use it for queues and functions.
     Name(Arc<str>),
@@ -49,6 +48,28 @@ pub enum Arg {
         /// The number of elements.
         size: u64,
     },
+    /// Of a `local` that has been given a space.
+    Placed {
+        /// Tells locals apart.
+        slot: u32,
+        /// The number of elements; in registers, those of each item.
+        size: u64,
+        /// Where it lies.
+        space: Space,
+    },
+    /// Of `tile.view`.
+    Layout(Arc<Layout>),
+    /// Of `tile.box`.
+    Matrix(Arc<Matrix>),
+    /// Of `async.start` and `async.wait`.
+    Engine(Engine),
+}
+
+impl Arg {
+    /// That of a `local`.
+    pub fn local(slot: u32, size: u64, space: Option<Space>) -> Self {
+        space.map_or(Self::Memory { slot, size }, |space| Self::Placed { slot, size, space })
+    }
 }
 
 macro_rules! named_enum {
@@ -87,7 +108,30 @@ named_enum! {
         Vector "vector",
         /// Becomes one copy of the body for each point.
         Unroll "unroll",
-        /// Run by matrix units, with all items of the group at once; see [`crate::lower::Warps`].
+        /// The first of an `end` is spread over the items, and any other is a plain loop.
+        Matrix "matrix",
+    }
+}
+
+named_enum! {
+    /// Where a local of a work group lies. One that has no space is shared too, and lowering places its barriers.
+    Space {
+        /// In memory that all items see. Only a `group.barrier` orders the accesses of different items.
+        Shared "shared",
+        /// Each item has its own, which it reaches through `after(local, item)`.
+        Registers "registers",
+    }
+}
+
+named_enum! {
+    /// A part of a GPU that works while the items go on. Each completes its batches in order.
+    Engine {
+        /// Does the stores of each item, as `cp.async` does.
+        Copy "copy",
+        /// Copies boxes into tiles, as TMA does. A batch starts once all items have come to it, and all of them see
+        /// what it has written once they have waited for it.
+        Box "box",
+        /// Multiplies tiles: the tensor cores.
         Matrix "matrix",
     }
 }
@@ -177,72 +221,32 @@ pub struct Code {
     pub params: Vec<Access>,
     /// Arithmetic operations in one launch, at the variables' greatest values.
     pub operations: u64,
+    /// What its driver must know to launch it.
+    pub needs: LaunchNeeds,
 }
 
 impl Code {
     /// Source with this entry point and these params.
     pub fn new(name: impl Into<String>, source: impl Into<String>, params: Vec<Access>) -> Self {
-        Self { name: name.into(), source: source.into(), params, operations: 0 }
+        Self { name: name.into(), source: source.into(), params, operations: 0, needs: LaunchNeeds::default() }
     }
 }
 
-/// An op that a backend declares: an intrinsic, say.
-#[derive(Clone, Debug)]
+/// A matrix in plain memory, out of which a `tile.box` is taken. All is in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct OpDecl {
-    /// The name in text.
-    pub name: String,
-    /// The dtypes of its sources.
-    pub operands: Vec<DType>,
-    /// Its dtype.
-    pub result: DType,
-    /// How a renderer writes it, with `{0}`, `{1}`, ... for the sources. This is raw source.
-    pub spelling: String,
-    /// What it computes, for the evaluator and the prover.
-    pub meaning: Option<Meaning>,
+pub struct Matrix {
+    /// The number of rows.
+    pub rows: u64,
+    /// The number of columns, which are consecutive.
+    pub columns: u64,
+    /// From one row to the next.
+    pub pitch: u64,
 }
 
-impl OpDecl {
-    /// An op with no stated meaning.
-    pub fn new(name: impl Into<String>, operands: Vec<DType>, result: DType, spelling: impl Into<String>) -> Self {
-        Self { name: name.into(), operands, result, spelling: spelling.into(), meaning: None }
-    }
-
-    fn key(&self) -> impl Eq + Hash {
-        let meaning = self.meaning.as_ref().map(|meaning| meaning.graph.fingerprint(meaning.result));
-        (&self.name, &self.operands, self.result, &self.spelling, meaning)
-    }
-}
-
-impl PartialEq for OpDecl {
-    fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
-    }
-}
-
-impl Eq for OpDecl {}
-
-impl Hash for OpDecl {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
-
-/// A pure expression over variables that stand for an op's sources.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Meaning {
-    /// Owns the nodes.
-    pub graph: Graph,
-    /// One `var` for each source.
-    pub operands: Vec<Id>,
-    /// The value.
-    pub result: Id,
-}
-
-impl Meaning {
-    /// The expression `result` over `operands`.
-    pub fn new(graph: Graph, operands: Vec<Id>, result: Id) -> Self {
-        Self { graph, operands, result }
+impl Matrix {
+    /// The one with these rows and columns.
+    pub fn new([rows, columns]: [u64; 2], pitch: u64) -> Self {
+        Self { rows, columns, pitch }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Arg, AxisKind, BufferDecl, DType, Graph, Id, Op, Sources, VarDecl, scalar, typing};
+use super::{Arg, AxisKind, BufferDecl, DType, Graph, Id, Op, Sources, Space, VarDecl, scalar, typing};
 use crate::error::{Error, ErrorKind};
 use crate::float_mode::with_standard_floats;
 
@@ -86,6 +86,11 @@ impl Graph {
     /// A new local buffer, of which there is one for every point of `ranges`.
     pub fn local(&mut self, dtype: DType, size: u64, ranges: &[Id]) -> Id {
         self.node(Op::Local, dtype, ranges, Arg::Memory { slot: self.unused_local(), size })
+    }
+
+    /// Like [`Graph::local`], in a space.
+    pub fn local_in(&mut self, space: Option<Space>, dtype: DType, size: u64, ranges: &[Id]) -> Id {
+        self.node(Op::Local, dtype, ranges, Arg::local(self.unused_local(), size, space))
     }
 
     /// A buffer of a program.
@@ -199,9 +204,9 @@ impl Graph {
         }
     }
 
-    /// The `param`, `local` or `buffer` under any `after` and `view` nodes.
+    /// The `param`, `local` or `buffer` under any `after` nodes, views and tiles.
     pub fn storage(&self, mut id: Id) -> Id {
-        while matches!(self.op(id), Op::After | Op::View) {
+        while matches!(self.op(id), Op::After | Op::View | Op::Tile | Op::TileBox) {
             id = self.sources(id)[0];
         }
         id
@@ -214,13 +219,22 @@ impl Graph {
 
     /// The slot of a `param` or `local`, also under `after`.
     pub fn slot(&self, id: Id) -> Option<u32> {
-        if let Arg::Memory { slot, .. } = self.arg(self.storage(id)) { Some(*slot) } else { None }
+        if let Arg::Memory { slot, .. } | Arg::Placed { slot, .. } = self.arg(self.storage(id)) {
+            Some(*slot)
+        } else {
+            None
+        }
+    }
+
+    /// The space of a `local` that has one, also under `after` and tiles.
+    pub fn space(&self, id: Id) -> Option<Space> {
+        if let Arg::Placed { space, .. } = self.arg(self.storage(id)) { Some(*space) } else { None }
     }
 
     /// The number of elements of a `param`, `local`, `after`, `buffer` or `view`; 0 for any other node.
     pub fn size(&self, id: Id) -> u64 {
         match self.arg(if self.op(id) == Op::After { self.storage(id) } else { id }) {
-            Arg::Memory { size, .. } | Arg::Span { size, .. } => *size,
+            Arg::Memory { size, .. } | Arg::Placed { size, .. } | Arg::Span { size, .. } => *size,
             Arg::Buffer(decl) => decl.size(),
             _ => 0,
         }

@@ -62,6 +62,8 @@ pub struct Graph {
     range_sets: RangeSets,
     next_axis: u32,
     next_local: u32,
+    /// A bit for each of the first ops, once it has a node; `local` only counts with a space.
+    ops: u128,
     error: Option<Error>,
 }
 
@@ -136,8 +138,13 @@ impl Graph {
     fn push(&mut self, op: Op, dtype: DType, sources: &[Id], arg: Arg, open: RangeSet, hash: u64, b: Bounds) -> Id {
         match (op, &arg) {
             (_, Arg::Axis { id, .. }) => self.next_axis = self.next_axis.max(id.saturating_add(1)),
-            (Op::Local, Arg::Memory { slot, .. }) => self.next_local = self.next_local.max(slot.saturating_add(1)),
+            (Op::Local, Arg::Memory { slot, .. } | Arg::Placed { slot, .. }) => {
+                self.next_local = self.next_local.max(slot.saturating_add(1))
+            }
             _ => {}
+        }
+        if op != Op::Local || matches!(arg, Arg::Placed { .. }) {
+            self.ops |= op_bit(op);
         }
         let id = Id::from_index(self.len());
         let (first_source, source_count) = (self.sources.len() as u32, sources.len() as u32);
@@ -219,6 +226,12 @@ impl Graph {
         self.open_ranges(id).contains(&range)
     }
 
+    /// Whether a node with one of these ops was ever made, which spares most passes a walk. Of locals, only those that
+    /// have a space count.
+    pub(crate) fn may_have(&self, ops: &[Op]) -> bool {
+        ops.iter().any(|&op| self.ops & op_bit(op) != 0)
+    }
+
     /// A number that no range of this graph has.
     pub fn unused_axis(&self) -> u32 {
         self.next_axis
@@ -228,6 +241,10 @@ impl Graph {
     pub fn unused_local(&self) -> u32 {
         self.next_local
     }
+}
+
+fn op_bit(op: Op) -> u128 {
+    1 << op.position().min(127)
 }
 
 impl fmt::Debug for Graph {

@@ -16,6 +16,8 @@ pub const LANES: u16 = 4096;
 pub const ELEMENTS: u64 = 1 << 48;
 /// Elements in a kernel's local buffer.
 pub const LOCAL_ELEMENTS: u64 = 1 << 20;
+/// Elements in a tile, and in the registers of a whole group that one local takes.
+pub const TILE_ELEMENTS: u64 = 1 << 20;
 /// Params of a kernel.
 pub const PARAMS: u32 = 4096;
 /// What the number of a range or a local stays below.

@@ -15,7 +15,7 @@ use crate::error::{Result, bail, ensure};
 #[non_exhaustive]
 pub enum StepKind {
     /// Computes the node, or does its store. The inputs are its sources; a `local` has none, and an `after` stands
-    /// for the memory under it and has no step.
+    /// for the memory under it and has no step. Sources that only say what runs earlier are left out.
     Compute,
     /// Opens the loop of a range, whose value it is. The input is the count.
     Open,
@@ -25,6 +25,8 @@ pub enum StepKind {
     Start,
     /// Folds the second input into the accumulator that the first started.
     Fold,
+    /// Comes before the steps of the statement that its node encloses, and stands for that among the node's inputs.
+    Enter,
 }
 
 /// One step of a [`Nest`].
@@ -57,6 +59,8 @@ impl Step {
 pub struct Nest {
     steps: Vec<Step>,
     result: Option<u32>,
+    /// The step that opens the outermost loop of each `reduce` and `end`, with that node.
+    closers: Vec<(u32, Id)>,
 }
 
 impl Nest {
@@ -69,7 +73,7 @@ impl Nest {
             graph,
             peers,
             steps: Vec::with_capacity(2 * nodes),
-            scopes: vec![Scope { parent: 0, open: None, depth: 0, items: Vec::new() }],
+            scopes: vec![Scope { parent: 0, open: None, closer: None, depth: 0, item_loops: 0, items: Vec::new() }],
             placed: HashMap::with_capacity(2 * nodes),
             tasks: vec![Task::Place(root, 0)],
         };
@@ -99,6 +103,17 @@ impl Nest {
         let (steps, edge) =
             inside.enumerate().find(|(_, step)| matches!(step.kind, StepKind::Open | StepKind::Close))?;
         (edge.kind == StepKind::Close).then_some((points, open + 1 + steps))
+    }
+
+    /// The most points that one of its item loops has, and at least 1.
+    pub fn items(&self, graph: &Graph) -> u64 {
+        let ranges = self.steps.iter().filter(|step| matches!(graph.axis(step.node), Some((_, AxisKind::Item))));
+        ranges.map(|step| graph.bounds(step.node).max() as u64 + 1).max().unwrap_or(1)
+    }
+
+    /// The `reduce` or `end` whose outermost loop this step opens.
+    pub fn closer(&self, open: usize) -> Option<Id> {
+        self.closers.binary_search_by_key(&open, |&(step, _)| step as usize).ok().map(|at| self.closers[at].1)
     }
 
     /// The step that holds the root's value, if the root is a value.
@@ -136,7 +151,9 @@ struct Scope {
     parent: ScopeId,
     /// The range that it binds, and the step that opens it.
     open: Option<(Id, u32)>,
+    closer: Option<Id>,
     depth: usize,
+    item_loops: usize,
     items: Vec<Item>,
 }
 
@@ -151,6 +168,8 @@ enum Task {
     Place(Id, ScopeId),
     /// Runs the statement in exactly this scope.
     Pin(Id, ScopeId),
+    /// What the statement that it encloses needs is placed.
+    Enclose(Id, ScopeId),
     /// Its sources are placed.
     Finish(Id, ScopeId),
     /// Opens the loop of source `next` of a `reduce` or an `end`, or places the body if there is none.
@@ -216,15 +235,16 @@ impl Placer<'_> {
             Task::Place(node, scope) if graph.op(node).is_statement() && self.has_run(node, scope) => {}
             Task::Place(node, scope) => self.visit(node, self.home(node, scope))?,
             Task::Pin(node, scope) => self.visit(node, scope)?,
+            Task::Enclose(node, scope) => {
+                let step = self.append(scope, StepKind::Enter, node, SmallVec::new());
+                self.placed.insert((scope, node), step);
+            }
             Task::Finish(node, scope) => {
+                self.check_items(node, scope)?;
                 let step = match graph.op(node) {
-                    Op::Group => DONE,
+                    Op::Group | Op::Order => DONE,
                     Op::After => self.value(graph.sources(node)[0], scope),
-                    Op::Local => self.append(scope, StepKind::Compute, node, SmallVec::new()),
-                    _ => {
-                        let inputs = graph.sources(node).iter().map(|&source| self.value(source, scope)).collect();
-                        self.append(scope, StepKind::Compute, node, inputs)
-                    }
+                    _ => self.append(scope, StepKind::Compute, node, self.inputs(node, scope)),
                 };
                 self.placed.insert((scope, node), step);
             }
@@ -242,7 +262,18 @@ impl Placer<'_> {
                 let count = self.value(graph.sources(range)[0], scope);
                 let (open, inner) =
                     (self.step(StepKind::Open, range, smallvec::smallvec![count]), self.scopes.len() as ScopeId);
-                self.scopes.push(Scope { parent: scope, open: Some((range, open)), depth, items: Vec::new() });
+                let is_item = graph.axis(range).is_some_and(|(_, kind)| kind == AxisKind::Item);
+                let (closer, item_loops) =
+                    ((next == 1).then_some(node), self.scopes[scope as usize].item_loops + usize::from(is_item));
+                let open_range = Some((range, open));
+                self.scopes.push(Scope {
+                    parent: scope,
+                    open: open_range,
+                    closer,
+                    depth,
+                    item_loops,
+                    items: Vec::new(),
+                });
                 self.placed.insert((inner, range), open);
                 self.tasks.push(Task::Enter { node, home, scope: inner, next: next + 1 });
             }
@@ -251,8 +282,54 @@ impl Placer<'_> {
         Ok(())
     }
 
+    fn inputs(&self, node: Id, scope: ScopeId) -> SmallVec<[u32; 4]> {
+        let (graph, sources) = (self.graph, self.graph.sources(node));
+        let used = match graph.op(node) {
+            Op::Local | Op::Barrier => 0,
+            Op::Wait => 1,
+            Op::Effect => graph.generic(node).map_or(0, |generic| generic.operands.len()),
+            _ => sources.len(),
+        };
+        let input = |&source: &Id| match graph.op(source).is_statement() {
+            true => self.placed[&(scope, node)],
+            false => self.value(source, scope),
+        };
+        sources[..used].iter().map(input).collect()
+    }
+
+    fn check_items(&self, node: Id, scope: ScopeId) -> Result<()> {
+        let (graph, item_loops) = (self.graph, self.scopes[scope as usize].item_loops);
+        let op = graph.op(node);
+        ensure!(
+            item_loops == 0 || !op.is_collective(),
+            Invalid,
+            "{op} is for the whole group, and stands in an item loop"
+        );
+        let is_own = |memory: Id| graph.space(memory) == Some(super::Space::Registers);
+        let is_ambiguous =
+            item_loops > 1 && matches!(op, Op::Load | Op::Store | Op::Shuffle) && is_own(graph.sources(node)[0]);
+        ensure!(!is_ambiguous, Invalid, "registers are used inside more than one item loop");
+        Ok(())
+    }
+
+    /// Runs the statement between an `Enter` step and the node's own, and whatever that waits for ahead of both.
+    fn enclose(&mut self, node: Id, statement: Id, scope: ScopeId) {
+        let (graph, mut earlier) = (self.graph, Sources::from_slice(&self.graph.sources(node)[1..]));
+        graph.postorder_where(statement, |id| {
+            let is_outside = || graph.open_ranges(id).iter().all(|&range| graph.depends_on(node, range));
+            earlier.extend((graph.op(id).is_memory() && is_outside()).then_some(id));
+            !graph.op(id).is_memory()
+        });
+        self.tasks.extend([Task::Finish(node, scope), Task::Pin(statement, scope), Task::Enclose(node, scope)]);
+        self.tasks.extend(earlier.into_iter().rev().map(|source| Task::Place(source, scope)));
+    }
+
     fn visit(&mut self, node: Id, scope: ScopeId) -> Result<()> {
         if self.placed.contains_key(&(scope, node)) {
+            return Ok(());
+        }
+        if let Some(statement) = self.graph.enclosed(node) {
+            self.enclose(node, statement, scope);
             return Ok(());
         }
         let sources = self.graph.sources(node).iter().rev();
@@ -316,7 +393,7 @@ impl Placer<'_> {
     fn flatten(mut self, root: Id) -> Nest {
         let mut position = vec![DONE; self.steps.len()];
         let mut steps: Vec<Step> = Vec::with_capacity(self.steps.len() + self.scopes.len());
-        let mut stack = vec![(0, 0)];
+        let (mut stack, mut closers) = (vec![(0, 0)], Vec::new());
         while let Some((scope, next)) = stack.pop() {
             let Scope { items, open, .. } = &self.scopes[scope as usize];
             let Some(&item) = items.get(next) else {
@@ -334,6 +411,7 @@ impl Placer<'_> {
                 Item::Step(step) => step,
                 Item::Loop(inner) => {
                     stack.push((inner, 0));
+                    closers.extend(self.scopes[inner as usize].closer.map(|closer| (steps.len() as u32, closer)));
                     self.scopes[inner as usize].open.map_or(DONE, |(_, open)| open)
                 }
             };
@@ -343,6 +421,6 @@ impl Placer<'_> {
             steps.push(Step { kind: *kind, node: *node, inputs: std::mem::take(inputs) });
         }
         let result = (!self.graph.op(root).is_statement()).then(|| position[self.placed[&(0, root)] as usize]);
-        Nest { steps, result }
+        Nest { steps, result, closers }
     }
 }

@@ -173,6 +173,31 @@ ops! {
 
     /// `asm<"TEXT">(values...)`: instructions that a renderer's own rules have selected. No kernel is given with one.
     Asm "asm",
+
+    /// A declared op with no result, which is a statement.
+    Effect "group.effect",
+    /// `group.order(earlier...)`: runs those of its statements that have not run, in the innermost loop that it lists.
+    Order "group.order",
+    /// `group.barrier(earlier...)`: like `group.order`, and then each item waits for all others.
+    Barrier "group.barrier",
+    /// `group.shuffle(registers, index, mask)`: a load from the registers of item `item ^ mask`.
+    Shuffle "group.shuffle",
+    /// `tile.view(local, start, flip)`: the matrix whose elements lie at `start + (flip ^ position)`, with the
+    /// positions of its [`super::Layout`].
+    Tile "tile.view",
+    /// `tile.box(buffer, start, row, column)`: the [`super::Matrix`] at `start`, from this row and column on. Past its
+    /// edges it is zeros.
+    TileBox "tile.box",
+    /// `tile.copy(to, from)`: the group fills a tile from a box, or from a tile in any other layout.
+    TileCopy "tile.copy",
+    /// `tile.mma(d, a, b, adds)`: the group sets `d[m, n]` to the sum of `a[m, k] * b[n, k]`, or adds that to it. Of
+    /// `f32` factors it reads only [`super::scalar::TF32_BITS`].
+    Mma "tile.mma",
+    /// `async.start(statement)`: one batch for an [`super::Engine`]. Nothing else may touch what the engine reads or
+    /// writes there until the batch is waited for.
+    Async "async.start",
+    /// `async.wait(count, earlier...)`: waits for all batches of an engine but the last `count`.
+    Wait "async.wait",
 }
 
 impl Op {
@@ -212,6 +237,11 @@ impl Op {
         matches!(self, Op::Reduce | Op::End)
     }
 
+    /// Whether a range among its sources only says in which loop it stands.
+    pub const fn lists_ranges(self) -> bool {
+        matches!(self, Op::Local | Op::After | Op::Order | Op::Barrier | Op::Wait)
+    }
+
     /// Whether a kernel can load from it and store to it.
     pub const fn is_memory(self) -> bool {
         matches!(self, Op::Param | Op::Local | Op::After)
@@ -219,7 +249,12 @@ impl Op {
 
     /// Whether it is something that a kernel does, rather than a value.
     pub const fn is_statement(self) -> bool {
-        matches!(self, Op::Store | Op::End | Op::Group)
+        matches!(self, Op::Store | Op::End | Op::Group | Op::Effect | Op::Order) || self.is_collective()
+    }
+
+    /// Whether it is a statement that all items of a group run together, outside every item loop.
+    pub const fn is_collective(self) -> bool {
+        matches!(self, Op::Barrier | Op::TileCopy | Op::Mma | Op::Async | Op::Wait)
     }
 }
 

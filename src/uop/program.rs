@@ -96,7 +96,7 @@ impl Program {
 
     /// Whether it holds raw source or commands, which can reach outside any buffer and so must not run unasked.
     pub fn holds_code(&self) -> bool {
-        let is_code = |&id: &Id| matches!(self.graph.op(id), Op::Code | Op::Custom | Op::Command(_));
+        let is_code = |&id: &Id| matches!(self.graph.op(id), Op::Code | Op::Custom | Op::Effect | Op::Command(_));
         self.graph.postorder(self.root).iter().any(is_code)
     }
 }

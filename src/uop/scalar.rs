@@ -8,6 +8,9 @@ use half::{bf16, f16};
 use super::{Op, Scalar};
 use crate::float_mode::with_standard_floats;
 
+/// The bits of an `f32` that TF32 keeps.
+pub const TF32_BITS: u32 = 0xffff_e000;
+
 /// The lane whose low bits these are.
 pub fn wrap(scalar: Scalar, bits: u64) -> u64 {
     let unused = 64 - scalar.bits();

@@ -16,14 +16,15 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
         let (op, sources) = (graph.op(id), graph.sources(id));
         let inside = |source: &&Id| !graph.open_ranges(**source).is_empty();
         let mut depth = sources.iter().filter(inside).map(|source| facts[source].0).max().unwrap_or(0);
-        let from_memory = op == Op::Load || sources.iter().any(|source| facts[source].1);
+        let accesses = graph.accesses(id);
+        let from_memory = !accesses.is_empty() || sources.iter().any(|source| facts[source].1);
         match op {
             Op::Var => {
                 ensure!(graph.dtype(id) == DType::INDEX, Invalid, "variable {:?} is not an index", name(graph, id))
             }
             Op::Range => ensure!(!from_memory, Invalid, "the count of a range depends on a load"),
             // A stage's loops stand beside those that read it, not inside them.
-            Op::After => depth = 0,
+            Op::After | Op::Order | Op::Barrier | Op::Wait => depth = 0,
             Op::Reduce | Op::End => depth += sources.len() - 1,
             Op::Command(_) | Op::Tensor(_) | Op::Asm => bail!(Invalid, "{op} cannot stand in a kernel"),
             Op::Param => {
@@ -34,12 +35,13 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
                     "two different params have slot {slot}"
                 );
             }
-            Op::Load | Op::Store if graph.op(graph.storage(sources[0])) == Op::Param => {
-                if let Some((_, reads, writes)) = graph.slot(sources[0]).and_then(|slot| params.get_mut(&slot)) {
-                    *(if op == Op::Load { reads } else { writes }) = true;
-                }
-            }
             _ => {}
+        }
+        for (memory, access) in accesses.into_iter().map(|(at, access)| (graph.storage(sources[at]), access)) {
+            let slot = graph.slot(memory).filter(|_| graph.op(memory) == Op::Param);
+            if let Some((_, reads, writes)) = slot.and_then(|slot| params.get_mut(&slot)) {
+                (*reads, *writes) = (*reads || access != Access::Write, *writes || access != Access::Read);
+            }
         }
         ensure!(depth <= limits::LOOP_NESTING, Limit, "loops nest more than {} deep", limits::LOOP_NESTING);
         facts.insert(id, (depth, from_memory));

@@ -16,8 +16,7 @@ pub fn assemble(ptxas: &Path, program: &Program, architecture: &str, options: &O
     let (graph, mut assembled) = (lowered.graph(), String::new());
     for node in graph.postorder(lowered.root()) {
         let Arg::Code(code) = graph.arg(node) else { continue };
-        let unaligned = code.source.split_once("/* uopc: unaligned\n").and_then(|(_, rest)| rest.strip_suffix("*/\n"));
-        for source in [code.source.as_str()].into_iter().chain(unaligned) {
+        for source in [&code.source, &code.needs.unaligned].into_iter().filter(|source| !source.is_empty()) {
             let (path, machine) =
                 (folder.path().join("kernel.ptx"), source.lines().find_map(|line| line.strip_prefix(".target ")));
             std::fs::write(&path, source).unwrap();

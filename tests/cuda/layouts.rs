@@ -1,46 +1,58 @@
-//! Matrix units get a nest only if every one of its indices is in their layout.
+//! Tensor cores get a product only in their own layouts. Any other is right all the same.
 
 use uopc::lower::{Options, Stage, listing, lower_to};
-use uopc::uop::{AxisKind, Op, Program};
+use uopc::uop::{Arg, Op, Program};
 
 use crate::card::on_card;
-use crate::schedules::target;
+use crate::schedules::{evaluated, target};
 use crate::support::{Trial, test};
 
-/// A scheduled product of halves, in which one panel is read `shift` elements further at a single point.
-fn product(shift: i64) -> Program {
-    let (_, program) = crate::kernels().into_iter().find(|(name, _)| name == "product_f16").unwrap();
-    let (mut graph, root) =
-        lower_to(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Schedule).unwrap().into_parts();
-    let matrix_axes = |graph: &uopc::uop::Graph, id| {
-        let axes = graph.open_ranges(id).iter().copied();
-        axes.filter(|&range| graph.axis(range).unwrap().1 == AxisKind::Matrix).collect::<Vec<_>>()
-    };
-    let is_factor =
-        |&id: &_| graph.op(id) == Op::Load && graph.dtype(id).bytes() == 2 && matrix_axes(&graph, id).len() == 2;
-    let load = graph.postorder(root).into_iter().find(is_factor).unwrap();
-    let (axes, index) = (matrix_axes(&graph, load), graph.sources(load)[1]);
-    let tests = [graph.apply_int(Op::Eq, axes[0], 11), graph.apply_int(Op::Eq, axes[1], 6)];
-    let (is_there, sides) = (graph.apply(Op::And, &tests), [shift, 0].map(|side| graph.index(side)));
-    let offset = graph.apply(Op::Where, &[is_there, sides[0], sides[1]]);
-    let moved = graph.apply(Op::Add, &[index, offset]);
-    let moved = graph.with_source(load, 1, moved);
-    let root = graph.replace(root, &[(load, moved)]);
+/// A scheduled product of halves, in whose right factor two bits of the depth may have changed places.
+fn product(is_odd: bool) -> Program {
+    let scheduled =
+        lower_to(&crate::kernel("product_f16"), &target("cuda:sm_90a"), &Options::default(), Stage::Schedule);
+    let (mut graph, root) = scheduled.unwrap().into_parts();
+    let product = graph.postorder(root).into_iter().find(|&id| graph.op(id) == Op::Mma).unwrap();
+    let tile = graph.sources(product)[2];
+    let (mut layout, sources) = (graph.layout(tile).unwrap().clone(), graph.sources(tile).to_vec());
+    layout.columns.swap(0, is_odd.into());
+    let changed = graph.apply_with(Op::Tile, &sources, Arg::Layout(layout.into()));
+    let root = graph.replace(root, &[(tile, changed)]);
     Program::from_root(graph, root).unwrap()
+}
+
+/// Loops of `matrix` axes, as a stored schedule may have them.
+const MATRIX_AXES: &str = "input a: f16[64, 16]; input b: f16[16, 16]; output c: f32[64, 16]
+    kernel k(c: f32[64, 16], a: f16[64, 16], b: f16[16, 16]) {
+      d = range<matrix>(16)
+      for i in range<matrix>(64), j in range<matrix>(16) {
+        c[i * 16 + j] = reduce<add>(cast<f32>(a[i * 16 + d]) * cast<f32>(b[j * 16 + d]), d)
+      }
+    }
+    k(c, a, b)";
+
+fn off_the_tensor_cores() -> [Program; 2] {
+    [product(true), Program::parse("axes", MATRIX_AXES).unwrap()]
 }
 
 pub fn trials() -> Vec<Trial> {
     vec![
-        test("layouts::one_odd_index_keeps_a_nest_off_the_matrix_units", || {
-            let uses_them = |shift| {
-                listing(&product(shift), &target("cuda:sm_80"), &Options::default(), Stage::Source)
-                    .unwrap()
-                    .contains("mma.sync")
-            };
-            assert_eq!((uses_them(0), uses_them(-1)), (true, false));
+        test("layouts::any_other_layout_is_computed_by_loops", || {
+            for (device, instruction) in [("cuda:sm_80", "mma.sync"), ("cuda:sm_90a", "wgmma.mma_async")] {
+                let at =
+                    |program: &Program, stage| listing(program, &target(device), &Options::default(), stage).unwrap();
+                assert!(at(&product(false), Stage::Source).contains(instruction));
+                for program in off_the_tensor_cores() {
+                    assert!(!at(&program, Stage::Source).contains("mma"));
+                    let selected = Program::parse("selected", &at(&program, Stage::Select)).unwrap();
+                    crate::assert_agrees_with_evaluator(&program, &evaluated(&selected));
+                }
+            }
         }),
-        on_card("a_nest_in_another_layout_is_right".into(), "cuda", |device| {
-            crate::assert_agrees_with_evaluator(&product(-1), &device.compile(&product(-1)).unwrap());
+        on_card("a_product_in_another_layout_is_right".into(), "cuda", |device| {
+            for program in off_the_tensor_cores() {
+                crate::assert_agrees_with_evaluator(&program, &device.compile(&program).unwrap());
+            }
         }),
     ]
 }

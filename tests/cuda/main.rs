@@ -10,6 +10,7 @@ mod schedules;
 #[path = "../support/mod.rs"]
 mod support;
 mod tf32;
+mod waits;
 
 use std::path::Path;
 
@@ -20,6 +21,10 @@ use uopc::{Compiled, Device};
 /// One small program of each kind that has a plan, by name.
 fn kernels() -> Vec<(String, Program)> {
     programs_in("kernels")
+}
+
+fn kernel(name: &str) -> Program {
+    kernels().into_iter().find(|(own, _)| own == name).unwrap().1
 }
 
 /// Those that are too large for the evaluator.
@@ -64,6 +69,7 @@ fn main() -> std::process::ExitCode {
             requirements::trials(),
             assembler::trials(),
             tf32::trials(),
+            waits::trials(),
             card::trials(),
         ]
         .into_iter()

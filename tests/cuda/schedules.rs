@@ -1,7 +1,8 @@
 //! The plans for work groups keep a program's meaning, with and without warps and matrix units.
 
-use uopc::lower::{Options, Stage, Target, listing, lower_to};
-use uopc::{Device, Registry};
+use uopc::lower::{Options, Stage, Target, listing};
+use uopc::uop::Program;
+use uopc::{CompileOptions, Compiled, Device, Registry};
 
 use crate::support::{Trial, test};
 
@@ -21,8 +22,14 @@ pub fn target(device: &str) -> Target {
     Registry::new().target(device).unwrap().unwrap()
 }
 
+pub fn evaluated(program: &Program) -> Compiled {
+    let mut options = CompileOptions::default();
+    options.allow_code = true;
+    Device::open("interp").unwrap().compile_with(program, &options).unwrap()
+}
+
 pub fn trials() -> Vec<Trial> {
-    let devices = ["cuda:sm_90a"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl:groups"));
+    let devices = ["cuda:sm_90a", "cuda:sm_80"].into_iter().chain(cfg!(feature = "opencl").then_some("opencl:groups"));
     let mut trials = Vec::new();
     for device in devices {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {
@@ -31,11 +38,13 @@ pub fn trials() -> Vec<Trial> {
                 let plan = PLANS.iter().find(|(kind, _)| name.starts_with(kind) && device.starts_with("cuda"));
                 let scheduled = listing(&program, &target, &options, Stage::Schedule).unwrap();
                 assert!(scheduled.contains(plan.map_or("group p", |(_, plan)| plan)), "{scheduled}");
-                let lowered = lower_to(&program, &target, &options, Stage::Guard).unwrap();
-                crate::assert_agrees_with_evaluator(
-                    &program,
-                    &Device::open("interp").unwrap().compile(&lowered).unwrap(),
-                );
+                for stage in [Stage::Guard, Stage::Select] {
+                    let text = listing(&program, &target, &options, stage).unwrap();
+                    crate::assert_agrees_with_evaluator(
+                        &program,
+                        &evaluated(&Program::parse("lowered", &text).unwrap()),
+                    );
+                }
             })
         }));
     }
@@ -46,7 +55,7 @@ pub fn trials() -> Vec<Trial> {
               for i in 2048, j in 2048 { c[i * 2048 + j] = reduce<add>(cast<f32>(a[i * 100003 + k]) * cast<f32>(b[j * 100003 + k]), k) }
             }
             k(c, a, b)";
-        let program = uopc::uop::Program::parse("deep", text).unwrap();
+        let program = Program::parse("deep", text).unwrap();
         let scheduled = listing(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Schedule).unwrap();
         assert!(scheduled.contains(" 16384 mask") && scheduled.contains(" matrix "), "{scheduled}");
     }));

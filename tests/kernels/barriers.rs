@@ -1,7 +1,7 @@
 //! Barriers stand where items could notice each other, and nowhere else.
 
 use uopc::lower::render::{Kernel, Renderer};
-use uopc::lower::{Options, Stage, Target, listing};
+use uopc::lower::{Options, Selection, Stage, Target, listing};
 use uopc::uop::{Op, StepKind};
 
 use crate::harness::parse;
@@ -10,15 +10,19 @@ use crate::harness::parse;
 struct Outline;
 
 impl Renderer for Outline {
+    fn select(&self, selection: &mut Selection<'_>) -> uopc::Result<()> {
+        selection.place_barriers(1)
+    }
+
     fn render(&self, kernel: &Kernel<'_>) -> uopc::Result<String> {
         let mut text = String::new();
-        for (step, waits) in kernel.nest.steps().iter().zip(kernel.barriers()) {
-            text += if waits { "|" } else { "" };
+        for step in kernel.nest.steps() {
             text += match (step.kind(), kernel.graph.op(step.node())) {
                 (StepKind::Open, _) => "(",
                 (StepKind::Close, _) => ")",
                 (_, Op::Load) => "r",
                 (_, Op::Store) => "w",
+                (_, Op::Barrier) => "|",
                 _ => "",
             };
         }
@@ -49,7 +53,7 @@ fn only_phases_that_conflict_are_parted() {
 #[test]
 fn a_loop_waits_before_it_overwrites_what_was_read() {
     let body = "for t in range<serial>(4) { for i in ITEMS { a[i] = cast<f32>(t) }; for i in ITEMS { y[t * 8 + i] = a[7 - i] } }";
-    assert_eq!(outline(body), "((w)|(rw)|)");
+    assert_eq!(outline(body), "(|(w)|(rw))");
 }
 
 #[test]
@@ -57,5 +61,5 @@ fn a_loop_that_may_be_empty_settles_nothing() {
     let body = "for i in ITEMS { b[i] = 2.0 }
                 for t in range<serial>(n) { for i in ITEMS { a[i] = cast<f32>(t) }; for i in ITEMS { y[t * 8 + i] = a[7 - i] } }
                 for i in ITEMS { y[i + 56] = b[7 - i] }";
-    assert_eq!(outline(body), "(w)((w)|(rw)|)|(rw)");
+    assert_eq!(outline(body), "(w)(|(w)|(rw))|(rw)");
 }

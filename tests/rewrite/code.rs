@@ -37,7 +37,7 @@ fn a_spelling_needs_an_opt_in() {
     let text = LYING.replace("{ a + 3 }", "{ cast<i32>(pow(cast<f32>(a), 1.5)) }");
     let devices = [("cc", true), ("x86", cfg!(feature = "x86")), ("cuda:sm_80", cfg!(feature = "cuda"))];
     for (device, _) in devices.into_iter().filter(|&(_, is_built)| is_built) {
-        for stage in Stage::ALL.iter().copied().filter(|stage| stage.takes_rules()) {
+        for stage in Stage::ALL.iter().copied().filter(|&stage| stage < Stage::Guard) {
             assert!(!source(device, &Options::default().with_rules(stage, rules(&text))).contains("7777"));
         }
     }

@@ -21,7 +21,7 @@ fn each_fault_of_the_text_names_its_cause() {
         (format!("rule r: {} => a", "a * b + ".repeat(13) + "a"), format!("rule r: {}a => a", "-".repeat(70)));
     for (text, cause) in [
         ("rules 9", "1:7: this is version 9"),
-        ("a + 0 => a", "1:1: expected `rule` or `op`, found `a`"),
+        ("a + 0 => a", "1:1: expected `rule`, `op` or `instruction`, found `a`"),
         ("rule r: a", "expected `=>`"),
         ("rule r: -a => a\nrule r: -a => a", "2:6: this file has a rule `r` already"),
         ("rule r: a + 0 => b", "1:18: the pattern does not bind `b`"),

@@ -129,7 +129,8 @@ fn an_image_replays_without_a_compiler() {
     steps(load(&bytes).unwrap().instantiate().unwrap());
     assert_eq!(Image::from_bytes(&bytes).unwrap().declarations().unwrap().buffers().count(), 3);
     fails(load(&bytes[..bytes.len() - 1]), "cut short");
-    fails(load(&[&[2], &bytes[1..]].concat()), "has version 2");
+    fails(load(&[&[3], &bytes[1..]].concat()), "has version 3");
+    steps(load(&[&[1], &bytes[1..]].concat()).unwrap().instantiate().unwrap());
     let portable = Registry::new().build(&program(STEP), "cpu:generic", &options(|_| {})).unwrap().to_bytes();
     assert!(String::from_utf8_lossy(&portable).contains(&format!(
         "\"{} {}\"",

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use proptest::prelude::Rng as _;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use uopc::uop::{
-    Access, Arg, AxisKind, BufferDecl, Code, DType, Graph, Id, Meaning, Op, OpDecl, Role, Scalar, VarDecl, scalar,
+    Access, Arg, AxisKind, BufferDecl, Code, DType, Graph, Id, Meaning, Op, OpDecl, Role, Scalar, Space, TensorMap,
+    VarDecl, scalar,
 };
 
 const NAMES: &[&str] = &[
@@ -68,11 +69,20 @@ impl Maker {
                 id: self.pick(&[0, 1, 2, u32::MAX]),
                 kind: self.pick(&[AxisKind::Loop, AxisKind::Serial, AxisKind::Vector]),
             },
-            4 => Arg::Memory { slot: self.below(4) as u32, size: small },
+            4 => Arg::local(self.below(4) as u32, small, self.pick(&[None, None, None, Some(Space::Shared)])),
             5 => Arg::Fold(self.pick(&[Op::Add, Op::Mul, Op::Max])),
             6 => Arg::Lanes((0..=small).map(|_| self.below(3) as u16).collect()),
             7 => Arg::Name(self.name().into()),
-            8 => Arg::Code(Arc::new(Code::new(self.name(), self.name(), vec![Access::ReadWrite; small as usize]))),
+            8 => {
+                let mut code = Code::new(self.name(), self.name(), vec![Access::ReadWrite; small as usize]);
+                if small > 1 {
+                    let needs = &mut code.needs;
+                    (needs.shared_bytes, needs.starts_early, needs.loops_over_groups) = (64, small == 2, small == 3);
+                    (needs.aligned, needs.unaligned) = (vec![0, 1], self.name());
+                    needs.tensor_maps.push(TensorMap::new(1, [2, 3, 4], 32, 8));
+                }
+                Arg::Code(Arc::new(code))
+            }
             9 => {
                 let mut buffer = BufferDecl::new(
                     self.name(),
@@ -100,6 +110,12 @@ impl Maker {
         decl
     }
 
+    /// What random parts would hardly ever make, as a start for them.
+    fn add_group_nodes(&mut self) {
+        let root = self.graph.read("groups", GROUP_NODES).unwrap();
+        self.nodes.extend(self.graph.postorder(root));
+    }
+
     /// Tries random parts until they make a node of this op.
     fn grow(&mut self, op: Op) {
         for _ in 0..300 {
@@ -120,6 +136,17 @@ impl Maker {
     }
 }
 
+const GROUP_NODES: &str = r#"
+    instruction twice(a) -> a "" { a + a }
+    instruction resized(a) -> n "cvt" { cast<n>(twice(a)) }
+    instruction put(m: write, i: index, v, earlier...) "st" { m[i] = v }
+    item = range<item>(32); own = local<f32, size 2 registers>(); panel = local<f16, size 64 shared>()
+    lines = tile.view<rows [8, 16, 32] columns [1, 2, 4]>(panel, 0, 0)
+    filled = async.start<on box>(tile.copy(lines, tile.box<sides 9 8 pitch 8>(param<f16, slot 0 size 72>(), 0, 4, 0)))
+    product = tile.mma(tile.view<rows [8, 16, 32] columns [1, 2, 4] copies [64]>(own, 0, 0), lines, lines, false)
+    pair = group.shuffle<f32x2>(after(own, product, item), 0, 1)
+    group(async.wait<on box>(0, filled), end(put(panel, item, resized<f16>(pair), filled), item), end(put(panel, 0, u8(resized(pair))), item))"#;
+
 #[test]
 fn random_graphs_read_back_as_the_same_nodes() {
     let mut seen = BTreeSet::new();
@@ -131,6 +158,10 @@ fn random_graphs_read_back_as_the_same_nodes() {
         let leaves = [Op::Const, Op::Var, Op::Param, Op::Buffer, Op::Range, Op::Store];
         for op in leaves.repeat(4).into_iter().chain(Op::all()).chain(Op::all()) {
             maker.grow(op);
+        }
+        if seed % 6 == 0 {
+            maker.add_group_nodes();
+            Op::all().for_each(|op| maker.grow(op));
         }
         let Maker { mut graph, nodes, .. } = maker;
         for id in nodes {

@@ -2,8 +2,8 @@
 
 use crate::error::{Result, ensure};
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
-use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
-use crate::uop::{Access, AxisKind, DType, Op, Scalar};
+use crate::lower::{OpSet, Selection, Stage, Target, library_rules, zero_test_rules};
+use crate::uop::{Access, AxisKind, DType, Op, Scalar, Space};
 
 const MOST_ITEMS: u64 = 256;
 /// The 64 KiB of a work group, less room for the alignment of each local.
@@ -17,6 +17,7 @@ pub(super) fn target() -> Result<Target> {
         .with_casts(Scalar::F16, Scalar::F32);
     Ok(Target::new("amdgpu", HipSource)
         .with_work_groups(MOST_ITEMS)
+        .with_spaces(&[Space::Shared])
         .with_vectors(16, 64)
         .with_most_lanes(16)
         // HIP passes at most 4 KiB of arguments.
@@ -32,11 +33,15 @@ pub(super) fn target() -> Result<Target> {
 struct HipSource;
 
 impl Renderer for HipSource {
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        CLike::new(*self).select(selection)
+    }
+
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
         let graph = kernel.graph;
         let mut nodes = kernel.nest.steps().iter().map(|step| step.node());
         let threads = nodes.find(|&node| graph.axis(node).is_some_and(|(_, kind)| kind == AxisKind::Thread));
-        let items = threads.map_or(1, |range| graph.bounds(range).max() + 1) * i128::from(kernel.items);
+        let items = threads.map_or(1, |range| kernel.points(range).max()) * i128::from(kernel.items);
         ensure!(items < 1 << 32, Unsupported, "a launch may have {items} items, and the device takes fewer than 2^32");
         CLike::new(*self).render(kernel)
     }

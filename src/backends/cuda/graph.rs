@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::api::{Api, CopyNode, Handle, INVALID_VALUE, KernelNode, Status, TensorMap, checked, output};
 use super::context::Stream;
 use super::module::Loaded;
-use super::ptx::WARP;
+use super::tensor_map::encode;
+use crate::lower::Warps;
 
 /// The first word of a task.
 const LAUNCH: u64 = 0;
@@ -44,9 +45,9 @@ impl Node {
         if let [LAUNCH, kernel, _, _, _, _, _, _, ref arguments @ ..] = *words {
             // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
             let kernel = unsafe { &*(kernel as *const Loaded) };
-            for shape in kernel.notes.maps.iter().filter(|_| kernel.are_aligned(arguments)) {
+            for shape in kernel.needs.tensor_maps.iter().filter(|_| kernel.are_aligned(arguments)) {
                 let address = *arguments.get(shape.param).ok_or(INVALID_VALUE)?;
-                self.maps.push(if address == UNBOUND { TensorMap::default() } else { shape.encode(api, address)? });
+                self.maps.push(if address == UNBOUND { TensorMap::default() } else { encode(shape, api, address)? });
             }
         }
         self.arguments.clear();
@@ -65,20 +66,20 @@ impl Node {
             [LAUNCH, kernel, x, y, z, items_x, items_y, items_z, ref arguments @ ..] => {
                 // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
                 let kernel = unsafe { &*(kernel as *const Loaded) };
-                let items_x = items_x + if self.maps.is_empty() { 0 } else { WARP };
+                let items_x = items_x + if self.maps.is_empty() { 0 } else { Warps::ITEMS };
                 let sizes = [x, y, z, items_x, items_y, items_z].map(|size| size as i64);
-                if sizes[0] > MOST_GROUPS && !kernel.notes.loops_over_groups {
+                if sizes[0] > MOST_GROUPS && !kernel.needs.loops_over_groups {
                     return Err(INVALID_VALUE);
                 }
                 let is_empty = sizes.iter().any(|&size| size <= 0);
                 let launch = KernelNode {
                     function: kernel.function(arguments)?,
                     sizes: sizes.map(|size| size.clamp(1, MOST_GROUPS) as u32),
-                    shared_bytes: kernel.notes.shared_bytes,
+                    shared_bytes: kernel.needs.shared_bytes,
                     arguments: self.arguments.as_ptr(),
                     unused: [0; 3],
                 };
-                Ok(Work::Launch { launch, is_empty, can_start_early: kernel.notes.waits && !is_empty })
+                Ok(Work::Launch { launch, is_empty, can_start_early: kernel.needs.starts_early && !is_empty })
             }
             _ => Err(INVALID_VALUE),
         }

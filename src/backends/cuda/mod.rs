@@ -5,6 +5,7 @@ mod context;
 mod driver;
 mod graph;
 mod memory;
+mod migrate;
 mod module;
 mod ptx;
 mod queue;
@@ -15,4 +16,4 @@ mod tensor_map;
 
 pub use driver::Cuda;
 #[cfg(feature = "nv")]
-pub(super) use {ptx::Notes, target::Limits};
+pub(super) use {migrate::needs_of, target::Limits};

@@ -1,7 +1,8 @@
 //! Assembles PTX with the driver, and loads it.
 //!
-//! A binary is the length of a cubin as eight bytes, the cubin, and the PTX that it was made of. Where no device was at
-//! hand the cubin is empty, and the PTX is assembled when it is loaded.
+//! A binary is [`MAGIC`], the length of its launch's needs as eight bytes, those as JSON, the length of a cubin, the cubin,
+//! and the PTX that it was made of. Where no device was at hand the cubin is empty, and the PTX is assembled when it is
+//! loaded. A binary of version 1 starts at the length of its cubin.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
@@ -9,12 +10,31 @@ use std::sync::{Arc, OnceLock};
 
 use super::api::{Handle, INVALID_VALUE, Status, checked, output};
 use super::context::Context;
-use super::ptx::Notes;
+use super::migrate::{needs_in_comments, needs_of};
 use super::requirements::{Card, Requirements};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::kit::StatusCodes;
 use crate::exec::{Compiler, Kernel};
-use crate::uop::Code;
+use crate::uop::{Code, LaunchNeeds};
+
+const MAGIC: &[u8; 8] = b"uopcPTX2";
+
+/// The part that a length announces, and the rest.
+fn split_part(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    bytes.split_first_chunk().and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize))
+}
+
+/// The needs, the cubin and the source of a binary.
+fn parts_of(binary: &[u8]) -> Option<(LaunchNeeds, &[u8], &str)> {
+    let (needs, rest) = match binary.strip_prefix(MAGIC) {
+        Some(rest) => {
+            split_part(rest).and_then(|(needs, rest)| Some((Some(serde_json::from_slice(needs).ok()?), rest)))?
+        }
+        None => (None, binary),
+    };
+    let (cubin, source) = split_part(rest).and_then(|(cubin, source)| Some((cubin, str::from_utf8(source).ok()?)))?;
+    Some((needs.or_else(|| needs_in_comments(source)).unwrap_or_default(), cubin, source))
+}
 
 fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Error::new(ErrorKind::Compile, "the source holds a zero byte"))
@@ -33,11 +53,13 @@ impl Compiler for Assembler {
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
         let cubin =
             self.context.as_ref().map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
-        Ok([&(cubin.len() as u64).to_le_bytes(), &cubin[..], code.source.as_bytes()].concat())
+        let needs = serde_json::to_vec(&needs_of(code)).unwrap_or_default();
+        let [needs_length, length] = [&needs, &cubin].map(|part| (part.len() as u64).to_le_bytes());
+        Ok([&MAGIC[..], &needs_length, &needs, &length, &cubin, code.source.as_bytes()].concat())
     }
 
     fn requirements_of(&self, kernels: &[&Code]) -> String {
-        let each = kernels.iter().map(|code| Requirements::of(&code.source));
+        let each = kernels.iter().map(|code| Requirements::of(&code.source, &needs_of(code)));
         each.fold(Requirements::default(), Requirements::and).to_string()
     }
 }
@@ -105,30 +127,26 @@ impl Drop for Module {
 
 pub(super) struct Loaded {
     name: String,
-    pub notes: Notes,
+    pub needs: LaunchNeeds,
     module: Module,
     unaligned: OnceLock<Result<Module>>,
 }
 
 impl Loaded {
     pub unsafe fn new(context: &Arc<Context>, card: &Card, name: &str, binary: &[u8]) -> Result<Self> {
-        let parts = binary
-            .split_first_chunk()
-            .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize));
-        let (cubin, source) = parts.ok_or_else(|| Error::new(ErrorKind::Compile, "the binary is cut short"))?;
-        let source = String::from_utf8_lossy(source);
-        Requirements::of(&source).check(card)?;
-        let notes = Notes::read(&source);
+        let (needs, cubin, source) =
+            parts_of(binary).ok_or_else(|| Error::new(ErrorKind::Compile, "the binary is cut short or damaged"))?;
+        Requirements::of(source, &needs).check(card)?;
         // SAFETY: the caller vouches for the binary.
-        let load = |cubin: &[u8]| unsafe { Module::load(context, name, cubin, notes.shared_bytes) };
+        let load = |cubin: &[u8]| unsafe { Module::load(context, name, cubin, needs.shared_bytes) };
         // A cubin for another architecture does not load, but its PTX may.
         let loaded = (!cubin.is_empty()).then(|| load(cubin).ok()).flatten();
-        let module = loaded.map_or_else(|| load(&assemble(context, &source)?), Ok)?;
-        Ok(Self { name: name.into(), notes, module, unaligned: OnceLock::new() })
+        let module = loaded.map_or_else(|| load(&assemble(context, source)?), Ok)?;
+        Ok(Self { name: name.into(), needs, module, unaligned: OnceLock::new() })
     }
 
     pub fn are_aligned(&self, arguments: &[u64]) -> bool {
-        self.notes.aligned.iter().all(|&position| arguments.get(position).is_none_or(|address| address % 16 == 0))
+        self.needs.aligned.iter().all(|&position| arguments.get(position).is_none_or(|address| address % 16 == 0))
     }
 
     /// The function that suits these arguments. The one for unaligned buffers is assembled when it is first needed.
@@ -136,9 +154,9 @@ impl Loaded {
         if self.are_aligned(arguments) {
             return Ok(self.module.function);
         }
-        let Self { name, notes, module: Module { context, .. }, .. } = self;
+        let Self { name, needs, module: Module { context, .. }, .. } = self;
         // SAFETY: the source came with the binary that was vouched for.
-        let load = || unsafe { Module::load(context, name, &assemble(context, &notes.unaligned)?, notes.shared_bytes) };
+        let load = || unsafe { Module::load(context, name, &assemble(context, &needs.unaligned)?, needs.shared_bytes) };
         self.unaligned.get_or_init(load).as_ref().map(|module| module.function).map_err(|error| {
             tracing::error!("kernel {name:?}, for unaligned buffers: {error}");
             INVALID_VALUE

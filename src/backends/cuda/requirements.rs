@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::ptx::Notes;
 use super::target::Limits;
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::uop::LaunchNeeds;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Requirements {
@@ -30,14 +30,14 @@ fn parse_architecture(name: &str) -> Option<(u64, bool)> {
 
 impl Requirements {
     /// Those of one PTX module.
-    pub fn of(source: &str) -> Self {
+    pub fn of(source: &str, needs: &LaunchNeeds) -> Self {
         let directive = |name: &str| {
             let rest = source.lines().find_map(|line| line.trim_start().strip_prefix(name))?;
             rest.split([' ', '\t', ',']).find(|word| !word.is_empty())
         };
         let (architecture, is_specific) = directive(".target").and_then(parse_architecture).unwrap_or_default();
         let ptx = directive(".version").and_then(parse_version).unwrap_or_default();
-        Self { architecture, is_specific, ptx, shared_bytes: Notes::read(source).shared_bytes.into() }
+        Self { architecture, is_specific, ptx, shared_bytes: needs.shared_bytes.into() }
     }
 
     /// What it takes to run the kernels of both.
@@ -114,9 +114,11 @@ pub(super) struct Card {
 mod tests {
     use super::*;
 
-    fn verdict(version: &str, target: &str, shared: u64, architecture: u64, driver: u64) -> String {
-        let small = Requirements::of(".version 8.1\n.target sm_80\n");
-        let needs = Requirements::of(&format!("// uopc: shared {shared}\n.version {version}\n.target {target}\n"));
+    fn verdict(version: &str, target: &str, shared: u32, architecture: u64, driver: u64) -> String {
+        let mut launch = LaunchNeeds::default();
+        let small = Requirements::of(".version 8.1\n.target sm_80\n", &launch);
+        launch.shared_bytes = shared;
+        let needs = Requirements::of(&format!(".version {version}\n.target {target}\n"), &launch);
         let saved = Requirements::parse(&small.and(needs).and(small).to_string()).unwrap();
         assert_eq!(saved, needs);
         let card = Card { name: "the card".into(), limits: Limits::typical(architecture), driver };

@@ -3,7 +3,7 @@
 use super::ptx::Ptx;
 use crate::error::Result;
 use crate::lower::{OpSet, Stage, Target, Warps, library_rules};
-use crate::uop::{Op, Scalar};
+use crate::uop::{Engine, Op, Scalar, Space};
 
 /// The first architecture with asynchronous copies.
 pub(super) const OLDEST: u64 = 80;
@@ -53,6 +53,8 @@ impl Limits {
         Ok(Target::new(&format!("cuda:sm_{architecture}{onward},{multiprocessors}"), Ptx(self))
             .with_work_groups(1024)
             .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())
+            .with_spaces(&[Space::Shared, Space::Registers])
+            .with_engines(if self.has_wgmma() { &[Engine::Copy, Engine::Box, Engine::Matrix] } else { &[Engine::Copy] })
             .with_vectors(16, 64)
             // Arguments take at most 4 KiB, with the tensor maps that follow them.
             .with_most_arguments(448)

@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude};
 use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
-use crate::uop::{Access, DType, Op, Scalar};
+use crate::uop::{Access, DType, Op, Scalar, Space};
 
 /// A kernel has 31 slots. Buffers past these are addresses in a struct, which also holds the variables and takes the
 /// slot after the last buffer's.
@@ -16,6 +16,7 @@ pub(super) fn target() -> Result<Target> {
     let ops = ops.with(&[Op::Exp2, Op::Log2, Op::Sin, Op::Pow], &[Scalar::F32]);
     Ok(Target::new("metal", CLike::new(Msl))
         .with_work_groups(256)
+        .with_spaces(&[Space::Shared])
         .with_vectors(16, 64)
         // Each local is aligned, within 32 KiB.
         .with_local_bytes(31 << 10)

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use super::cubin::{SHARED_SUFFIX, UNALIGNED_SUFFIX};
-use crate::backends::cuda::Notes;
+use crate::backends::cuda::needs_of;
 use crate::error::Result;
 use crate::exec::Compiler;
 use crate::exec::kit::Tool;
@@ -24,14 +24,14 @@ impl Assembler {
 }
 
 /// One module with all that a launch may need, so that a cubin can be loaded where there is no assembler.
-fn whole_module(Code { name, source, .. }: &Code) -> String {
-    let (notes, entry) = (Notes::read(source), format!(".visible .entry {name}"));
+fn whole_module(code @ Code { name, source, .. }: &Code) -> String {
+    let (needs, entry) = (needs_of(code), format!(".visible .entry {name}"));
     let mut module = source.clone();
-    if let Some((_, rest)) = notes.unaligned.split_once(&entry) {
+    if let Some((_, rest)) = needs.unaligned.split_once(&entry) {
         module.extend([&entry, UNALIGNED_SUFFIX, rest]);
     }
-    if notes.shared_bytes > 0 {
-        module += &format!("\n.visible .const .u32 {name}{SHARED_SUFFIX} = {};\n", notes.shared_bytes);
+    if needs.shared_bytes > 0 {
+        module += &format!("\n.visible .const .u32 {name}{SHARED_SUFFIX} = {};\n", needs.shared_bytes);
     }
     module
 }

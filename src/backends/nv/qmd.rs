@@ -3,9 +3,9 @@
 use super::classes::*;
 use super::cubin::{ARGUMENTS_START, BANKS, STACK_TOP};
 use super::rules::{length, prepared};
-use crate::backends::cuda::Notes;
+use crate::backends::cuda::needs_of;
 use crate::error::{Error, ErrorKind};
-use crate::uop::{Arg, Command, DType, Graph, Id, Op};
+use crate::uop::{Arg, Command, DType, Graph, Id, LaunchNeeds, Op};
 
 const WORDS: usize = 64;
 const MOST_GROUPS: [i128; 3] = [i32::MAX as i128, 65535, 65535];
@@ -73,10 +73,10 @@ fn first_constant_buffer(graph: &mut Graph, queue: Id, sizes: [&[Id]; 2], argume
 }
 
 /// The version of the kernel that suits the buffers' alignment.
-fn version(graph: &mut Graph, [queue, kernel]: [Id; 2], notes: &Notes, [buffers, variables]: [Id; 2]) -> Id {
+fn version(graph: &mut Graph, [queue, kernel]: [Id; 2], needs: &LaunchNeeds, [buffers, variables]: [Id; 2]) -> Id {
     let regions = graph.sources(buffers).to_vec();
     let count = graph.int(DType::U64, (regions.len() + graph.sources(variables).len()) as u64);
-    let aligned = notes.aligned.iter().filter_map(|&position| regions.get(position).copied());
+    let aligned = needs.aligned.iter().filter_map(|&position| regions.get(position).copied());
     let all_bits = aligned.reduce(|all, region| graph.apply(Op::Or, &[all, region]));
     let low_bits = all_bits.map(|all| graph.apply_int(Op::And, all, 15)).unwrap_or_else(|| graph.int(DType::U64, 0));
     prepared(graph, queue, "version", &[queue, kernel, count, low_bits])
@@ -86,12 +86,12 @@ fn version(graph: &mut Graph, [queue, kernel]: [Id; 2], notes: &Notes, [buffers,
 pub(super) fn qmd(graph: &mut Graph, nodes: &[Id]) -> Option<Id> {
     let (&[queue, kernel, buffers, variables], sizes) = nodes.split_first_chunk()?;
     let Arg::Code(code) = graph.arg(graph.sources(kernel)[1]).clone() else { return None };
-    let (notes, mut sizes) = (Notes::read(&code.source), sizes.to_vec());
-    if notes.loops_over_groups {
+    let (needs, mut sizes) = (needs_of(&code), sizes.to_vec());
+    if needs.loops_over_groups {
         let (fits, most) = (graph.apply_int(Op::Lt, sizes[0], MOST_GROUPS[0]), graph.index(MOST_GROUPS[0] as i64));
         sizes[0] = graph.apply(Op::Where, &[fits, sizes[0], most]);
     }
-    let limits = sizes.iter().zip(MOST_GROUPS.iter().chain(&MOST_ITEMS)).skip(notes.loops_over_groups.into());
+    let limits = sizes.iter().zip(MOST_GROUPS.iter().chain(&MOST_ITEMS)).skip(needs.loops_over_groups.into());
     if let Some((_, most)) = limits.into_iter().find(|&(&size, &most)| graph.bounds(size).max() > most) {
         let cause = format!("a size of the launches of kernel {:?} may be past its limit of {most}", code.name);
         let error = Error::new(ErrorKind::Limit, cause).about(graph.fingerprint(graph.sources(kernel)[1]));
@@ -104,7 +104,7 @@ pub(super) fn qmd(graph: &mut Graph, nodes: &[Id]) -> Option<Id> {
     let constants = first_constant_buffer(graph, queue, [items, groups], [buffers, variables]);
     let rows = graph.int(DType::U64, length(graph, constants) / 16);
     let constants = graph.command(Command::Upload, &[queue, constants]);
-    let version = version(graph, [queue, kernel], &notes, [buffers, variables]);
+    let version = version(graph, [queue, kernel], &needs, [buffers, variables]);
 
     let mut qmd = Fields { graph, words: [(0, None); WORDS] };
     for (field, value) in [

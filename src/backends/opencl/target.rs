@@ -8,7 +8,7 @@ use super::render::{MOST_LANES, OpenClC};
 use crate::error::{Result, ensure};
 use crate::lower::render::CLike;
 use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
-use crate::uop::{Op, Scalar};
+use crate::uop::{Op, Scalar, Space};
 
 /// On a CPU, locals are private arrays on the stack of one of the driver's threads.
 const MOST_PRIVATE_BYTES: u64 = 512 << 10;
@@ -95,6 +95,7 @@ pub(super) fn target(style: Style, limits: &Limits) -> Result<Target> {
     let target = match style {
         Style::Groups => Target::new(&format!("opencl:groups,{items},{local_bytes}"), renderer)
             .with_work_groups(items)
+            .with_spaces(&[Space::Shared])
             .with_vectors(16, 64)
             .with_local_bytes(local_bytes.saturating_sub(LOCAL_SLACK))
             .with_narrow_indices(),

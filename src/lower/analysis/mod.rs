@@ -3,6 +3,7 @@
 //! | To learn | Ask |
 //! |---|---|
 //! | how an index moves with each loop | [`Linear`], or [`stride`] for an access |
+//! | how wide an access can be, and its constant part | [`Alignments`], [`displaced`] |
 //! | a loop's size and kind | [`extent`], [`fixed_count`], [`kind`] |
 //! | which loops fill a buffer, and what they compute | [`LoopNest`] |
 //! | which loops can run side by side | [`distinct_ranges`] |
@@ -28,6 +29,7 @@
 //! ```
 
 mod accesses;
+mod alignment;
 mod contraction;
 mod dependences;
 mod facts;
@@ -37,6 +39,7 @@ mod ranges;
 
 pub(crate) use accesses::Uses;
 pub use accesses::{by_stride, contiguous_pair, read_stride, stride};
+pub use alignment::{Alignments, displaced};
 pub use contraction::Contraction;
 pub use dependences::distinct_ranges;
 pub(crate) use facts::{Facts, conjunction, conjuncts, minimum};

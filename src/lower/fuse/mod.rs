@@ -69,7 +69,7 @@ impl Fuser<'_> {
                 call.args
                     .iter()
                     .zip(&shape.slots)
-                    .map(|(&buffer, slot)| (buffer, !slot.loads.is_empty(), slot.is_written))
+                    .map(|(&buffer, slot)| (buffer, !slot.loads.is_empty() || slot.is_boxed, slot.is_written))
                     .collect()
             }
             Entry::Fixed(step) => {

@@ -182,7 +182,9 @@ impl Fuser<'_> {
         Some(
             row_bytes <= room
                 && (points(graph, &rows) >= ENOUGH_ROWS || work <= SMALL_WORK)
-                && !(has_contraction && target.work_group_items() > 1 && !(are_halves && target.has_matrix_units())),
+                && !(has_contraction
+                    && target.work_group_items() > 1
+                    && !(are_halves && target.matrix_unit().is_some())),
         )
     }
 

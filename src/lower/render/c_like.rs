@@ -2,6 +2,7 @@
 
 use super::{Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::error::Result;
+use crate::lower::Selection;
 use crate::lower::analysis::{Contraction, kind};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, Scalar, Step, StepKind, scalar};
 
@@ -17,7 +18,17 @@ impl<D: Dialect> CLike<D> {
 }
 
 impl<D: Dialect> Renderer for CLike<D> {
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        selection.place_barriers(1)
+    }
+
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
+        kernel.selected_by(self, |kernel| self.print(kernel))
+    }
+}
+
+impl<D: Dialect> CLike<D> {
+    fn print(&self, kernel: &Kernel<'_>) -> Result<String> {
         let steps = kernel.nest.steps();
         let mut writer = Writer {
             dialect: &self.0,
@@ -42,10 +53,7 @@ impl<D: Dialect> Renderer for CLike<D> {
             }
         }
         let signature = self.0.signature(&mut writer.prelude, kernel);
-        for (position, (is_needed, waits)) in writer.needed_steps().into_iter().zip(kernel.barriers()).enumerate() {
-            if waits {
-                writer.line(&[self.0.barrier()]);
-            }
+        for (position, is_needed) in writer.needed_steps().into_iter().enumerate() {
             let name = if is_needed { writer.step(position)? } else { String::new() };
             writer.names.push(name);
         }
@@ -213,7 +221,7 @@ impl<'a> Writer<'a> {
     fn needed_steps(&self) -> Vec<bool> {
         let mut needed = vec![false; self.steps.len()];
         for (position, step) in self.steps.iter().enumerate().rev() {
-            needed[position] |= step.kind() != StepKind::Compute || self.graph.op(step.node()) == Op::Store;
+            needed[position] |= step.kind() != StepKind::Compute || self.graph.op(step.node()).is_statement();
             if needed[position] {
                 self.operands(step).into_iter().for_each(|operand| needed[operand as usize] = true);
             }
@@ -269,6 +277,12 @@ impl<'a> Writer<'a> {
                 let is_repeated = self.kernel.items > 1 && self.item_loop.is_none();
                 let condition = is_repeated.then(|| format!("{} == 0", self.dialect.item_index()));
                 self.store(&operands, condition);
+                String::new()
+            }
+            (_, Op::Barrier) => {
+                if self.kernel.items > 1 {
+                    self.line(&[self.dialect.barrier()]);
+                }
                 String::new()
             }
             (_, Op::Prefetch) => self.prefetch(&operands),

@@ -1,24 +1,38 @@
 //! From a lowered kernel to source text.
 
-mod barriers;
 mod c_like;
 mod dialect;
 mod memory;
 mod values;
 
-pub use barriers::{LoopMode, Touch};
 pub use c_like::CLike;
 pub use dialect::{Dialect, Intrinsic, Prelude};
 
-use super::Target;
+use hashbrown::HashMap;
+
+use super::analysis::number;
+use super::{Selection, Target};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
-use crate::uop::{Access, Graph, Id, Nest, Op, OpDecl, Step, StepKind};
+use crate::uop::{Access, Bounds, Graph, Id, LaunchNeeds, Nest, Op, OpDecl, Step, StepKind};
 
 /// Writes a kernel in a target's language.
 pub trait Renderer: Send + Sync {
+    /// Rewrites a kernel's ops into the instructions that [`Renderer::render`] writes. The result must mean the same.
+    ///
+    /// One that wraps another renderer passes this on, so that the `select` stage shows what is rendered.
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        selection.is_skipped = true;
+        Ok(())
+    }
+
     /// A whole translation unit. Every access in the kernel is inside its buffer wherever its gate is true.
     fn render(&self, kernel: &Kernel<'_>) -> Result<String>;
+
+    /// The same, for a renderer that has more to tell the driver than selection has.
+    fn render_with_needs(&self, kernel: &Kernel<'_>, _needs: &mut LaunchNeeds) -> Result<String> {
+        self.render(kernel)
+    }
 
     /// Whether it can write a declared op by its spelling. One that it cannot is replaced with its meaning.
     fn spells(&self, _op: &OpDecl) -> bool {
@@ -56,12 +70,39 @@ pub struct Kernel<'a> {
     pub nest: &'a Nest,
     /// What it was lowered for.
     pub target: &'a Target,
+    pub(super) is_selected: bool,
+    pub(super) counts: &'a HashMap<u32, Bounds>,
 }
 
 impl<'a> Kernel<'a> {
-    /// The same kernel with a statement that a renderer has made of its own, in a copy of its graph.
-    pub fn with_body(&self, graph: &'a Graph, body: Id, nest: &'a Nest) -> Self {
-        Self { graph, body, nest, ..*self }
+    /// What `print` makes of the kernel once `renderer` has selected its instructions. That is left to do only if the
+    /// target's renderer wraps it and does not select.
+    pub fn selected_by(
+        &self,
+        renderer: &dyn Renderer,
+        print: impl FnOnce(&Kernel<'_>) -> Result<String>,
+    ) -> Result<String> {
+        if self.is_selected {
+            return print(self);
+        }
+        let (mut graph, mut observer) = (self.graph.clone(), ());
+        let mut selection = Selection::new(&mut graph, self.body, self.params, self.items, self.target, &mut observer);
+        renderer.select(&mut selection)?;
+        let body = selection.body;
+        print(&Kernel { graph: &graph, body, nest: &Nest::new(&graph, body)?, is_selected: true, ..*self })
+    }
+
+    /// What the count of a range lies within. The graph no longer knows that once the count is instructions.
+    pub fn points(&self, range: Id) -> Bounds {
+        let own = || self.graph.bounds(self.graph.sources(range)[0]);
+        let is_constant = self.graph.op(self.graph.sources(range)[0]) == Op::Const;
+        self.counts.get(&number(self.graph, range)).copied().filter(|_| !is_constant).unwrap_or_else(own)
+    }
+
+    /// The node that stands for a reduction's accumulator, after [`Selection::expose_folds`].
+    pub fn total(&self, reduce: Id) -> Option<Id> {
+        let term = self.graph.sources(reduce)[0];
+        self.graph.sources(term).get(1).copied().filter(|_| self.graph.name(term) == Some("fold"))
     }
 
     /// The steps of the two factors, if a fold adds their product and the target can do that in one instruction.

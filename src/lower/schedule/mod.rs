@@ -18,7 +18,7 @@ pub(super) use hoisted::extract_hoisted;
 pub use scheduled::Scheduled;
 pub use scheduler::Scheduler;
 pub use step::{Dimension, Schedule, Site, Step, Tail};
-pub use work_groups::{GroupPlan, Warps};
+pub use work_groups::{GroupPlan, MatrixUnit, Warps};
 
 use crate::error::Result;
 

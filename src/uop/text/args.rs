@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use super::lexer::{Lexer, Token};
 use super::source::{Parsed, Span};
-use crate::uop::{Access, Arg, AxisKind, BufferDecl, Code, DType, Op, Role, VarDecl, limits};
+use crate::uop::{
+    Access, Arg, AxisKind, BufferDecl, Code, DType, Engine, LaunchNeeds, Layout, Matrix, Op, Role, Space, TensorMap,
+    VarDecl, limits,
+};
 
 /// The dtype and argument that the text states for a node.
 #[derive(Clone, Debug, Default)]
@@ -64,11 +67,11 @@ impl Lexer<'_> {
             "slot" => {
                 let slot = self.integer("a slot")?;
                 self.expect("size")?;
-                Arg::Memory { slot, size: self.integer("a size")? }
+                self.memory(slot)?
             }
             "size" => {
                 *unnumbered = true;
-                Arg::Memory { slot: 0, size: self.integer("a size")? }
+                self.memory(0)?
             }
             "offset" => {
                 let offset = self.integer("an offset")?;
@@ -76,6 +79,18 @@ impl Lexer<'_> {
                 Arg::Span { offset, size: self.integer("a size")? }
             }
             "lanes" => self.lanes()?,
+            "on" => Arg::Engine(self.word_of("copy, box or matrix", Engine::from_name)?),
+            "rows" => {
+                let rows = self.numbers("a position")?;
+                let columns = self.expect("columns").and_then(|_| self.numbers("a position"))?;
+                let copies = if self.eat("copies")? { self.numbers("a position")? } else { Vec::new() };
+                Arg::Layout(Arc::new(Layout { rows, columns, copies }))
+            }
+            "sides" => {
+                let (rows, columns) = (self.integer("a size")?, self.integer("a size")?);
+                self.expect("pitch")?;
+                Arg::Matrix(Arc::new(Matrix { rows, columns, pitch: self.integer("a size")? }))
+            }
             "entry" => Arg::Code(Arc::new(self.code()?)),
             _ => {
                 let role = Role::from_name(tag).ok_or_else(|| span.fault(format!("unknown argument `{tag:.40}`")))?;
@@ -83,6 +98,15 @@ impl Lexer<'_> {
                 Arg::Buffer(Arc::new(self.buffer_decl(name, role)?))
             }
         }))
+    }
+
+    /// A size, and the space that may follow it.
+    fn memory(&mut self, slot: u32) -> Parsed<Arg> {
+        let size = self.integer("a size")?;
+        if self.token != Token::Word {
+            return Ok(Arg::Memory { slot, size });
+        }
+        Ok(Arg::Placed { slot, size, space: self.word_of("shared or registers", Space::from_name)? })
     }
 
     /// Lanes and runs of lanes: `0..4 7 5`.
@@ -108,7 +132,35 @@ impl Lexer<'_> {
             Ok(())
         })?;
         let operations = if self.eat("operations")? { self.integer("a count")? } else { 0 };
-        Ok(Code { name, params, operations, source: self.strings()? })
+        Ok(Code { name, params, operations, needs: self.launch_needs()?, source: self.strings()? })
+    }
+
+    fn launch_needs(&mut self) -> Parsed<LaunchNeeds> {
+        let mut needs = LaunchNeeds::default();
+        while self.token == Token::Word {
+            match self.word("what a launch needs")? {
+                "shared" => needs.shared_bytes = self.integer("a number of bytes")?,
+                "starts_early" => needs.starts_early = true,
+                "loops_over_groups" => needs.loops_over_groups = true,
+                "aligned" => needs.aligned = self.numbers("an argument")?,
+                "tensor_map" => match self.numbers("a size")?[..] {
+                    [param, length, count, starts, pitch, lines] => {
+                        needs.tensor_maps.push(TensorMap::new(param as usize, [length, count, starts], pitch, lines))
+                    }
+                    _ => {
+                        return Err(self
+                            .previous
+                            .fault("a tensor map has an argument, three extents, a pitch and lines"));
+                    }
+                },
+                "unaligned" => {
+                    needs.unaligned = self.strings()?;
+                    self.expect("source")?;
+                }
+                other => return Err(self.previous.fault(format!("a launch needs no `{other:.40}`"))),
+            }
+        }
+        Ok(needs)
     }
 
     /// `in MIN..=MAX` or `in MIN..END`, if that comes next.
@@ -124,10 +176,14 @@ impl Lexer<'_> {
         Ok(Some((min, self.integer::<i64>("a bound")?.saturating_sub(exclusive.into()))))
     }
 
+    fn numbers<T: TryFrom<i128>>(&mut self, what: &str) -> Parsed<Vec<T>> {
+        let mut numbers = Vec::new();
+        self.list(["[", "]"], |lexer| lexer.integer(what).map(|number| numbers.push(number)))?;
+        Ok(numbers)
+    }
+
     pub(super) fn shape(&mut self) -> Parsed<Vec<u64>> {
-        let mut shape = Vec::new();
-        self.list(["[", "]"], |lexer| lexer.integer("a size").map(|side| shape.push(side)))?;
-        Ok(shape)
+        self.numbers("a size")
     }
 
     /// `[SHAPE]`, and `on "DEVICE"` if that follows.
@@ -147,12 +203,17 @@ pub(super) fn show_placement(buffer: &BufferDecl) -> String {
 }
 
 /// The argument as [`Lexer::head`] reads it. A declared op is called by its name, and so shows none.
-pub(super) fn show(arg: &Arg, unnumbered: bool) -> Option<String> {
+pub(crate) fn show(arg: &Arg, unnumbered: bool) -> Option<String> {
     Some(match arg {
         Arg::None | Arg::Custom(_) => return None,
         Arg::Axis { kind: AxisKind::Loop, .. } if unnumbered => return None,
         Arg::Axis { kind, .. } if unnumbered => kind.name().into(),
         Arg::Memory { size, .. } if unnumbered => format!("size {size}"),
+        Arg::Placed { size, space, .. } if unnumbered => format!("size {size} {}", space.name()),
+        Arg::Placed { slot, size, space } => format!("slot {slot} size {size} {}", space.name()),
+        Arg::Layout(layout) => layout.to_string(),
+        Arg::Matrix(matrix) => format!("sides {} {} pitch {}", matrix.rows, matrix.columns, matrix.pitch),
+        Arg::Engine(engine) => format!("on {}", engine.name()),
         Arg::Bits(bits @ ..=0xffff) => format!("bits {bits}"),
         Arg::Bits(bits) => format!("bits {bits:#x}"),
         Arg::Var(var) => format!("var {:?}{}", var.name, show_var_range(var)),
@@ -171,11 +232,31 @@ pub(super) fn show(arg: &Arg, unnumbered: bool) -> Option<String> {
         }
         Arg::Code(code) => {
             let params: Vec<&str> = code.params.iter().map(|access| access.name()).collect();
-            let mut text = format!("entry {:?} [{}] operations {}", code.name, params.join(", "), code.operations);
-            for line in code.source.split_inclusive('\n').chain(code.source.is_empty().then_some("")) {
-                let _ = write!(text, "\n  {line:?}");
-            }
-            text
+            let (needs, source) = (show_needs(&code.needs), show_lines(&code.source));
+            format!("entry {:?} [{}] operations {}{needs}{source}", code.name, params.join(", "), code.operations)
         }
     })
+}
+
+fn show_lines(source: &str) -> String {
+    source.split_inclusive('\n').chain(source.is_empty().then_some("")).fold(String::new(), |mut text, line| {
+        _ = write!(text, "\n  {line:?}");
+        text
+    })
+}
+
+fn show_needs(needs: &LaunchNeeds) -> String {
+    let LaunchNeeds { shared_bytes, starts_early, loops_over_groups, aligned, unaligned, tensor_maps } = needs;
+    let maps = tensor_maps.iter().map(|&TensorMap { param, extents: [length, count, starts], pitch, lines }| {
+        format!(" tensor_map {:?}", [param as u64, length, count, starts, pitch, lines])
+    });
+    let parts = [
+        (*shared_bytes > 0).then(|| format!(" shared {shared_bytes}")),
+        starts_early.then(|| " starts_early".into()),
+        loops_over_groups.then(|| " loops_over_groups".into()),
+        (!aligned.is_empty()).then(|| format!(" aligned {aligned:?}")),
+        Some(maps.collect()),
+        (!unaligned.is_empty()).then(|| format!(" unaligned{}\n  source", show_lines(unaligned))),
+    ];
+    parts.into_iter().flatten().collect()
 }

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::expr::{Expr, Head, Kind};
 use super::literal::Literal;
 use super::source::{Parsed, Span};
+use crate::uop::declared::{Operand, Returns};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, OpDecl, Scalar, Sources};
 
 #[derive(Clone, Copy)]
@@ -75,11 +76,21 @@ impl<S: Scope> Builder<'_, S> {
                     }
                 }
             }
+            Kind::Stated(head) => {
+                let call = &self.tree[expr.children[0] as usize];
+                let decl = self.scope.declared_op(call).ok_or_else(|| expr.span.fault("only an op takes a dtype"))?;
+                let like = head.like.map(|name| self.scope.dtype_of(name)).transpose()?;
+                let first = call.children.first().and_then(|&first| self.dtype(first));
+                let lanes = |dtype: DType| {
+                    first.filter(|_| !dtype.is_vector()).map_or(dtype, |first| dtype.with_lanes(first.lanes()))
+                };
+                self.declared(call, decl, like.or(head.dtype.map(lanes))).map(Value::Node)
+            }
             Kind::Name | Kind::Call | Kind::Resolved(_) => match self.scope.declared_op(expr) {
-                Some(decl) => {
-                    let sources = self.sources(expr, |position| decl.operands.get(position).copied())?;
-                    self.node(expr, Op::Custom, Some(decl.result), &sources, Arg::Custom(decl)).map(Value::Node)
+                Some(decl) if decl.generic.as_ref().is_some_and(|generic| generic.returns == Returns::Stated) => {
+                    Ok(Value::Waiting(None))
                 }
+                Some(decl) => self.declared(expr, decl, None).map(Value::Node),
                 None => {
                     let arguments = self.sources(expr, |_| None)?;
                     self.scope.value(expr, &arguments)
@@ -89,6 +100,22 @@ impl<S: Scope> Builder<'_, S> {
             Kind::Both | Kind::Either => Err(expr.span.fault("values are joined with `&` and `|`")),
             Kind::Bind | Kind::Is => Err(expr.span.fault("only a pattern can bind a name with `@`")),
         }
+    }
+
+    fn declared(&mut self, call: &Expr, decl: Arc<OpDecl>, stated: Option<DType>) -> Parsed<Id> {
+        let Some(generic) = &decl.generic else {
+            let sources = self.sources(call, |position| decl.operands.get(position).copied())?;
+            return self.node(call, Op::Custom, stated.or(Some(decl.result)), &sources, Arg::Custom(decl));
+        };
+        let known: SmallVec<[Option<DType>; 6]> = call.children.iter().map(|&child| self.dtype(child)).collect();
+        let sources = self.sources(call, |position| match *generic.operands.get(position)? {
+            Operand::Of(dtype) => Some(dtype),
+            Operand::Like(earlier) => *known.get(earlier)?,
+            _ => {
+                generic.operands.iter().zip(&known).find(|(later, _)| **later == Operand::Like(position))?.1.to_owned()
+            }
+        })?;
+        self.node(call, decl.op(), stated, &sources, Arg::Custom(decl))
     }
 
     fn dtype(&mut self, at: u32) -> Option<DType> {
@@ -153,6 +180,9 @@ impl<S: Scope> Builder<'_, S> {
             (Op::Local, Some(Arg::Memory { slot, size })) => {
                 Arg::Memory { slot: self.scope.number(op, numbered.then_some(slot)), size }
             }
+            (Op::Local, Some(Arg::Placed { slot, size, space })) => {
+                Arg::Placed { slot: self.scope.number(op, numbered.then_some(slot)), size, space }
+            }
             (_, arg) => arg.unwrap_or_default(),
         }
     }
@@ -200,7 +230,10 @@ impl<S: Scope> Builder<'_, S> {
         let mut next = 0;
         while let Some(&part) = waiting.get(next) {
             let waits = |child: &&u32| matches!(self.values[**child as usize], Value::Waiting(_) | Value::Literal(_));
-            waiting.extend(tree[part as usize].children.iter().filter(waits).copied());
+            // A declared op says itself which dtypes its sources have.
+            if self.scope.declared_op(&tree[part as usize]).is_none() {
+                waiting.extend(tree[part as usize].children.iter().filter(waits).copied());
+            }
             next += 1;
         }
         for &part in waiting.iter().rev() {
@@ -215,7 +248,10 @@ impl<S: Scope> Builder<'_, S> {
                     let sources = self.sources(expr, |_| None)?;
                     self.node(expr, *op, Some(dtype), &sources, Arg::None)?
                 }
-                _ => self.scope.settle(expr, dtype)?,
+                _ => match self.scope.declared_op(expr) {
+                    Some(decl) => self.declared(expr, decl, Some(dtype))?,
+                    None => self.scope.settle(expr, dtype)?,
+                },
             };
             self.values[part as usize] = Value::Node(id);
         }

@@ -22,6 +22,8 @@ pub(crate) enum Kind {
     Typed(DType),
     /// A call of anything but an op: a kernel, a declared op or a function.
     Call,
+    /// `name<dtype>(sources)`, over the call of a declared op.
+    Stated(Box<Head>),
     /// `name @ pattern`.
     Bind,
     /// `name: class|class`, in a guard.
@@ -240,12 +242,15 @@ impl Parser<'_, '_> {
     fn named(&mut self) -> Parsed<u32> {
         let word = self.lexer.text;
         let span = self.lexer.advance()?;
-        let mut children = SmallVec::<[u32; 4]>::new();
+        let (mut children, mut stated) = (SmallVec::<[u32; 4]>::new(), None);
         let kind = if self.lexer.text == "<"
             && self.lexer.is_attached()
             && let Some(op) = Op::from_name(word)
         {
             Kind::Op(op, Some(Box::new(self.lexer.head()?)))
+        } else if self.states_dtype() {
+            stated = Some(self.lexer.head()?);
+            Kind::Call
         } else if self.continues_with("(") {
             let op = Op::from_name(word).map(|op| Kind::Op(op, None));
             op.unwrap_or_else(|| word.parse().map_or(Kind::Call, Kind::Typed))
@@ -270,6 +275,15 @@ impl Parser<'_, '_> {
         if matches!(kind, Kind::Typed(_)) && children.len() != 1 {
             return Err(span.fault(format!("`{word}(..)` takes one value")));
         }
-        Ok(self.push(kind, span, span, &children))
+        let call = self.push(kind, span, span, &children);
+        Ok(stated.map_or(call, |head| self.push(Kind::Stated(Box::new(head)), span, span, &[call])))
+    }
+
+    /// Whether `<word>(` comes next, which no comparison can be.
+    fn states_dtype(&self) -> bool {
+        let rest = self.lexer.source.text[self.lexer.span.start as usize..].strip_prefix('<');
+        let after =
+            rest.map(|rest| rest.trim_start_matches(|letter: char| letter.is_ascii_alphanumeric() || letter == '_'));
+        self.lexer.is_attached() && after.is_some_and(|after| after.starts_with(">("))
     }
 }

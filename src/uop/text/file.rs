@@ -5,18 +5,13 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::build::{Scope, Value, build};
+use super::declarations::{DeclaredOps, declares_op, parse_op_decl};
 use super::expr::{self, Expr, Kind, Tree};
 use super::lexer::{Lexer, Token};
 use super::literal::Literal;
 use super::order::Blocks;
 use super::source::{Parsed, Source, Span};
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Meaning, Op, OpDecl, Role, Sources, VarDecl, limits};
-
-/// How deep the meaning of a declared op may rest on other declared ops.
-const MEANING_NESTING: usize = 16;
-
-/// The declared ops of a file by name, each with how deep its meaning nests.
-pub(crate) type DeclaredOps = HashMap<String, (Arc<OpDecl>, usize)>;
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, OpDecl, Role, Sources, VarDecl, limits};
 
 /// Where the declarations, kernels, stores and steps of a file stand.
 type Spans = Vec<(Id, Span)>;
@@ -25,36 +20,6 @@ pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Pars
     let (mut lexer, mut ops) = (Lexer::new(source)?, DeclaredOps::new());
     lexer.version("uop")?;
     Reader::new(&mut lexer, graph, &mut ops).file(is_program)
-}
-
-/// Reads `op NAME(OPERAND: DTYPE, ...) -> DTYPE "SPELLING" { MEANING }`, of which the last two parts are optional.
-pub(crate) fn parse_op_decl(lexer: &mut Lexer, ops: &mut DeclaredOps) -> Parsed<Arc<OpDecl>> {
-    lexer.expect("op")?;
-    let mut graph = Graph::new();
-    let mut reader = Reader::new(lexer, &mut graph, ops);
-    let (word, name) = reader.declared_name()?;
-    let alias = reader.lexer.source.slice(word);
-    if !is_callable(alias) || reader.names.ops.contains_key(alias) {
-        return Err(word.fault(format!("`{alias}` already names an op or a dtype")));
-    }
-    let mut operands = Vec::new();
-    reader.list(|reader| reader.variable().map(|operand| operands.push(operand)))?;
-    reader.lexer.expect("->")?;
-    let result = reader.lexer.dtype()?;
-    let spelling = if reader.lexer.token == Token::String { reader.lexer.strings()? } else { String::new() };
-    let value = if reader.lexer.text == "{" { Some(reader.block(Some(result), &[])?) } else { None };
-    let nesting = reader.names.meaning_nesting.get() + 1;
-    if nesting > MEANING_NESTING {
-        return Err(word.limit(format!("meanings nest past the limit of {MEANING_NESTING}")));
-    }
-    if let Some(found) = value.map(|value| graph.dtype(value)).filter(|&found| found != result) {
-        return Err(word.fault(format!("the meaning of `{alias}` is {found}, not {result}")));
-    }
-    let mut decl = OpDecl::new(name, operands.iter().map(|&operand| graph.dtype(operand)).collect(), result, spelling);
-    decl.meaning = value.map(|value| Meaning::new(graph, operands, value));
-    let decl = Arc::new(decl);
-    ops.insert(alias.into(), (decl.clone(), nesting));
-    Ok(decl)
 }
 
 /// Whether `word(..)` is free to mean a kernel or a declared op.
@@ -79,6 +44,8 @@ struct Names<'r, 'a> {
     numbers: [u32; 2],
     meaning_nesting: std::cell::Cell<usize>,
     blocks: Blocks,
+    /// What `name...` stands for in the meaning of a generic op.
+    rest: Option<Sources>,
 }
 
 impl Names<'_, '_> {
@@ -134,8 +101,10 @@ impl Scope for Names<'_, '_> {
         self.blocks.view(self.graph, memory)
     }
 
-    fn spread(&mut self, name: Span, _: &mut Sources) -> Parsed<()> {
-        Err(name.fault("only rules have `...`"))
+    fn spread(&mut self, name: Span, sources: &mut Sources) -> Parsed<()> {
+        let rest = self.rest.as_ref().ok_or_else(|| name.fault("only rules have `...`"))?;
+        sources.extend_from_slice(rest);
+        Ok(())
     }
 
     fn dtype_of(&mut self, name: Span) -> Parsed<DType> {
@@ -150,15 +119,15 @@ impl Scope for Names<'_, '_> {
     }
 }
 
-struct Reader<'r, 'a> {
-    lexer: &'r mut Lexer<'a>,
+pub(super) struct Reader<'r, 'a> {
+    pub lexer: &'r mut Lexer<'a>,
     names: Names<'r, 'a>,
     tree: Tree,
     spans: Spans,
 }
 
 impl<'r, 'a> Reader<'r, 'a> {
-    fn new(lexer: &'r mut Lexer<'a>, graph: &'r mut Graph, ops: &'r mut DeclaredOps) -> Self {
+    pub fn new(lexer: &'r mut Lexer<'a>, graph: &'r mut Graph, ops: &'r mut DeclaredOps) -> Self {
         let (source, values, meaning_nesting) = (lexer.source, HashMap::new(), Default::default());
         let names = Names {
             source,
@@ -170,8 +139,22 @@ impl<'r, 'a> Reader<'r, 'a> {
             numbers: [0; 2],
             meaning_nesting,
             blocks: Blocks::default(),
+            rest: None,
         };
         Self { lexer, names, tree: Tree::new(), spans: Spans::new() }
+    }
+
+    /// Reads on in a graph that has nodes already, some of which have names.
+    pub fn over(mut self, named: impl Iterator<Item = (&'a str, Id)>, rest: &[Id]) -> Self {
+        let names = &mut self.names;
+        names.values.extend(named.map(|(name, id)| (name, (id, 0))));
+        (names.rest, names.numbers) = (Some(rest.into()), [names.graph.unused_axis(), names.graph.unused_local()]);
+        self
+    }
+
+    /// How deep the meanings of the declared ops that it has met nest.
+    pub fn meaning_nesting(&self) -> usize {
+        self.names.meaning_nesting.get()
     }
 
     fn file(mut self, mut is_program: bool) -> Parsed<(Id, Spans)> {
@@ -180,7 +163,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         while self.lexer.token != Token::End {
             let (word, start) = (self.lexer.text, self.lexer.span);
             let role = Role::from_name(word);
-            let declares = (role.is_some() || matches!(word, "program" | "var" | "kernel" | "op"))
+            let declares = (role.is_some() || declares_op(word) || matches!(word, "program" | "var" | "kernel"))
                 && self
                     .lexer
                     .peek()
@@ -190,7 +173,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                     steps.push(step);
                     places.push(start.to(self.lexer.previous));
                 }
-            } else if word == "op" {
+            } else if declares_op(word) {
                 parse_op_decl(self.lexer, self.names.ops)?;
             } else {
                 self.lexer.advance()?;
@@ -227,7 +210,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         if self.lexer.eat(";")? || ends { Ok(()) } else { Err(self.lexer.expected("the end of the line")) }
     }
 
-    fn list(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<()>) -> Parsed<()> {
+    pub fn list(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<()>) -> Parsed<()> {
         self.lexer.open("(")?;
         while self.lexer.text != ")" {
             item(self)?;
@@ -238,19 +221,13 @@ impl<'r, 'a> Reader<'r, 'a> {
         self.lexer.close(")")
     }
 
-    /// A word, and the real name: the string after it, or else the word.
-    fn declared_name(&mut self) -> Parsed<(Span, String)> {
-        let word = self.lexer.word("a name")?;
-        Ok((self.lexer.previous, if self.lexer.token == Token::String { self.lexer.string()? } else { word.into() }))
-    }
-
     fn declare(&mut self, word: Span, node: Id) -> Parsed<Id> {
         self.spans.push((node, word));
         self.names.define(word, node)
     }
 
-    fn variable(&mut self) -> Parsed<Id> {
-        let (word, name) = self.declared_name()?;
+    pub fn variable(&mut self) -> Parsed<Id> {
+        let (word, name) = self.lexer.declared_name()?;
         let dtype = if self.lexer.eat(":")? { self.lexer.dtype()? } else { DType::INDEX };
         let arg = Arg::Var(Arc::new(VarDecl::new(name, self.lexer.var_range()?)));
         let var = self.names.node(word, Op::Var, dtype, &[], arg)?;
@@ -258,7 +235,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     }
 
     fn buffer(&mut self, role: Role) -> Parsed<Id> {
-        let (word, name) = self.declared_name()?;
+        let (word, name) = self.lexer.declared_name()?;
         self.lexer.expect(":")?;
         let dtype = self.lexer.dtype()?;
         let arg = Arg::Buffer(Arc::new(self.lexer.buffer_decl(name, role)?));
@@ -267,7 +244,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     }
 
     fn kernel(&mut self) -> Parsed<Id> {
-        let (word, name) = self.declared_name()?;
+        let (word, name) = self.lexer.declared_name()?;
         if !is_callable(self.lexer.source.slice(word)) {
             return Err(word.fault(format!("this names an op or a dtype; write `kernel other {name:?}(..)`")));
         }
@@ -310,7 +287,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     }
 
     /// The one result between braces, or else the group of them all. `ranges` are those of its `for`.
-    fn block(&mut self, expected: Option<DType>, ranges: &[Id]) -> Parsed<Id> {
+    pub fn block(&mut self, expected: Option<DType>, ranges: &[Id]) -> Parsed<Id> {
         let (start, mut results) = (self.lexer.span, Sources::new());
         self.lexer.open("{")?;
         self.names.blocks.open(ranges);

@@ -206,6 +206,12 @@ impl<'a> Lexer<'a> {
         if self.token == Token::Word { self.advance().map(|_| text) } else { Err(self.expected(what)) }
     }
 
+    /// A word, and the real name: the string after it, or else the word.
+    pub fn declared_name(&mut self) -> Parsed<(Span, String)> {
+        let word = self.word("a name")?;
+        Ok((self.previous, if self.token == Token::String { self.string()? } else { word.into() }))
+    }
+
     /// A word that `lookup` knows.
     pub fn word_of<T>(&mut self, what: &str, lookup: impl FnOnce(&str) -> Option<T>) -> Parsed<T> {
         let value = lookup(self.text).ok_or_else(|| self.expected(what))?;

@@ -1,7 +1,8 @@
 //! The `.uop` text form, which `docs/text.md` describes. The rule language shares its expressions.
 
-mod args;
+pub(crate) mod args;
 pub(crate) mod build;
+mod declarations;
 pub(crate) mod expr;
 mod file;
 pub(crate) mod lexer;
@@ -13,7 +14,7 @@ pub(crate) mod source;
 
 use std::fmt;
 
-pub(crate) use file::{DeclaredOps, parse_op_decl};
+pub(crate) use declarations::{DeclaredOps, declares_op, parse_op_decl, read_meaning};
 use source::Source;
 
 use super::origins::{File, Origin, Origins};

@@ -19,7 +19,7 @@ struct Block {
 }
 
 fn written(graph: &Graph, statement: Id) -> impl Iterator<Item = Id> {
-    stores(graph, statement).into_iter().map(|(store, _)| graph.storage(graph.sources(store)[0]))
+    graph.writers(statement).into_iter().flat_map(|writer| graph.written(writer))
 }
 
 impl Blocks {
@@ -78,7 +78,8 @@ impl Blocks {
 /// The loads that the reader would put behind a store, if they were written inside the statements of `root`.
 pub(super) fn loads_to_name(graph: &Graph, root: Id) -> IdSet {
     let (mut found, mut seen, mut stored) = <(IdSet, IdSet, IdSet)>::default();
-    let mut looked_ahead = IdSet::default();
+    let (mut looked_ahead, others) = (IdSet::default(), graph.writers(root));
+    stored.extend(others.into_iter().filter(|&id| graph.op(id) != Op::Store).flat_map(|id| graph.written(id)));
     for (store, ends) in stores(graph, root) {
         let is_ordered = |end: &Id| graph.sources(*end)[1..].iter().any(|&range| graph.is_serial(range));
         if let Some(serial) = ends.into_iter().find(is_ordered).filter(|&end| looked_ahead.insert(end)) {

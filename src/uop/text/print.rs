@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
+use super::declarations::show_generic;
 use super::file::{is_callable, is_reserved};
 use super::lexer::is_word;
 use super::print_expr::{self, Text};
@@ -110,8 +111,20 @@ impl Printer<'_> {
         if let Some(meaning) = &decl.meaning {
             self.declared_ops(&meaning.graph, &meaning.graph.postorder(meaning.result))?;
         }
+        for (_, called) in decl.generic.iter().flat_map(|generic| &generic.calls) {
+            if !self.ops.contains_key(called) {
+                self.declared_op(called)?;
+            }
+        }
         let (word, declared) = self.declare(&decl.name, true);
         self.ops.insert(decl.clone(), word);
+        if let Some(generic) = &decl.generic {
+            return writeln!(
+                self.out,
+                "instruction {declared}{}",
+                show_generic(generic, |called| self.ops[called].clone())
+            );
+        }
         let outer = std::mem::take(&mut self.taken);
         let mut globals = IdMap::default();
         let mut operands = Vec::new();
@@ -283,7 +296,7 @@ impl<'b, 'p> Block<'b, 'p> {
         let (graph, op) = (self.graph, self.graph.op(id));
         let (prefix, own) = match (op, graph.arg(id)) {
             (Op::Range, Arg::Axis { id, .. }) => ('r', Some(*id)),
-            (Op::Local, Arg::Memory { slot, .. }) => ('l', Some(*slot)),
+            (Op::Local, _) => ('l', graph.slot(id)),
             (Op::Code, _) => ('k', None),
             _ => (if graph.dtype(id) == DType::VOID { 's' } else { 'v' }, None),
         };
@@ -294,7 +307,9 @@ impl<'b, 'p> Block<'b, 'p> {
         let callee = if let Arg::Custom(decl) = graph.arg(id) { self.printer.ops[decl].as_str() } else { "" };
         let text = print_expr::node(graph, id, &sources, callee, unnumbered);
         let fits = text.0.len() <= INLINE_WIDTH || id == self.root || matches!(op, Op::Call | Op::Copy);
-        if own.is_none() && op != Op::Code && fits && self.uses[&id] == 1 && !self.early.contains(&id) {
+        // The reader would put the loads under these behind the stores that stand above them.
+        let is_inlined = op != Op::Code && (!op.is_statement() || matches!(op, Op::Store | Op::End | Op::Group));
+        if own.is_none() && is_inlined && fits && self.uses[&id] == 1 && !self.early.contains(&id) {
             self.texts.insert(id, text);
             return Ok(());
         }

@@ -46,7 +46,7 @@ pub(super) fn sources(graph: &Graph, id: Id, mut text_of: impl FnMut(Id) -> Text
             _ if graph.op(source) != Op::Const => return text_of(source),
             _ if shared.contains(&position) && !has_typed_operand && position == shared.start => Some(DType::VOID),
             Op::Store if position == 2 => Some(own.with_lanes(1)),
-            _ => (op == Op::Custom || !shared.is_empty()).then_some(own),
+            _ => ((op == Op::Custom && graph.generic(id).is_none()) || !shared.is_empty()).then_some(own),
         };
         constant(graph, source, expected)
     };
@@ -85,7 +85,12 @@ pub(super) fn node(graph: &Graph, id: Id, sources: &[Text], callee: &str, unnumb
             format!("{}[{}..{}]", vector.within(ATOM), lanes[0], lanes[lanes.len() - 1] + 1)
         }
         (Op::Call, _, [kernel, buffers @ ..]) if is_word(&kernel.0) => format!("{}({})", kernel.0, listed(buffers)),
-        (Op::Custom, ..) => format!("{callee}({})", listed(sources)),
+        (Op::Custom | Op::Effect, ..) if is_inferred => format!("{callee}({})", listed(sources)),
+        // In angle brackets, a scalar dtype would get the lanes of the first source.
+        (Op::Custom, ..) if !dtype.is_vector() && graph.sources(id).iter().any(|&id| graph.dtype(id).is_vector()) => {
+            format!("{dtype}({callee}({}))", listed(sources))
+        }
+        (Op::Custom, ..) => format!("{callee}<{dtype}>({})", listed(sources)),
         _ => {
             let stated = (!is_inferred).then(|| dtype.to_string());
             match stated.into_iter().chain(args::show(arg, unnumbered)).collect::<Vec<_>>() {
@@ -120,7 +125,7 @@ fn cut(graph: &Graph, id: Id, depth: usize) -> Text {
         (Op::Var | Op::Buffer | Op::Kernel | Op::Code, _) => Text::atom(format!("{name:?}")),
         (Op::Range, Arg::Axis { id, .. }) => Text::atom(format!("r{id}")),
         (Op::Param, Arg::Memory { slot, .. }) => Text::atom(format!("p{slot}")),
-        (Op::Local, Arg::Memory { slot, .. }) => Text::atom(format!("l{slot}")),
+        (Op::Local, Arg::Memory { slot, .. } | Arg::Placed { slot, .. }) => Text::atom(format!("l{slot}")),
         _ if depth == 0 => Text::atom("…"),
         (op, _) if graph.sources(id).len() > 16 => Text::atom(format!("{op}({} sources)", graph.sources(id).len())),
         _ => node(graph, id, &sources(graph, id, |source| cut(graph, source, depth - 1)), name, false),

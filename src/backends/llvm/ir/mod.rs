@@ -7,6 +7,7 @@ mod memory;
 mod writer;
 
 use crate::error::{Result, bail};
+use crate::lower::Selection;
 use crate::lower::render::{Kernel, Renderer};
 use crate::uop::{Access, Arg, DType, Op, OpDecl, Scalar, Step, StepKind};
 use writer::{Value, Writer};
@@ -21,12 +22,23 @@ pub(super) enum Convention {
 }
 
 impl Renderer for Convention {
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        selection.place_barriers(u64::MAX)
+    }
+
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
+        kernel.selected_by(self, |kernel| self.print(kernel))
+    }
+
+    fn spells(&self, _: &OpDecl) -> bool {
+        false
+    }
+}
+
+impl Convention {
+    fn print(&self, kernel: &Kernel<'_>) -> Result<String> {
         let mut writer = Writer::new(*self, kernel);
-        for (step, waits) in kernel.nest.steps().iter().zip(kernel.barriers()) {
-            if waits {
-                writer.barrier();
-            }
+        for step in kernel.nest.steps() {
             let value = writer.step(step)?;
             writer.values.push(value);
         }
@@ -52,12 +64,6 @@ impl Renderer for Convention {
         Ok(writer.finish(&opening))
     }
 
-    fn spells(&self, _: &OpDecl) -> bool {
-        false
-    }
-}
-
-impl Convention {
     fn buffer_pointer(self) -> &'static str {
         if self == Self::AmdGpu { "ptr addrspace(1)" } else { "ptr" }
     }
@@ -103,6 +109,10 @@ impl Writer<'_> {
             }
             (Op::Var, _) => {
                 Value::new(format!("%v{}", kernel.vars.iter().position(|&var| var == node).unwrap_or(0)), dtype)
+            }
+            (Op::Barrier, _) => {
+                self.barrier();
+                Value::constant(DType::BOOL, 0)
             }
             (Op::Local, _) => self.local(node),
             (Op::Load, _) => self.load(node, &operands),

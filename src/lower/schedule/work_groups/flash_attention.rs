@@ -2,14 +2,15 @@
 
 use super::Launch;
 use super::group::{Group, Space};
-use super::matrix::Fragment;
+use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, LINE, Source};
+use super::pipeline::Filling;
 use super::plan::Tiling;
 use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{Contraction, closed, count, outer_reductions, points};
 use crate::lower::loops::substitute;
-use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Sources, scalar};
+use crate::uop::{Arg, DType, Engine, Graph, Id, IdMap, Op, Sources, scalar};
 
 /// `sum(exp2(slope * (score - max(score))) * value) * factors` over the keys, where a score is made of a sum of products.
 pub(super) struct Attention {
@@ -162,20 +163,15 @@ pub(super) fn padded(points: u64) -> u64 {
 }
 
 impl Group<'_, '_> {
-    /// An item's fragments folded into one lane for each of its two rows.
-    fn by_row(&mut self, fragments: Id, fold: Op) -> Id {
-        let (graph, lanes) = (self.graph(), |row: u16, slots: u16| (0..slots).filter(move |slot| slot / 2 % 2 == row));
-        let rows = [0, 1].map(|row| {
-            let own = graph.pick(fragments, lanes(row, graph.dtype(fragments).lanes()));
+    /// An item's results folded into one lane for each of its rows.
+    fn by_row(&mut self, results: Id, fragments: &Fragments, fold: Op) -> Id {
+        let (graph, rows) = (self.graph(), fragments.rows());
+        let folded = |row: u16| {
+            let own = graph.pick(results, (0..).zip(&rows).filter(|&(_, &own)| own == row).map(|(slot, _)| slot));
             graph.apply_with(Op::Across, &[own], Arg::Fold(fold))
-        });
-        graph.apply(Op::Concat, &rows)
-    }
-
-    /// The lane of its row in each of an item's fragments.
-    fn over_fragments(&mut self, rows: Id, like: Id) -> Id {
-        let slots = self.read().dtype(like).lanes();
-        self.graph().pick(rows, (0..slots).map(|slot| slot / 2 % 2))
+        };
+        let folded: Sources = (0..=rows.iter().copied().max().unwrap_or(0)).map(folded).collect();
+        graph.apply(Op::Concat, &folded)
     }
 
     fn power(&mut self, score: Id, shift: Id, slope: f64) -> Id {
@@ -186,10 +182,11 @@ impl Group<'_, '_> {
     }
 
     pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
-        self.check_matrix_units(tiling)?;
         let found = Attention::of(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
         let Attention { operands, key, slope, .. } = found;
+        let are_listed = operands.iter().all(|&operand| self.scheduler.target().multiplies(self.read().dtype(operand)));
+        ensure!(are_listed, Schedule, "the matrix units do not take these halves");
         let (width, keys) = (padded(points(self.read(), &nest.ranges)), tiling.columns);
         ensure!(
             points(self.read(), &found.depth) <= tiling.depth && width <= 256,
@@ -215,85 +212,100 @@ impl Group<'_, '_> {
         }
         let source = |first: Id, moves_across: bool| Source { first, batch: batch.clone(), moves_across };
         let filled = self.fill(&panels[0], panels[0].memory, &source(block, false), zero, [zero, one])?;
-        let query_memory = self.after(panels[0].memory, &[filled]);
+        let filled = [self.start(Engine::Copy, &[filled])];
+        let [score_tile, result_tile] = [keys, width].map(|columns| self.fragments([tiling.rows, columns]));
+        let rows = DType::F32.with_lanes(score_tile.rows().into_iter().max().unwrap_or(0) + 1);
         let query_at = |group: &mut Self, row: Id| {
             let row = group.sum(&[(block, tiling.rows), (row, 1)], 0);
             group.locate(&queries, row, None).and(&batch)
         };
         let lowest = scalar::identity(Op::Max, DType::F32.scalar());
-        let maxima = self.keep(|group, _| group.graph().constant(DType::F32.with_lanes(2), lowest));
+        let maxima = self.keep(|group, _| group.graph().constant(rows, lowest));
         let ((totals, no_totals), (results, no_results)) =
-            (self.zeros(DType::F32, 2), self.zeros(DType::F32, width / 2));
+            (self.zeros(DType::F32, rows.lanes().into()), self.zeros(DType::F32, result_tile.slots));
         let started = [self.read().sources(maxima)[1], no_totals, no_results];
         let sources = [(&panels[1], source(zero, true)), (&panels[2], source(zero, false))];
-        let steps = self.pipeline(&sources, tiling, steps, |group, step, stage, memories| {
-            let [maxima, totals, results] =
-                [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
-            group.scope.push(step);
-            let [dots, scores] = [(); 2].map(|()| group.private(DType::F32, keys / 2));
-            let weights = group.private(group.read().dtype(operands[2]), keys / 2);
-            let query = |group: &mut Self, row: Id, deep: Id| {
-                let index = group.panel_index(&panels[0], zero, row, deep);
-                group.load(query_memory, index, 1)
-            };
-            let first_product = group.multiply(dots, false, query, (&panels[1], memories[0], stage));
-            let dots = group.after(dots, &[first_product]);
-            let scored =
-                group.over_results(keys / 2, &[key], step, |group, Fragment { index, row, point: column, .. }| {
-                    let (dot, point) = (group.load(dots, index, 1), query_at(group, row).and(&column));
-                    let score = group.graph().replace(found.score, &[(found.dot, dot)]);
-                    let score = group.at(score, &point)?;
-                    let score = group.graph().cast(score, DType::F32);
-                    let score = group.or_else(score, &column.inside, lowest);
-                    Ok(group.store(scores, index, score, &[]))
-                })?;
-            let scores = group.after(scores, &[scored]);
-            let greatest = group.keep(|group, item| {
-                let own = group.own(scores, item);
-                group.by_row(own, Op::Max)
-            });
-            let (greatest, item) = (group.butterfly(greatest, Op::Max, 1, 4), group.item());
-            group.scope.pop();
-            let [greatest, earlier, scores, total, sums] =
-                [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
-            let (greatest, nothing) =
-                (group.apply(Op::Max, earlier, greatest), group.graph().constant(DType::F32.with_lanes(2), lowest));
-            // While all scores of a row are minus infinity, their weights must still be zeros.
-            let has_score = group.apply(Op::Ne, greatest, nothing);
-            let shift = group.or_else(greatest, &[has_score], 0);
-            let (decay, shifts) = (group.power(earlier, shift, slope), group.over_fragments(shift, scores));
-            let (powers, decays) = (group.power(scores, shifts, slope), group.over_fragments(decay, sums));
-            let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, Op::Add));
-            let half = group.read().dtype(weights);
-            let updates = [
-                (maxima, greatest),
-                (totals, group.apply(Op::Add, total, added)),
-                (results, group.apply(Op::Mul, sums, decays)),
-                (weights, group.graph().cast(powers, half)),
-            ];
-            let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
-            let updated = group.end(&stores, &[item]);
-            let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
-            let weight = |group: &mut Self, row: Id, deep: Id| {
-                let index = group.fragment_index(row, deep, keys);
-                group.load(weights, index, 1)
-            };
-            Ok([vec![first_product], vec![group.multiply(results, true, weight, (&panels[2], memories[1], stage))]])
-        })?;
+        let steps = self.pipeline(
+            &sources,
+            tiling,
+            steps,
+            Filling::by_items(&filled),
+            |group, [step, ready], stage, memories| {
+                let [maxima, totals, results] =
+                    [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
+                group.scope.push(step);
+                let [dots, scores] = [(); 2].map(|()| group.registers(DType::F32, score_tile.slots));
+                let weights = group.registers(group.read().dtype(operands[2]), score_tile.slots);
+                let queries = group.after(panels[0].memory, &[ready]);
+                let [queries, keys, values] = [(0, queries, zero), (1, memories[0], stage), (2, memories[1], stage)]
+                    .map(|(panel, memory, stage)| group.factor_tile(&panels[panel], memory, stage));
+                let dot_tile = group.fragment_tile(dots, &score_tile);
+                let first_product = group.start_product([dot_tile, queries, keys], false);
+                let multiplied = group.wait(Engine::Matrix, 0, &[first_product]);
+                let dots = group.after(dots, &[multiplied]);
+                let scored = group.over_results(
+                    &score_tile,
+                    &[key],
+                    step,
+                    |group, Fragment { item, index, row, point: column, .. }| {
+                        let (dot, point) = (group.own_element(dots, item, index), query_at(group, row).and(&column));
+                        let score = group.graph().replace(found.score, &[(found.dot, dot)]);
+                        let score = group.at(score, &point)?;
+                        let score = group.graph().cast(score, DType::F32);
+                        let score = group.or_else(score, &column.inside, lowest);
+                        let scores = group.of_item(scores, item);
+                        Ok(group.store(scores, index, score, &[]))
+                    },
+                )?;
+                let scores = group.after(scores, &[scored]);
+                let greatest = group.keep(|group, item| {
+                    let own = group.own(scores, item);
+                    group.by_row(own, &score_tile, Op::Max)
+                });
+                let (greatest, item) = (group.butterfly(greatest, Op::Max, score_tile.row_mates()), group.item());
+                group.scope.pop();
+                let [greatest, earlier, scores, total, sums] =
+                    [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
+                let (greatest, nothing) =
+                    (group.apply(Op::Max, earlier, greatest), group.graph().constant(rows, lowest));
+                // While all scores of a row are minus infinity, their weights must still be zeros.
+                let has_score = group.apply(Op::Ne, greatest, nothing);
+                let shift = group.or_else(greatest, &[has_score], 0);
+                let (decay, shifts) =
+                    (group.power(earlier, shift, slope), group.graph().pick(shift, score_tile.rows()));
+                let (powers, decays) =
+                    (group.power(scores, shifts, slope), group.graph().pick(decay, result_tile.rows()));
+                let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, &score_tile, Op::Add));
+                let half = group.read().dtype(weights);
+                let updates = [
+                    (maxima, greatest),
+                    (totals, group.apply(Op::Add, total, added)),
+                    (results, group.apply(Op::Mul, sums, decays)),
+                    (weights, group.graph().cast(powers, half)),
+                ];
+                let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
+                let updated = group.end(&stores, &[item]);
+                let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
+                let tiles =
+                    [group.fragment_tile(results, &result_tile), group.fragment_tile(weights, &score_tile), values];
+                let second_product = group.start_product(tiles, true);
+                Ok([vec![first_product], vec![second_product, group.wait(Engine::Matrix, 0, &[second_product])]])
+            },
+        )?;
         let [maxima, totals, results] =
             [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
-        let totals = self.butterfly(totals, Op::Add, 1, 4);
+        let totals = self.butterfly(totals, Op::Add, score_tile.row_mates());
         let phase = self.over_results(
-            width / 2,
+            &result_tile,
             &nest.ranges,
             zero,
-            |group, Fragment { index, row, row_index: of_row, point: column, .. }| {
+            |group, Fragment { item, index, row, row_index, point: column, .. }| {
                 let mut known = Vec::new();
                 for (reductions, memory) in [(&found.maxima, maxima), (&found.totals, totals)] {
-                    let (value, graph) = (group.load(memory, of_row, 1), group.graph());
+                    let (value, graph) = (group.own_element(memory, item, row_index), group.graph());
                     known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
                 }
-                let (sum, graph) = (group.load(results, index, 1), group.graph());
+                let (sum, graph) = (group.own_element(results, item, index), group.graph());
                 let scaled = found.factors.iter().fold(sum, |scaled, &factor| {
                     let factor = graph.replace(factor, &known);
                     let factor = graph.cast(factor, DType::F32);

@@ -5,9 +5,9 @@ use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{conjunction, count, extent, fixed_count, minimum, number, points};
 use crate::lower::loops::{numbered_range, substitute};
 use crate::lower::symbolic::also_gated;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources};
+use crate::uop::{self, Arg, AxisKind, DType, Engine, Graph, Id, Op, Sources};
 
-pub(super) const WARP: u64 = 32;
+pub(super) const WARP: u64 = super::Warps::ITEMS;
 
 /// Some ranges, outermost first, counted as one in runs of `lanes` points along the last.
 #[derive(Clone)]
@@ -136,17 +136,18 @@ impl<'s, 'a> Group<'s, 'a> {
         group
     }
 
-    pub fn shared(&mut self, dtype: DType, size: u64) -> Id {
+    /// A local that all items see. Lowering places its barriers, unless it is given a space.
+    pub fn shared(&mut self, space: Option<uop::Space>, dtype: DType, size: u64) -> Id {
         self.taken = self.taken.map(|bytes| bytes + size * dtype.bytes() as u64);
         let scope = self.scope.clone();
-        self.graph().local(dtype, size, &scope)
+        self.graph().local_in(space, dtype, size, &scope)
     }
 
     /// A local with this many elements for each item.
-    pub fn private(&mut self, dtype: DType, slots: u64) -> Id {
-        let local = self.shared(dtype, slots * self.items);
-        self.taken[0] -= slots * self.items * dtype.bytes() as u64;
-        local
+    pub fn registers(&mut self, dtype: DType, slots: u64) -> Id {
+        self.taken[1] += slots * self.items * dtype.bytes() as u64;
+        let scope = self.scope.clone();
+        self.graph().local_in(Some(uop::Space::Registers), dtype, slots, &scope)
     }
 
     pub fn load(&mut self, memory: Id, index: Id, lanes: u64) -> Id {
@@ -154,16 +155,36 @@ impl<'s, 'a> Group<'s, 'a> {
         self.graph().node(Op::Load, dtype, &[memory, index], Arg::None)
     }
 
-    /// All of an item's elements of a private local.
-    pub fn own(&mut self, memory: Id, item: Id) -> Id {
-        let slots = self.read().size(memory) / self.items;
-        let index = self.by(Op::Mul, item, slots);
-        self.load(memory, index, slots)
+    /// An item's part of a local in registers.
+    pub fn of_item(&mut self, registers: Id, item: Id) -> Id {
+        self.graph().apply(Op::After, &[registers, item])
     }
 
-    pub fn set_own(&mut self, memory: Id, item: Id, value: Id) -> Id {
-        let index = self.by(Op::Mul, item, self.read().size(memory) / self.items);
-        self.store(memory, index, value, &[])
+    /// All of an item's elements of a local in registers.
+    pub fn own(&mut self, registers: Id, item: Id) -> Id {
+        let (memory, zero) = (self.of_item(registers, item), self.number(0));
+        self.load(memory, zero, self.read().size(registers))
+    }
+
+    pub fn set_own(&mut self, registers: Id, item: Id, value: Id) -> Id {
+        let (memory, zero) = (self.of_item(registers, item), self.number(0));
+        self.store(memory, zero, value, &[])
+    }
+
+    /// One batch of an engine.
+    pub fn start(&mut self, engine: Engine, statements: &[Id]) -> Id {
+        let batch = self.in_turn(statements);
+        self.graph().apply_with(Op::Async, &[batch], Arg::Engine(engine))
+    }
+
+    /// Once `earlier` has run, waits for all batches of an engine but the last `left`.
+    pub fn wait(&mut self, engine: Engine, left: u64, earlier: &[Id]) -> Id {
+        let left = self.number(left);
+        self.graph().apply_with(Op::Wait, &[&[left], earlier].concat(), Arg::Engine(engine))
+    }
+
+    pub fn barrier(&mut self, earlier: &[Id]) -> Id {
+        self.graph().apply(Op::Barrier, earlier)
     }
 
     pub fn store(&mut self, memory: Id, index: Id, value: Id, conditions: &[Id]) -> Id {
@@ -183,8 +204,12 @@ impl<'s, 'a> Group<'s, 'a> {
         graph.apply(Op::Where, &[condition, value, other])
     }
 
+    fn in_turn(&mut self, statements: &[Id]) -> Id {
+        if let [only] = statements { *only } else { self.graph().apply(Op::Group, statements) }
+    }
+
     pub fn end(&mut self, statements: &[Id], ranges: &[Id]) -> Id {
-        let statement = if let [only] = statements { *only } else { self.graph().apply(Op::Group, statements) };
+        let statement = self.in_turn(statements);
         self.graph().end(statement, ranges)
     }
 
@@ -193,27 +218,29 @@ impl<'s, 'a> Group<'s, 'a> {
         self.graph().apply(Op::After, &[&[storage], dependencies].concat())
     }
 
-    /// A private local that holds what `value` makes of each item.
+    /// Registers that hold what `value` makes of each item.
     pub fn keep(&mut self, value: impl FnOnce(&mut Self, Id) -> Id) -> Id {
         let item = self.item();
         let value = value(self, item);
         let dtype = self.read().dtype(value);
-        let local = self.private(dtype.with_lanes(1), dtype.lanes().into());
+        let local = self.registers(dtype.with_lanes(1), dtype.lanes().into());
         let store = self.set_own(local, item, value);
         let fill = self.end(&[store], &[item]);
         self.after(local, &[fill])
     }
 
-    /// Folds a private local among the items whose numbers differ only in the bits from `first` up to below `end`.
-    pub fn butterfly(&mut self, mut memory: Id, fold: Op, first: u64, end: u64) -> Id {
-        for mask in (first.ilog2()..end.ilog2()).map(|bit| 1 << bit) {
-            memory = self.keep(|group, item| {
-                let other = group.by(Op::Xor, item, mask);
-                let [own, other] = [item, other].map(|item| group.own(memory, item));
+    /// Folds registers among the items whose numbers differ only in the bits of `masks`.
+    pub fn butterfly(&mut self, mut registers: Id, fold: Op, masks: u64) -> Id {
+        for mask in (0..WARP.ilog2()).map(|bit| 1 << bit).filter(|mask| masks & mask != 0) {
+            registers = self.keep(|group, item| {
+                let own = group.own(registers, item);
+                let (sources, dtype) =
+                    ([group.of_item(registers, item), group.number(0), group.number(mask)], group.read().dtype(own));
+                let other = group.graph().node(Op::Shuffle, dtype, &sources, Arg::None);
                 group.apply(fold, own, other)
             });
         }
-        memory
+        registers
     }
 
     fn runs_along(&mut self, space: &Space, position: usize) -> Id {

@@ -177,7 +177,8 @@ impl Scheduler<'_> {
     }
 
     fn plan_attention(&mut self, slot: u32, nest: &Launch) -> bool {
-        let Some(found) = self.target().has_matrix_units().then(|| Attention::of(self.graph, nest)).flatten() else {
+        let Some(found) = self.target().matrix_unit().is_some().then(|| Attention::of(self.graph, nest)).flatten()
+        else {
             return false;
         };
         let [queries, batch, depth] =

@@ -1,16 +1,23 @@
-//! Tiles on matrix units (tensor cores), in the layouts that [`super::Warps::with_matrix_units`] describes.
+//! Tiles on tensor cores, in the layouts of the target's [`MatrixUnit`].
 
-use super::group::{Group, Point, Space, WARP};
+use super::super::Scheduler;
+use super::group::{Group, Point, Space};
 use super::panels::{CHUNK, Panel};
+use super::pipeline::Filling;
 use super::plan::Tiling;
-use super::tiles::{Matmul, no_contraction};
-use super::{Launch, Warps};
-use crate::error::{Result, ensure};
-use crate::uop::{Arg, AxisKind, DType, Id, Op};
+use super::tiles::{Matmul, Tile, no_contraction};
+use super::{Launch, MatrixUnit};
+use crate::error::{Result, bail, ensure};
+use crate::uop::scalar::TF32_BITS;
+use crate::uop::{Arg, AxisKind, DType, Engine, Id, Layout, Op};
+
+/// The shared memory that is left for the box engine's own barriers.
+const ENGINE_BYTES: u64 = 128;
 
 /// One of an item's results.
 pub(super) struct Fragment {
-    /// Its index in a private local, and in one with an element for each of the item's two rows.
+    pub item: Id,
+    /// Its index among the item's results, and that of its row among the item's rows.
     pub index: Id,
     pub row_index: Id,
     /// Its place in the tile.
@@ -20,102 +27,133 @@ pub(super) struct Fragment {
     pub point: Point,
 }
 
-impl Group<'_, '_> {
-    /// The index of a result of matrix units in a private local.
-    pub fn fragment_index(&mut self, row: Id, column: Id, columns: u64) -> Id {
-        let ((warp, row), (block, column)) = (self.divide(row, 16), self.divide(column, 8));
-        let ((half, row), (pair, column)) = (self.divide(row, 8), self.divide(column, 2));
-        let slots = columns / 2;
-        self.sum(&[(warp, WARP * slots), (row, 4 * slots), (pair, slots), (block, 4), (half, 2), (column, 1)], 0)
+/// How a tile of results is spread over registers, seen from an item.
+pub(super) struct Fragments {
+    pub layout: Layout,
+    /// The results of each item.
+    pub slots: u64,
+    items: u64,
+}
+
+impl Fragments {
+    /// What each bit of a number adds to the row (axis 0) or the column, if its 1 stands for position `first`.
+    fn bases(&self, axis: usize, first: u64, count: u64) -> Vec<u32> {
+        (0..count.ilog2()).map(|bit| self.layout.coordinates((first << bit) as u32)[axis] as u32).collect()
     }
 
-    /// The row that half `half` of an item's results lie in, and the first column of its pair in block `block`.
-    pub fn fragment_position(&mut self, item: Id, half: Id, block: Id) -> (Id, Id) {
-        let (warp, member) = self.divide(item, WARP);
-        let (row, pair) = self.divide(member, 4);
-        (self.sum(&[(warp, 16), (half, 8), (row, 1)], 0), self.sum(&[(block, 8), (pair, 2)], 0))
+    /// For each bit of a result's index, what it adds to the number of its row among the item's rows.
+    fn own_rows(&self) -> Vec<u32> {
+        let mut bits = 0..;
+        self.bases(0, 1, self.slots)
+            .into_iter()
+            .map(|row| if row > 0 { 1 << bits.next().unwrap_or(0) } else { 0 })
+            .collect()
     }
 
-    /// A phase over every fragment of a private local, which holds block `block` of the columns.
+    /// The number of each result's row among the item's rows.
+    pub fn rows(&self) -> Vec<u16> {
+        let bases = Layout::new(&self.own_rows(), &[], &[]);
+        (0..self.slots).map(|slot| bases.position(slot, 0) as u16).collect()
+    }
+
+    /// The bits in which the items that share a row differ.
+    pub fn row_mates(&self) -> u64 {
+        self.bases(1, self.slots, self.items)
+            .into_iter()
+            .zip(0..)
+            .map(|(column, bit)| u64::from(column > 0) << bit)
+            .sum()
+    }
+}
+
+impl<'s, 'a> Group<'s, 'a> {
+    pub fn on_matrix_unit(scheduler: &'s mut Scheduler<'a>, tiling: Tiling) -> Result<Self> {
+        tiling.check()?;
+        let Some(unit) = scheduler.target().matrix_unit() else { bail!(Schedule, "the target has no matrix units") };
+        let (fits, items) = (unit.takes([tiling.rows, tiling.columns]), unit.items(tiling.rows));
+        ensure!(fits, Schedule, "matrix units take 64 to 256 rows, 16 to 256 columns, and 32768 results");
+        Group::new(scheduler, items)
+    }
+
+    pub fn fragments(&self, sides: [u64; 2]) -> Fragments {
+        let layout =
+            self.scheduler.target().matrix_unit().map(|unit| MatrixUnit::fragments(unit, sides)).unwrap_or_default();
+        Fragments { slots: layout.span() / self.items, layout, items: self.items }
+    }
+
+    /// Registers as the results or the left factor of `tile.mma`.
+    pub fn fragment_tile(&mut self, registers: Id, fragments: &Fragments) -> Id {
+        let zero = self.number(0);
+        self.graph().tile(registers, zero, fragments.layout.clone())
+    }
+
+    /// A phase over all fragments of a tile, which holds block `block` of the columns.
     pub fn over_results(
         &mut self,
-        slots: u64,
+        fragments: &Fragments,
         columns: &[Id],
         block: Id,
         statement: impl FnOnce(&mut Self, Fragment) -> Result<Id>,
     ) -> Result<Id> {
-        let space = Space::widest(self.read(), columns, 2);
-        let [eight, half, run] = [slots / 4, 2, 2 / space.lanes].map(|count| self.range(count, AxisKind::Unroll));
-        let (item, lane) = (self.item(), self.range(space.lanes, AxisKind::Vector));
-        let (row, column) = self.fragment_position(item, half, eight);
-        let first_run = self.by(Op::FloorDiv, column, space.lanes);
-        let position = self.sum(&[(block, 2 * slots / space.lanes), (first_run, 1), (run, 1)], 0);
-        let (index, of_row) = (
-            self.sum(&[(item, slots), (eight, 4), (half, 2), (run, 1), (lane, 1)], 0),
-            self.sum(&[(item, 2), (half, 1)], 0),
-        );
+        let (slots, own_columns) = (fragments.slots, fragments.bases(1, 1, fragments.slots));
+        let neighbours = own_columns.iter().zip(0..).take_while(|&(&column, bit)| column == 1 << bit).count();
+        let space = Space::widest(self.read(), columns, 1 << neighbours);
+        let (run, item) = (self.range(slots / space.lanes, AxisKind::Unroll), self.item());
+        let lane = self.range(space.lanes, AxisKind::Vector);
+        let [row, first] = [0, 1].map(|axis| {
+            let bases =
+                [fragments.bases(axis, slots, self.items), fragments.bases(axis, space.lanes, slots / space.lanes)];
+            self.graph().flipped(&[(item, &bases[0]), (run, &bases[1])])
+        });
+        let row_index = self.graph().flipped(&[(run, &fragments.own_rows()[space.lanes.ilog2() as usize..])]);
+        let first_run = self.by(Op::FloorDiv, first, space.lanes);
+        let position = self.sum(&[(block, fragments.layout.sides()[1] / space.lanes), (first_run, 1)], 0);
         let point = self.locate(&space, position, Some(lane));
-        let column = self.sum(&[(column, 1), (run, 1), (lane, 1)], 0);
-        let statement = statement(self, Fragment { index, row_index: of_row, row, column, point })?;
-        Ok(self.end(&[statement], &[item, half, eight, run, lane]))
+        let (index, column) = (self.sum(&[(run, space.lanes), (lane, 1)], 0), self.sum(&[(first, 1), (lane, 1)], 0));
+        let statement = statement(self, Fragment { item, index, row_index, row, column, point })?;
+        Ok(self.end(&[statement], &[item, run, lane]))
     }
 
-    /// What matrix units read of an `f32` once this is added to its bits.
-    fn as_tf32(&mut self, value: Id, carry: i64) -> Id {
-        let graph = self.graph();
-        let mut bits = graph.node(Op::Bitcast, DType::U32, &[value], Arg::None);
-        if carry != 0 {
-            bits = graph.apply_int(Op::Add, bits, carry);
-        }
-        let kept = graph.apply_int(Op::And, bits, Warps::TF32_BITS);
-        graph.node(Op::Bitcast, DType::F32, &[kept], Arg::None)
+    /// One of an item's elements of a local in registers.
+    pub fn own_element(&mut self, registers: Id, item: Id, index: Id) -> Id {
+        let own = self.of_item(registers, item);
+        self.load(own, index, 1)
     }
 
     /// The nearest TF32. Matrix units would round toward zero, and so shrink every sum.
     pub fn rounded_to_tf32(&mut self, value: Id) -> Id {
-        let (nearest, graph) = (self.as_tf32(value, i64::from(!Warps::TF32_BITS / 2 + 1)), self.graph());
+        let graph = self.graph();
+        let bits = graph.bitcast(value, DType::U32);
+        let bits = graph.apply_int(Op::Add, bits, !TF32_BITS / 2 + 1);
+        let bits = graph.apply_int(Op::And, bits, TF32_BITS);
+        let nearest = graph.bitcast(bits, DType::F32);
         let (is_number, nan) = (graph.apply(Op::Eq, &[value, value]), graph.float(DType::F32, f64::NAN));
         graph.apply(Op::Where, &[is_number, nearest, nan])
     }
 
-    /// The phase that sets private results to a product, or adds it to them. `left` loads a row and a point of the depth.
-    pub fn multiply(
-        &mut self,
-        results: Id,
-        adds: bool,
-        left: impl FnOnce(&mut Self, Id, Id) -> Id,
-        right: (&Panel, Id, Id),
-    ) -> Id {
-        let (panel, memory, stage) = right;
-        let [row, column, deep] =
-            [self.items / 2, panel.width, panel.depth].map(|count| self.range(count, AxisKind::Matrix));
-        let (dtype, left, index) =
-            (self.read().dtype(results), left(self, row, deep), self.panel_index(panel, stage, column, deep));
-        let factors = [left, self.load(memory, index, 1)].map(|factor| match self.read().dtype(factor) {
-            DType::F32 => self.as_tf32(factor, 0),
-            _ => self.graph().cast(factor, dtype),
-        });
-        let (term, index) =
-            (self.apply(Op::Mul, factors[0], factors[1]), self.fragment_index(row, column, panel.width));
-        let (mut sum, earlier) = (self.graph().reduce(Op::Add, term, &[deep]), self.load(results, index, 1));
-        if adds {
-            sum = self.apply(Op::Add, earlier, sum);
-        }
-        let store = self.store(results, index, sum, &[]);
-        self.end(&[store], &[row, column])
+    /// Starts to set the first tile to the product of the others, or to add that to it.
+    pub fn start_product(&mut self, tiles: [Id; 3], adds: bool) -> Id {
+        let adds = self.graph().boolean(adds);
+        let product = self.graph().apply_with(Op::Mma, &[&tiles[..], &[adds]].concat(), Arg::None);
+        self.start(Engine::Matrix, &[product])
     }
 
-    pub fn check_matrix_units(&self, tiling: Tiling) -> Result<()> {
-        ensure!(self.scheduler.target().has_matrix_units(), Schedule, "the target has no matrix units");
-        let fits = (64..=256).contains(&tiling.rows)
-            && (16..=256).contains(&tiling.columns)
-            && tiling.rows * tiling.columns <= 1 << 15;
-        ensure!(fits, Schedule, "matrix units take 64 to 256 rows, 16 to 256 columns, and 32768 results");
-        Ok(())
+    /// The box engine, if it can fill both panels and the group has a multiprocessor to itself. With room for two
+    /// groups, the warps that start the copies cost more than they save.
+    fn engine_for(&mut self, tile: &Tile, tiling: Tiling) -> Engine {
+        let bytes = |panel: &Panel| self.read().size(panel.memory) * self.read().dtype(panel.memory).bytes() as u64;
+        let room = self.scheduler.target().warps().map_or(0, |warps| warps.shared_bytes);
+        let is_alone = (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&tile.panels.iter().map(bytes).sum());
+        let (zero, last) = (self.number(0), self.by(Op::Add, tile.steps, tiling.ahead));
+        let are_boxes = is_alone
+            && tile
+                .sources()
+                .iter()
+                .all(|(panel, source)| self.box_copy(panel, panel.memory, source, [zero, last]).is_some());
+        if are_boxes { Engine::Box } else { Engine::Copy }
     }
 
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
-        self.check_matrix_units(tiling)?;
         let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
         let tile = self.start_tile(
             &found,
@@ -123,25 +161,33 @@ impl Group<'_, '_> {
             tiling,
             true,
         )?;
-        let (results, cleared) = self.zeros(self.read().dtype(found.reduce), tiling.columns / 2);
-        let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
-            let left = |group: &mut Self, row: Id, deep: Id| {
-                let index = group.panel_index(&tile.panels[0], stage, row, deep);
-                group.load(memories[0], index, 1)
-            };
-            let results = group.after(results, &[cleared, step]);
-            Ok([vec![group.multiply(results, true, left, (&tile.panels[1], memories[1], stage))], Vec::new()])
-        })?;
+        let fragments = self.fragments([tiling.rows, tiling.columns]);
+        let (results, cleared) = self.zeros(self.read().dtype(found.reduce), fragments.slots);
+        // One product may run on into the next step, if no stage that it reads is filled there.
+        let (overlaps, engine) = (tiling.stages > tiling.ahead + 1, self.engine_for(&tile, tiling));
+        let filling = Filling { engine, earlier: &[] };
+        let mut steps =
+            self.pipeline(&tile.sources(), tiling, tile.steps, filling, |group, [step, _], stage, memories| {
+                let [left, right] = [0, 1].map(|side| group.factor_tile(&tile.panels[side], memories[side], stage));
+                let results = group.after(results, &[cleared, step]);
+                let results = group.fragment_tile(results, &fragments);
+                let product = group.start_product([results, left, right], true);
+                Ok([vec![product], vec![group.wait(Engine::Matrix, overlaps.into(), &[product])]])
+            })?;
+        if overlaps {
+            steps = self.wait(Engine::Matrix, 0, &[steps]);
+        }
         let results = self.after(results, &[cleared, steps]);
         let (stored, staging, pitch) =
             (self.read().sources(nest.store)[2], tile.panels[1].memory, tiling.columns + CHUNK / 2);
         // An item's own results are too few in a row for wide stores, so they go through a panel that is idle by now.
         let is_staged =
             self.read().dtype(stored) == self.read().dtype(staging) && self.read().size(staging) >= tiling.rows * pitch;
-        let staging = self.after(staging, &[steps]);
-        let phase = self.over_results(tiling.columns / 2, &found.sides[1], tile.position[1], |group, fragment| {
+        let is_idle = self.barrier(&[steps]);
+        let staging = self.after(staging, &[is_idle]);
+        let phase = self.over_results(&fragments, &found.sides[1], tile.position[1], |group, fragment| {
             let (value, row) = (
-                group.load(results, fragment.index, 1),
+                group.own_element(results, fragment.item, fragment.index),
                 group.sum(&[(tile.position[0], tiling.rows), (fragment.row, 1)], 0),
             );
             let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&tile.batch);
@@ -156,8 +202,9 @@ impl Group<'_, '_> {
         if !is_staged {
             return self.finish(phase);
         }
+        let is_filled = self.barrier(&[phase]);
         let (staged, lanes) =
-            (self.after(staging, &[phase]), Space::widest(self.read(), &found.sides[1], CHUNK / 2).lanes);
+            (self.after(staging, &[is_filled]), Space::widest(self.read(), &found.sides[1], CHUNK / 2).lanes);
         self.store_from_shared(nest, &found, &tile, (stored, staged), [1, pitch, lanes])
     }
 }

@@ -5,6 +5,7 @@ mod group;
 mod heuristic;
 mod matrix;
 mod panels;
+mod pipeline;
 mod plan;
 mod share;
 mod tiles;
@@ -12,7 +13,7 @@ mod unfuse;
 mod warps;
 
 pub use plan::GroupPlan;
-pub use warps::Warps;
+pub use warps::{MatrixUnit, Warps};
 
 use super::Scheduler;
 use crate::error::{Result, bail, ensure};
@@ -77,12 +78,8 @@ impl Scheduler<'_> {
                     tiling.rows / thread_tile.rows * (tiling.columns / thread_tile.columns) * thread_tile.slices;
                 tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, thread_tile)
             }
-            Plan::TensorCores(tiling) => {
-                tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.tile_on_matrix_units(&nest, tiling)
-            }
-            Plan::FlashAttention(tiling) => {
-                tiling.check().and_then(|()| Group::new(self, 2 * tiling.rows))?.flash_attention(&nest, tiling)
-            }
+            Plan::TensorCores(tiling) => Group::on_matrix_unit(self, tiling)?.tile_on_matrix_units(&nest, tiling),
+            Plan::FlashAttention(tiling) => Group::on_matrix_unit(self, tiling)?.flash_attention(&nest, tiling),
             Plan::Unfuse => self.unfuse(&nest),
         }?;
         Ok(self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement)))

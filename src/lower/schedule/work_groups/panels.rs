@@ -3,11 +3,11 @@
 use super::super::Dimension;
 use super::super::staging::as_window;
 use super::group::{Group, Point, Space};
-use super::plan::Tiling;
 use crate::error::{Result, ensure};
 use crate::lower::analysis::{Linear, extent, fixed_count, number, points, read_stride};
+use crate::lower::groups::is_box_copy;
 use crate::lower::loops::row_major;
-use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
+use crate::uop::{self, Arg, AxisKind, DType, Graph, Id, Layout, Matrix, Op, Sources};
 
 /// The bytes that one copy moves, and those of a line of a matrix unit's panel.
 pub(super) const CHUNK: u64 = 16;
@@ -60,8 +60,9 @@ pub(super) struct Panel {
     pub factor: Factor,
     pub width: u64,
     pub depth: u64,
-    /// As matrix units read it; otherwise lines along the depth are padded, so that neighbours lie in other banks.
-    is_swizzled: bool,
+    /// That of its lines, if tensor cores read it. Otherwise lines along the depth are padded, so that neighbours lie in
+    /// other banks.
+    swizzled: Option<Layout>,
     element_bytes: u64,
     pub memory: Id,
 }
@@ -73,7 +74,7 @@ impl Panel {
     }
 
     fn pitch(&self) -> u64 {
-        self.lines().1 + if self.factor.is_k_major && !self.is_swizzled { CHUNK / self.element_bytes } else { 0 }
+        self.lines().1 + if self.factor.is_k_major && self.swizzled.is_none() { CHUNK / self.element_bytes } else { 0 }
     }
 
     fn size(&self) -> u64 {
@@ -175,38 +176,62 @@ impl Group<'_, '_> {
     pub fn panel(&mut self, factor: Factor, [width, depth]: [u64; 2], stages: u64, is_swizzled: bool) -> Result<Panel> {
         let dtype: DType = self.read().dtype(factor.value);
         let mut panel =
-            Panel { memory: factor.value, factor, width, depth, is_swizzled, element_bytes: dtype.bytes() as u64 };
-        let (lines, length) = panel.lines();
+            Panel { memory: factor.value, factor, width, depth, swizzled: None, element_bytes: dtype.bytes() as u64 };
+        let ((lines, length), unit) = (panel.lines(), self.scheduler.target().matrix_unit().filter(|_| is_swizzled));
+        panel.swizzled = unit.map(|unit| unit.panel([lines, length], panel.element_bytes));
         let fits = if is_swizzled {
             (length * panel.element_bytes).is_multiple_of(LINE) && lines % 8 == 0
         } else {
             length >= panel.factor.lanes
         };
         ensure!(fits, Schedule, "a panel's lines of {length} elements are too short");
-        panel.memory = self.shared(dtype, stages * panel.size());
+        panel.memory = self.shared(Some(uop::Space::Shared), dtype, stages * panel.size());
         Ok(panel)
     }
 
     /// The index of an element of a panel in one of its stages.
     pub fn panel_index(&mut self, panel: &Panel, stage: Id, across: Id, deep: Id) -> Id {
         let (line, along) = if panel.factor.is_k_major { (across, deep) } else { (deep, across) };
-        if !panel.is_swizzled {
-            return self.sum(&[(stage, panel.size()), (line, panel.pitch()), (along, 1)], 0);
-        }
-        let (per_line, per_chunk) = (LINE / panel.element_bytes, CHUNK / panel.element_bytes);
-        let (chunk, within) = self.divide(along, per_chunk);
-        let ((block, chunk), phase) = (self.divide(chunk, LINE / CHUNK), self.by(Op::FloorMod, line, 8));
-        let chunk = self.apply(Op::Xor, chunk, phase);
-        self.sum(
-            &[
-                (stage, panel.size()),
-                (block, panel.lines().0 * per_line),
-                (line, per_line),
-                (chunk, per_chunk),
-                (within, 1),
-            ],
-            0,
-        )
+        let position = match &panel.swizzled {
+            Some(layout) => self.graph().flipped(&[(line, &layout.rows), (along, &layout.columns)]),
+            None => self.sum(&[(line, panel.pitch()), (along, 1)], 0),
+        };
+        self.sum(&[(stage, panel.size()), (position, 1)], 0)
+    }
+
+    /// One stage of a swizzled panel as a factor of `tile.mma`.
+    pub fn factor_tile(&mut self, panel: &Panel, memory: Id, stage: Id) -> Id {
+        let (start, lines) = (self.by(Op::Mul, stage, panel.size()), panel.swizzled.clone().unwrap_or_default());
+        self.graph().tile(memory, start, if panel.factor.is_k_major { lines } else { lines.transposed() })
+    }
+
+    /// The copy that fills a stage of a panel with a step along the depth, if the box engine can do that.
+    pub fn box_copy(&mut self, panel: &Panel, memory: Id, source: &Source, [stage, step]: [Id; 2]) -> Option<Id> {
+        let (Factor { value, width, depth, is_k_major, .. }, graph) = (&panel.factor, self.read());
+        let (Op::Load, &[param, index]) = (graph.op(*value), graph.sources(*value)) else { return None };
+        let mut start = Linear::exact(graph, index).filter(|_| graph.bounds(index).min() >= 0)?;
+        // The points of some ranges and their stride, if they count as one.
+        let mut side = |ranges: &[Id]| {
+            let (stride, mut total) = (start.stride(graph, *ranges.last()?)?, 1);
+            for &range in ranges.iter().rev() {
+                (start.stride(graph, range)? == stride.checked_mul(total)?).then_some(())?;
+                (start, total) = (start.without(range), total.checked_mul(fixed_count(graph, range)?)?);
+            }
+            Some((total as u64, u64::try_from(stride).ok()?))
+        };
+        let mut sides = [(side(width)?, source.first, panel.width), (side(depth)?, step, panel.depth)];
+        sides.rotate_left(usize::from(!is_k_major));
+        let [((rows, pitch), ..), ((columns, 1), ..)] = sides else { return None };
+        let [row, column] = sides.map(|(_, block, length)| self.by(Op::Mul, block, length));
+        let (start, first) = (start.index(self.graph()), self.by(Op::Mul, stage, panel.size()));
+        let (start, matrix) = (self.at(start, &source.batch).ok()?, Matrix::new([rows, columns], pitch));
+        let (plain, graph) = (self.read().storage(param), self.graph());
+        let to = graph.tile(memory, first, panel.swizzled.clone()?);
+        let [tested, copy] = [plain, param].map(|param| {
+            let from = graph.apply_with(Op::TileBox, &[param, start, row, column], Arg::Matrix(matrix.into()));
+            graph.apply(Op::TileCopy, &[to, from])
+        });
+        is_box_copy(self.read(), self.scheduler.target(), tested).then_some(copy)
     }
 
     /// The phase that fills a stage of a panel with step `step` of `steps`. Past the depth, and past the last step, it is zeros.
@@ -220,7 +245,7 @@ impl Group<'_, '_> {
     ) -> Result<Id> {
         let Factor { value, is_k_major, lanes, .. } = panel.factor;
         let moving = if source.moves_across { &panel.factor.width } else { &panel.factor.depth };
-        let is_gated = panel.is_swizzled && self.is_one_fixed_range(moving);
+        let is_gated = panel.swizzled.is_some() && self.is_one_fixed_range(moving);
         let ((lines, length), (step, is_real)) =
             (panel.lines(), if is_gated { (step, None) } else { self.clamp(step, steps) });
         let (runs, item) = (length / lanes, self.item());
@@ -237,8 +262,7 @@ impl Group<'_, '_> {
         let summed = self.sum(&[(first_deep, panel.depth / deep_lanes), (deep, 1)], 0);
         let spaces = [Space::new(&panel.factor.width, across_lanes), Space::new(&panel.factor.depth, deep_lanes)];
         let lanes_on = [(!is_k_major).then_some(lane), is_k_major.then_some(lane)];
-        let (own, mut summed) = if panel.is_swizzled {
-            // With its edges gated, a panel is a box of its matrix, which some devices copy as a whole.
+        let (own, mut summed) = if panel.swizzled.is_some() {
             let own = self.locate_gated(&spaces[0], own, lanes_on[0]);
             let mut summed = self.locate_gated(&spaces[1], summed, lanes_on[1]);
             summed.inside.extend_from_slice(&own.inside);
@@ -258,33 +282,5 @@ impl Group<'_, '_> {
         let index = self.apply(Op::Add, index, lane);
         let store = self.store(memory, index, value, is_needed.as_slice());
         Ok(self.end(&[store], &[item, copy, lane]))
-    }
-
-    /// A serial loop over `steps` steps that keeps the panels filled ahead of it. `consume` gets the loop's range, the stage
-    /// to read and the panels' memory. It returns the statements to run before the next fills are started, and after.
-    pub fn pipeline(
-        &mut self,
-        panels: &[(&Panel, Source)],
-        tiling: Tiling,
-        steps: Id,
-        consume: impl FnOnce(&mut Self, Id, Id, &[Id]) -> Result<[Vec<Id>; 2]>,
-    ) -> Result<Id> {
-        let step = self.range_to(steps, AxisKind::Serial);
-        let ahead = self.by(Op::Add, step, tiling.ahead);
-        let [read, filled] = [step, ahead].map(|step| self.by(Op::FloorMod, step, tiling.stages));
-        let (mut memories, mut fills) = (Vec::new(), Vec::new());
-        for (panel, source) in panels {
-            let early = |stage: u64| {
-                let stage = self.number(stage);
-                self.fill(panel, panel.memory, source, stage, [stage, steps])
-            };
-            let mut earlier = (0..tiling.ahead).map(early).collect::<Result<Vec<Id>>>()?;
-            earlier.push(step);
-            let memory = self.after(panel.memory, &earlier);
-            memories.push(memory);
-            fills.push(self.fill(panel, memory, source, filled, [ahead, steps])?);
-        }
-        let [before, after] = consume(self, step, read, &memories)?;
-        Ok(self.end(&[before, fills, after].concat(), &[step]))
     }
 }

@@ -91,7 +91,7 @@ impl Group<'_, '_> {
             return self.share_stages(nest, unroll);
         }
         let are_powers = items.is_power_of_two() && slices.is_power_of_two() && slices <= items;
-        ensure!(are_powers, Schedule, "the group and its results_at_once must have a power of two of items");
+        ensure!(are_powers, Schedule, "the group and its slices must have a power of two of items");
         let (graph, target) = (self.read(), self.scheduler.target());
         let body = match (
             Folding::of(graph, target, nest.store, &nest.ranges),
@@ -172,7 +172,7 @@ impl Group<'_, '_> {
     }
 
     /// Has the items fold the results of block `block`. Returns the memory of the partial results, and how many of them
-    /// each result has left: if that is 1, every item has the whole in its private slots.
+    /// each result has left: if that is 1, every item has the whole in its registers.
     fn partial_results(&mut self, folding: &Folding, block: Id, slices: u64, most_unrolled: u64) -> Result<(Id, u64)> {
         let Folding { reduce, depth, results, is_along } = folding;
         let (fold, dtype) = (self.read().fold_op(*reduce).unwrap_or(Op::Add), self.read().dtype(*reduce));
@@ -200,18 +200,19 @@ impl Group<'_, '_> {
         let term = self.graph().cast(term, dtype);
         let term = self.or_else(term, &deep.inside, scalar::identity(fold, dtype.scalar()));
         let partial = self.graph().reduce(fold, term, &[turn, copy, deep_lane]);
-        let (local, index) = (self.private(dtype, lanes), self.sum(&[(item, lanes), (lane, 1)], 0));
-        let store = self.store(local, index, partial, &[]);
+        let local = self.registers(dtype, lanes);
+        let own = self.of_item(local, item);
+        let store = self.store(own, lane, partial, &[]);
         let fill = self.end(&[store], &[item, lane]);
         let mut memory = self.after(local, &[fill]);
         let warp = if self.scheduler.target().warps().is_some() && self.items.is_multiple_of(WARP) { WARP } else { 1 };
         let (first, end) = if *is_along { (1, slices.min(warp)) } else { (results_at_once, warp.max(results_at_once)) };
-        memory = self.butterfly(memory, fold, first, end);
+        memory = self.butterfly(memory, fold, end - first);
         let parts = slices / (end / first);
         if parts == 1 {
             return Ok((memory, 1));
         }
-        let (shared, item) = (self.shared(dtype, parts * results_at_once * lanes), self.item());
+        let (shared, item) = (self.shared(None, dtype, parts * results_at_once * lanes), self.item());
         let (run, slice) = self.role(folding, item, slices);
         let ((part, in_part), value) = (self.divide(slice, end / first), self.own(memory, item));
         let (index, is_first) =
@@ -234,7 +235,10 @@ impl Group<'_, '_> {
         let ((memory, parts), lanes) = (self.partial_results(folding, block, slices, unroll)?, folding.results.lanes);
         let (item, lane) = (self.item(), self.range(lanes, AxisKind::Vector));
         let (run, slice) = self.role(folding, item, slices);
-        let index = self.sum(&[(if parts == 1 { item } else { run }, lanes), (lane, 1)], 0);
+        let (memory, index) = match parts {
+            1 => (self.of_item(memory, item), lane),
+            _ => (memory, self.sum(&[(run, lanes), (lane, 1)], 0)),
+        };
         let total = self.total(folding.reduce, memory, parts, index);
         let run = self.sum(&[(block, self.items / slices), (run, 1)], 0);
         let mut point = self.locate(&folding.results, run, Some(lane));
@@ -299,7 +303,7 @@ impl Group<'_, '_> {
         let zero = self.number(0);
         let (mut memory, parts) = self.partial_results(&folding, zero, self.items, unroll)?;
         if parts == 1 {
-            let (shared, item) = (self.shared(self.read().dtype(memory), 1), self.item());
+            let (shared, item) = (self.shared(None, self.read().dtype(memory), 1), self.item());
             let (own, is_first) = (self.own(memory, item), self.by(Op::Lt, item, 1));
             let store = self.store(shared, zero, own, &[is_first]);
             let fill = self.end(&[store], &[item]);

@@ -3,6 +3,7 @@
 use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{Factor, LINE, Panel, Source};
+use super::pipeline::Filling;
 use super::plan::{ThreadTile, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
@@ -63,11 +64,11 @@ impl Matmul {
 
     /// The factors as matrix units take them.
     pub fn matrix_factors(&self, graph: &Graph, target: &Target) -> Option<[Id; 2]> {
-        match self.factors.map(|factor| narrow_source(graph, factor)) {
-            _ if !target.has_matrix_units() => None,
-            [Some(a), Some(b)] if graph.dtype(a) == graph.dtype(b) || graph.dtype(a).is_int() => Some([a, b]),
-            _ => (target.allows_tf32() && graph.dtype(self.reduce) == DType::F32).then_some(self.factors),
-        }
+        let factors = match self.factors.map(|factor| narrow_source(graph, factor)) {
+            [Some(a), Some(b)] if graph.dtype(a) == graph.dtype(b) || graph.dtype(a).is_int() => [a, b],
+            _ => Some(self.factors).filter(|_| graph.dtype(self.reduce) == DType::F32)?,
+        };
+        factors.iter().all(|&factor| target.multiplies(graph.dtype(factor))).then_some(factors)
     }
 }
 
@@ -233,29 +234,36 @@ impl Group<'_, '_> {
         );
         let (results, cleared) = self.zeros(dtype, slots);
         let fuses = dtype.is_float() && !self.scheduler.target().lacks(Op::Fma, dtype, dtype);
-        let steps = self.pipeline(&tile.sources(), tiling, tile.steps, |group, step, stage, memories| {
-            let (results, item) = (group.after(results, &[cleared, step]), group.item());
-            let ((slice, places), mut sums) = (group.seat(item, counts), group.own(results, item));
-            for quad in (0..own_depth).step_by(QUAD as usize) {
-                let deep = group.sum(&[(slice, own_depth)], quad);
-                let lefts = group.read_quad(&tile.panels[0], memories[0], [stage, places[0], deep], thread_tile.rows);
-                let rights =
-                    group.read_quad(&tile.panels[1], memories[1], [stage, places[1], deep], thread_tile.columns);
-                for (left, right) in lefts.into_iter().zip(rights) {
-                    let graph = group.graph();
-                    let left = graph.pick(left, (0..slots).map(|slot| (slot / thread_tile.columns) as u16));
-                    let right = graph.pick(right, (0..slots).map(|slot| (slot % thread_tile.columns) as u16));
-                    let term = graph.apply(Op::Mul, &[left, right]);
-                    sums = if fuses {
-                        graph.apply(Op::Fma, &[left, right, sums])
-                    } else {
-                        graph.apply(Op::Add, &[term, sums])
-                    };
+        let steps = self.pipeline(
+            &tile.sources(),
+            tiling,
+            tile.steps,
+            Filling::by_items(&[]),
+            |group, [step, _], stage, memories| {
+                let (results, item) = (group.after(results, &[cleared, step]), group.item());
+                let ((slice, places), mut sums) = (group.seat(item, counts), group.own(results, item));
+                for quad in (0..own_depth).step_by(QUAD as usize) {
+                    let deep = group.sum(&[(slice, own_depth)], quad);
+                    let lefts =
+                        group.read_quad(&tile.panels[0], memories[0], [stage, places[0], deep], thread_tile.rows);
+                    let rights =
+                        group.read_quad(&tile.panels[1], memories[1], [stage, places[1], deep], thread_tile.columns);
+                    for (left, right) in lefts.into_iter().zip(rights) {
+                        let graph = group.graph();
+                        let left = graph.pick(left, (0..slots).map(|slot| (slot / thread_tile.columns) as u16));
+                        let right = graph.pick(right, (0..slots).map(|slot| (slot % thread_tile.columns) as u16));
+                        let term = graph.apply(Op::Mul, &[left, right]);
+                        sums = if fuses {
+                            graph.apply(Op::Fma, &[left, right, sums])
+                        } else {
+                            graph.apply(Op::Add, &[term, sums])
+                        };
+                    }
                 }
-            }
-            let store = group.set_own(results, item, sums);
-            Ok([Vec::new(), vec![group.end(&[store], &[item])]])
-        })?;
+                let store = group.set_own(results, item, sums);
+                Ok([Vec::new(), vec![group.end(&[store], &[item])]])
+            },
+        )?;
         let results = self.after(results, &[cleared, steps]);
         let widest = Space::widest(self.read(), &found.sides[1], QUAD).lanes;
         let lanes = if tile.panels[1].factor.is_k_major {
@@ -269,8 +277,9 @@ impl Group<'_, '_> {
         let (run, lane) =
             (self.range(thread_tile.columns / lanes, AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
         let ((slice, places), first) = (self.seat(item, counts), self.by(Op::Mul, run, lanes));
-        let index = self.sum(&[(item, slots), (row, thread_tile.columns), (first, 1), (lane, 1)], 0);
-        let value = self.load(results, index, 1);
+        let (own, index) =
+            (self.of_item(results, item), self.sum(&[(row, thread_tile.columns), (first, 1), (lane, 1)], 0));
+        let value = self.load(own, index, 1);
         let (tile_row, column) = (
             self.spread(&tile.panels[0], places[0], counts[0], row),
             self.spread(&tile.panels[1], places[1], counts[1], first),
@@ -283,7 +292,7 @@ impl Group<'_, '_> {
         }
         let size = tiling.rows * tiling.columns;
         let (parts, index) = (
-            self.shared(dtype, thread_tile.slices * size),
+            self.shared(None, dtype, thread_tile.slices * size),
             self.sum(&[(slice, size), (tile_row, tiling.columns), (column, 1), (lane, 1)], 0),
         );
         let store = self.store(parts, index, value, &[]);

@@ -1,36 +1,89 @@
 //! What a GPU has beyond plain work groups.
 
-/// Says that a target's items run in warps of 32, and that its renderer keeps a local in registers where each element
-/// belongs to one item: where every index is `item * width + constant`. Reading at `item ^ mask` instead, with a mask
-/// below 32, is then a shuffle. Such locals count towards [`crate::lower::Target::local_bytes`], but take no shared memory.
-#[derive(Clone, Copy, Debug)]
+use crate::uop::{Layout, Scalar};
+
+/// Says that a target's items run in warps. Its schedules then keep what belongs to one item in
+/// [`crate::uop::Space::Registers`] and fold it with shuffles. Such locals count towards
+/// [`crate::lower::Target::local_bytes`], but take no shared memory.
+#[derive(Clone, Debug)]
 pub struct Warps {
     pub(crate) multiprocessors: u64,
     pub(crate) shared_bytes: u64,
-    pub(crate) has_matrix_units: bool,
-    /// From the user's options.
-    pub(crate) allows_tf32: bool,
+    pub(crate) matrix_unit: Option<MatrixUnit>,
 }
 
 impl Warps {
-    /// The bits of an `f32` that matrix units read.
-    pub const TF32_BITS: u32 = 0xffff_e000;
+    /// The items in a warp.
+    pub const ITEMS: u64 = 32;
 
     /// A device with this many multiprocessors, where a group's items may share this many bytes.
     pub fn new(multiprocessors: u64, shared_bytes: u64) -> Self {
-        Self { multiprocessors: multiprocessors.max(1), shared_bytes, has_matrix_units: false, allows_tf32: false }
+        Self { multiprocessors: multiprocessors.max(1), shared_bytes, matrix_unit: None }
     }
 
-    /// Its renderer runs nests of [`crate::uop::AxisKind::Matrix`] axes, over rows, columns and a summed depth, that
-    /// multiply `f16` or `bf16` into `f32`, or bytes into `i32`. Under [`crate::lower::Options::with_tf32`] the factors may
-    /// also be `f32`, of which the nest keeps [`Self::TF32_BITS`].
-    ///
-    /// Each warp has 16 rows of the results. In every 8 of their columns, item `4 * (row % 8) + column % 8 / 2` has two
-    /// neighbours of a row and then two of the row 8 below. The left factor may be held like that too. Otherwise a
-    /// factor is a *panel* of lines, along the depth or for halves also across it. A panel holds the first 128 bytes of
-    /// every line, then the next; among those, the 16 bytes of number `n` stand at `n ^ line % 8`.
+    /// It has the default [`MatrixUnit`].
     #[must_use]
     pub fn with_matrix_units(self) -> Self {
-        Self { has_matrix_units: true, ..self }
+        self.with_matrix_unit(MatrixUnit::default())
+    }
+
+    /// It has these tensor cores. Its schedules then use `tile.mma` for products and attention.
+    #[must_use]
+    pub fn with_matrix_unit(self, unit: MatrixUnit) -> Self {
+        Self { matrix_unit: Some(unit), ..self }
+    }
+}
+
+/// The dtypes and the layouts in which a target runs `tile.mma`. One in any other is rewritten as loops.
+///
+/// The results are [fragments](Self::fragments) in registers. A factor is a [panel](Self::panel) in shared memory, whose
+/// lines run along the depth. Halves may also have their lines across it, and on the left they may be fragments.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MatrixUnit {
+    /// The dtypes of its factors.
+    pub factors: Vec<Scalar>,
+    /// How one warp holds one block of results.
+    pub block: Layout,
+    /// The bytes along the depth that one instruction takes.
+    pub depth_bytes: u64,
+    /// The bytes in a line of a panel; at most 128.
+    pub line_bytes: u64,
+}
+
+/// Blocks of 16 by 8, of which each item has two neighbours in a row and the two that lie 8 rows below.
+impl Default for MatrixUnit {
+    fn default() -> Self {
+        let factors = vec![Scalar::F16, Scalar::BF16, Scalar::F32, Scalar::I8, Scalar::U8];
+        Self { factors, block: Layout::new(&[16, 32, 64, 2], &[1, 4, 8], &[]), depth_bytes: 32, line_bytes: 128 }
+    }
+}
+
+impl MatrixUnit {
+    /// The items of a group that has this many rows of results.
+    pub fn items(&self, rows: u64) -> u64 {
+        rows / self.block.sides()[0] * Warps::ITEMS
+    }
+
+    /// Whether a group can have results of these sides.
+    pub fn takes(&self, [rows, columns]: [u64; 2]) -> bool {
+        (64..=256).contains(&rows) && (16..=256).contains(&columns) && rows * columns <= 1 << 15
+    }
+
+    /// The layout of a group's results. Each warp has one row of blocks.
+    pub fn fragments(&self, [rows, columns]: [u64; 2]) -> Layout {
+        let ([block_rows, block_columns], own) = (self.block.sides(), (self.block.span() / Warps::ITEMS).max(1) as u32);
+        let blocks = (columns / block_columns).max(1) as u32;
+        let spread = |bases: &[u32], first: u32, count: u32| {
+            let moved = bases.iter().map(|&base| if base < own { base } else { base * blocks });
+            moved.chain((0..count.max(1).ilog2()).map(|bit| first << bit)).collect::<Vec<u32>>()
+        };
+        let rows = spread(&self.block.rows, Warps::ITEMS as u32 * own * blocks, (rows / block_rows) as u32);
+        Layout::new(&rows, &spread(&self.block.columns, own, blocks), &[])
+    }
+
+    /// The layout of some lines of elements of this many bytes, swizzled by runs of 16 bytes.
+    pub fn panel(&self, sides: [u64; 2], bytes: u64) -> Layout {
+        Layout::swizzled(sides, self.line_bytes / bytes, 16 / bytes)
     }
 }

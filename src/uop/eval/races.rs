@@ -6,10 +6,10 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use super::conflicts::Conflict;
-use super::updates::Update;
-use super::{Graph, Id, IdMap, Nest, Op, StepKind};
 use crate::error::{Result, bail};
+use crate::uop::conflicts::Conflict;
+use crate::uop::updates::Update;
+use crate::uop::{Graph, Id, IdMap, Nest, Op, StepKind};
 
 /// What is known of a step before any run.
 #[derive(Debug, Default)]

@@ -19,8 +19,8 @@ pub(super) fn infer(graph: &Graph, op: Op, sources: &[Id], arg: &Arg) -> Option<
         }
         (Op::Pick, Arg::Lanes(lanes)) => Some(of(0)?.with_lanes(lanes.len().try_into().ok()?)),
         (Op::Across, _) => Some(of(0)?.with_lanes(1)),
-        (Op::Custom, Arg::Custom(decl)) => Some(decl.result),
-        (Op::After | Op::View | Op::Reduce | Op::Prefetch | Op::Asm, _) => of(0),
+        (Op::Custom, Arg::Custom(decl)) => decl.dtype(graph, sources),
+        (Op::After | Op::View | Op::Reduce | Op::Prefetch | Op::Asm | Op::Shuffle | Op::Tile | Op::TileBox, _) => of(0),
         (Op::Kernel | Op::Code | Op::Call | Op::Copy | Op::Seq | Op::Program, _) => Some(DType::VOID),
         _ if op.is_statement() => Some(DType::VOID),
         _ => op.lanewise_arity().and_then(|_| of(0)),
@@ -44,14 +44,11 @@ pub(super) fn is_value(graph: &Graph, id: Id) -> bool {
     if let Op::Tensor(op) = graph.op(id) {
         return op.is_value();
     }
-    graph.dtype(id) != DType::VOID && !graph.op(id).is_memory() && !is_buffer(graph, id)
+    let is_view = matches!(graph.op(id), Op::Buffer | Op::View | Op::Tile | Op::TileBox);
+    graph.dtype(id) != DType::VOID && !graph.op(id).is_memory() && !is_view
 }
 
-fn is_buffer(graph: &Graph, id: Id) -> bool {
-    matches!(graph.op(id), Op::Buffer | Op::View)
-}
-
-type Verdict = Result<(), String>;
+type Checked = Result<(), String>;
 
 macro_rules! require {
     ($condition:expr, $($cause:tt)*) => {
@@ -60,6 +57,8 @@ macro_rules! require {
         }
     };
 }
+
+mod groups;
 
 struct Candidate<'a> {
     graph: &'a Graph,
@@ -74,7 +73,7 @@ impl Candidate<'_> {
         self.graph.dtype(self.sources[position])
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> Checked {
         let Self { graph, op, dtype, sources, arg } = *self;
         require!((1..=limits::LANES).contains(&dtype.lanes()), "a vector has 2 to {} lanes", limits::LANES);
         require!(sources.iter().all(|&source| graph.op(source) != Op::Invalid), "a source is invalid");
@@ -86,10 +85,15 @@ impl Candidate<'_> {
         }
         self.check_shape()?;
         match infer(graph, op, sources, arg) {
-            Some(inferred) if !matches!(op, Op::Load | Op::Asm) => {
+            Some(inferred) if !matches!(op, Op::Load | Op::Asm | Op::Shuffle) => {
                 require!(dtype == inferred, "its dtype must be {inferred}")
             }
             _ => require!(dtype.scalar() != Scalar::Void, "it cannot be void"),
+        }
+        if let Arg::Custom(decl) = arg
+            && let Some(generic) = &decl.generic
+        {
+            return self.check_generic(&decl.name, generic);
         }
         match op {
             Op::Const | Op::Var | Op::Range => self.check_leaf(),
@@ -99,22 +103,24 @@ impl Candidate<'_> {
             Op::Reduce | Op::End | Op::Group | Op::Kernel => self.check_control(),
             Op::Code | Op::Call | Op::Copy | Op::Seq | Op::Program => self.check_program(),
             Op::Asm => self.require_values(sources),
+            _ if op.is_statement() || matches!(op, Op::Shuffle | Op::Tile | Op::TileBox) => self.check_group(),
             _ => self.check_lanewise(),
         }
     }
 
     /// The number of sources and the kind of argument.
-    fn check_shape(&self) -> Verdict {
+    fn check_shape(&self) -> Checked {
         const ANY: usize = usize::MAX;
         let (least, most) = match self.op {
             Op::Const | Op::Var | Op::Iota | Op::Param | Op::Buffer => (0, 0),
-            Op::Range | Op::Bitcast | Op::Splat | Op::Pick | Op::Across | Op::Kernel | Op::View => (1, 1),
-            Op::Copy => (2, 2),
+            Op::Range | Op::Bitcast | Op::Splat | Op::Pick | Op::Across | Op::Kernel | Op::View | Op::Async => (1, 1),
+            Op::Copy | Op::TileCopy => (2, 2),
+            Op::TileBox | Op::Mma => (4, 4),
             Op::Load => (2, 3),
-            Op::Prefetch => (3, 3),
+            Op::Prefetch | Op::Shuffle | Op::Tile => (3, 3),
             Op::Store => (3, 4),
-            Op::Custom | Op::Asm | Op::Local | Op::Group | Op::Seq => (0, ANY),
-            Op::Concat | Op::After | Op::Reduce | Op::End | Op::Call | Op::Program => (1, ANY),
+            Op::Custom | Op::Asm | Op::Local | Op::Group | Op::Seq | Op::Effect | Op::Order | Op::Barrier => (0, ANY),
+            Op::Concat | Op::After | Op::Reduce | Op::End | Op::Call | Op::Program | Op::Wait => (1, ANY),
             Op::Code => (6, ANY),
             op => op.lanewise_arity().map(|arity| (arity, arity)).ok_or("this op cannot be built")?,
         };
@@ -125,10 +131,14 @@ impl Candidate<'_> {
             Op::Const => (matches!(self.arg, Arg::Bits(_)), "a value"),
             Op::Var => (matches!(self.arg, Arg::Var(_)), "a variable"),
             Op::Range => (matches!(self.arg, Arg::Axis { .. }), "an axis"),
+            Op::Local if matches!(self.arg, Arg::Placed { .. }) => (true, ""),
+            Op::Tile => (matches!(self.arg, Arg::Layout(_)), "a layout"),
+            Op::TileBox => (matches!(self.arg, Arg::Matrix(_)), "the sides and the pitch of a matrix"),
+            Op::Async | Op::Wait => (matches!(self.arg, Arg::Engine(_)), "an engine"),
             Op::Param | Op::Local => (matches!(self.arg, Arg::Memory { .. }), "a slot and a size"),
             Op::Reduce | Op::Across => (matches!(self.arg, Arg::Fold(Op::Add | Op::Mul | Op::Max)), "add, mul or max"),
             Op::Pick => (matches!(self.arg, Arg::Lanes(_)), "a list of lanes"),
-            Op::Custom => (matches!(self.arg, Arg::Custom(_)), "a declared op"),
+            Op::Custom | Op::Effect => (matches!(self.arg, Arg::Custom(decl) if decl.op() == self.op), "a declared op"),
             Op::Kernel | Op::Program | Op::Asm => (matches!(self.arg, Arg::Name(_)), "a name"),
             Op::Code => (matches!(self.arg, Arg::Code(_)), "source"),
             Op::Buffer => (matches!(self.arg, Arg::Buffer(_)), "a buffer"),
@@ -139,12 +149,12 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn require_values(&self, sources: &[Id]) -> Verdict {
+    fn require_values(&self, sources: &[Id]) -> Checked {
         require!(sources.iter().all(|&source| is_value(self.graph, source)), "it needs values as sources");
         Ok(())
     }
 
-    fn check_leaf(&self) -> Verdict {
+    fn check_leaf(&self) -> Checked {
         let lane = self.dtype.scalar();
         match self.arg {
             Arg::Bits(bits) => require!(scalar::wrap(lane, *bits) == *bits, "{bits:#x} encodes no {lane}"),
@@ -164,7 +174,7 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn check_lanewise(&self) -> Verdict {
+    fn check_lanewise(&self) -> Checked {
         use Op::*;
         self.require_values(self.sources)?;
         let first = usize::from(self.op == Where);
@@ -187,7 +197,7 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn check_lanes(&self) -> Verdict {
+    fn check_lanes(&self) -> Checked {
         self.require_values(self.sources)?;
         let dtype = self.dtype;
         let mut operands = self.sources.iter().map(|&source| self.graph.dtype(source));
@@ -214,7 +224,7 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn check_memory(&self) -> Verdict {
+    fn check_memory(&self) -> Checked {
         let Self { graph, sources, .. } = *self;
         require!(!self.dtype.is_vector(), "memory holds scalars");
         match (self.op, self.arg) {
@@ -222,7 +232,7 @@ impl Candidate<'_> {
                 require!(*slot < limits::PARAMS, "slot {slot} is past the limit of {} params", limits::PARAMS);
                 require!(*size <= limits::ELEMENTS, "{size} elements are past the limit of {}", limits::ELEMENTS);
             }
-            (_, Arg::Memory { slot, size }) => {
+            (_, Arg::Memory { slot, size } | Arg::Placed { slot, size, .. }) => {
                 require!(*slot < limits::NUMBERS, "its number must be below {}", limits::NUMBERS);
                 require!(
                     *size <= limits::LOCAL_ELEMENTS,
@@ -230,6 +240,9 @@ impl Candidate<'_> {
                     limits::LOCAL_ELEMENTS
                 );
                 require!(sources.iter().all(|&source| graph.op(source) == Op::Range), "its sources must be ranges");
+                if matches!(self.arg, Arg::Placed { .. }) {
+                    self.require_outside_items()?;
+                }
             }
             (_, Arg::Buffer(decl)) => {
                 require!(
@@ -256,13 +269,14 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn check_access(&self) -> Verdict {
+    fn check_access(&self) -> Checked {
         let (memory, moved, gate) = match self.op {
             Op::Load => (0, self.dtype, 2),
             Op::Store => (0, self.of(2), 3),
             _ => (1, self.of(1), 3),
         };
         require!(self.graph.op(self.sources[memory]).is_memory(), "it needs a param or a local to access");
+        self.check_owner(self.sources[memory])?;
         self.require_values(&self.sources[..memory])?;
         self.require_values(&self.sources[memory + 1..])?;
         require!(moved.scalar() == self.of(memory).scalar(), "the buffer holds {}, not {moved}", self.of(memory));
@@ -276,7 +290,7 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn check_control(&self) -> Verdict {
+    fn check_control(&self) -> Checked {
         let Self { graph, op, sources, .. } = *self;
         let (bodies, ranges) = sources.split_at(if op == Op::Group { sources.len() } else { 1 });
         if op == Op::Reduce {
@@ -304,7 +318,7 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    fn check_program(&self) -> Verdict {
+    fn check_program(&self) -> Checked {
         let Self { graph, sources, .. } = *self;
         let all = |sources: &[Id], ops: &[Op]| sources.iter().all(|&source| ops.contains(&graph.op(source)));
         match self.op {

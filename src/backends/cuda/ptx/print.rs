@@ -1,0 +1,345 @@
+//! Lays a selected kernel out: its locals, its loops, and the producer warp's copy of those.
+
+use std::fmt::Write;
+
+use super::registers::{Lanes, Operand, Registers, bits_type, braced, emit};
+use crate::backends::cuda::target::Limits;
+use crate::error::{Result, bail, ensure};
+use crate::lower::Warps;
+use crate::lower::analysis::kind;
+use crate::lower::render::Kernel;
+use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, LaunchNeeds, Op, Scalar, Space, Step, StepKind, scalar};
+
+/// Two rings of eight mbarriers.
+const MBARRIER_BYTES: u64 = 128;
+
+pub(super) struct Printer<'a> {
+    pub kernel: &'a Kernel<'a>,
+    pub graph: &'a Graph,
+    pub out: Registers,
+    /// The lanes of each step so far. Those of memory are its address, and those of registers their words.
+    pub values: Vec<Lanes>,
+    /// The byte at which each shared local starts.
+    pub shared: IdMap<u64>,
+    pub has_producer: bool,
+    pub late: Vec<String>,
+    is_producer: bool,
+    totals: IdMap<Lanes>,
+    /// What closes each open loop, and whether the items share its points.
+    loops: Vec<(String, bool)>,
+    loops_over_groups: bool,
+}
+
+/// Starts the mbarriers, and parts the producer warp's one item from the others.
+fn producer_start(items: u64, mbarriers: u64) -> String {
+    let (warps, groups) = (items / Warps::ITEMS, items / 128);
+    format!(
+        "  .reg .b32 started, arrived, mbarriers, filling, own; .reg .pred is_leader, is_chosen; mov.b32 started, 0; \
+         mov.b32 arrived, 0; mov.u32 mbarriers, locals; add.s32 mbarriers, mbarriers, {mbarriers}; mov.u32 own, %tid.x; \
+         setp.lt.u32 is_chosen, own, 8; selp.b32 filling, 1, {warps}, is_chosen; setp.lt.u32 is_chosen, own, 16; \
+         mad.lo.s32 own, own, 8, mbarriers; @is_chosen mbarrier.init.shared::cta.b64 [own], filling; \
+         fence.mbarrier_init.release.cluster; bar.sync 0; mov.u32 own, %tid.x; and.b32 filling, own, 31; \
+         setp.eq.u32 is_leader, filling, 0; shr.u32 own, own, 7; shfl.sync.idx.b32 own, own, 0, 31, -1; \
+         setp.lt.u32 is_chosen, own, {groups}; @is_chosen bra.uni consumers; elect.sync _|is_chosen, -1; @!is_chosen ret;\n"
+    )
+    .replace("; ", ";\n  ")
+}
+
+pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeeds) -> Result<String> {
+    let (graph, steps, maps) = (kernel.graph, kernel.nest.steps(), needs.tensor_maps.len());
+    // Panels start at multiples of 1024 bytes, and are multiples of that, so they come first.
+    let size = |local: Id| graph.size(local) * graph.dtype(local).bytes() as u64;
+    let mut locals: Vec<Id> = steps
+        .iter()
+        .map(Step::node)
+        .filter(|&id| graph.op(id) == Op::Local && graph.space(id) == Some(Space::Shared))
+        .collect();
+    locals.sort_by_key(|&local| size(local) < 1024);
+    let (mut shared, mut bytes) = (IdMap::default(), 0u64);
+    for local in locals {
+        let is_panel =
+            steps.iter().any(|step| graph.op(step.node()) == Op::Tile && graph.storage(step.node()) == local);
+        let start = *shared.entry(local).or_insert(bytes.next_multiple_of(if is_panel { 1024 } else { 16 }));
+        bytes = bytes.max(start + size(local));
+    }
+    let (out, values, late, totals, loops) = Default::default();
+    let mut printer = Printer {
+        kernel,
+        graph,
+        out,
+        values,
+        shared,
+        has_producer: maps > 0,
+        late,
+        is_producer: true,
+        totals,
+        loops,
+        loops_over_groups: false,
+    };
+    if maps > 0 {
+        printer.out.text = producer_start(kernel.items, bytes.next_multiple_of(8));
+        bytes = bytes.next_multiple_of(8) + MBARRIER_BYTES;
+        printer.run(&producer_steps(graph, steps))?;
+        printer.out.text += "  ret;\nconsumers:\n";
+    }
+    let most = limits.shared_bytes;
+    ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
+    printer.is_producer = false;
+    printer.run(&vec![true; steps.len()])?;
+    (needs.shared_bytes, needs.loops_over_groups) = (bytes as u32, printer.loops_over_groups);
+    needs.starts_early = limits.architecture >= 90;
+
+    let body = &printer.out.text;
+    let target = if body.contains("wgmma.") {
+        "sm_90a"
+    } else if limits.architecture >= 90 {
+        "sm_90"
+    } else {
+        "sm_80"
+    };
+    // Bytes of mixed signs need the later version, and all else runs on older drivers too.
+    let version = if [".s8.u8", ".u8.s8"].iter().any(|types| body.contains(types)) { "8.4" } else { "8.1" };
+    let mut text = format!(".version {version}\n.target {target}\n.address_size 64\n");
+    text += if bytes > 0 { ".extern .shared .align 1024 .b8 locals[];\n" } else { "" };
+    let numbers = |letter: char, count: usize| (0..count).map(move |at| format!(".param .u64 {letter}{at}"));
+    let params = numbers('p', kernel.params.len()).chain(numbers('v', kernel.vars.len()));
+    let params: Vec<String> = params.chain((0..maps).map(|at| format!(".param .align 64 .b8 map{at}[128]"))).collect();
+    let items = kernel.items + if maps > 0 { Warps::ITEMS } else { 0 };
+    _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}\n{{", kernel.name, params.join(", "));
+    let waits = if needs.starts_early { "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n" } else { "" };
+    Ok([&text, &printer.out.declarations(), waits, body, "  ret;\n}\n"].concat())
+}
+
+/// The instructions that have a part for the producer, with the values and the loops that those need.
+fn producer_steps(graph: &Graph, steps: &[Step]) -> Vec<bool> {
+    let (mut needed, mut closes) = (vec![false; steps.len()], Vec::new());
+    for (position, step) in steps.iter().enumerate().rev() {
+        match step.kind() {
+            StepKind::Close => closes.push(position),
+            StepKind::Open => needed[position] = closes.pop().is_some_and(|close| needed[close]),
+            _ if graph.declared(step.node()).is_some_and(|decl| decl.is_generic() && decl.spelling.contains('|')) => {
+                closes.iter().chain([&position]).for_each(|&step| needed[step] = true)
+            }
+            _ => {}
+        }
+        step.inputs()
+            .iter()
+            .filter(|_| needed[position])
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|&input| needed[input as usize] = true);
+    }
+    needed
+}
+
+impl Printer<'_> {
+    fn run(&mut self, needed: &[bool]) -> Result<()> {
+        self.values.clear();
+        for (step, &is_needed) in self.kernel.nest.steps().iter().zip(needed) {
+            let lanes = if is_needed { self.step(step)? } else { Lanes::new() };
+            self.values.push(lanes);
+        }
+        self.flush();
+        Ok(())
+    }
+
+    /// Writes the late stores.
+    pub fn flush(&mut self) {
+        self.out.text.extend(self.late.drain(..));
+    }
+
+    fn step(&mut self, step: &Step) -> Result<Lanes> {
+        let (graph, node, inputs, out) = (self.graph, step.node(), step.inputs(), &mut self.out);
+        let (scalar, lanes) = (graph.dtype(node).scalar(), usize::from(graph.dtype(node).lanes()));
+        let (input, one) = (|at: usize| &self.values[inputs[at] as usize], |operand| Lanes::from_elem(operand, 1));
+        Ok(match (step.kind(), graph.op(node), graph.arg(node)) {
+            (StepKind::Open, ..) => one(self.open(step)),
+            (StepKind::Close, ..) => {
+                self.flush();
+                self.out.text += &self.loops.pop().unwrap_or_default().0;
+                Lanes::new()
+            }
+            (StepKind::Start, _, &Arg::Fold(fold)) => {
+                let identity = out.constant(scalar, scalar::identity(fold, scalar));
+                let total: Lanes = (0..lanes).map(|_| out.copy(scalar, identity)).collect();
+                self.totals.extend(self.kernel.total(node).map(|own| (own, total.clone())));
+                total
+            }
+            (StepKind::Fold, ..) => {
+                input(0)
+                    .iter()
+                    .zip(input(1))
+                    .for_each(|(total, value)| emit!(out, "mov.{} {total}, {value}", bits_type(scalar)));
+                Lanes::new()
+            }
+            (_, _, &Arg::Bits(bits)) => Lanes::from_elem(out.constant(scalar, bits), lanes),
+            (_, Op::Var, _) => {
+                let at = self.kernel.vars.iter().position(|&var| var == node).unwrap_or(0);
+                one(out.set(scalar, "ld.param.u64", format_args!("[v{at}]")))
+            }
+            (_, Op::Param | Op::Local, _) => self.memory(node),
+            (_, Op::Tile, Arg::Layout(layout)) if graph.space(node) == Some(Space::Registers) => {
+                let (per_word, size) = (4 / scalar.bytes(), graph.size(graph.sources(node)[0]));
+                let first = graph.const_bits(graph.sources(node)[2]).unwrap_or(0) as usize;
+                input(0)[first / per_word..]
+                    [..(1 << layout.bases().filter(|&base| u64::from(base) < size).count()) / per_word]
+                    .into()
+            }
+            (_, Op::Tile | Op::TileBox, _) => Lanes::new(),
+            (_, Op::Load | Op::Store, _) => self.move_registers(step),
+            (_, Op::Splat, _) => Lanes::from_elem(input(0)[0], lanes),
+            (_, Op::Iota, _) => {
+                (0..lanes).map(|lane| Operand::Integer(scalar::wrap(scalar, lane as u64) as i64)).collect()
+            }
+            (_, Op::Concat, _) => (0..inputs.len()).flat_map(|at| input(at).clone()).collect(),
+            (_, _, Arg::Lanes(picked)) => picked.iter().map(|&lane| input(0)[usize::from(lane)]).collect(),
+            (_, Op::Bitcast, _) => {
+                let words = out.pack(graph.dtype(graph.sources(node)[0]).scalar(), input(0));
+                out.unpack(scalar, &words, lanes)
+            }
+            (_, Op::Custom, Arg::Custom(decl)) if !decl.is_generic() => {
+                // The spelling is one instruction, whose result is the operand after the last source.
+                let result: Lanes = (0..lanes).map(|_| out.fresh(scalar)).collect();
+                let operands = (0..inputs.len()).map(input).chain([&result]).enumerate();
+                let fill =
+                    |text: String, (at, lanes): (usize, &Lanes)| text.replace(&format!("{{{at}}}"), &braced(lanes));
+                emit!(out, "{}", operands.fold(decl.spelling.clone(), fill));
+                result
+            }
+            (_, Op::Custom, Arg::Custom(decl)) if decl.spelling.is_empty() => {
+                self.totals.get(&node).unwrap_or(input(0)).clone()
+            }
+            (_, Op::Custom, Arg::Custom(decl)) => self.instruction(node, inputs, &decl.spelling)?,
+            (_, _, Arg::Custom(decl)) => self.statement(step, &decl.spelling)?,
+            (_, op, _) => bail!(Unsupported, "cuda has no {op} on {scalar}"),
+        })
+    }
+
+    fn statement(&mut self, step: &Step, spelling: &str) -> Result<Lanes> {
+        let (graph, node, position) = (self.graph, step.node(), self.values.len());
+        let (mut own, mut inputs) =
+            (spelling.split('|').nth(self.is_producer.into()).unwrap_or_default(), step.inputs());
+        if let Some((before, after)) = own.split_once("{0}").filter(|_| graph.enclosed(node).is_some()) {
+            let mut later = self.kernel.nest.steps()[position..].iter().filter(|later| later.node() == node);
+            (own, inputs) = if step.kind() == StepKind::Enter {
+                (before, later.nth(1).map_or(inputs, Step::inputs))
+            } else {
+                (after.trim_start(), inputs)
+            };
+        }
+        // Outside an item loop every item would do the same store.
+        let stores = graph.accesses(node).first().is_some_and(|&(at, _)| graph.op(graph.sources(node)[at]).is_memory());
+        let is_repeated = stores && self.kernel.items > 1 && self.loops.iter().all(|&(_, is_shared)| !is_shared);
+        if !own.starts_with("late ") || is_repeated {
+            self.flush();
+        }
+        if is_repeated {
+            let item = self.out.copy(Scalar::U32, "%tid.x");
+            let is_other = self.out.set(Scalar::Bool, "setp.ne.u32", format_args!("{item}, 0"));
+            emit!(self.out, "@{is_other} bra stored{position}");
+        }
+        if !own.trim().is_empty() {
+            self.instruction(node, inputs, own)?;
+        }
+        if is_repeated {
+            self.flush();
+            _ = writeln!(self.out.text, "stored{position}:");
+        }
+        Ok(Lanes::new())
+    }
+
+    fn memory(&mut self, node: Id) -> Lanes {
+        let (graph, out, position) = (self.graph, &mut self.out, self.values.len());
+        let bytes = graph.size(node).max(1) * graph.dtype(node).bytes() as u64;
+        let start = if let Some(slot) = self.kernel.params.iter().position(|&(param, _)| param == node) {
+            let generic = out.set(Scalar::U64, "ld.param.u64", format_args!("[p{slot}]"));
+            out.set(Scalar::U64, "cvta.to.global.u64", format_args!("{generic}"))
+        } else if let Some(start) = self.shared.get(&node) {
+            let first = out.set(Scalar::U32, "mov.u32", format_args!("locals"));
+            out.set(Scalar::U32, "add.s32", format_args!("{first}, {start}"))
+        } else if graph.space(node) == Some(Space::Registers) {
+            return (0..bytes.div_ceil(4)).map(|_| out.fresh(Scalar::U32)).collect();
+        } else {
+            emit!(out, ".local .align 16 .b8 stack{position}[{bytes}]");
+            out.set(Scalar::U32, "mov.u32", format_args!("stack{position}"))
+        };
+        Lanes::from_elem(start, 1)
+    }
+
+    /// A load or a store of registers, which are held as words.
+    fn move_registers(&mut self, step: &Step) -> Lanes {
+        let (graph, node, out) = (self.graph, step.node(), &mut self.out);
+        let (input, is_store) =
+            (|at: usize| step.inputs().get(at).map(|&input| &self.values[input as usize]), graph.op(node) == Op::Store);
+        let (moved, gate) =
+            (graph.dtype(if is_store { graph.sources(node)[2] } else { node }), input(2 + usize::from(is_store)));
+        let (scalar, first) =
+            (moved.scalar(), graph.const_bits(graph.sources(node)[1]).unwrap_or(0) as usize * moved.scalar().bytes());
+        let words = &self.values[step.inputs()[0] as usize][first / 4..(first + moved.bytes()).div_ceil(4)];
+        let (skipped, count) = (first % 4 / scalar.bytes(), usize::from(moved.lanes()));
+        let mut lanes = input(2).filter(|_| is_store).cloned().unwrap_or_default();
+        if !is_store || gate.is_some() || moved.bytes() < 4 * words.len() {
+            let copies: Lanes = words.iter().map(|word| out.copy(Scalar::U32, word)).collect();
+            let mut all = out.unpack(scalar, &copies, 4 * words.len() / scalar.bytes());
+            let zero = gate.map(|_| out.constant(scalar, 0));
+            for (at, own) in all[skipped..][..count].iter_mut().enumerate() {
+                let (value, other) = if is_store { (lanes[at], *own) } else { (*own, zero.unwrap_or(*own)) };
+                *own = gate.map_or(value, |gate| {
+                    let chosen = out.copy(scalar, other);
+                    emit!(out, "@{} mov.{} {chosen}, {value}", gate[at % gate.len()], bits_type(scalar));
+                    chosen
+                });
+            }
+            lanes = if is_store { all } else { all[skipped..][..count].into() };
+        }
+        for (word, value) in words.iter().zip(if is_store { out.pack(scalar, &lanes) } else { Lanes::new() }) {
+            emit!(out, "mov.b32 {word}, {value}");
+        }
+        lanes
+    }
+
+    fn open(&mut self, step: &Step) -> Operand {
+        self.flush();
+        let (range, out, items) = (step.node(), &mut self.out, i128::from(self.kernel.items));
+        let (points, kind, label) = (self.kernel.points(range), kind(self.graph, range), out.text.len());
+        let is_shared = kind == AxisKind::Item && self.loops.iter().all(|&(_, is_shared)| !is_shared);
+        // The first point, the step, and the points up to which one pass is enough.
+        let (first, stride, one_pass) = match kind {
+            AxisKind::Thread => ("%ctaid.x", "%nctaid.x".into(), i32::MAX.into()),
+            _ if is_shared => ("%tid.x", items.to_string(), items),
+            _ => ("0", "1".into(), 1),
+        };
+        let (repeats, limit) = (points.max() > one_pass, self.values[step.inputs()[0] as usize][0]);
+        let is_narrow =
+            points.min() >= i32::MIN.into() && points.max() <= if repeats { 1 << 30 } else { i32::MAX.into() };
+        let [mut counter, mut stride] =
+            [first, &stride].map(|value| out.set(Scalar::U32, "mov.u32", format_args!("{value}")));
+        let (suffix, limit) = match limit {
+            Operand::Register(..) if is_narrow => ("s32", out.set(Scalar::U32, "cvt.u32.u64", format_args!("{limit}"))),
+            _ if is_narrow => ("s32", limit),
+            _ => {
+                [counter, stride] =
+                    [counter, stride].map(|word| out.set(Scalar::U64, "cvt.u64.u32", format_args!("{word}")));
+                ("s64", limit)
+            }
+        };
+        let (test, mut end) = (out.fresh(Scalar::Bool), String::new());
+        if points.min() < if is_shared { items } else { 1 } {
+            _ = writeln!(out.text, "  setp.ge.{suffix} {test}, {counter}, {limit};\n  @{test} bra after{label};");
+            end = format!("after{label}:\n");
+        }
+        if repeats {
+            let rest = self.kernel.nest.steps()[self.values.len()..].iter();
+            let mut body = rest.take_while(|later| (later.kind(), later.node()) != (StepKind::Close, range));
+            let hint = if body.any(|step| step.kind() == StepKind::Enter) { "  .pragma \"nounroll\";\n" } else { "" };
+            _ = write!(out.text, "loop{label}:\n{hint}");
+            let next = format!(
+                "  add.{suffix} {counter}, {counter}, {stride};\n  setp.lt.{suffix} {test}, {counter}, {limit};\n"
+            );
+            end = format!("{next}  @{test} bra loop{label};\n{end}");
+            self.loops_over_groups |= kind == AxisKind::Thread;
+        }
+        self.loops.push((end, is_shared));
+        if is_narrow { out.set(Scalar::I64, "cvt.s64.s32", format_args!("{counter}")) } else { counter }
+    }
+}

@@ -1,0 +1,109 @@
+//! The `select` stage: from a kernel's ops to the instructions of its target.
+
+use std::sync::{Arc, LazyLock};
+
+use super::decompose::decompositions;
+use super::groups::{self, Kept};
+use super::{Target, narrow};
+use crate::error::Result;
+use crate::rewrite::{Observer, PatternMatcher};
+use crate::uop::{Access, Arg, Graph, Id, LaunchNeeds, Op, OpDecl, Sources, scalar};
+
+/// A kernel whose instructions are being selected; see [`super::render::Renderer::select`].
+#[non_exhaustive]
+pub struct Selection<'a> {
+    /// Owns the nodes.
+    pub graph: &'a mut Graph,
+    /// The statement that the kernel runs, so far.
+    pub body: Id,
+    /// The params in the order of the arguments.
+    pub params: &'a [(Id, Access)],
+    /// The items in each work group.
+    pub items: u64,
+    /// What it is lowered for.
+    pub target: &'a Target,
+    /// Whether params may be taken to start at multiples of 16 bytes. If [`LaunchNeeds::aligned`] then lists any, the
+    /// kernel is selected and rendered once more without.
+    pub assumes_alignment: bool,
+    /// What the instructions need of their launch.
+    pub needs: LaunchNeeds,
+    /// Is told of each rule that fires.
+    pub observer: &'a mut dyn Observer,
+    pub(super) is_skipped: bool,
+}
+
+/// The instructions `total` and `fold`.
+fn total_ops() -> Result<&'static [Arc<OpDecl>]> {
+    static RULES: LazyLock<Result<PatternMatcher>> =
+        LazyLock::new(|| PatternMatcher::parse("totals.rules", include_str!("rules/totals.rules")));
+    RULES.as_ref().map(PatternMatcher::declared_ops).map_err(Clone::clone)
+}
+
+impl<'a> Selection<'a> {
+    pub(super) fn new(
+        graph: &'a mut Graph,
+        body: Id,
+        params: &'a [(Id, Access)],
+        items: u64,
+        target: &'a Target,
+        observer: &'a mut dyn Observer,
+    ) -> Self {
+        let needs = LaunchNeeds::default();
+        Self { graph, body, params, items, target, assumes_alignment: false, needs, observer, is_skipped: false }
+    }
+
+    /// Applies rules, users first, so that a pattern sees its sources and their bounds before they are selected.
+    pub fn rewrite<C>(&mut self, rules: &PatternMatcher<C>, context: &mut C) -> Result<()> {
+        self.body = rules.top_down(self.graph, self.body, context, self.observer)?;
+        Ok(())
+    }
+
+    /// Puts a `group.barrier` wherever one item could notice what another does. `most_groups` is the number of groups
+    /// past which the renderer runs one after another with the same locals.
+    pub fn place_barriers(&mut self, most_groups: u64) -> Result<()> {
+        if self.items > 1 {
+            self.body = groups::place_barriers(self.graph, self.body, self.params, most_groups)?;
+        }
+        Ok(())
+    }
+
+    /// Rewrites the copies of boxes as loops of the items, and lets nothing run asynchronously.
+    pub fn expand_boxes(&mut self) -> Result<()> {
+        let kept = Kept { barriers: false, registers: true, engines: Default::default(), items: self.items };
+        let body = groups::without(self.graph, self.body, &kept);
+        let body = narrow::narrow_indices(self.graph, body, self.target.narrows_indices());
+        self.body = decompositions()?.floor.bottom_up(self.graph, body, &mut self.target.clone(), self.observer)?;
+        Ok(())
+    }
+
+    /// Makes each reduction's fold a node: its term `x` becomes `fold(total + x, total)`, or an `fma` where that is a
+    /// product. A renderer gives `total` the accumulator's place ([`super::render::Kernel::total`]), writes nothing
+    /// for `fold`, and moves that value into the accumulator at the [`crate::uop::StepKind::Fold`] step.
+    pub fn expose_folds(&mut self) -> Result<()> {
+        let (ops, target, mut number) = (total_ops()?, self.target, 0);
+        let declared = |name: &str| ops.iter().find(|op| op.name == name).cloned().map_or(Arg::None, Arg::Custom);
+        let expose = |graph: &mut Graph, id: Id, sources: &[Id]| {
+            let (Some(fold), dtype) = (graph.fold_op(id).filter(|_| graph.op(id) == Op::Reduce), graph.dtype(id))
+            else {
+                return graph.with_sources(id, sources);
+            };
+            let identity = graph.constant(dtype, scalar::identity(fold, dtype.scalar()));
+            let [term, .., innermost] = *sources else { return graph.apply(fold, &[identity, sources[0]]) };
+            number += 1;
+            let number = graph.index(number);
+            let total = graph.apply_with(Op::Custom, &[identity, innermost, number], declared("total"));
+            let fuses = fold == Op::Add && dtype.is_float() && !target.lacks(Op::Fma, dtype, dtype);
+            let value = match *graph.sources(term) {
+                [a, b] if fuses && graph.op(term) == Op::Mul => graph.apply(Op::Fma, &[a, b, total]),
+                _ => graph.apply(fold, &[total, term]),
+            };
+            let mut sources = Sources::from_slice(sources);
+            sources[0] = graph.apply_with(Op::Custom, &[value, total], declared("fold"));
+            graph.with_sources(id, &sources)
+        };
+        if self.graph.may_have(&[Op::Reduce]) {
+            self.body = self.graph.transform(self.body, |graph, id| graph.op(id) != Op::Range, expose);
+        }
+        self.graph.take_error()
+    }
+}

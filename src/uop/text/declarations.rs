@@ -1,0 +1,153 @@
+//! Reads the declaration of an op.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use super::file::{Reader, is_callable, is_reserved};
+use super::lexer::{Lexer, Token};
+use super::source::{Parsed, Source, Span};
+use crate::error::{Result, ensure};
+use crate::uop::declared::{Generic, Operand, Returns};
+use crate::uop::{Access, DType, Graph, Id, Meaning, OpDecl};
+
+/// How deep the meaning of a declared op may rest on other declared ops.
+const MEANING_NESTING: usize = 16;
+
+/// The declared ops of a file by name, each with how deep its meaning nests.
+pub(crate) type DeclaredOps = HashMap<String, (Arc<OpDecl>, usize)>;
+
+/// Whether a word starts the declaration of an op.
+pub(crate) fn declares_op(word: &str) -> bool {
+    matches!(word, "op" | "instruction")
+}
+
+/// Reads an `op` or an `instruction`.
+pub(crate) fn parse_op_decl(lexer: &mut Lexer, ops: &mut DeclaredOps) -> Parsed<Arc<OpDecl>> {
+    let is_generic = lexer.word("`op`")? == "instruction";
+    let (word, name) = lexer.declared_name()?;
+    let alias = lexer.source.slice(word);
+    if !is_callable(alias) || ops.contains_key(alias) {
+        return Err(word.fault(format!("`{alias}` already names an op or a dtype")));
+    }
+    let (decl, nesting) = if is_generic { generic(lexer, ops, name)? } else { fixed(lexer, ops, word, name)? };
+    if nesting > MEANING_NESTING {
+        return Err(word.limit(format!("meanings nest past the limit of {MEANING_NESTING}")));
+    }
+    let decl = Arc::new(decl);
+    ops.insert(alias.into(), (decl.clone(), nesting));
+    Ok(decl)
+}
+
+fn spelling(lexer: &mut Lexer) -> Parsed<String> {
+    if lexer.token == Token::String { lexer.strings() } else { Ok(String::new()) }
+}
+
+/// Reads `(OPERAND: DTYPE, ...) -> DTYPE "SPELLING" { MEANING }`, of which the last two parts are optional.
+fn fixed(lexer: &mut Lexer, ops: &mut DeclaredOps, word: Span, name: String) -> Parsed<(OpDecl, usize)> {
+    let (mut graph, mut operands) = (Graph::new(), Vec::new());
+    let mut reader = Reader::new(lexer, &mut graph, ops);
+    reader.list(|reader| reader.variable().map(|operand| operands.push(operand)))?;
+    reader.lexer.expect("->")?;
+    let (result, spelling) = (reader.lexer.dtype()?, spelling(reader.lexer)?);
+    let value = if reader.lexer.text == "{" { Some(reader.block(Some(result), &[])?) } else { None };
+    let nesting = reader.meaning_nesting() + 1;
+    if let Some(found) = value.map(|value| graph.dtype(value)).filter(|&found| found != result) {
+        return Err(word.fault(format!("the meaning of `{}` is {found}, not {result}", lexer.source.slice(word))));
+    }
+    let mut decl = OpDecl::new(name, operands.iter().map(|&operand| graph.dtype(operand)).collect(), result, spelling);
+    decl.meaning = value.map(|value| Meaning::new(graph, operands, value));
+    Ok((decl, nesting))
+}
+
+fn operand(lexer: &mut Lexer, earlier: &[String]) -> Parsed<Operand> {
+    if !lexer.eat(":")? {
+        return Ok(Operand::Value);
+    }
+    lexer.word_of("a dtype, an earlier operand, memory, read, write, readwrite or statement", |word| match word {
+        "memory" => Some(Operand::Memory(None)),
+        "statement" => earlier.is_empty().then_some(Operand::Statement),
+        _ => (Access::from_name(word).map(|access| Operand::Memory(Some(access))))
+            .or_else(|| word.parse().ok().map(Operand::Of))
+            .or_else(|| earlier.iter().position(|name| name == word).map(Operand::Like)),
+    })
+}
+
+/// Reads `(OPERAND: KIND, ...) -> RESULT "SPELLING" { MEANING }`. The meaning is built anew over each use.
+fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String) -> Parsed<(OpDecl, usize)> {
+    let (start, mut names, mut operands, mut has_rest) = (lexer.span, Vec::new(), Vec::new(), false);
+    lexer.list(["(", ")"], |lexer| {
+        let name = lexer.word("an operand")?;
+        if has_rest || is_reserved(name) || names.iter().any(|earlier| earlier == name) {
+            return Err(lexer.previous.fault(format!("`{name}` cannot name an operand here")));
+        }
+        has_rest = lexer.eat("...")?;
+        operands.extend((!has_rest).then(|| operand(lexer, &names)).transpose()?);
+        names.push(name.to_owned());
+        Ok(())
+    })?;
+    let mut returns = Returns::Nothing;
+    if lexer.eat("->")? {
+        let word = lexer.word("a dtype or a name")?;
+        if has_rest || operands.first() == Some(&Operand::Statement) {
+            return Err(lexer.previous.fault("an op with a statement or `...` among its operands has no result"));
+        }
+        let like = names.iter().position(|name| name == word).map(Returns::Like);
+        returns = word.parse().ok().map(Returns::Of).or(like).unwrap_or(Returns::Stated);
+        names.extend((returns == Returns::Stated).then(|| word.to_owned()));
+    }
+    let (spelling, meaning) = (spelling(lexer)?, lexer.span);
+    let (mut calls, mut nesting, mut depth) = (Vec::new(), 0, 1);
+    lexer.expect("{")?;
+    while depth > 0 {
+        match (lexer.token, lexer.text) {
+            (Token::End, _) => return Err(lexer.expected("`}`")),
+            (Token::Symbol, brace @ ("{" | "}")) => depth += if brace == "{" { 1 } else { -1 },
+            (Token::Word, word) if calls.iter().all(|(known, _)| known != word) => {
+                if let Some((decl, own)) = ops.get(word).filter(|_| names.iter().all(|name| name != word)) {
+                    calls.push((word.to_owned(), decl.clone()));
+                    nesting = nesting.max(*own);
+                }
+            }
+            _ => {}
+        }
+        lexer.advance()?;
+    }
+    let (text, meaning_at) =
+        (lexer.source.slice(start.to(lexer.previous)).into(), (meaning.start - start.start) as usize);
+    let generic = Generic { operands, has_rest, returns, names, text, meaning_at, calls };
+    Ok((OpDecl { generic: Some(generic), ..OpDecl::new(name, Vec::new(), DType::VOID, spelling) }, nesting + 1))
+}
+
+/// The meaning of a generic op, over the sources of one of its nodes.
+pub(crate) fn read_meaning(graph: &mut Graph, id: Id, generic: &Generic) -> Result<Id> {
+    let (dtype, mut sources) = (graph.dtype(id), graph.sources(id).to_vec());
+    let rest = sources.split_off(generic.operands.len());
+    sources.extend((generic.returns == Returns::Stated).then(|| graph.constant(dtype, 0)));
+    let source = Source { name: "its meaning", text: &generic.text[generic.meaning_at..] };
+    let mut ops = generic.calls.iter().map(|(word, decl)| (word.clone(), (decl.clone(), 0))).collect();
+    let mut read = || {
+        let mut lexer = Lexer::new(source)?;
+        let named = generic.names.iter().map(String::as_str).zip(sources.iter().copied());
+        Reader::new(&mut lexer, graph, &mut ops).over(named, &rest).block(Some(dtype), &[])
+    };
+    let meaning = read().map_err(|fault| source.error(fault))?;
+    ensure!(graph.dtype(meaning) == dtype, Invalid, "it is {}, not {dtype}", graph.dtype(meaning));
+    Ok(meaning)
+}
+
+/// A generic op's declaration after its name, where the ops that it calls have these words.
+pub(super) fn show_generic(generic: &Generic, word_of: impl Fn(&Arc<OpDecl>) -> String) -> String {
+    let (mut text, mut copied) = (String::new(), 0);
+    let mut lexer = Lexer::new(Source { name: "", text: &generic.text }).ok();
+    while let Some(at) = lexer.filter(|lexer| lexer.token != Token::End) {
+        let called =
+            generic.calls.iter().find(|(word, _)| word == at.text && at.span.start as usize > generic.meaning_at);
+        if let Some((_, decl)) = called {
+            text.extend([&generic.text[copied..at.span.start as usize], &word_of(decl)]);
+            copied = at.span.end as usize;
+        }
+        lexer = at.peek().ok();
+    }
+    text + &generic.text[copied..]
+}

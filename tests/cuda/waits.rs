@@ -1,0 +1,118 @@
+//! Every barrier and every wait of a selected kernel is needed, and the evaluator says so.
+
+use uopc::frontend::{Inputs, Interface};
+use uopc::lower::{Options, Stage, Target, Tuning, Warps, lower_to, schedules};
+use uopc::uop::{Op, Program};
+
+use crate::card::on_card;
+use crate::schedules::{evaluated, target};
+use crate::support::{Trial, test};
+
+/// `c = a b`, with the depth of `b` first or last.
+fn product(dtype: &str, [rows, columns, depth]: [u64; 3], is_across: bool) -> Program {
+    let (right, result) =
+        (if is_across { format!("k * {columns} + j") } else { format!("j * {depth} + k") }, rows * columns);
+    let buffers = [
+        format!("c: {dtype}[{result}]"),
+        format!("a: {dtype}[{}]", rows * depth),
+        format!("b: {dtype}[{}]", columns * depth),
+    ];
+    let [c, a, b] = &buffers;
+    let text = format!(
+        "output {c}; input {a}; input {b}
+         kernel k({c}, {a}, {b}) {{
+           k = range({depth})
+           for i in {rows}, j in {columns} {{
+             c[i * {columns} + j] = cast<{dtype}>(reduce<add>(cast<f32>(a[i * {depth} + k]) * cast<f32>(b[{right}]), k))
+           }}
+         }}
+         k(c, a, b)"
+    );
+    Program::parse("product", &text).unwrap()
+}
+
+fn with_plan(program: &Program, target: &Target, plan: &str) -> Options {
+    let mut tuning = Tuning::default();
+    if !plan.is_empty() {
+        let key = schedules(program, target, &Options::default()).unwrap()[0].key;
+        tuning.insert(target.name(), key, format!("group p0 {plan}").parse().unwrap(), "");
+    }
+    Options::default().with_tuning(tuning)
+}
+
+/// A name, a program, its device and plan, and the barriers and waits that it must get.
+fn cases() -> Vec<(&'static str, Program, &'static str, &'static str, [usize; 2])> {
+    let halves = |is_across| product("f16", [72, 72, 392], is_across);
+    vec![
+        ("tile", product("f32", [40, 40, 100], true), "cuda:sm_80", "tile 32 32 16 3 2 4 4 1", [1, 2]),
+        ("sliced_tile", product("f32", [40, 40, 100], false), "cuda:sm_80", "tile 32 32 16 2 1 4 4 4", [2, 2]),
+        ("mma_sync", halves(true), "cuda:sm_80", "matrix 64 64 64 3 2", [3, 2]),
+        ("wgmma", halves(false), "cuda:sm_90a", "matrix 128 64 64 3 2", [3, 3]),
+        ("overlapped_wgmma", halves(true), "cuda:sm_90a", "matrix 64 64 64 4 2", [3, 4]),
+        ("tma", product("f16", [72, 72, 584], false), "cuda:sm_90a", "matrix 128 128 64 4 2", [2, 4]),
+        ("tma_across", product("f16", [72, 72, 584], true), "cuda:sm_90a", "matrix 128 128 64 4 3", [2, 3]),
+        ("attention", crate::kernel("attention"), "cuda:sm_90a", "attend 64 64 64 2 1", [1, 4]),
+        ("attention_by_warps", crate::kernel("attention"), "cuda:sm_80", "attend 64 64 64 2 1", [1, 2]),
+    ]
+}
+
+fn run(program: &Program) -> uopc::Result<()> {
+    let mut instance = evaluated(program).instantiate()?;
+    Inputs::default().with_random(1).bind(&Interface::of(program), &mut instance)?;
+    instance.run()
+}
+
+fn each_is_needed(program: &Program, target: &Target, plan: &str, counts: [usize; 2]) {
+    let selected = lower_to(program, target, &with_plan(program, target, plan), Stage::Select).unwrap();
+    crate::assert_agrees_with_evaluator(program, &evaluated(&selected));
+    let (mut graph, root) = selected.into_parts();
+    let root = graph.without_generic_ops(root).unwrap();
+    for ((op, cause), count) in
+        [(Op::Barrier, "a barrier is missing"), (Op::Wait, "a wait is missing")].into_iter().zip(counts)
+    {
+        let all: Vec<_> = graph.postorder(root).into_iter().filter(|&id| graph.op(id) == op).collect();
+        assert_eq!(all.len(), count, "{op}");
+        for id in all {
+            let (mut graph, earlier) = (graph.clone(), &graph.sources(id)[usize::from(op == Op::Wait)..]);
+            let nothing = graph.apply(Op::Order, earlier);
+            let root = graph.replace(root, &[(id, nothing)]);
+            let error = run(&Program::from_root(graph, root).unwrap()).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (name, program, device, plan, counts) in cases() {
+        let own = program.clone();
+        trials.push(test(format!("waits::{name}"), move || each_is_needed(&own, &target(device), plan, counts)));
+        trials.push(on_card(format!("plan_{name}"), device, move |card| {
+            let mut options = uopc::CompileOptions::default();
+            options.lower = with_plan(&program, card.target().unwrap(), plan);
+            crate::assert_agrees_with_evaluator(&program, &card.compile_with(&program, &options).unwrap());
+        }));
+    }
+    trials.push(test("waits::a_target_that_lists_nothing_gets_loops", || {
+        let plain = uopc::Registry::new().target("cuda:sm_90a").unwrap().unwrap().with_spaces(&[]).with_engines(&[]);
+        let plain = plain.with_warps(Warps::new(4, 200 << 10).with_matrix_units());
+        for (_, program, _, plan, _) in cases().into_iter().step_by(4) {
+            let scheduled = lower_to(
+                &program,
+                &target("cuda:sm_90a"),
+                &with_plan(&program, &target("cuda:sm_90a"), plan),
+                Stage::Schedule,
+            );
+            let lowered = lower_to(&scheduled.unwrap(), &plain, &Options::default(), Stage::Guard).unwrap();
+            let graph = lowered.graph();
+            assert!(
+                graph
+                    .postorder(lowered.root())
+                    .into_iter()
+                    .all(|id| !graph.op(id).is_collective() && graph.space(id).is_none())
+            );
+            crate::assert_agrees_with_evaluator(&program, &evaluated(&lowered));
+        }
+    }));
+    trials
+}
