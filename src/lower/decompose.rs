@@ -121,7 +121,7 @@ fn quiet_beside(graph: &mut Graph, nodes: &[Id]) -> Id {
     graph.apply(Op::Where, &[is_nan, nan, value])
 }
 
-fn helpers() -> Result<Helpers<Target>> {
+fn helpers() -> Helpers<Target> {
     macro_rules! formulas {
         ($($name:literal)*) => { [$((concat!($name, "_formula"), include_str!(concat!("formulas/", $name, ".uop"))),)* ] };
     }
@@ -133,10 +133,10 @@ fn helpers() -> Result<Helpers<Target>> {
         })
         .with_predicate("varies_like", |graph, _, nodes| graph.open_ranges(nodes[0]) == graph.open_ranges(nodes[1]));
     for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16") {
-        let formula = Formula::parse(name, text)?;
+        let formula = Formula::new(name, &[text]);
         helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes)));
     }
-    Ok(helpers)
+    helpers
 }
 
 /// The rule sets, compiled once.
@@ -152,8 +152,8 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
                 && (op.lanewise_arity().is_some() || matches!(op, Op::Reduce | Op::Across))
         };
         let arithmetic = Op::all().filter(computes).map(|op| format!("{op}(x, ...)")).collect::<Vec<_>>().join(" || ");
-        let to_odd = Formula::parse("to_odd_f32.uop", include_str!("formulas/to_odd_f32.uop"))?;
-        let sum_to_odd = Formula::parse("sum_to_odd.uop", include_str!("formulas/sum_to_odd.uop"))?;
+        let to_odd = Formula::new("to_odd_f32.uop", &[include_str!("formulas/to_odd_f32.uop")]);
+        let sum_to_odd = Formula::new("sum_to_odd.uop", &[include_str!("formulas/sum_to_odd.uop")]);
         let halves = PatternMatcher::default()
             .with_rule("widen_constant", "cast(const(c))", |found: &mut Match<Target>| {
                 let root = found.root();
@@ -168,8 +168,8 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
             .with_rule("meaning", "custom(...) || group.effect(...)", meaning)?;
         Ok(Decompositions {
             ops: halves
-                + PatternMatcher::parse_with("decompose.rules", include_str!("rules/decompose.rules"), helpers()?)?,
-            floor: PatternMatcher::parse_with("floor.rules", include_str!("rules/floor.rules"), helpers()?)?,
+                + PatternMatcher::parse_with("decompose.rules", include_str!("rules/decompose.rules"), helpers())?,
+            floor: PatternMatcher::parse_with("floor.rules", include_str!("rules/floor.rules"), helpers())?,
         })
     });
     BUILT.as_ref().map_err(Clone::clone)

@@ -1,31 +1,36 @@
 //! Expressions from `formulas`, for ops that a target lacks.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use crate::error::Result;
 use crate::rewrite::{Helpers, PatternMatcher};
 use crate::uop::{Graph, Id, IdMap, Op, Sources};
 
-/// An expression in the scalar variables `x` and, if it has two, `y`.
+/// An expression in the scalar variables `x` and, if it has two, `y`. It is read when it is first used.
 pub(super) struct Formula {
-    graph: Graph,
-    order: Vec<Id>,
+    name: &'static str,
+    parts: Vec<&'static str>,
+    parsed: OnceLock<Result<(Vec<Id>, Graph)>>,
 }
 
 impl Formula {
-    pub fn parse(name: &str, text: &str) -> Result<Self> {
-        let (graph, root) = Graph::parse(name, text)?;
-        Ok(Self { order: graph.postorder(root), graph })
+    pub fn new(name: &'static str, parts: &[&'static str]) -> Self {
+        Self { name, parts: parts.into(), parsed: OnceLock::new() }
     }
 
     /// The formula on each lane of the arguments.
     pub fn apply(&self, graph: &mut Graph, arguments: &[Id]) -> Id {
+        let parse = || Graph::parse(self.name, &self.parts.concat()).map(|(own, root)| (own.postorder(root), own));
+        let (order, own) = match self.parsed.get_or_init(parse) {
+            Ok(parsed) => parsed,
+            Err(error) => return graph.fail(error.clone()),
+        };
         let (lanes, mut new, mut last) = (graph.dtype(arguments[0]).lanes(), IdMap::<Id>::default(), arguments[0]);
-        for &id in &self.order {
-            let sources: Sources = self.graph.sources(id).iter().map(|source| new[source]).collect();
-            last = match self.graph.op(id) {
-                Op::Var => arguments[usize::from(self.graph.name(id) == Some("y"))],
-                op => graph.node(op, self.graph.dtype(id).with_lanes(lanes), &sources, self.graph.arg(id).clone()),
+        for &id in order {
+            let sources: Sources = own.sources(id).iter().map(|source| new[source]).collect();
+            last = match own.op(id) {
+                Op::Var => arguments[usize::from(own.name(id) == Some("y"))],
+                op => graph.node(op, own.dtype(id).with_lanes(lanes), &sources, own.arg(id).clone()),
             };
             new.insert(id, last);
         }
@@ -47,7 +52,7 @@ pub fn library_rules() -> Result<PatternMatcher> {
         ];
         let mut helpers = Helpers::new();
         for (name, parts) in formulas {
-            let formula = Formula::parse(name, &parts.concat())?;
+            let formula = Formula::new(name, parts);
             helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes)));
         }
         PatternMatcher::parse_with("library.rules", include_str!("rules/library.rules"), helpers)

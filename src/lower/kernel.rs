@@ -76,7 +76,7 @@ impl Job<'_> {
             let mut node = self.finish(&name, body, last, observer)?;
             if last >= Stage::Select {
                 let guarded = Guarded::new(&mut self.graph, node, self.passes)?;
-                let selected = self.select(&guarded, true, observer)?;
+                let selected = self.select(&guarded, None, observer)?;
                 node = self.graph.kernel(&name, selected.body);
                 observer.stage(Stage::Select.name(), &self.graph, node);
                 if last == Stage::Source {
@@ -187,11 +187,11 @@ impl Job<'_> {
         Ok(guard::guard(&mut self.graph, decomposed))
     }
 
-    fn select(&mut self, kernel: &Guarded, assumes_alignment: bool, observer: &mut dyn Observer) -> Result<Selected> {
+    fn select(&mut self, kernel: &Guarded, aligned: Option<Id>, observer: &mut dyn Observer) -> Result<Selected> {
         let (graph, target) = (&mut self.graph, &self.passes.target);
         let body = self.passes.rewrite(Stage::Select, graph, kernel.body, observer)?;
         let mut selection = Selection::new(graph, body, &kernel.params, kernel.items, target, observer);
-        selection.assumes_alignment = assumes_alignment;
+        (selection.assumes_alignment, selection.aligned) = (aligned.is_none(), aligned);
         target.renderer().select(&mut selection)?;
         let Selection { graph, body, needs, is_skipped, .. } = selection;
         graph.take_error().map(|()| Selected { body, needs, is_skipped })
@@ -207,10 +207,10 @@ impl Job<'_> {
 
     /// The `code` node of a selected kernel.
     fn code(&mut self, name: &str, kernel: &Guarded, selected: Selected) -> Result<Id> {
-        let name = format!("uop_{name}");
+        let (name, aligned) = (format!("uop_{name}"), selected.body);
         let (source, mut needs) = self.render(&name, kernel, selected)?;
         if !needs.aligned.is_empty() {
-            let unaligned = self.select(kernel, false, &mut ())?;
+            let unaligned = self.select(kernel, Some(aligned), &mut ())?;
             let (source, own) = self.render(&name, kernel, unaligned)?;
             (needs.unaligned, needs.shared_bytes) = (source, needs.shared_bytes.max(own.shared_bytes));
         }

@@ -25,6 +25,8 @@ pub struct Selection<'a> {
     /// Whether params may be taken to start at multiples of 16 bytes. If [`LaunchNeeds::aligned`] then lists any, the
     /// kernel is selected and rendered once more without.
     pub assumes_alignment: bool,
+    /// That second time, what was selected the first time.
+    pub aligned: Option<Id>,
     /// What the instructions need of their launch.
     pub needs: LaunchNeeds,
     /// Is told of each rule that fires.
@@ -49,7 +51,18 @@ impl<'a> Selection<'a> {
         observer: &'a mut dyn Observer,
     ) -> Self {
         let needs = LaunchNeeds::default();
-        Self { graph, body, params, items, target, assumes_alignment: false, needs, observer, is_skipped: false }
+        Self {
+            graph,
+            body,
+            params,
+            items,
+            target,
+            assumes_alignment: false,
+            aligned: None,
+            needs,
+            observer,
+            is_skipped: false,
+        }
     }
 
     /// Applies rules, users first, so that a pattern sees its sources and their bounds before they are selected.
@@ -61,7 +74,7 @@ impl<'a> Selection<'a> {
     /// Puts a `group.barrier` wherever one item could notice what another does. `most_groups` is the number of groups
     /// past which the renderer runs one after another with the same locals.
     pub fn place_barriers(&mut self, most_groups: u64) -> Result<()> {
-        if self.items > 1 {
+        if self.target.work_group_items() > 1 {
             self.body = groups::place_barriers(self.graph, self.body, self.params, most_groups)?;
         }
         Ok(())
@@ -74,6 +87,18 @@ impl<'a> Selection<'a> {
         let body = narrow::narrow_indices(self.graph, body, self.target.narrows_indices());
         self.body = decompositions()?.floor.bottom_up(self.graph, body, &mut self.target.clone(), self.observer)?;
         Ok(())
+    }
+
+    /// An `across` as a fold of one half of its lanes with the other, again and again: a function for rules.
+    pub fn by_halves(graph: &mut Graph, across: Id) -> Option<Id> {
+        let (fold, mut value) = (graph.fold_op(across)?, graph.sources(across)[0]);
+        while let lanes @ 2.. = graph.dtype(value).lanes() {
+            let halves = [0, lanes / 2].map(|first| graph.pick(value, first..first + lanes / 2));
+            let folded = graph.apply(fold, &halves);
+            let odd = (lanes % 2 == 1).then(|| graph.pick(value, [lanes - 1]));
+            value = odd.map_or(folded, |odd| graph.apply(Op::Concat, &[folded, odd]));
+        }
+        Some(value)
     }
 
     /// Makes each reduction's fold a node: its term `x` becomes `fold(total + x, total)`, or an `fma` where that is a

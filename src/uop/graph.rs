@@ -228,7 +228,7 @@ impl Graph {
 
     /// Whether a node with one of these ops was ever made, which spares most passes a walk. Of locals, only those that
     /// have a space count.
-    pub(crate) fn may_have(&self, ops: &[Op]) -> bool {
+    pub fn may_have(&self, ops: &[Op]) -> bool {
         ops.iter().any(|&op| self.ops & op_bit(op) != 0)
     }
 

@@ -26,6 +26,7 @@ pub enum StepKind {
     /// Folds the second input into the accumulator that the first started.
     Fold,
     /// Comes before the steps of the statement that its node encloses, and stands for that among the node's inputs.
+    /// That of a declared op has those inputs too.
     Enter,
 }
 
@@ -236,8 +237,9 @@ impl Placer<'_> {
             Task::Place(node, scope) => self.visit(node, self.home(node, scope))?,
             Task::Pin(node, scope) => self.visit(node, scope)?,
             Task::Enclose(node, scope) => {
-                let step = self.append(scope, StepKind::Enter, node, SmallVec::new());
-                self.placed.insert((scope, node), step);
+                self.placed.insert((scope, node), self.steps.len() as u32);
+                let inputs = if graph.op(node) == Op::Effect { self.inputs(node, scope) } else { SmallVec::new() };
+                self.append(scope, StepKind::Enter, node, inputs);
             }
             Task::Finish(node, scope) => {
                 self.check_items(node, scope)?;

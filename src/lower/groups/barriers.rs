@@ -120,6 +120,20 @@ fn plan(graph: &Graph, nest: &Nest, touches: &[Touch]) -> (Vec<Barrier>, IdMap<u
 /// The body with its barriers, and with every local that the items share in [`Space::Shared`]. One that is there
 /// already has its barriers. With more than `most_groups` groups, one group's turn can follow another's.
 pub(crate) fn place_barriers(graph: &mut Graph, body: Id, params: &[(Id, Access)], most_groups: u64) -> Result<Id> {
+    // Most kernels share nothing, or only what has its barriers, and need not be put in order to see that.
+    let may_conflict = |id: Id| match graph.op(id) {
+        Op::Local => graph.space(id).is_none(),
+        Op::After => graph.op(graph.storage(id)) == Op::Param,
+        Op::Range => {
+            kind(graph, id) == AxisKind::Thread && extent(graph, id) > most_groups && graph.may_have(&[Op::Local])
+        }
+        _ => false,
+    };
+    if params.iter().all(|&(_, access)| access != Access::ReadWrite)
+        && !graph.postorder(body).into_iter().any(may_conflict)
+    {
+        return Ok(body);
+    }
     let nest = Nest::new(graph, body)?;
     let (steps, phases) = (nest.steps(), phases(graph, &nest));
     let is_groups = |&(step, phase): &(&crate::uop::Step, &Option<usize>)| {

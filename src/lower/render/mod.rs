@@ -2,6 +2,7 @@
 
 mod c_like;
 mod dialect;
+mod layout;
 mod memory;
 mod values;
 

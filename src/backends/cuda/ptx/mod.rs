@@ -29,6 +29,7 @@ impl Renderer for Ptx {
     }
 
     fn rules(&self) -> PatternMatcher {
-        select::rules().map(|rules| rules.with_context(select::Facts::default)).unwrap_or_default()
+        let all = || Ok::<_, crate::error::Error>(select::rules_with_tiles()? + &select::rules()?.unaligned);
+        all().unwrap_or_default().with_context(select::Facts::default)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::registers::{Lanes, Operand, Registers, bits_type, braced, emit};
+use super::registers::{Lanes, Operand, Registers, bits_type, list};
 use crate::backends::cuda::target::Limits;
 use crate::error::{Result, bail, ensure};
 use crate::lower::Warps;
@@ -10,93 +10,60 @@ use crate::lower::analysis::kind;
 use crate::lower::render::Kernel;
 use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, LaunchNeeds, Op, Scalar, Space, Step, StepKind, scalar};
 
-/// Two rings of eight mbarriers.
-const MBARRIER_BYTES: u64 = 128;
-
 pub(super) struct Printer<'a> {
     pub kernel: &'a Kernel<'a>,
     pub graph: &'a Graph,
     pub out: Registers,
     /// The lanes of each step so far. Those of memory are its address, and those of registers their words.
     pub values: Vec<Lanes>,
-    /// The byte at which each shared local starts.
-    pub shared: IdMap<u64>,
+    /// The low word of each range.
+    pub counters: IdMap<Operand>,
     pub has_producer: bool,
     pub late: Vec<String>,
+    /// Room for the instruction that is being written.
+    pub line: String,
     is_producer: bool,
+    shared: IdMap<u64>,
     totals: IdMap<Lanes>,
     /// What closes each open loop, and whether the items share its points.
     loops: Vec<(String, bool)>,
-    loops_over_groups: bool,
-}
-
-/// Starts the mbarriers, and parts the producer warp's one item from the others.
-fn producer_start(items: u64, mbarriers: u64) -> String {
-    let (warps, groups) = (items / Warps::ITEMS, items / 128);
-    format!(
-        "  .reg .b32 started, arrived, mbarriers, filling, own; .reg .pred is_leader, is_chosen; mov.b32 started, 0; \
-         mov.b32 arrived, 0; mov.u32 mbarriers, locals; add.s32 mbarriers, mbarriers, {mbarriers}; mov.u32 own, %tid.x; \
-         setp.lt.u32 is_chosen, own, 8; selp.b32 filling, 1, {warps}, is_chosen; setp.lt.u32 is_chosen, own, 16; \
-         mad.lo.s32 own, own, 8, mbarriers; @is_chosen mbarrier.init.shared::cta.b64 [own], filling; \
-         fence.mbarrier_init.release.cluster; bar.sync 0; mov.u32 own, %tid.x; and.b32 filling, own, 31; \
-         setp.eq.u32 is_leader, filling, 0; shr.u32 own, own, 7; shfl.sync.idx.b32 own, own, 0, 31, -1; \
-         setp.lt.u32 is_chosen, own, {groups}; @is_chosen bra.uni consumers; elect.sync _|is_chosen, -1; @!is_chosen ret;\n"
-    )
-    .replace("; ", ";\n  ")
+    needs: &'a mut LaunchNeeds,
 }
 
 pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeeds) -> Result<String> {
-    let (graph, steps, maps) = (kernel.graph, kernel.nest.steps(), needs.tensor_maps.len());
-    // Panels start at multiples of 1024 bytes, and are multiples of that, so they come first.
-    let size = |local: Id| graph.size(local) * graph.dtype(local).bytes() as u64;
-    let mut locals: Vec<Id> = steps
-        .iter()
-        .map(Step::node)
-        .filter(|&id| graph.op(id) == Op::Local && graph.space(id) == Some(Space::Shared))
-        .collect();
-    locals.sort_by_key(|&local| size(local) < 1024);
-    let (mut shared, mut bytes) = (IdMap::default(), 0u64);
-    for local in locals {
-        let is_panel =
-            steps.iter().any(|step| graph.op(step.node()) == Op::Tile && graph.storage(step.node()) == local);
-        let start = *shared.entry(local).or_insert(bytes.next_multiple_of(if is_panel { 1024 } else { 16 }));
-        bytes = bytes.max(start + size(local));
-    }
-    let (out, values, late, totals, loops) = Default::default();
+    let (graph, maps, (shared, locals)) = (kernel.graph, needs.tensor_maps.len(), kernel.shared_memory(1024));
+    let (has_producer, most, mbarriers) = (maps > 0, limits.shared_bytes, locals.next_multiple_of(8));
+    let bytes = if has_producer { mbarriers + 128 } else { locals };
+    ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
+    (needs.shared_bytes, needs.starts_early) = (bytes as u32, limits.architecture >= 90);
+    let (out, values, counters, late, line, totals, loops, is_producer) = Default::default();
     let mut printer = Printer {
         kernel,
         graph,
         out,
         values,
-        shared,
-        has_producer: maps > 0,
+        counters,
+        has_producer,
         late,
-        is_producer: true,
+        line,
+        is_producer,
+        shared,
         totals,
         loops,
-        loops_over_groups: false,
+        needs,
     };
-    if maps > 0 {
-        printer.out.text = producer_start(kernel.items, bytes.next_multiple_of(8));
-        bytes = bytes.next_multiple_of(8) + MBARRIER_BYTES;
-        printer.run(&producer_steps(graph, steps))?;
+    if has_producer {
+        let start = include_str!("producer.ptx").replace("{mbarriers}", &mbarriers.to_string());
+        printer.out.text = start.replace("{warps}", &(kernel.items / Warps::ITEMS).to_string());
+        let has_part =
+            |step: &Step| graph.declared(step.node()).is_some_and(|op| op.is_generic() && op.spelling.contains('|'));
+        printer.run(true, &kernel.slice(has_part))?;
         printer.out.text += "  ret;\nconsumers:\n";
     }
-    let most = limits.shared_bytes;
-    ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
-    printer.is_producer = false;
-    printer.run(&vec![true; steps.len()])?;
-    (needs.shared_bytes, needs.loops_over_groups) = (bytes as u32, printer.loops_over_groups);
-    needs.starts_early = limits.architecture >= 90;
-
+    printer.run(false, &vec![true; kernel.nest.steps().len()])?;
     let body = &printer.out.text;
-    let target = if body.contains("wgmma.") {
-        "sm_90a"
-    } else if limits.architecture >= 90 {
-        "sm_90"
-    } else {
-        "sm_80"
-    };
+    let target =
+        if limits.architecture < 90 { "sm_80" } else { ["sm_90", "sm_90a"][usize::from(body.contains("wgmma."))] };
     // Bytes of mixed signs need the later version, and all else runs on older drivers too.
     let version = if [".s8.u8", ".u8.s8"].iter().any(|types| body.contains(types)) { "8.4" } else { "8.1" };
     let mut text = format!(".version {version}\n.target {target}\n.address_size 64\n");
@@ -106,35 +73,14 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     let params: Vec<String> = params.chain((0..maps).map(|at| format!(".param .align 64 .b8 map{at}[128]"))).collect();
     let items = kernel.items + if maps > 0 { Warps::ITEMS } else { 0 };
     _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}\n{{", kernel.name, params.join(", "));
-    let waits = if needs.starts_early { "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n" } else { "" };
+    let waits =
+        if limits.architecture >= 90 { "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n" } else { "" };
     Ok([&text, &printer.out.declarations(), waits, body, "  ret;\n}\n"].concat())
 }
 
-/// The instructions that have a part for the producer, with the values and the loops that those need.
-fn producer_steps(graph: &Graph, steps: &[Step]) -> Vec<bool> {
-    let (mut needed, mut closes) = (vec![false; steps.len()], Vec::new());
-    for (position, step) in steps.iter().enumerate().rev() {
-        match step.kind() {
-            StepKind::Close => closes.push(position),
-            StepKind::Open => needed[position] = closes.pop().is_some_and(|close| needed[close]),
-            _ if graph.declared(step.node()).is_some_and(|decl| decl.is_generic() && decl.spelling.contains('|')) => {
-                closes.iter().chain([&position]).for_each(|&step| needed[step] = true)
-            }
-            _ => {}
-        }
-        step.inputs()
-            .iter()
-            .filter(|_| needed[position])
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|&input| needed[input as usize] = true);
-    }
-    needed
-}
-
 impl Printer<'_> {
-    fn run(&mut self, needed: &[bool]) -> Result<()> {
-        self.values.clear();
+    fn run(&mut self, is_producer: bool, needed: &[bool]) -> Result<()> {
+        (self.is_producer, self.values) = (is_producer, Vec::with_capacity(needed.len()));
         for (step, &is_needed) in self.kernel.nest.steps().iter().zip(needed) {
             let lanes = if is_needed { self.step(step)? } else { Lanes::new() };
             self.values.push(lanes);
@@ -161,15 +107,12 @@ impl Printer<'_> {
             }
             (StepKind::Start, _, &Arg::Fold(fold)) => {
                 let identity = out.constant(scalar, scalar::identity(fold, scalar));
-                let total: Lanes = (0..lanes).map(|_| out.copy(scalar, identity)).collect();
+                let total: Lanes = (0..lanes).map(|_| out.copy(scalar, &[identity])).collect();
                 self.totals.extend(self.kernel.total(node).map(|own| (own, total.clone())));
                 total
             }
             (StepKind::Fold, ..) => {
-                input(0)
-                    .iter()
-                    .zip(input(1))
-                    .for_each(|(total, value)| emit!(out, "mov.{} {total}, {value}", bits_type(scalar)));
+                input(0).iter().zip(input(1)).for_each(|(&to, &from)| out.assign(bits_type(scalar), &[to], &[from]));
                 Lanes::new()
             }
             (_, _, &Arg::Bits(bits)) => Lanes::from_elem(out.constant(scalar, bits), lanes),
@@ -200,10 +143,13 @@ impl Printer<'_> {
             (_, Op::Custom, Arg::Custom(decl)) if !decl.is_generic() => {
                 // The spelling is one instruction, whose result is the operand after the last source.
                 let result: Lanes = (0..lanes).map(|_| out.fresh(scalar)).collect();
-                let operands = (0..inputs.len()).map(input).chain([&result]).enumerate();
-                let fill =
-                    |text: String, (at, lanes): (usize, &Lanes)| text.replace(&format!("{{{at}}}"), &braced(lanes));
-                emit!(out, "{}", operands.fold(decl.spelling.clone(), fill));
+                let mut text = decl.spelling.clone();
+                for (at, lanes) in (0..inputs.len()).map(input).chain([&result]).enumerate() {
+                    let mut listed = String::new();
+                    list(&mut listed, lanes);
+                    text = text.replace(&format!("{{{at}}}"), &listed);
+                }
+                out.text.extend(["  ", &text, ";\n"]);
                 result
             }
             (_, Op::Custom, Arg::Custom(decl)) if decl.spelling.is_empty() => {
@@ -217,15 +163,9 @@ impl Printer<'_> {
 
     fn statement(&mut self, step: &Step, spelling: &str) -> Result<Lanes> {
         let (graph, node, position) = (self.graph, step.node(), self.values.len());
-        let (mut own, mut inputs) =
-            (spelling.split('|').nth(self.is_producer.into()).unwrap_or_default(), step.inputs());
-        if let Some((before, after)) = own.split_once("{0}").filter(|_| graph.enclosed(node).is_some()) {
-            let mut later = self.kernel.nest.steps()[position..].iter().filter(|later| later.node() == node);
-            (own, inputs) = if step.kind() == StepKind::Enter {
-                (before, later.nth(1).map_or(inputs, Step::inputs))
-            } else {
-                (after.trim_start(), inputs)
-            };
+        let mut own = spelling.split('|').nth(self.is_producer.into()).unwrap_or_default();
+        if let Some((before, after)) = graph.enclosed(node).and_then(|_| own.split_once("{0}")) {
+            own = if step.kind() == StepKind::Enter { before } else { after };
         }
         // Outside an item loop every item would do the same store.
         let stores = graph.accesses(node).first().is_some_and(|&(at, _)| graph.op(graph.sources(node)[at]).is_memory());
@@ -234,12 +174,12 @@ impl Printer<'_> {
             self.flush();
         }
         if is_repeated {
-            let item = self.out.copy(Scalar::U32, "%tid.x");
+            let item = self.out.set(Scalar::U32, "mov.u32", format_args!("%tid.x"));
             let is_other = self.out.set(Scalar::Bool, "setp.ne.u32", format_args!("{item}, 0"));
-            emit!(self.out, "@{is_other} bra stored{position}");
+            _ = writeln!(self.out.text, "  @{is_other} bra stored{position};");
         }
         if !own.trim().is_empty() {
-            self.instruction(node, inputs, own)?;
+            self.instruction(node, step.inputs(), own)?;
         }
         if is_repeated {
             self.flush();
@@ -260,7 +200,7 @@ impl Printer<'_> {
         } else if graph.space(node) == Some(Space::Registers) {
             return (0..bytes.div_ceil(4)).map(|_| out.fresh(Scalar::U32)).collect();
         } else {
-            emit!(out, ".local .align 16 .b8 stack{position}[{bytes}]");
+            _ = writeln!(out.text, "  .local .align 16 .b8 stack{position}[{bytes}];");
             out.set(Scalar::U32, "mov.u32", format_args!("stack{position}"))
         };
         Lanes::from_elem(start, 1)
@@ -268,34 +208,22 @@ impl Printer<'_> {
 
     /// A load or a store of registers, which are held as words.
     fn move_registers(&mut self, step: &Step) -> Lanes {
-        let (graph, node, out) = (self.graph, step.node(), &mut self.out);
-        let (input, is_store) =
-            (|at: usize| step.inputs().get(at).map(|&input| &self.values[input as usize]), graph.op(node) == Op::Store);
-        let (moved, gate) =
-            (graph.dtype(if is_store { graph.sources(node)[2] } else { node }), input(2 + usize::from(is_store)));
-        let (scalar, first) =
-            (moved.scalar(), graph.const_bits(graph.sources(node)[1]).unwrap_or(0) as usize * moved.scalar().bytes());
+        let (graph, sources, out) = (self.graph, self.graph.sources(step.node()), &mut self.out);
+        let stored = step.inputs().get(2).map(|&value| &self.values[value as usize]);
+        let moved = graph.dtype(*sources.get(2).unwrap_or(&step.node()));
+        let (scalar, size) = (moved.scalar(), moved.scalar().bytes());
+        let first = graph.const_bits(sources[1]).unwrap_or(0) as usize * size;
         let words = &self.values[step.inputs()[0] as usize][first / 4..(first + moved.bytes()).div_ceil(4)];
-        let (skipped, count) = (first % 4 / scalar.bytes(), usize::from(moved.lanes()));
-        let mut lanes = input(2).filter(|_| is_store).cloned().unwrap_or_default();
-        if !is_store || gate.is_some() || moved.bytes() < 4 * words.len() {
-            let copies: Lanes = words.iter().map(|word| out.copy(Scalar::U32, word)).collect();
-            let mut all = out.unpack(scalar, &copies, 4 * words.len() / scalar.bytes());
-            let zero = gate.map(|_| out.constant(scalar, 0));
-            for (at, own) in all[skipped..][..count].iter_mut().enumerate() {
-                let (value, other) = if is_store { (lanes[at], *own) } else { (*own, zero.unwrap_or(*own)) };
-                *own = gate.map_or(value, |gate| {
-                    let chosen = out.copy(scalar, other);
-                    emit!(out, "@{} mov.{} {chosen}, {value}", gate[at % gate.len()], bits_type(scalar));
-                    chosen
-                });
-            }
-            lanes = if is_store { all } else { all[skipped..][..count].into() };
+        let (own, mut lanes) =
+            (first % 4 / size..(first % 4 + moved.bytes()) / size, stored.cloned().unwrap_or_default());
+        if stored.is_none() || moved.bytes() < 4 * words.len() {
+            let copies: Lanes = words.iter().map(|&word| out.copy(Scalar::U32, &[word])).collect();
+            lanes = out.unpack(scalar, &copies, 4 * words.len() / size);
+            let Some(stored) = stored else { return lanes[own].into() };
+            lanes[own].copy_from_slice(stored);
         }
-        for (word, value) in words.iter().zip(if is_store { out.pack(scalar, &lanes) } else { Lanes::new() }) {
-            emit!(out, "mov.b32 {word}, {value}");
-        }
-        lanes
+        words.iter().zip(out.pack(scalar, &lanes)).for_each(|(&word, value)| out.assign("b32", &[word], &[value]));
+        Lanes::new()
     }
 
     fn open(&mut self, step: &Step) -> Operand {
@@ -337,9 +265,13 @@ impl Printer<'_> {
                 "  add.{suffix} {counter}, {counter}, {stride};\n  setp.lt.{suffix} {test}, {counter}, {limit};\n"
             );
             end = format!("{next}  @{test} bra loop{label};\n{end}");
-            self.loops_over_groups |= kind == AxisKind::Thread;
+            self.needs.loops_over_groups |= kind == AxisKind::Thread;
         }
         self.loops.push((end, is_shared));
+        self.counters.insert(
+            range,
+            if is_narrow { counter } else { out.set(Scalar::U32, "cvt.u32.u64", format_args!("{counter}")) },
+        );
         if is_narrow { out.set(Scalar::I64, "cvt.s64.s32", format_args!("{counter}")) } else { counter }
     }
 }

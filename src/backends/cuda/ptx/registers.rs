@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 use crate::uop::Scalar;
 
-/// The letter and the type of each class of registers.
-const CLASSES: [(char, &str); 4] = [('p', "pred"), ('h', "b16"), ('r', "b32"), ('d', "b64")];
+/// The prefix and the type of each class of registers.
+const CLASSES: [(&str, &str); 4] = [("%p", "pred"), ("%h", "b16"), ("%r", "b32"), ("%d", "b64")];
 
 fn class(scalar: Scalar) -> usize {
     match scalar {
@@ -30,14 +30,14 @@ pub(super) fn number_type(scalar: Scalar) -> &'static str {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Operand {
-    Register(char, u32),
+    Register(u8, u32),
     Integer(i64),
 }
 
 impl fmt::Display for Operand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Operand::Register(letter, number) => write!(f, "%{letter}{number}"),
+            Operand::Register(class, number) => write!(f, "{}{number}", CLASSES[usize::from(*class)].0),
             Operand::Integer(value) => value.fmt(f),
         }
     }
@@ -45,20 +45,24 @@ impl fmt::Display for Operand {
 
 pub(super) type Lanes = SmallVec<[Operand; 4]>;
 
-/// `{a, b}`, or one operand alone.
-pub(super) fn braced(operands: &[Operand]) -> String {
-    let listed = operands.iter().map(Operand::to_string).collect::<Vec<_>>().join(", ");
-    if operands.len() == 1 { listed } else { format!("{{{listed}}}") }
+/// Appends `{a, b}`, or one operand alone.
+pub(super) fn list(text: &mut String, operands: &[Operand]) {
+    let mut digits = itoa::Buffer::new();
+    for (at, &operand) in operands.iter().enumerate() {
+        *text += if at > 0 {
+            ", "
+        } else if operands.len() > 1 {
+            "{"
+        } else {
+            ""
+        };
+        match operand {
+            Operand::Register(class, number) => text.extend([CLASSES[usize::from(class)].0, digits.format(number)]),
+            Operand::Integer(value) => *text += digits.format(value),
+        }
+    }
+    *text += if operands.len() > 1 { "}" } else { "" };
 }
-
-/// Writes an instruction.
-macro_rules! emit {
-    ($out:expr, $($text:tt)*) => {{
-        let line = format!($($text)*);
-        $out.text.extend(["  ", &line, ";\n"]);
-    }};
-}
-pub(super) use emit;
 
 #[derive(Default)]
 pub(super) struct Registers {
@@ -69,7 +73,7 @@ pub(super) struct Registers {
 impl Registers {
     pub fn fresh(&mut self, scalar: Scalar) -> Operand {
         self.counts[class(scalar)] += 1;
-        Operand::Register(CLASSES[class(scalar)].0, self.counts[class(scalar)] - 1)
+        Operand::Register(class(scalar) as u8, self.counts[class(scalar)] - 1)
     }
 
     /// A new register with the result of an instruction.
@@ -79,21 +83,33 @@ impl Registers {
         result
     }
 
-    pub fn copy(&mut self, scalar: Scalar, value: impl fmt::Display) -> Operand {
-        self.set(scalar, &["mov.", bits_type(scalar)].concat(), format_args!("{value}"))
+    /// A move between lists of operands, each of which has this type in all.
+    pub fn assign(&mut self, kind: &str, to: &[Operand], from: &[Operand]) {
+        self.text.extend(["  mov.", kind, " "]);
+        for (operands, end) in [(to, ", "), (from, ";\n")] {
+            list(&mut self.text, operands);
+            self.text += end;
+        }
+    }
+
+    /// A new register that holds these parts.
+    pub fn copy(&mut self, scalar: Scalar, parts: &[Operand]) -> Operand {
+        let result = self.fresh(scalar);
+        self.assign(bits_type(scalar), &[result], parts);
+        result
     }
 
     pub fn constant(&mut self, scalar: Scalar, bits: u64) -> Operand {
         match scalar {
             Scalar::Bool => self.set(scalar, "setp.ne.u32", format_args!("{bits}, 0")),
             _ if scalar.is_int() => Operand::Integer(bits as i64),
-            _ => self.copy(scalar, format_args!("{bits:#x}")),
+            _ => self.set(scalar, &["mov.", bits_type(scalar)].concat(), format_args!("{bits:#x}")),
         }
     }
 
     fn split(&mut self, whole: Operand, part: Scalar) -> Lanes {
         let parts = Lanes::from_slice(&[self.fresh(part), self.fresh(part)]);
-        emit!(self, "mov.b{} {}, {whole}", 2 * part.bits(), braced(&parts));
+        self.assign(if part.bits() == 16 { "b32" } else { "b64" }, &parts, &[whole]);
         parts
     }
 
@@ -105,7 +121,7 @@ impl Registers {
             for (at, &lane) in group.iter().enumerate().filter(|_| class(scalar) != 1) {
                 let lane = match (lane, scalar) {
                     (_, Scalar::Bool) => self.set(Scalar::U8, "selp.b32", format_args!("1, 0, {lane}")),
-                    (Operand::Integer(_), _) => self.copy(scalar, lane),
+                    (Operand::Integer(_), _) => self.copy(scalar, &[lane]),
                     _ => lane,
                 };
                 let insert =
@@ -115,7 +131,7 @@ impl Registers {
             match word {
                 Some(whole) if bits == 64 => words.extend(self.split(whole, Scalar::U32)),
                 Some(word) => words.push(word),
-                None => words.push(self.copy(Scalar::U32, braced(&[group[0], group[group.len() - 1]]))),
+                None => words.push(self.copy(Scalar::U32, &[group[0], group[group.len() - 1]])),
             }
         }
         words
@@ -123,14 +139,15 @@ impl Registers {
 
     /// The first `count` lanes that the words hold.
     pub fn unpack(&mut self, scalar: Scalar, words: &[Operand], count: usize) -> Lanes {
-        let (mut lanes, bits, name) = (Lanes::new(), 8 * scalar.bytes(), ["bfe.", number_type(scalar)].concat());
+        let (mut lanes, bits, name) =
+            (Lanes::new(), 8 * scalar.bytes(), if scalar.is_signed() { "bfe.s32" } else { "bfe.u32" });
         for group in words.chunks(scalar.bytes().div_ceil(4)) {
             match class(scalar) {
-                3 => lanes.push(self.copy(scalar, braced(group))),
+                3 => lanes.push(self.copy(scalar, group)),
                 1 => lanes.extend(self.split(group[0], scalar)),
                 _ if bits == 32 => lanes.push(group[0]),
                 class => lanes.extend((0..32).step_by(bits).take(count).map(|at| {
-                    let lane = self.set(Scalar::U32, &name, format_args!("{}, {at}, {bits}", group[0]));
+                    let lane = self.set(Scalar::U32, name, format_args!("{}, {at}, {bits}", group[0]));
                     if class == 0 { self.set(scalar, "setp.ne.u32", format_args!("{lane}, 0")) } else { lane }
                 })),
             }
@@ -141,6 +158,6 @@ impl Registers {
 
     pub fn declarations(&self) -> String {
         let used = CLASSES.into_iter().zip(self.counts).filter(|&(_, count)| count > 0);
-        used.map(|((letter, name), count)| format!("  .reg .{name} %{letter}<{count}>;\n")).collect::<Vec<_>>().concat()
+        used.map(|((prefix, name), count)| format!("  .reg .{name} {prefix}<{count}>;\n")).collect::<Vec<_>>().concat()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use crate::error::Result;
 use crate::lower::Selection;
 use crate::lower::analysis::{Alignments, displaced};
-use crate::rewrite::{Match, PatternMatcher};
+use crate::rewrite::{Helpers, Match, PatternMatcher};
 use crate::uop::{Access, Arg, DType, Engine, Graph, Id, IdSet, LaunchNeeds, Op, Space};
 
 /// What is known of the kernel before any rule fires, and what the rules find that its launch needs.
@@ -60,6 +60,9 @@ fn batches(Selection { graph, body, .. }: &Selection<'_>) -> Vec<(Id, Engine)> {
 pub(super) fn select(selection: &mut Selection<'_>) -> Result<()> {
     if !selection.assumes_alignment && batches(selection).iter().any(|&(_, engine)| engine == Engine::Box) {
         selection.expand_boxes()?;
+    } else if let Some(aligned) = selection.aligned {
+        selection.body = aligned;
+        return selection.rewrite(&rules()?.unaligned, &mut Facts::default());
     }
     selection.place_barriers(i32::MAX as u64)?;
     selection.expose_folds()?;
@@ -74,7 +77,8 @@ pub(super) fn select(selection: &mut Selection<'_>) -> Result<()> {
         alignments: Alignments::under(selection.graph, selection.body),
         batched: on(Engine::Copy).flat_map(|batch| selection.graph.writers(batch)).collect(),
     };
-    selection.rewrite(rules()?, &mut facts)?;
+    let has_tiles = selection.graph.may_have(&[Op::Tile]);
+    selection.rewrite(if has_tiles { rules_with_tiles()? } else { &rules()?.plain }, &mut facts)?;
     selection.needs = facts.needs;
     Ok(())
 }
@@ -90,22 +94,34 @@ fn run(found: &mut Match<Facts>, access: Id) -> u64 {
     run
 }
 
-/// An `across` as a fold of one half of its lanes with the other.
-fn by_halves(graph: &mut Graph, across: Id) -> Option<Id> {
-    let (fold, mut value) = (graph.fold_op(across)?, graph.sources(across)[0]);
-    while let lanes @ 2.. = graph.dtype(value).lanes() {
-        let halves = [0, lanes / 2].map(|first| graph.pick(value, first..first + lanes / 2));
-        let folded = graph.apply(fold, &halves);
-        let odd = (lanes % 2 == 1).then(|| graph.pick(value, [lanes - 1]));
-        value = odd.map_or(folded, |odd| graph.apply(Op::Concat, &[folded, odd]));
-    }
-    Some(value)
+pub(super) struct Rules {
+    helpers: Helpers<Facts>,
+    plain: PatternMatcher<Facts>,
+    pub unaligned: PatternMatcher<Facts>,
 }
 
-pub(super) fn rules() -> Result<&'static PatternMatcher<Facts>> {
+macro_rules! parse {
+    ($file:literal, $helpers:expr) => {
+        PatternMatcher::parse_with(concat!("ptx/", $file), include_str!(concat!("rules/", $file)), $helpers.clone())?
+    };
+}
+
+/// Most programs have no tiles, and need not wait for these to be read.
+pub(super) fn rules_with_tiles() -> Result<&'static PatternMatcher<Facts>> {
     static RULES: LazyLock<Result<PatternMatcher<Facts>>> = LazyLock::new(|| {
+        let Rules { helpers, plain, .. } = rules()?;
+        Ok(parse!("tensor_cores.rules", helpers) + parse!("tma.rules", helpers) + plain.clone())
+    });
+    RULES.as_ref().map_err(Clone::clone)
+}
+
+pub(super) fn rules() -> Result<&'static Rules> {
+    static RULES: LazyLock<Result<Rules>> = LazyLock::new(|| {
         let helpers = super::tiles::helpers()
-            .with_function("by_halves", |found, nodes| by_halves(found.graph, nodes[0]))
+            .with_function("by_halves", |found, nodes| Selection::by_halves(found.graph, nodes[0]))
+            .with_function("every_lane", |found, nodes| {
+                Some(found.graph.splat(nodes[0], found.graph.dtype(nodes[1]).lanes()))
+            })
             .with_function("storage", |found, nodes| Some(found.graph.storage(nodes[0])))
             .with_function("base", |found, nodes| Some(displaced(found.graph, nodes[0], MOST_OFFSET).0))
             .with_function("displacement", |found, nodes| {
@@ -127,17 +143,9 @@ pub(super) fn rules() -> Result<&'static PatternMatcher<Facts>> {
             })
             .with_predicate("in_registers", |graph, _, nodes| graph.space(nodes[0]) == Some(Space::Registers))
             .with_predicate("is_streamed", |graph, facts, nodes| facts.is_streamed(graph, nodes[0]));
-        let memory =
-            PatternMatcher::parse_with("ptx/memory.rules", include_str!("rules/memory.rules"), helpers.clone())?;
-        let helpers = helpers.with_ops(memory.declared_ops().iter().cloned());
-        let tensor_cores = PatternMatcher::parse_with(
-            "ptx/tensor_cores.rules",
-            include_str!("rules/tensor_cores.rules"),
-            helpers.clone(),
-        )?;
-        Ok(memory
-            + tensor_cores
-            + PatternMatcher::parse_with("ptx/values.rules", include_str!("rules/values.rules"), helpers)?)
+        let plain = parse!("memory.rules", helpers) + parse!("values.rules", helpers);
+        let helpers = helpers.with_ops(plain.declared_ops().iter().cloned());
+        Ok(Rules { unaligned: parse!("unaligned.rules", helpers), helpers, plain })
     });
     RULES.as_ref().map_err(Clone::clone)
 }

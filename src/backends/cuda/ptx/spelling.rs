@@ -1,7 +1,7 @@
 //! Fills in the spelling of an instruction. docs/cuda.md lists what can stand in it.
 
 use super::print::Printer;
-use super::registers::{Lanes, Operand, bits_type, braced, emit, number_type};
+use super::registers::{Lanes, Operand, bits_type, list, number_type};
 use crate::error::{Result, bail};
 use crate::uop::{DType, Id, Op, Scalar};
 
@@ -17,133 +17,111 @@ struct Run<'a> {
     /// The registers of its result, and whether they are words rather than lanes.
     result: Lanes,
     is_packed: bool,
+    text: String,
 }
 
 impl Printer<'_> {
     /// Writes the instruction of a step, and returns its lanes.
     pub fn instruction(&mut self, node: Id, inputs: &[u32], spelling: &str) -> Result<Lanes> {
-        let (graph, dtype) = (self.graph, self.graph.dtype(node));
+        let (graph, dtype, sources) = (self.graph, self.graph.dtype(node), self.graph.sources(node));
         let (is_late, spelling) = spelling.strip_prefix("late ").map_or((false, spelling), |rest| (true, rest));
-        let widest = graph.sources(node)[..inputs.len()].iter().map(|&source| graph.dtype(source).lanes());
-        let total = usize::from(if dtype == DType::VOID { widest.max().unwrap_or(1) } else { dtype.lanes() });
-        let (prefix, rest) =
-            spelling.split_once(": ").filter(|(prefix, _)| !prefix.contains(' ')).unwrap_or(("1", spelling));
-        let lanes = match prefix.as_bytes() {
-            b"all" => total,
-            b"words" => (4 / dtype.scalar().bytes()).max(1),
-            [b'{', digit, b'}'] => {
-                graph.const_bits(graph.sources(node)[usize::from(digit - b'0')]).unwrap_or(1) as usize
+        let widest = sources[..inputs.len()].iter().map(|&source| graph.dtype(source).lanes()).max().unwrap_or(1);
+        let total = usize::from(if dtype == DType::VOID { widest } else { dtype.lanes() });
+        let (lanes, skipped) = match spelling.as_bytes() {
+            [b'a', b'l', b'l', b':', ..] => (total, 5),
+            [b'{', at @ b'0'..=b'9', b'}', b':', ..] => {
+                (sources.get(usize::from(at - b'0')).and_then(|&run| graph.const_bits(run)).unwrap_or(1) as usize, 5)
             }
-            _ => prefix.parse().unwrap_or(1),
+            [count @ b'1'..=b'9', b':', ..] => (usize::from(count - b'0'), 3),
+            _ => (1, 0),
         };
-        let mut all = Lanes::new();
+        let (mut all, text) = (Lanes::new(), std::mem::take(&mut self.line));
+        let mut run = Run { node, inputs, first: 0, lanes, result: Lanes::new(), is_packed: false, text };
         for first in (0..total).step_by(lanes.max(1)) {
-            let mut run =
-                Run { node, inputs, first, lanes: lanes.min(total - first), result: Lanes::new(), is_packed: false };
-            let text = if prefix == "words" { self.by_words(&mut run, rest)? } else { self.fill(&mut run, rest)? };
+            (run.first, run.lanes) = (first, lanes.min(total - first));
+            self.fill(&mut run, spelling.get(skipped..).unwrap_or_default())?;
             if is_late {
-                self.late.push(text)
+                self.late.push(run.text.clone())
             } else {
-                self.out.text += &text
+                self.out.text += &run.text
             }
-            all.extend(if run.is_packed {
-                self.out.unpack(dtype.scalar(), &run.result, run.lanes)
-            } else {
-                run.result
-            });
+            let result = std::mem::take(&mut run.result);
+            all.extend(if run.is_packed { self.out.unpack(dtype.scalar(), &result, run.lanes) } else { result });
         }
+        self.line = run.text;
         if self.late.len() >= MOST_LATE {
             self.flush();
         }
         Ok(all)
     }
 
-    /// Writes it once for each word of its last operand.
-    fn by_words(&mut self, run: &mut Run, spelling: &str) -> Result<String> {
-        let (last, mut text) = (run.inputs.len() - 1, String::new());
-        for word in self.words(run, last) {
-            let result = self.out.fresh(Scalar::U32);
-            text += &self.fill(
-                run,
-                &spelling.replace(&format!("{{{last}}}"), &word.to_string()).replace("{r}", &result.to_string()),
-            )?;
-            run.result.push(result);
+    fn fill(&mut self, run: &mut Run, spelling: &str) -> Result<()> {
+        let mut rest = spelling.trim();
+        run.text.replace_range(.., "  ");
+        while let Some(at) = rest.bytes().position(|byte| matches!(byte, b'{' | b';')) {
+            run.text += &rest[..at];
+            let (mark, after) = rest[at..].split_at(1);
+            let length = after.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'?').count();
+            rest = if mark == "{" && after[length..].starts_with('}') {
+                let Some(()) = self.hole(run, &after[..length]) else {
+                    bail!(Compile, "`{{{}}}` stands for nothing in {spelling:?}", &after[..length])
+                };
+                &after[length + 1..]
+            } else {
+                run.text += if mark == ";" && !after.is_empty() { ";\n " } else { mark };
+                after
+            };
         }
-        run.is_packed = true;
-        Ok(text)
+        run.text.extend([
+            rest,
+            if spelling.trim().ends_with(" }") || spelling.trim().ends_with(';') { "\n" } else { ";\n" },
+        ]);
+        Ok(())
     }
 
-    fn fill(&mut self, run: &mut Run, mut rest: &str) -> Result<String> {
-        let mut text = String::from("  ");
-        while let Some((before, after)) = rest.split_once('{') {
-            text += before;
-            let hole = after.split_once('}').filter(|(hole, _)| !hole.is_empty() && !hole.contains([' ', '{', ',']));
-            match hole.map(|(hole, after)| (hole, self.hole(run, hole), after)) {
-                Some((_, Some(filled), after)) => (text, rest) = (text + &filled, after),
-                Some((hole, ..)) => bail!(Compile, "`{{{hole}}}` stands for nothing in a spelling"),
-                None => (text, rest) = (text + "{", after),
-            }
-        }
-        text += rest.trim_end();
-        let end = if text.trim().is_empty() || text.ends_with([';']) || text.ends_with(" }") { "\n" } else { ";\n" };
-        Ok(text.replace("; ", ";\n  ") + end)
-    }
-
-    fn words(&mut self, run: &Run, position: usize) -> Lanes {
-        let (source, own) = (self.graph.sources(run.node)[position], &self.values[run.inputs[position] as usize]);
-        match self.graph.op(source) {
-            Op::Tile => own.clone(),
-            _ => self.out.pack(self.graph.dtype(source).scalar(), &own[run.first..][..run.lanes]),
-        }
-    }
-
-    fn hole(&mut self, run: &mut Run, hole: &str) -> Option<String> {
+    fn hole(&mut self, run: &mut Run, hole: &str) -> Option<()> {
+        let (graph, out, (name, flag)) = (self.graph, &mut self.out, hole.split_at_checked(1)?);
         if hole == "barrier" {
             // A producer warp takes no part.
-            return Some(if self.has_producer { format!("1, {}", self.kernel.items) } else { "0".into() });
+            run.text += &if self.has_producer { format!("1, {}", self.kernel.items) } else { "0".into() };
+            return Some(());
         }
-        let (graph, (name, flag)) = (self.graph, hole.split_at_checked(1)?);
-        let position = name.parse::<usize>().ok().filter(|&position| position < run.inputs.len());
-        let node = position.map(|position| graph.sources(run.node)[position]).or((name == "r").then_some(run.node))?;
+        let position = Some(usize::from(name.as_bytes()[0].wrapping_sub(b'0'))).filter(|&at| at < run.inputs.len());
+        let node = position.map(|at| graph.sources(run.node)[at]).or((name == "r").then_some(run.node))?;
         let (dtype, scalar) = (graph.dtype(node), graph.dtype(node).scalar());
-        let (bytes, own) =
-            (run.lanes * scalar.bytes(), position.map(|position| &self.values[run.inputs[position] as usize]));
-        let lane = |lane: usize| own.and_then(|own| own.get(if dtype.is_vector() { lane } else { 0 }).copied());
+        let (bytes, own) = (run.lanes * scalar.bytes(), position.map(|at| &self.values[run.inputs[at] as usize]));
+        let lane = |lane: usize| own?.get(if dtype.is_vector() { run.first + lane } else { 0 }).copied();
         if own.is_none() && run.result.is_empty() && matches!(flag, "" | "w" | "c") {
             run.is_packed = !flag.is_empty();
             let (kind, count) = if run.is_packed { (Scalar::U32, bytes.div_ceil(4)) } else { (scalar, 1) };
-            run.result = (0..count).map(|_| self.out.fresh(kind)).collect();
+            run.result.extend((0..count).map(|_| out.fresh(kind)));
         }
-        Some(match (flag, position) {
-            ("" | "w", None) => braced(&run.result),
-            ("", _) => lane(run.first)?.to_string(),
-            ("h", _) => lane(run.first + 1)?.to_string(),
-            ("w", Some(position)) => braced(&self.words(run, position)),
-            ("?", _) if graph.const_bits(node) == Some(1) => String::new(),
-            ("?", _) => format!("@{} ", lane(run.first)?),
-            ("c", None) => {
-                let is_gated = graph.sources(run.node).iter().any(|&id| {
-                    graph.dtype(id).is_bool() && !graph.op(id).is_memory() && graph.const_bits(id) != Some(1)
-                });
-                run.result.iter().filter(|_| is_gated).for_each(|word| emit!(self.out, "mov.b32 {word}, 0"));
-                String::new()
-            }
+        let (text, number) = (&mut run.text, |number: i64| [Operand::Integer(number)]);
+        let is_gate =
+            |&id: &Id| graph.dtype(id).is_bool() && !graph.op(id).is_memory() && graph.const_bits(id) != Some(1);
+        match (flag, own) {
+            ("" | "w", None) => list(text, &run.result),
+            ("" | "h", _) => list(text, &[lane(flag.len())?]),
+            ("l", _) => list(text, &[*self.counters.get(&node)?]),
+            ("w", Some(words)) if graph.op(node) == Op::Tile => list(text, words),
+            ("w", Some(lanes)) => list(text, &out.pack(scalar, lanes.get(run.first..run.first + run.lanes)?)),
+            ("?" | "c", _) if !graph.sources(run.node).iter().any(is_gate) => {}
+            ("?", _) => *text += &format!("@{} ", lane(0)?),
+            ("c", None) => run.result.iter().for_each(|&word| out.assign("b32", &[word], &number(0))),
             ("o", _) => {
-                let Operand::Integer(offset) = lane(0)? else { return None };
-                let element = offset + if dtype.is_vector() { 0 } else { run.first as i64 };
-                (element * graph.dtype(graph.sources(run.node)[0]).bytes() as i64).to_string()
+                let element = graph.const_int(node)? as i64 + if dtype.is_vector() { 0 } else { run.first as i64 };
+                list(text, &number(element * graph.dtype(graph.sources(run.node)[0]).bytes() as i64))
             }
-            ("t", _) => number_type(scalar).into(),
-            ("b", _) => bits_type(scalar).into(),
-            ("m", _) => scalar.name().replace('i', "s").replace("f32", "tf32"),
-            ("v", _) if bytes > 4 => format!("v{}.b32", bytes / 4),
-            ("v", _) => format!("b{}", 8 * bytes),
-            ("y", _) => bytes.to_string(),
-            ("z", _) => scalar.bytes().to_string(),
-            ("k", _) => graph.layout(node)?.sides()[1].to_string(),
-            ("s", _) if graph.op(graph.storage(node)) == Op::Param => "global".into(),
-            ("s", _) => if self.shared.contains_key(&graph.storage(node)) { "shared" } else { "local" }.into(),
+            ("t", _) => *text += number_type(scalar),
+            ("b", _) => *text += bits_type(scalar),
+            ("m", _) => *text += &scalar.name().replace('i', "s").replace("f32", "tf32"),
+            ("v", _) => *text += ["b8", "b16", "b32", "v2.b32", "v4.b32"].get(bytes.checked_ilog2()? as usize)?,
+            ("y" | "z", _) => list(text, &number(if flag == "y" { bytes } else { scalar.bytes() } as i64)),
+            ("k", _) => list(text, &number(graph.layout(node)?.sides()[1] as i64)),
+            ("s", _) if graph.op(graph.storage(node)) == Op::Param => *text += "global",
+            ("s", _) => *text += if graph.space(node).is_some() { "shared" } else { "local" },
             _ => return None,
-        })
+        }
+        Some(())
     }
 }
