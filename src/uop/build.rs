@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Arg, AxisKind, BufferDecl, DType, Graph, Id, Op, Sources, Space, VarDecl, scalar, typing};
+use super::{Arg, AxisKind, BufferDecl, DType, Engine, Graph, Id, Op, Sources, Space, VarDecl, scalar, typing};
 use crate::error::{Error, ErrorKind};
 use crate::float_mode::with_standard_floats;
 
@@ -141,6 +141,18 @@ impl Graph {
     pub fn end(&mut self, statement: Id, ranges: &[Id]) -> Id {
         let sources: Sources = [statement].iter().chain(ranges).copied().collect();
         self.apply(Op::End, &sources)
+    }
+
+    /// One batch of an engine, which does these statements in turn.
+    pub fn start(&mut self, engine: Engine, statements: &[Id]) -> Id {
+        let batch = if let [only] = statements { *only } else { self.apply(Op::Group, statements) };
+        self.apply_with(Op::Async, &[batch], Arg::Engine(engine))
+    }
+
+    /// Once `earlier` has run, waits for all batches of an engine but the last `left`.
+    pub fn wait(&mut self, engine: Engine, left: u64, earlier: &[Id]) -> Id {
+        let left = self.index(left as i64);
+        self.apply_with(Op::Wait, &[&[left], earlier].concat(), Arg::Engine(engine))
     }
 
     /// A kernel that runs `body`.

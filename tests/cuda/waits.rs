@@ -1,7 +1,7 @@
 //! Every barrier and every wait of a selected kernel is needed, and the evaluator says so.
 
 use uopc::frontend::{Inputs, Interface};
-use uopc::lower::{Options, Stage, Target, Tuning, Warps, lower_to, schedules};
+use uopc::lower::{Options, Stage, Target, Tuning, Warps, listing, lower_to, schedules};
 use uopc::uop::{Op, Program};
 
 use crate::card::on_card;
@@ -31,12 +31,24 @@ fn product(dtype: &str, [rows, columns, depth]: [u64; 3], is_across: bool) -> Pr
     Program::parse("product", &text).unwrap()
 }
 
+/// Each item adds up a column that its neighbours have loaded.
+const STAGED_SUMS: &str = "input x: f32[9, 64]; output y: f32[64]
+    kernel k(y: f32[64], x: f32[9, 64]) {
+      t = range<serial>(9); i = range<item>(64); j = range<item>(64); k = range<item>(64); l = range<item>(64)
+      sums = local<f32, size 1 registers>(); row = local<f32, size 64>(t)
+      cleared = end(store(after(sums, i), 0, 0.0), i)
+      filled = after(row, end(store(row, j, x[t * 64 + j]), j))
+      own = after(sums, cleared, t, k)
+      added = end(end(store(own, 0, own[0] * 0.5 + filled[63 - k]), k), t)
+      for l { y[l] = after(sums, added, l)[0] }
+    }
+    k(y, x)";
+
 fn with_plan(program: &Program, target: &Target, plan: &str) -> Options {
     let mut tuning = Tuning::default();
-    if !plan.is_empty() {
-        let key = schedules(program, target, &Options::default()).unwrap()[0].key;
-        tuning.insert(target.name(), key, format!("group p0 {plan}").parse().unwrap(), "");
-    }
+    let key = schedules(program, target, &Options::default()).unwrap()[0].key;
+    let steps = if plan.starts_with("pipeline") { plan.into() } else { format!("group p0 {plan}") };
+    tuning.insert(target.name(), key, steps.parse().unwrap(), "");
     Options::default().with_tuning(tuning)
 }
 
@@ -93,6 +105,40 @@ pub fn trials() -> Vec<Trial> {
             crate::assert_agrees_with_evaluator(&program, &card.compile_with(&program, &options).unwrap());
         }));
     }
+    trials.push(test("waits::a_plan_is_short_for_its_steps", || {
+        let (program, target) = (product("f16", [72, 72, 584], false), target("cuda:sm_90a"));
+        let at = |plan: &str, stage| listing(&program, &target, &with_plan(&program, &target, plan), stage).unwrap();
+        for (plan, first) in [
+            ("matrix 128 128 64 4 2", "matrix 128 128 64 boxes staged"),
+            ("matrix 64 64 64 4 2", "matrix 64 64 64 staged"),
+        ] {
+            let plain = at(first, Stage::Schedule);
+            assert!(plain.contains(first) && !plain.contains("async"));
+            let steps = format!("{first}; pipeline p0 4 2");
+            assert!(at(&steps, Stage::Schedule).contains(&steps));
+            assert_eq!(at(&steps, Stage::Source), at(plan, Stage::Source));
+            crate::assert_agrees_with_evaluator(
+                &program,
+                &evaluated(&Program::parse("plain", &at(first, Stage::Select)).unwrap()),
+            );
+        }
+    }));
+    trials.push(test("waits::stored_steps_after_a_plan_find_their_axes", || {
+        // As release 0.1.0 reads and numbers them.
+        let steps =
+            "group p0 matrix 64 16 64 4 2; split r3 2 mask; merge r3 r41; group p4 share 64 1 1; group p5 share 64 1 1";
+        let tuning = Tuning::parse("stored", &format!("tuning 1\ncuda:sm_90,132 4d6160eac16cee24 {steps}")).unwrap();
+        let options = Options::default().with_tuning(tuning);
+        let listed = listing(&crate::kernel("product_odd"), &target("cuda:sm_90a"), &options, Stage::Schedule).unwrap();
+        assert!(listed.contains(steps), "{listed}");
+    }));
+    trials.push(test("waits::a_loop_that_a_user_wrote_can_be_pipelined", || {
+        let (program, target) = (Program::parse("sums", STAGED_SUMS).unwrap(), target("cuda:sm_80"));
+        each_is_needed(&program, &target, "pipeline p0 3 2", [1, 2]);
+        let source =
+            listing(&program, &target, &with_plan(&program, &target, "pipeline p0 3 2"), Stage::Source).unwrap();
+        assert!(source.contains("cp.async.ca"), "{source}");
+    }));
     trials.push(test("waits::a_target_that_lists_nothing_gets_loops", || {
         let plain = uopc::Registry::new().target("cuda:sm_90a").unwrap().unwrap().with_spaces(&[]).with_engines(&[]);
         let plain = plain.with_warps(Warps::new(4, 200 << 10).with_matrix_units());

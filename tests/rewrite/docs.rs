@@ -1,15 +1,36 @@
 //! Runs the examples of the manual. A block whose first line is `# NAME.uop` or `# NAME.rules` is that file, and a
-//! `console` block holds commands, each with what it prints.
+//! `console` block holds commands, each with what it prints, where `...` stands for anything.
 
 use crate::cli::uopc;
 use crate::support::{Trial, program, test, test_with};
 
 pub fn all() -> Vec<Trial> {
     vec![
+        #[cfg(feature = "cuda")]
+        test("docs::trace", the_trace_is_true),
         test("docs::text", || run(include_str!("../../docs/text.md"))),
         test("docs::rule_language", || run(include_str!("../../docs/rule-language.md"))),
         test_with("docs::rules", program(&["z3"]), |_| run(include_str!("../../docs/rules.md"))),
     ]
+}
+
+fn fits(printed: &str, expected: &str) -> bool {
+    let Some((first, later)) = expected.split_once("...") else { return printed == expected };
+    let after =
+        |rest: &'_ str, part: &str| rest.find(part.trim_matches('\n')).map(|at| at + part.trim_matches('\n').len());
+    let mut parts = later.split("...");
+    printed.starts_with(first.trim_end())
+        && parts.try_fold(0, |at, part| Some(at + after(&printed[at..], part)?)).is_some()
+}
+
+#[cfg(feature = "cuda")]
+fn the_trace_is_true() {
+    let (page, rules) =
+        (include_str!("../../docs/trace.md"), include_str!("../../src/backends/cuda/ptx/rules/tensor_cores.rules"));
+    run(page);
+    let quoted: Vec<&str> =
+        page.lines().filter(|line| line.starts_with("rule ") || line.starts_with("  => ")).collect();
+    assert!(!quoted.is_empty() && quoted.iter().all(|line| rules.contains(line)));
 }
 
 fn run(page: &str) {
@@ -23,7 +44,7 @@ fn run(page: &str) {
         for example in body.split("$ uopc ").skip(1).filter(|_| language == "console") {
             let (arguments, expected) = example.split_once('\n').unwrap();
             let (_, printed) = uopc(folder.path(), arguments);
-            assert!(printed.trim_end() == expected.trim_end(), "uopc {arguments} prints\n{printed}");
+            assert!(fits(printed.trim_end(), expected.trim_end()), "uopc {arguments} prints\n{printed}");
             commands += 1;
         }
     }

@@ -169,3 +169,29 @@ impl Kernel for Loaded {
         std::ptr::from_ref(self) as u64
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::uop::TensorMap;
+
+    const VERSION_1: &str = "// uopc: shared 4096\n// uopc: waits\n// uopc: aligned 0 2\n// uopc: map 2 8 64 512 128 64\n\
+        .version 8.1\n/* uopc: unaligned\n.version 8.0\n*/\n";
+
+    #[test]
+    fn a_binary_of_version_1_says_the_same_as_a_new_one() {
+        let old = [&3u64.to_le_bytes()[..], b"bin", VERSION_1.as_bytes()].concat();
+        let (needs, cubin, source) = parts_of(&old).unwrap();
+        assert_eq!((cubin, source), (&b"bin"[..], VERSION_1));
+        assert_eq!((needs.shared_bytes, needs.starts_early, needs.loops_over_groups), (4096, true, false));
+        assert_eq!((&needs.aligned[..], &*needs.unaligned), (&[0, 2][..], ".version 8.0\n"));
+        assert_eq!(needs.tensor_maps, [TensorMap::new(2, [8, 64, 512], 128, 64)]);
+        let (assembler, mut typed) = (Assembler { context: None, identity: String::new() }, Code::new("k", "", vec![]));
+        typed.needs = needs.clone();
+        for code in [Code::new("k", VERSION_1, vec![]), typed] {
+            let binary = assembler.compile(&code).unwrap();
+            assert_eq!(parts_of(&binary).unwrap().0, needs);
+            assert!(parts_of(&binary[..20]).is_none());
+        }
+    }
+}

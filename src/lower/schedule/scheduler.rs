@@ -16,7 +16,7 @@ pub struct Scheduler<'a> {
     pub(super) order: Vec<Id>,
     target: &'a Target,
     roles: &'a [Role],
-    next_axis: u32,
+    pub(super) next_axis: u32,
     pub(super) next_slot: u32,
     steps: Vec<Step>,
     /// What to take at each choice, where a search has a say.
@@ -98,6 +98,7 @@ impl<'a> Scheduler<'a> {
             Step::Unmask(axis) => self.unmask_sum(*axis),
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
+            Step::Pipeline(slot, stages, ahead) => self.pipeline_loop(*slot, (*stages).into(), (*ahead).into()),
             Step::Partial(axis) => self.partial_reduce(*axis),
             Step::Ahead(axis) if crate::lower::analysis::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
                 self.prefetch_tile(*axis)
@@ -106,6 +107,8 @@ impl<'a> Scheduler<'a> {
             Step::Spread(axis) => self.spread_axis(*axis),
             Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),
         };
+        let adds_locals = matches!(step, Step::Group(..) | Step::Pipeline(..));
+        let body = body.and_then(|body| if adds_locals { self.check_locals(body).map(|()| body) } else { Ok(body) });
         let reshapes = matches!(step, Step::Split(..) | Step::Merge(..) | Step::Stage(..) | Step::Hoist(..));
         let settle = |body: Id| {
             let order = self.graph.postorder(body);

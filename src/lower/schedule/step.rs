@@ -77,6 +77,9 @@ pub enum Step {
     Narrow(Site),
     /// `Group(slot, plan)`: lays the nest that fills this param over work groups. Its axes take no further steps.
     Group(u32, GroupPlan),
+    /// `Pipeline(slot, stages, ahead)`: in the kernel that writes this param, each local that a serial loop fills at every
+    /// point becomes a ring of stages, which is filled asynchronously this many points ahead.
+    Pipeline(u32, u32, u32),
 }
 
 /// A list of steps. Its text has `;` or a new line between steps.
@@ -135,6 +138,7 @@ impl fmt::Display for Step {
             Step::Unmask(axis) => write!(f, "unmask r{axis}"),
             Step::Narrow(site) => write!(f, "narrow {site}"),
             Step::Group(slot, plan) => write!(f, "group p{slot} {plan}"),
+            Step::Pipeline(slot, stages, ahead) => write!(f, "pipeline p{slot} {stages} {ahead}"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Ahead(axis) => write!(f, "ahead r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
@@ -151,6 +155,10 @@ impl fmt::Display for Schedule {
 
 fn axis(word: &str) -> Option<u32> {
     word.strip_prefix('r')?.parse().ok()
+}
+
+fn slot(word: &str) -> Option<u32> {
+    word.strip_prefix('p')?.parse().ok()
 }
 
 fn site(side: &str, word: &str) -> Option<Site> {
@@ -182,7 +190,8 @@ fn step(words: &[&str]) -> Option<Step> {
         ["peel", name] => Step::Peel(axis(name)?),
         ["unmask", name] => Step::Unmask(axis(name)?),
         ["narrow", side, name] => Step::Narrow(site(side, name)?),
-        ["group", param, ref plan @ ..] => Step::Group(param.strip_prefix('p')?.parse().ok()?, GroupPlan::parse(plan)?),
+        ["group", param, ref plan @ ..] => Step::Group(slot(param)?, GroupPlan::parse(plan)?),
+        ["pipeline", name, stages, ahead] => Step::Pipeline(slot(name)?, stages.parse().ok()?, ahead.parse().ok()?),
         ["partial", name] => Step::Partial(axis(name)?),
         ["ahead", name] => Step::Ahead(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),

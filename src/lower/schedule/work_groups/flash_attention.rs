@@ -4,13 +4,12 @@ use super::Launch;
 use super::group::{Group, Space};
 use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, LINE, Source};
-use super::pipeline::Filling;
 use super::plan::Tiling;
 use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{Contraction, closed, count, outer_reductions, points};
 use crate::lower::loops::substitute;
-use crate::uop::{Arg, DType, Engine, Graph, Id, IdMap, Op, Sources, scalar};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Op, Sources, scalar};
 
 /// `sum(exp2(slope * (score - max(score))) * value) * factors` over the keys, where a score is made of a sum of products.
 pub(super) struct Attention {
@@ -193,26 +192,24 @@ impl Group<'_, '_> {
             Schedule,
             "a query or a value does not fit the tile"
         );
-        let shapes: [(&[Id], &[Id], _, _); 3] = [
-            (&found.queries, &found.depth, [tiling.rows, tiling.depth], 1),
-            (&[key], &found.depth, [keys, tiling.depth], tiling.stages),
-            (&nest.ranges, &[key], [width, keys], tiling.stages),
+        let shapes: [(&[Id], &[Id], _); 3] = [
+            (&found.queries, &found.depth, [tiling.rows, tiling.depth]),
+            (&[key], &found.depth, [keys, tiling.depth]),
+            (&nest.ranges, &[key], [width, keys]),
         ];
-        let (batches, queries, zero, one) =
-            (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0), self.number(1));
+        let (batches, queries, zero) = (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0));
         let totals = [&batches, &queries, &Space::new(&[key], 1)].map(|space| self.runs(space));
         let (blocks, steps) = (self.rounded_up(totals[1], tiling.rows), self.rounded_up(totals[2], keys));
         let key_count = totals[2];
         let (batch, block) = (self.launch(totals[0]), self.launch(blocks));
         let (batch, mut panels) = (self.locate(&batches, batch, None), Vec::new());
-        for (value, (own, depth, sides, stages)) in operands.into_iter().zip(shapes) {
+        for (value, (own, depth, sides)) in operands.into_iter().zip(shapes) {
             let factor = Factor::new(self.read(), value, own, depth);
             let factor = if factor.lanes == 1 { self.packed(&factor, &found.batch)? } else { factor };
-            panels.push(self.panel(factor, sides, stages, true)?);
+            panels.push(self.panel(factor, sides, true)?);
         }
         let source = |first: Id, moves_across: bool| Source { first, batch: batch.clone(), moves_across };
-        let filled = self.fill(&panels[0], panels[0].memory, &source(block, false), zero, [zero, one])?;
-        let filled = [self.start(Engine::Copy, &[filled])];
+        let query_memory = self.filled(&panels[0], &source(block, false), zero, false)?;
         let [score_tile, result_tile] = [keys, width].map(|columns| self.fragments([tiling.rows, columns]));
         let rows = DType::F32.with_lanes(score_tile.rows().into_iter().max().unwrap_or(0) + 1);
         let query_at = |group: &mut Self, row: Id| {
@@ -224,74 +221,65 @@ impl Group<'_, '_> {
         let ((totals, no_totals), (results, no_results)) =
             (self.zeros(DType::F32, rows.lanes().into()), self.zeros(DType::F32, result_tile.slots));
         let started = [self.read().sources(maxima)[1], no_totals, no_results];
-        let sources = [(&panels[1], source(zero, true)), (&panels[2], source(zero, false))];
-        let steps = self.pipeline(
-            &sources,
-            tiling,
-            steps,
-            Filling::by_items(&filled),
-            |group, [step, ready], stage, memories| {
-                let [maxima, totals, results] =
-                    [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
-                group.scope.push(step);
-                let [dots, scores] = [(); 2].map(|()| group.registers(DType::F32, score_tile.slots));
-                let weights = group.registers(group.read().dtype(operands[2]), score_tile.slots);
-                let queries = group.after(panels[0].memory, &[ready]);
-                let [queries, keys, values] = [(0, queries, zero), (1, memories[0], stage), (2, memories[1], stage)]
-                    .map(|(panel, memory, stage)| group.factor_tile(&panels[panel], memory, stage));
-                let dot_tile = group.fragment_tile(dots, &score_tile);
-                let first_product = group.start_product([dot_tile, queries, keys], false);
-                let multiplied = group.wait(Engine::Matrix, 0, &[first_product]);
-                let dots = group.after(dots, &[multiplied]);
-                let scored = group.over_results(
-                    &score_tile,
-                    &[key],
-                    step,
-                    |group, Fragment { item, index, row, point: column, .. }| {
-                        let (dot, point) = (group.own_element(dots, item, index), query_at(group, row).and(&column));
-                        let score = group.graph().replace(found.score, &[(found.dot, dot)]);
-                        let score = group.at(score, &point)?;
-                        let score = group.graph().cast(score, DType::F32);
-                        let score = group.or_else(score, &column.inside, lowest);
-                        let scores = group.of_item(scores, item);
-                        Ok(group.store(scores, index, score, &[]))
-                    },
-                )?;
-                let scores = group.after(scores, &[scored]);
-                let greatest = group.keep(|group, item| {
-                    let own = group.own(scores, item);
-                    group.by_row(own, &score_tile, Op::Max)
-                });
-                let (greatest, item) = (group.butterfly(greatest, Op::Max, score_tile.row_mates()), group.item());
-                group.scope.pop();
-                let [greatest, earlier, scores, total, sums] =
-                    [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
-                let (greatest, nothing) =
-                    (group.apply(Op::Max, earlier, greatest), group.graph().constant(rows, lowest));
-                // While all scores of a row are minus infinity, their weights must still be zeros.
-                let has_score = group.apply(Op::Ne, greatest, nothing);
-                let shift = group.or_else(greatest, &[has_score], 0);
-                let (decay, shifts) =
-                    (group.power(earlier, shift, slope), group.graph().pick(shift, score_tile.rows()));
-                let (powers, decays) =
-                    (group.power(scores, shifts, slope), group.graph().pick(decay, result_tile.rows()));
-                let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, &score_tile, Op::Add));
-                let half = group.read().dtype(weights);
-                let updates = [
-                    (maxima, greatest),
-                    (totals, group.apply(Op::Add, total, added)),
-                    (results, group.apply(Op::Mul, sums, decays)),
-                    (weights, group.graph().cast(powers, half)),
-                ];
-                let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
-                let updated = group.end(&stores, &[item]);
-                let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
-                let tiles =
-                    [group.fragment_tile(results, &result_tile), group.fragment_tile(weights, &score_tile), values];
-                let second_product = group.start_product(tiles, true);
-                Ok([vec![first_product], vec![second_product, group.wait(Engine::Matrix, 0, &[second_product])]])
-            },
-        )?;
+        let step = self.range_to(steps, AxisKind::Serial);
+        let steps = {
+            let group = &mut *self;
+            let [maxima, totals, results] =
+                [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
+            group.scope.push(step);
+            let [keys, values] =
+                [1, 2].map(|panel| group.filled(&panels[panel], &source(zero, panel == 1), step, false));
+            let [queries, keys, values] = [(0, query_memory), (1, keys?), (2, values?)]
+                .map(|(panel, memory)| group.factor_tile(&panels[panel], memory));
+            let [dots, scores] = [(); 2].map(|()| group.registers(DType::F32, score_tile.slots));
+            let weights = group.registers(group.read().dtype(operands[2]), score_tile.slots);
+            let dot_tile = group.fragment_tile(dots, &score_tile);
+            let first_product = group.multiply([dot_tile, queries, keys], false);
+            let dots = group.after(dots, &[first_product]);
+            let scored = group.over_results(
+                &score_tile,
+                &[key],
+                step,
+                |group, Fragment { item, index, row, point: column, .. }| {
+                    let (dot, point) = (group.own_element(dots, item, index), query_at(group, row).and(&column));
+                    let score = group.graph().replace(found.score, &[(found.dot, dot)]);
+                    let score = group.at(score, &point)?;
+                    let score = group.graph().cast(score, DType::F32);
+                    let score = group.or_else(score, &column.inside, lowest);
+                    let scores = group.of_item(scores, item);
+                    Ok(group.store(scores, index, score, &[]))
+                },
+            )?;
+            let scores = group.after(scores, &[scored]);
+            let greatest = group.keep(|group, item| {
+                let own = group.own(scores, item);
+                group.by_row(own, &score_tile, Op::Max)
+            });
+            let (greatest, item) = (group.butterfly(greatest, Op::Max, score_tile.row_mates()), group.item());
+            group.scope.pop();
+            let [greatest, earlier, scores, total, sums] =
+                [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
+            let (greatest, nothing) = (group.apply(Op::Max, earlier, greatest), group.graph().constant(rows, lowest));
+            // While all scores of a row are minus infinity, their weights must still be zeros.
+            let has_score = group.apply(Op::Ne, greatest, nothing);
+            let shift = group.or_else(greatest, &[has_score], 0);
+            let (decay, shifts) = (group.power(earlier, shift, slope), group.graph().pick(shift, score_tile.rows()));
+            let (powers, decays) = (group.power(scores, shifts, slope), group.graph().pick(decay, result_tile.rows()));
+            let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, &score_tile, Op::Add));
+            let half = group.read().dtype(weights);
+            let updates = [
+                (maxima, greatest),
+                (totals, group.apply(Op::Add, total, added)),
+                (results, group.apply(Op::Mul, sums, decays)),
+                (weights, group.graph().cast(powers, half)),
+            ];
+            let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
+            let updated = group.end(&stores, &[item]);
+            let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
+            let tiles = [group.fragment_tile(results, &result_tile), group.fragment_tile(weights, &score_tile), values];
+            let second_product = group.multiply(tiles, true);
+            group.end(&[first_product, second_product], &[step])
+        };
         let [maxima, totals, results] =
             [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
         let totals = self.butterfly(totals, Op::Add, score_tile.row_mates());
@@ -318,6 +306,6 @@ impl Group<'_, '_> {
                 group.store_at(found.store, &point, &known)
             },
         )?;
-        self.finish(phase)
+        Ok(self.finish(phase))
     }
 }

@@ -5,7 +5,7 @@ use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{conjunction, count, extent, fixed_count, minimum, number, points};
 use crate::lower::loops::{numbered_range, substitute};
 use crate::lower::symbolic::also_gated;
-use crate::uop::{self, Arg, AxisKind, DType, Engine, Graph, Id, Op, Sources};
+use crate::uop::{self, Arg, AxisKind, DType, Graph, Id, Op, Sources};
 
 pub(super) const WARP: u64 = super::Warps::ITEMS;
 
@@ -52,15 +52,13 @@ pub(super) struct Group<'s, 'a> {
     pub items: u64,
     /// The ranges around the group's code.
     pub scope: Sources,
-    /// Bytes of its new locals: those that must be shared, and all.
-    taken: [u64; 2],
 }
 
 impl<'s, 'a> Group<'s, 'a> {
     pub fn new(scheduler: &'s mut Scheduler<'a>, items: u64) -> Result<Self> {
         let most = scheduler.target().work_group_items();
         ensure!((2..=most).contains(&items), Schedule, "a group of {items} items is not between 2 and {most}");
-        Ok(Self { scheduler, items, scope: Sources::new(), taken: [0; 2] })
+        Ok(Self { scheduler, items, scope: Sources::new() })
     }
 
     pub fn graph(&mut self) -> &mut Graph {
@@ -71,12 +69,10 @@ impl<'s, 'a> Group<'s, 'a> {
         self.scheduler.graph
     }
 
-    /// Fails unless the new locals fit beside these bytes of old ones.
-    pub fn check_room(&self, old_bytes: u64) -> Result<()> {
-        let (target, [shared, all]) = (self.scheduler.target(), self.taken.map(|bytes| bytes + old_bytes));
-        let fits = all <= target.local_bytes() && target.warps().is_none_or(|warps| shared <= warps.shared_bytes);
-        ensure!(fits, Schedule, "{all} bytes of local memory are too many");
-        Ok(())
+    /// Closes the loops around the group's code.
+    pub fn finish(&mut self, statement: Id) -> Id {
+        let scope = self.scope.clone();
+        self.end(&[statement], &scope)
     }
 
     pub fn number(&mut self, value: u64) -> Id {
@@ -136,16 +132,14 @@ impl<'s, 'a> Group<'s, 'a> {
         group
     }
 
-    /// A local that all items see. Lowering places its barriers, unless it is given a space.
-    pub fn shared(&mut self, space: Option<uop::Space>, dtype: DType, size: u64) -> Id {
-        self.taken = self.taken.map(|bytes| bytes + size * dtype.bytes() as u64);
+    /// A local that all items see.
+    pub fn shared(&mut self, dtype: DType, size: u64) -> Id {
         let scope = self.scope.clone();
-        self.graph().local_in(space, dtype, size, &scope)
+        self.graph().local(dtype, size, &scope)
     }
 
     /// A local with this many elements for each item.
     pub fn registers(&mut self, dtype: DType, slots: u64) -> Id {
-        self.taken[1] += slots * self.items * dtype.bytes() as u64;
         let scope = self.scope.clone();
         self.graph().local_in(Some(uop::Space::Registers), dtype, slots, &scope)
     }
@@ -171,22 +165,6 @@ impl<'s, 'a> Group<'s, 'a> {
         self.store(memory, zero, value, &[])
     }
 
-    /// One batch of an engine.
-    pub fn start(&mut self, engine: Engine, statements: &[Id]) -> Id {
-        let batch = self.in_turn(statements);
-        self.graph().apply_with(Op::Async, &[batch], Arg::Engine(engine))
-    }
-
-    /// Once `earlier` has run, waits for all batches of an engine but the last `left`.
-    pub fn wait(&mut self, engine: Engine, left: u64, earlier: &[Id]) -> Id {
-        let left = self.number(left);
-        self.graph().apply_with(Op::Wait, &[&[left], earlier].concat(), Arg::Engine(engine))
-    }
-
-    pub fn barrier(&mut self, earlier: &[Id]) -> Id {
-        self.graph().apply(Op::Barrier, earlier)
-    }
-
     pub fn store(&mut self, memory: Id, index: Id, value: Id, conditions: &[Id]) -> Id {
         let store = self.graph().apply(Op::Store, &[memory, index, value]);
         self.gated(store, conditions)
@@ -204,12 +182,8 @@ impl<'s, 'a> Group<'s, 'a> {
         graph.apply(Op::Where, &[condition, value, other])
     }
 
-    fn in_turn(&mut self, statements: &[Id]) -> Id {
-        if let [only] = statements { *only } else { self.graph().apply(Op::Group, statements) }
-    }
-
     pub fn end(&mut self, statements: &[Id], ranges: &[Id]) -> Id {
-        let statement = self.in_turn(statements);
+        let statement = if let [only] = statements { *only } else { self.graph().apply(Op::Group, statements) };
         self.graph().end(statement, ranges)
     }
 

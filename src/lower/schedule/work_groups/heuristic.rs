@@ -5,7 +5,7 @@ use super::Launch;
 use super::flash_attention::{Attention, padded};
 use super::group::WARP;
 use super::panels::{CHUNK, LINE};
-use super::plan::{GroupPlan, Plan, Sharing, ThreadTile, Tiling};
+use super::plan::{GroupPlan, Moves, Plan, Sharing, ThreadTile, Tiling};
 use super::share::{Folding, result_space, transposed_axis};
 use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
@@ -297,7 +297,7 @@ impl Scheduler<'_> {
                 let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
                 let ahead = if stages > 3 { stages - 2 } else { stages - 1 };
                 let tiling = Tiling { rows, columns, depth: LINE / bytes, stages, ahead };
-                (Plan::TensorCores(tiling), tiling, speed / slowness, before)
+                (Plan::TensorCores(tiling, Moves::default()), tiling, speed / slowness, before)
             }));
         }
         if on_matrix_units.is_none_or(|bytes| bytes == 4) {

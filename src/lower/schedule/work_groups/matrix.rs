@@ -2,14 +2,13 @@
 
 use super::super::Scheduler;
 use super::group::{Group, Point, Space};
-use super::panels::{CHUNK, Panel};
-use super::pipeline::Filling;
-use super::plan::Tiling;
-use super::tiles::{Matmul, Tile, no_contraction};
+use super::panels::CHUNK;
+use super::plan::{Moves, Tiling};
+use super::tiles::{Matmul, no_contraction};
 use super::{Launch, MatrixUnit};
 use crate::error::{Result, bail, ensure};
 use crate::uop::scalar::TF32_BITS;
-use crate::uop::{Arg, AxisKind, DType, Engine, Id, Layout, Op};
+use crate::uop::{AxisKind, DType, Id, Layout, Op};
 
 /// The shared memory that is left for the box engine's own barriers.
 const ENGINE_BYTES: u64 = 128;
@@ -131,29 +130,13 @@ impl<'s, 'a> Group<'s, 'a> {
         graph.apply(Op::Where, &[is_number, nearest, nan])
     }
 
-    /// Starts to set the first tile to the product of the others, or to add that to it.
-    pub fn start_product(&mut self, tiles: [Id; 3], adds: bool) -> Id {
+    /// Sets the first tile to the product of the others, or adds that to it.
+    pub fn multiply(&mut self, tiles: [Id; 3], adds: bool) -> Id {
         let adds = self.graph().boolean(adds);
-        let product = self.graph().apply_with(Op::Mma, &[&tiles[..], &[adds]].concat(), Arg::None);
-        self.start(Engine::Matrix, &[product])
+        self.graph().apply(Op::Mma, &[&tiles[..], &[adds]].concat())
     }
 
-    /// The box engine, if it can fill both panels and the group has a multiprocessor to itself. With room for two
-    /// groups, the warps that start the copies cost more than they save.
-    fn engine_for(&mut self, tile: &Tile, tiling: Tiling) -> Engine {
-        let bytes = |panel: &Panel| self.read().size(panel.memory) * self.read().dtype(panel.memory).bytes() as u64;
-        let room = self.scheduler.target().warps().map_or(0, |warps| warps.shared_bytes);
-        let is_alone = (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&tile.panels.iter().map(bytes).sum());
-        let (zero, last) = (self.number(0), self.by(Op::Add, tile.steps, tiling.ahead));
-        let are_boxes = is_alone
-            && tile
-                .sources()
-                .iter()
-                .all(|(panel, source)| self.box_copy(panel, panel.memory, source, [zero, last]).is_some());
-        if are_boxes { Engine::Box } else { Engine::Copy }
-    }
-
-    pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
+    pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling, mut moves: Moves) -> Result<Id> {
         let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
         let tile = self.start_tile(
             &found,
@@ -163,28 +146,24 @@ impl<'s, 'a> Group<'s, 'a> {
         )?;
         let fragments = self.fragments([tiling.rows, tiling.columns]);
         let (results, cleared) = self.zeros(self.read().dtype(found.reduce), fragments.slots);
-        // One product may run on into the next step, if no stage that it reads is filled there.
-        let (overlaps, engine) = (tiling.stages > tiling.ahead + 1, self.engine_for(&tile, tiling));
-        let filling = Filling { engine, earlier: &[] };
-        let mut steps =
-            self.pipeline(&tile.sources(), tiling, tile.steps, filling, |group, [step, _], stage, memories| {
-                let [left, right] = [0, 1].map(|side| group.factor_tile(&tile.panels[side], memories[side], stage));
-                let results = group.after(results, &[cleared, step]);
-                let results = group.fragment_tile(results, &fragments);
-                let product = group.start_product([results, left, right], true);
-                Ok([vec![product], vec![group.wait(Engine::Matrix, overlaps.into(), &[product])]])
-            })?;
-        if overlaps {
-            steps = self.wait(Engine::Matrix, 0, &[steps]);
+        let (stored, pitch) = (self.read().sources(nest.store)[2], tiling.columns + CHUNK / 2);
+        if tiling.stages > 0 {
+            // With room for two groups on a multiprocessor, the warps that start boxes cost more than they save.
+            let room = self.scheduler.target().warps().map_or(0, |warps| warps.shared_bytes);
+            let [left, right] = [0, 1].map(|side| tiling.stages * tile.panels[side].bytes());
+            moves.as_boxes = (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&(left + right));
+            // Staging is free where it can take the place of a ring.
+            let dtype = self.read().dtype(tile.panels[1].factor.value);
+            moves.is_staged = self.read().dtype(stored) == dtype && right >= tiling.rows * pitch * dtype.bytes() as u64;
         }
-        let results = self.after(results, &[cleared, steps]);
-        let (stored, staging, pitch) =
-            (self.read().sources(nest.store)[2], tile.panels[1].memory, tiling.columns + CHUNK / 2);
-        // An item's own results are too few in a row for wide stores, so they go through a panel that is idle by now.
-        let is_staged =
-            self.read().dtype(stored) == self.read().dtype(staging) && self.read().size(staging) >= tiling.rows * pitch;
-        let is_idle = self.barrier(&[steps]);
-        let staging = self.after(staging, &[is_idle]);
+        let (step, memories) = self.start_steps(&tile, moves.as_boxes)?;
+        let [left, right] = [0, 1].map(|side| self.factor_tile(&tile.panels[side], memories[side]));
+        let earlier = self.after(results, &[cleared, step]);
+        let earlier = self.fragment_tile(earlier, &fragments);
+        let product = self.multiply([earlier, left, right], true);
+        let steps = self.end(&[product], &[step]);
+        let (results, is_staged) = (self.after(results, &[cleared, steps]), moves.is_staged);
+        let staging = self.shared(self.read().dtype(stored), tiling.rows * pitch);
         let phase = self.over_results(&fragments, &found.sides[1], tile.position[1], |group, fragment| {
             let (value, row) = (
                 group.own_element(results, fragment.item, fragment.index),
@@ -200,11 +179,10 @@ impl<'s, 'a> Group<'s, 'a> {
             Ok(group.store(staging, index, value, &[]))
         })?;
         if !is_staged {
-            return self.finish(phase);
+            return Ok(self.finish(phase));
         }
-        let is_filled = self.barrier(&[phase]);
         let (staged, lanes) =
-            (self.after(staging, &[is_filled]), Space::widest(self.read(), &found.sides[1], CHUNK / 2).lanes);
+            (self.after(staging, &[phase]), Space::widest(self.read(), &found.sides[1], CHUNK / 2).lanes);
         self.store_from_shared(nest, &found, &tile, (stored, staged), [1, pitch, lanes])
     }
 }

@@ -17,8 +17,8 @@ pub use warps::{MatrixUnit, Warps};
 
 use super::Scheduler;
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{NestKey, by_stride, extent, is_unscheduled, kind, points};
-use crate::uop::{AxisKind, Id, Op, Sources};
+use crate::lower::analysis::{NestKey, by_stride, extent, is_unscheduled, kind, number, points};
+use crate::uop::{AxisKind, Id, Op, Sources, Space};
 use group::Group;
 use plan::Plan;
 
@@ -70,7 +70,7 @@ impl Scheduler<'_> {
     }
 
     pub(super) fn group_nest(&mut self, slot: u32, GroupPlan(plan): GroupPlan) -> Result<Id> {
-        let nest = self.launch_of(slot)?;
+        let (nest, first_axis) = (self.launch_of(slot)?, self.next_axis());
         let statement = match plan {
             Plan::Share(sharing) => Group::new(self, sharing.items)?.share(&nest, sharing),
             Plan::Tile(tiling, thread_tile) => {
@@ -78,10 +78,51 @@ impl Scheduler<'_> {
                     tiling.rows / thread_tile.rows * (tiling.columns / thread_tile.columns) * thread_tile.slices;
                 tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, thread_tile)
             }
-            Plan::TensorCores(tiling) => Group::on_matrix_unit(self, tiling)?.tile_on_matrix_units(&nest, tiling),
+            Plan::TensorCores(tiling, moves) => {
+                Group::on_matrix_unit(self, tiling)?.tile_on_matrix_units(&nest, tiling, moves)
+            }
             Plan::FlashAttention(tiling) => Group::on_matrix_unit(self, tiling)?.flash_attention(&nest, tiling),
             Plan::Unfuse => self.unfuse(&nest),
         }?;
-        Ok(self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement)))
+        let body = self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement));
+        let (Plan::Tile(tiling, _) | Plan::TensorCores(tiling, _) | Plan::FlashAttention(tiling)) = plan else {
+            return Ok(body);
+        };
+        if tiling.stages == 0 {
+            return Ok(body);
+        }
+        let order = self.graph.postorder(body);
+        let is_new = |range: &Id| number(self.graph, *range) >= first_axis;
+        // Stored tuning files name the axes of later steps by number, so a plan takes as many numbers as in version 1.
+        let has_boxes =
+            order.iter().any(|&id| self.graph.op(id) == Op::TileCopy && self.graph.open_ranges(id).iter().any(is_new));
+        let products =
+            if let Plan::FlashAttention(_) = plan { 2 } else { u64::from(matches!(plan, Plan::TensorCores(..))) };
+        self.next_axis += (6 * (tiling.ahead + u64::from(has_boxes)) + 5 * products) as u32;
+        let before = (std::mem::replace(&mut self.body, body), std::mem::replace(&mut self.order, order));
+        let pipelined = self.pipeline_loop(slot, tiling.stages, tiling.ahead);
+        (self.body, self.order) = before;
+        pipelined
+    }
+
+    /// Fails unless the locals of every kernel that a body turns into fit the target.
+    pub(super) fn check_locals(&self, body: Id) -> Result<()> {
+        let (graph, target) = (&*self.graph, self.target());
+        let is_hoisted = |id: Id| graph.op(id) == Op::After && self.is_hoisted(id);
+        let hoisted = graph.postorder(body).into_iter().filter(|&id| is_hoisted(id)).map(|id| graph.sources(id)[1]);
+        for own in hoisted.chain([body]).map(|kernel| graph.postorder_where(kernel, |id| !is_hoisted(id))) {
+            let item_ranges = own.iter().filter(|&&id| graph.op(id) == Op::Range && kind(graph, id) == AxisKind::Item);
+            let items = item_ranges.map(|&range| extent(graph, range)).max().unwrap_or(1);
+            let [shared, registers] = [false, true].map(|in_registers| {
+                let is_counted = |&&id: &&Id| {
+                    graph.op(id) == Op::Local && (graph.space(id) == Some(Space::Registers)) == in_registers
+                };
+                own.iter().filter(is_counted).map(|&id| graph.size(id) * graph.dtype(id).bytes() as u64).sum::<u64>()
+            });
+            let all = shared + registers * items;
+            let fits = all <= target.local_bytes() && target.warps().is_none_or(|warps| shared <= warps.shared_bytes);
+            ensure!(fits, Schedule, "{all} bytes of local memory are too many");
+        }
+        Ok(())
     }
 }

@@ -3,11 +3,11 @@
 use super::super::Dimension;
 use super::super::staging::as_window;
 use super::group::{Group, Point, Space};
-use crate::error::{Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{Linear, extent, fixed_count, number, points, read_stride};
 use crate::lower::groups::is_box_copy;
 use crate::lower::loops::row_major;
-use crate::uop::{self, Arg, AxisKind, DType, Graph, Id, Layout, Matrix, Op, Sources};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Layout, Matrix, Op, Sources};
 
 /// The bytes that one copy moves, and those of a line of a matrix unit's panel.
 pub(super) const CHUNK: u64 = 16;
@@ -64,7 +64,6 @@ pub(super) struct Panel {
     /// other banks.
     swizzled: Option<Layout>,
     element_bytes: u64,
-    pub memory: Id,
 }
 
 impl Panel {
@@ -75,6 +74,10 @@ impl Panel {
 
     fn pitch(&self) -> u64 {
         self.lines().1 + if self.factor.is_k_major && self.swizzled.is_none() { CHUNK / self.element_bytes } else { 0 }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.size() * self.element_bytes
     }
 
     fn size(&self) -> u64 {
@@ -173,10 +176,9 @@ impl Group<'_, '_> {
         }))
     }
 
-    pub fn panel(&mut self, factor: Factor, [width, depth]: [u64; 2], stages: u64, is_swizzled: bool) -> Result<Panel> {
+    pub fn panel(&mut self, factor: Factor, [width, depth]: [u64; 2], is_swizzled: bool) -> Result<Panel> {
         let dtype: DType = self.read().dtype(factor.value);
-        let mut panel =
-            Panel { memory: factor.value, factor, width, depth, swizzled: None, element_bytes: dtype.bytes() as u64 };
+        let mut panel = Panel { factor, width, depth, swizzled: None, element_bytes: dtype.bytes() as u64 };
         let ((lines, length), unit) = (panel.lines(), self.scheduler.target().matrix_unit().filter(|_| is_swizzled));
         panel.swizzled = unit.map(|unit| unit.panel([lines, length], panel.element_bytes));
         let fits = if is_swizzled {
@@ -185,28 +187,38 @@ impl Group<'_, '_> {
             length >= panel.factor.lanes
         };
         ensure!(fits, Schedule, "a panel's lines of {length} elements are too short");
-        panel.memory = self.shared(Some(uop::Space::Shared), dtype, stages * panel.size());
         Ok(panel)
     }
 
-    /// The index of an element of a panel in one of its stages.
-    pub fn panel_index(&mut self, panel: &Panel, stage: Id, across: Id, deep: Id) -> Id {
+    /// The index of an element of a panel.
+    pub fn panel_index(&mut self, panel: &Panel, across: Id, deep: Id) -> Id {
         let (line, along) = if panel.factor.is_k_major { (across, deep) } else { (deep, across) };
-        let position = match &panel.swizzled {
+        match &panel.swizzled {
             Some(layout) => self.graph().flipped(&[(line, &layout.rows), (along, &layout.columns)]),
             None => self.sum(&[(line, panel.pitch()), (along, 1)], 0),
-        };
-        self.sum(&[(stage, panel.size()), (position, 1)], 0)
+        }
     }
 
-    /// One stage of a swizzled panel as a factor of `tile.mma`.
-    pub fn factor_tile(&mut self, panel: &Panel, memory: Id, stage: Id) -> Id {
-        let (start, lines) = (self.by(Op::Mul, stage, panel.size()), panel.swizzled.clone().unwrap_or_default());
+    /// A swizzled panel as a factor of `tile.mma`.
+    pub fn factor_tile(&mut self, panel: &Panel, memory: Id) -> Id {
+        let (start, lines) = (self.number(0), panel.swizzled.clone().unwrap_or_default());
         self.graph().tile(memory, start, if panel.factor.is_k_major { lines } else { lines.transposed() })
     }
 
-    /// The copy that fills a stage of a panel with a step along the depth, if the box engine can do that.
-    pub fn box_copy(&mut self, panel: &Panel, memory: Id, source: &Source, [stage, step]: [Id; 2]) -> Option<Id> {
+    /// A new local that holds step `step` of a panel. If `as_box`, that is one `tile.copy`.
+    pub fn filled(&mut self, panel: &Panel, source: &Source, step: Id, as_box: bool) -> Result<Id> {
+        let memory = self.shared(self.read().dtype(panel.factor.value), panel.size());
+        let fill = match as_box {
+            true => self
+                .box_copy(panel, memory, source, step)
+                .ok_or_else(|| Error::new(ErrorKind::Schedule, "a panel is no box"))?,
+            false => self.fill(panel, memory, source, step)?,
+        };
+        Ok(self.after(memory, &[fill]))
+    }
+
+    /// The copy that fills a panel with a step along the depth, if the box engine can do that.
+    fn box_copy(&mut self, panel: &Panel, memory: Id, source: &Source, step: Id) -> Option<Id> {
         let (Factor { value, width, depth, is_k_major, .. }, graph) = (&panel.factor, self.read());
         let (Op::Load, &[param, index]) = (graph.op(*value), graph.sources(*value)) else { return None };
         let mut start = Linear::exact(graph, index).filter(|_| graph.bounds(index).min() >= 0)?;
@@ -223,7 +235,7 @@ impl Group<'_, '_> {
         sides.rotate_left(usize::from(!is_k_major));
         let [((rows, pitch), ..), ((columns, 1), ..)] = sides else { return None };
         let [row, column] = sides.map(|(_, block, length)| self.by(Op::Mul, block, length));
-        let (start, first) = (start.index(self.graph()), self.by(Op::Mul, stage, panel.size()));
+        let (start, first) = (start.index(self.graph()), self.number(0));
         let (start, matrix) = (self.at(start, &source.batch).ok()?, Matrix::new([rows, columns], pitch));
         let (plain, graph) = (self.read().storage(param), self.graph());
         let to = graph.tile(memory, first, panel.swizzled.clone()?);
@@ -234,20 +246,10 @@ impl Group<'_, '_> {
         is_box_copy(self.read(), self.scheduler.target(), tested).then_some(copy)
     }
 
-    /// The phase that fills a stage of a panel with step `step` of `steps`. Past the depth, and past the last step, it is zeros.
-    pub fn fill(
-        &mut self,
-        panel: &Panel,
-        memory: Id,
-        source: &Source,
-        stage: Id,
-        [step, steps]: [Id; 2],
-    ) -> Result<Id> {
-        let Factor { value, is_k_major, lanes, .. } = panel.factor;
-        let moving = if source.moves_across { &panel.factor.width } else { &panel.factor.depth };
-        let is_gated = panel.swizzled.is_some() && self.is_one_fixed_range(moving);
-        let ((lines, length), (step, is_real)) =
-            (panel.lines(), if is_gated { (step, None) } else { self.clamp(step, steps) });
+    /// The phase that fills a panel with a step. Past the depth it is zeros.
+    fn fill(&mut self, panel: &Panel, memory: Id, source: &Source, step: Id) -> Result<Id> {
+        let (Factor { value, is_k_major, lanes, .. }, (lines, length)) = (&panel.factor, panel.lines());
+        let (value, is_k_major, lanes) = (*value, *is_k_major, *lanes);
         let (runs, item) = (length / lanes, self.item());
         let (copy, lane) =
             (self.range((lines * runs).div_ceil(self.items), AxisKind::Unroll), self.range(lanes, AxisKind::Vector));
@@ -262,7 +264,7 @@ impl Group<'_, '_> {
         let summed = self.sum(&[(first_deep, panel.depth / deep_lanes), (deep, 1)], 0);
         let spaces = [Space::new(&panel.factor.width, across_lanes), Space::new(&panel.factor.depth, deep_lanes)];
         let lanes_on = [(!is_k_major).then_some(lane), is_k_major.then_some(lane)];
-        let (own, mut summed) = if panel.swizzled.is_some() {
+        let (own, summed) = if panel.swizzled.is_some() {
             let own = self.locate_gated(&spaces[0], own, lanes_on[0]);
             let mut summed = self.locate_gated(&spaces[1], summed, lanes_on[1]);
             summed.inside.extend_from_slice(&own.inside);
@@ -270,15 +272,11 @@ impl Group<'_, '_> {
         } else {
             (self.locate(&spaces[0], own, lanes_on[0]), self.locate(&spaces[1], summed, lanes_on[1]))
         };
-        summed.inside.extend(is_real);
         let value = self.at(value, &own.and(&summed).and(&source.batch))?;
         let value = self.or_else(value, &summed.inside, 0);
         let along = self.by(Op::Mul, run, lanes);
-        let index = if is_k_major {
-            self.panel_index(panel, stage, line, along)
-        } else {
-            self.panel_index(panel, stage, along, line)
-        };
+        let index =
+            if is_k_major { self.panel_index(panel, line, along) } else { self.panel_index(panel, along, line) };
         let index = self.apply(Op::Add, index, lane);
         let store = self.store(memory, index, value, is_needed.as_slice());
         Ok(self.end(&[store], &[item, copy, lane]))

@@ -1,76 +1,251 @@
-//! A software pipeline: a serial loop that reads one stage of its panels while an engine fills a later one.
+//! The `pipeline` step: a serial loop reads one stage of its locals while an engine fills a later one.
 
-use super::group::Group;
-use super::panels::{Panel, Source};
-use super::plan::Tiling;
-use super::tiles::no_contraction;
-use crate::error::Result;
-use crate::uop::{AxisKind, Engine, Id, Op};
+use super::super::Scheduler;
+use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::lower::analysis::count;
+use crate::lower::loops::{moved_access, substitute};
+use crate::uop::{Engine, Graph, Id, IdMap, IdSet, Op, Sources, Space};
 
-/// How the panels of a pipeline are filled.
-pub(super) struct Filling<'a> {
-    pub engine: Engine,
-    /// Batches of that engine for other memory, which the first step waits for too.
-    pub earlier: &'a [Id],
+/// A plain local that one statement fills, and that is read only as `view`, once that has run.
+#[derive(Clone, Copy)]
+struct Staged {
+    view: Id,
+    local: Id,
+    fill: Id,
+    /// Its `store` or its `tile.copy`.
+    writer: Id,
 }
 
-impl<'a> Filling<'a> {
-    pub fn by_items(earlier: &'a [Id]) -> Self {
-        Self { engine: Engine::Copy, earlier }
-    }
-}
-
-impl Group<'_, '_> {
-    /// The batch that fills a stage of every panel with a step, once `earlier` has run.
-    fn fill_all(
-        &mut self,
-        panels: &[(&Panel, Source)],
-        engine: Engine,
-        [stage, step, steps]: [Id; 3],
-        earlier: &[Id],
-    ) -> Result<Id> {
-        let fill = |(panel, source): &(&Panel, Source)| {
-            let memory = if earlier.is_empty() { panel.memory } else { self.after(panel.memory, earlier) };
-            match engine {
-                Engine::Box => self.box_copy(panel, memory, source, [stage, step]).ok_or_else(no_contraction),
-                _ => self.fill(panel, memory, source, stage, [step, steps]),
-            }
+impl Staged {
+    fn of(graph: &Graph, view: Id, users: &IdMap<Sources>) -> Option<Self> {
+        let (Op::After, &[local, fill]) = (graph.op(view), graph.sources(view)) else { return None };
+        let writer = if graph.op(fill) == Op::End { graph.sources(fill)[0] } else { fill };
+        let written = match (graph.op(writer), graph.sources(writer)) {
+            (Op::Store, _) if writer != fill => writer,
+            (Op::TileCopy, &[tile, _]) if writer == fill => tile,
+            _ => return None,
         };
-        let fills = panels.iter().map(fill).collect::<Result<Vec<Id>>>()?;
-        Ok(self.start(engine, &fills))
+        let is_alone =
+            graph.sources(written)[0] == local && users[&local].iter().all(|&user| user == view || user == written);
+        let is_read = users[&view].iter().all(|&user| matches!(graph.op(user), Op::Load | Op::Tile));
+        let is_plain = graph.op(local) == Op::Local && graph.space(local).is_none();
+        (is_plain && is_alone && is_read).then_some(Self { view, local, fill, writer })
     }
 
-    /// Runs `steps` steps, and then waits for the fills that none has read. `consume` gets the loop's range and what a
-    /// step must follow, the stage to read and the panels' memory. It returns the statements to run before the items start the next
-    /// fills, and those to run after.
-    pub fn pipeline(
-        &mut self,
-        panels: &[(&Panel, Source)],
-        tiling: Tiling,
-        steps: Id,
-        Filling { engine, earlier }: Filling,
-        consume: impl FnOnce(&mut Self, [Id; 2], Id, &[Id]) -> Result<[Vec<Id>; 2]>,
-    ) -> Result<Id> {
-        let (step, mut earlier) = (self.range_to(steps, AxisKind::Serial), earlier.to_vec());
-        for stage in 0..tiling.ahead {
-            let stage = self.number(stage);
-            earlier = vec![self.fill_all(panels, engine, [stage, stage, steps], &earlier)?];
+    /// Its fill into `memory` from element `first` on, with `change` applied to all else. Where `is_needed` is false,
+    /// a store reads nothing.
+    fn moved(
+        &self,
+        graph: &mut Graph,
+        [memory, first]: [Id; 2],
+        change: &[(Id, Id)],
+        is_needed: Option<Id>,
+    ) -> Option<Id> {
+        let mut sources = Sources::from_slice(graph.sources(self.writer));
+        for source in &mut sources[1..] {
+            *source = substitute(graph, *source, change)?;
         }
-        earlier.push(step);
-        let ahead = self.by(Op::Add, step, tiling.ahead);
-        let [read, filled] = [step, ahead].map(|step| self.by(Op::FloorMod, step, tiling.stages));
-        // The box engine waits for all items by itself. Fills by the items need a barrier, which also frees their stage.
-        let (ready, fills) = if engine == Engine::Box {
-            let fills = self.fill_all(panels, engine, [filled, ahead, steps], &earlier)?;
-            (self.wait(engine, tiling.ahead, &[fills]), None)
-        } else {
-            let arrived = self.wait(engine, tiling.ahead - 1, &earlier);
-            let ready = self.barrier(&[arrived]);
-            (ready, Some(self.fill_all(panels, engine, [filled, ahead, steps], &[ready])?))
-        };
-        let memories: Vec<Id> = panels.iter().map(|(panel, _)| self.after(panel.memory, &[ready])).collect();
-        let [before, after] = consume(self, [step, ready], read, &memories)?;
-        let all = self.end(&[vec![ready], before, Vec::from_iter(fills), after].concat(), &[step]);
-        Ok(self.wait(engine, 0, &[all]))
+        if self.writer == self.fill {
+            let start = substitute(graph, graph.sources(sources[0])[1], change)?;
+            let start = graph.apply(Op::Add, &[first, start]);
+            sources[0] = graph.with_sources(sources[0], &[memory, start, graph.sources(sources[0])[2]]);
+            return Some(graph.with_sources(self.writer, &sources));
+        }
+        let (lanes, zero) = (graph.dtype(sources[2]).lanes(), graph.constant(graph.dtype(sources[2]), 0));
+        sources[0] = memory;
+        if let Some(is_needed) = is_needed.map(|is_needed| graph.splat(is_needed, lanes)) {
+            sources[2] = graph.apply(Op::Where, &[is_needed, sources[2], zero]);
+        }
+        let store = moved_access(graph, self.writer, &sources, first);
+        Some(graph.with_source(self.fill, 0, store))
     }
+}
+
+fn after(graph: &mut Graph, memory: Id, earlier: &[Id]) -> Id {
+    if earlier.is_empty() { memory } else { graph.apply(Op::After, &[&[memory], earlier].concat()) }
+}
+
+/// The loop while it is rebuilt.
+struct Pipeline {
+    step: Id,
+    stages: u64,
+    engine: Engine,
+    /// What is filled at each step, with the ring of stages that takes its place.
+    rings: Vec<(Staged, Id)>,
+}
+
+impl Pipeline {
+    /// The batch that fills the stage of step `step` in every ring, once `earlier` has run.
+    fn batch(&self, graph: &mut Graph, step: Id, earlier: &[Id]) -> Option<Id> {
+        let stage = graph.apply_int(Op::FloorMod, step, self.stages);
+        let is_needed = graph.apply(Op::Lt, &[step, count(graph, self.step)]);
+        let fill = |(staged, ring): &(Staged, Id)| {
+            let place = [after(graph, *ring, earlier), graph.apply_int(Op::Mul, stage, graph.size(staged.local))];
+            staged.moved(graph, place, &[(self.step, step)], Some(is_needed))
+        };
+        let fills = self.rings.iter().map(fill).collect::<Option<Sources>>()?;
+        Some(graph.start(self.engine, &fills))
+    }
+
+    /// What a step waits for, and the fills that it must still start.
+    fn head(&self, graph: &mut Graph, ahead: u64, mut earlier: Vec<Id>) -> Option<(Id, Option<Id>)> {
+        for step in 0..ahead {
+            let step = graph.index(step as i64);
+            earlier = vec![self.batch(graph, step, &earlier)?];
+        }
+        earlier.push(self.step);
+        let later = graph.apply_int(Op::Add, self.step, ahead);
+        // The box engine waits for all items by itself. Fills by the items need a barrier, which also frees their stage.
+        if self.engine == Engine::Box {
+            let fills = self.batch(graph, later, &earlier)?;
+            return Some((graph.wait(self.engine, ahead, &[fills]), None));
+        }
+        let arrived = graph.wait(self.engine, ahead - 1, &earlier);
+        let ready = graph.apply(Op::Barrier, &[arrived]);
+        Some((ready, Some(self.batch(graph, later, &[ready])?)))
+    }
+}
+
+impl Scheduler<'_> {
+    /// The innermost serial loop that fills a local at each point, in the kernel that writes a param.
+    fn staged_loop(&self, slot: u32) -> Option<Id> {
+        let graph = &*self.graph;
+        let is_hoisted = |id: Id| graph.op(id) == Op::After && self.is_hoisted(id);
+        let hoisted = self.order.iter().find(|&&id| is_hoisted(id) && graph.slot(id) == Some(slot));
+        let own =
+            graph.postorder_where(hoisted.map_or(self.body, |&after| graph.sources(after)[1]), |id| !is_hoisted(id));
+        let is_written = |memory: Id| graph.op(memory) == Op::Param && graph.slot(memory) == Some(slot);
+        let is_staged = |step: Id| own.iter().any(|&id| graph.op(id) == Op::Local && graph.sources(id).contains(&step));
+        let is_wanted = |&&end: &&Id| match (graph.op(end), graph.sources(end)) {
+            (Op::End, &[_, step]) => graph.is_serial(step) && is_staged(step) && self.closers(step).count() == 1,
+            _ => false,
+        };
+        own.iter().find(is_wanted).copied().filter(|_| own.iter().flat_map(|&id| graph.written(id)).any(is_written))
+    }
+
+    pub(in super::super) fn pipeline_loop(&mut self, slot: u32, stages: u64, ahead: u64) -> Result<Id> {
+        let Some(end) = self.staged_loop(slot) else {
+            bail!(Schedule, "no serial loop that leads to p{slot} fills a local")
+        };
+        let (graph, step) = (&*self.graph, self.graph.sources(end)[1]);
+        let fits = (1..stages).contains(&ahead) && stages <= 8;
+        ensure!(fits, Schedule, "it needs more stages than are ahead, and at most 8");
+        let (mut users, inside) = (IdMap::<Sources>::default(), IdSet::from_iter(graph.postorder(end)));
+        self.order
+            .iter()
+            .for_each(|&id| graph.sources(id).iter().for_each(|&source| users.entry(source).or_default().push(id)));
+        let written: IdSet =
+            inside.iter().filter(|&&id| graph.depends_on(id, step)).flat_map(|&id| graph.written(id)).collect();
+        // A fill can start early only if the loop does not change what it reads.
+        let is_free = |staged: &Staged| {
+            let read = graph.postorder_where(staged.fill, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
+            let varies = |id: Id| graph.op(id) == Op::Range && id != step && graph.depends_on(id, step);
+            read.into_iter().all(|id| id == staged.local || !(written.contains(&id) || varies(id)))
+        };
+        let all: Vec<Staged> = self.order.iter().filter_map(|&view| Staged::of(graph, view, &users)).collect();
+        let is_factor =
+            |tile: &Id| users[tile].iter().all(|&user| graph.op(user) == Op::Mma && graph.depends_on(user, step));
+        let each_step = all.iter().filter(|staged| graph.sources(staged.local).contains(&step) && is_free(staged));
+        let once = all.iter().filter(|staged| {
+            let is_before = inside.contains(&staged.view) && !graph.depends_on(staged.view, step);
+            is_before && staged.writer != staged.fill && users[&staged.view].iter().all(is_factor) && is_free(staged)
+        });
+        let later =
+            all.iter().filter(|staged| !inside.contains(&staged.view) && graph.postorder(staged.fill).contains(&end));
+        let [each_step, once, later]: [Vec<Staged>; 3] =
+            [each_step.copied().collect(), once.copied().collect(), later.copied().collect()];
+        ensure!(!each_step.is_empty(), Schedule, "the loop fills no local from memory that stays the same");
+        let stores_else = |&id: &Id| {
+            graph.op(id) == Op::Store && graph.depends_on(id, step) && all.iter().all(|staged| staged.writer != id)
+        };
+        let body = graph.sources(end)[0];
+        // A lone product may run on into the next step, if no stage that it reads is filled there.
+        let overlaps = graph.op(body) == Op::Mma && stages > ahead + 1 && !inside.iter().any(stores_else);
+
+        let graph = &mut *self.graph;
+        let shared = |graph: &mut Graph, local: Id, stages: u64| {
+            let scope: Sources = graph.sources(local).iter().copied().filter(|&range| range != step).collect();
+            graph.local_in(Some(Space::Shared), graph.dtype(local), stages * graph.size(local), &scope)
+        };
+        let are_boxes = once.is_empty() && each_step.iter().all(|staged| staged.writer == staged.fill);
+        let rings = each_step.into_iter().map(|staged| (staged, shared(graph, staged.local, stages))).collect();
+        let pipeline = Pipeline { step, stages, engine: if are_boxes { Engine::Box } else { Engine::Copy }, rings };
+        let (zero, stage) = (graph.index(0), graph.apply_int(Op::FloorMod, step, stages));
+        let once: Vec<(Staged, Id)> = once.into_iter().map(|staged| (staged, shared(graph, staged.local, 1))).collect();
+        let mut start = || {
+            let fills = once.iter().map(|(staged, local)| staged.moved(graph, [*local, zero], &[], None));
+            let fills = fills.collect::<Option<Sources>>()?;
+            let earlier = Vec::from_iter((!fills.is_empty()).then(|| graph.start(Engine::Copy, &fills)));
+            pipeline.head(graph, ahead, earlier)
+        };
+        let (ready, fills) =
+            start().ok_or_else(|| Error::new(ErrorKind::Schedule, "a loop inside a fill reuses its axis"))?;
+        // For each view, the memory that stands for it and where in that it starts.
+        let mut views = IdMap::<[Id; 2]>::default();
+        for (staged, memory) in pipeline.rings.iter().chain(&once) {
+            let first = if graph.depends_on(staged.local, step) {
+                graph.apply_int(Op::Mul, stage, graph.size(staged.local))
+            } else {
+                zero
+            };
+            views.insert(staged.view, [after(graph, *memory, &[ready]), first]);
+        }
+        // A local that is filled after the loop takes the place of a ring, which is idle by then.
+        let holds = |staged: &Staged, ring: Id| {
+            (graph.dtype(ring), graph.sources(ring)) == (graph.dtype(staged.local), graph.sources(staged.local))
+                && graph.size(ring) >= graph.size(staged.local)
+        };
+        let reused = later
+            .iter()
+            .find_map(|staged| Some((*staged, pipeline.rings.iter().rfind(|ring| holds(staged, ring.1))?.1)));
+        let products: IdSet = members(graph, body).into_iter().filter(|&id| graph.op(id) == Op::Mma).collect();
+        let oldest =
+            pipeline.rings.iter().chain(&once).chain(&reused).map(|(staged, _)| staged.local).chain([step]).min();
+        let mut finished = None;
+        Ok(self.rebuild(oldest.unwrap_or(step), |graph, id, sources| match (graph.op(id), graph.sources(id).first()) {
+            (Op::Load | Op::Tile, Some(view)) if views.contains_key(view) => {
+                let ([memory, first], mut sources) = (views[view], Sources::from_slice(sources));
+                sources[0] = memory;
+                if graph.op(id) == Op::Load {
+                    return Some(moved_access(graph, id, &sources, first));
+                }
+                sources[1] = graph.apply(Op::Add, &[first, sources[1]]);
+                Some(graph.with_sources(id, &sources))
+            }
+            (Op::Mma, _) if products.contains(&id) => {
+                let product = graph.with_sources(id, sources);
+                let product = graph.start(Engine::Matrix, &[product]);
+                Some(graph.wait(Engine::Matrix, overlaps.into(), &[product]))
+            }
+            _ if id == end => {
+                // The first product runs while the items start the fills.
+                let own = members(graph, sources[0]);
+                let started =
+                    own.first().filter(|&&first| graph.op(first) == Op::Wait).map(|&wait| graph.sources(wait)[1]);
+                let all: Sources = [ready].into_iter().chain(started).chain(fills).chain(own).collect();
+                let all = graph.apply(Op::Group, &all);
+                let all = graph.end(all, &[step]);
+                let all = graph.wait(pipeline.engine, 0, &[all]);
+                Some(*finished.insert(if overlaps { graph.wait(Engine::Matrix, 0, &[all]) } else { all }))
+            }
+            _ => {
+                let (staged, ring) = reused.filter(|(staged, _)| staged.view == id)?;
+                let (fill, is_idle) = (sources[1], graph.apply(Op::Barrier, &[finished?]));
+                let writer = if staged.writer == staged.fill { fill } else { graph.sources(fill)[0] };
+                let place = [after(graph, ring, &[is_idle]), zero];
+                let fill = Staged { fill, writer, ..staged }.moved(graph, place, &[], None)?;
+                let is_filled = graph.apply(Op::Barrier, &[fill]);
+                views.insert(id, [after(graph, ring, &[is_filled]), zero]);
+                None
+            }
+        }))
+    }
+}
+
+fn members(graph: &Graph, statement: Id) -> Sources {
+    Sources::from_slice(if graph.op(statement) == Op::Group {
+        graph.sources(statement)
+    } else {
+        std::slice::from_ref(&statement)
+    })
 }

@@ -20,7 +20,8 @@ pub(super) struct Tiling {
     pub rows: u64,
     pub columns: u64,
     pub depth: u64,
-    /// The panels of each factor that the group holds, and how many of them are fetched ahead.
+    /// The panels of each factor that the group holds, and how many of them are fetched ahead: the `pipeline` step
+    /// that the plan is short for too. Both are 0 where there is none.
     pub stages: u64,
     pub ahead: u64,
 }
@@ -33,12 +34,21 @@ pub(super) struct ThreadTile {
     pub slices: u64,
 }
 
+/// How a tile on tensor cores meets memory. A plan with a pipeline works this out by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Moves {
+    /// Panels are filled by `tile.copy`, if both are boxes of their matrices.
+    pub as_boxes: bool,
+    /// Results go through shared memory, since an item's own are too few in a row for wide stores.
+    pub is_staged: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Plan {
     Share(Sharing),
     Tile(Tiling, ThreadTile),
     /// A tile on tensor cores.
-    TensorCores(Tiling),
+    TensorCores(Tiling, Moves),
     /// The columns are the keys that are taken at once.
     FlashAttention(Tiling),
     /// Every stage becomes a nest that is launched.
@@ -48,16 +58,22 @@ pub(super) enum Plan {
 /// How a loop nest is laid over work groups; see [`crate::lower::Step::Group`]. It is made from a schedule's text:
 ///
 /// - `share ITEMS SLICES UNROLL`
-/// - `tile ROWS COLUMNS DEPTH STAGES AHEAD ITEM_ROWS ITEM_COLUMNS SLICES`
-/// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD`
-/// - `attend ROWS KEYS DEPTH STAGES AHEAD`
+/// - `tile ROWS COLUMNS DEPTH [STAGES AHEAD] ITEM_ROWS ITEM_COLUMNS SLICES`
+/// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD`, or `matrix ROWS COLUMNS DEPTH [boxes] [staged]`
+/// - `attend ROWS KEYS DEPTH [STAGES AHEAD]`
 /// - `apart`
+///
+/// With `STAGES` and `AHEAD`, a plan is short for itself without them and a [`crate::lower::Step::Pipeline`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GroupPlan(pub(super) Plan);
 
 impl GroupPlan {
     pub(crate) fn parse(words: &[&str]) -> Option<Self> {
-        let (name, sizes) = words.split_first()?;
+        let (name, mut sizes) = words.split_first()?;
+        let mut has = |flag: &'static str| {
+            sizes.strip_suffix(&[flag]).filter(|_| *name == "matrix").map(|rest| sizes = rest).is_some()
+        };
+        let (is_staged, as_boxes) = (has("staged"), has("boxes"));
         let size = |word: &&str| word.parse().ok().filter(|size| (1..=1024).contains(size));
         let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
         match (*name, &sizes[..]) {
@@ -65,11 +81,13 @@ impl GroupPlan {
             ("apart", []) => return Some(Self(Plan::Unfuse)),
             _ => {}
         }
-        let (&[rows, columns, depth, stages, ahead], rest) = sizes.split_first_chunk()?;
+        let (&[rows, columns, depth], rest) = sizes.split_first_chunk()?;
+        let is_pipelined = matches!(rest.len(), 2 | 5) && !is_staged && !as_boxes;
+        let (&[stages, ahead], rest) = if is_pipelined { rest.split_first_chunk()? } else { (&[0; 2], rest) };
         let tiling = Tiling { rows, columns, depth, stages, ahead };
         match (*name, rest) {
             ("tile", &[rows, columns, slices]) => Some(Self(Plan::Tile(tiling, ThreadTile { rows, columns, slices }))),
-            ("matrix", []) => Some(Self(Plan::TensorCores(tiling))),
+            ("matrix", []) => Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged }))),
             ("attend", []) => Some(Self(Plan::FlashAttention(tiling))),
             _ => None,
         }
@@ -84,18 +102,14 @@ impl Tiling {
             Schedule,
             "a tile's sides are powers of two, and its depth at most 256"
         );
-        ensure!(
-            self.ahead < self.stages && self.stages <= 8,
-            Schedule,
-            "it needs more stages than are ahead, and at most 8"
-        );
         Ok(())
     }
 }
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {} {} {}", self.rows, self.columns, self.depth, self.stages, self.ahead)
+        write!(f, "{} {} {}", self.rows, self.columns, self.depth)?;
+        if self.stages > 0 { write!(f, " {} {}", self.stages, self.ahead) } else { Ok(()) }
     }
 }
 
@@ -106,7 +120,14 @@ impl fmt::Display for GroupPlan {
             Plan::Tile(tiling, ThreadTile { rows, columns, slices }) => {
                 write!(f, "tile {tiling} {rows} {columns} {slices}")
             }
-            Plan::TensorCores(tiling) => write!(f, "matrix {tiling}"),
+            Plan::TensorCores(tiling, Moves { as_boxes, is_staged }) => {
+                write!(
+                    f,
+                    "matrix {tiling}{}{}",
+                    if as_boxes { " boxes" } else { "" },
+                    if is_staged { " staged" } else { "" }
+                )
+            }
             Plan::FlashAttention(tiling) => write!(f, "attend {tiling}"),
             Plan::Unfuse => f.write_str("apart"),
         }

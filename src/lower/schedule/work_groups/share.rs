@@ -112,8 +112,7 @@ impl Group<'_, '_> {
                 self.map(nest.store, &space, group, unroll)?
             }
         };
-        let scope = self.scope.clone();
-        self.check_room(0).map(|()| self.end(&[body], &scope))
+        Ok(self.finish(body))
     }
 
     /// A phase that stores block `block` of the results, `unroll` runs for each item.
@@ -212,7 +211,7 @@ impl Group<'_, '_> {
         if parts == 1 {
             return Ok((memory, 1));
         }
-        let (shared, item) = (self.shared(None, dtype, parts * results_at_once * lanes), self.item());
+        let (shared, item) = (self.shared(dtype, parts * results_at_once * lanes), self.item());
         let (run, slice) = self.role(folding, item, slices);
         let ((part, in_part), value) = (self.divide(slice, end / first), self.own(memory, item));
         let (index, is_first) =
@@ -260,7 +259,7 @@ impl Group<'_, '_> {
         let row = self.locate(&rows, group, None);
         let body = self.graph().end(nest.store, &nest.ranges);
         let body = self.at(body, &row)?;
-        let (mut new, mut old_bytes) = (crate::uop::IdMap::<Id>::default(), 0);
+        let mut new = crate::uop::IdMap::<Id>::default();
         // The value of each stage of one element, which every item computes for itself.
         let mut scalars = crate::uop::IdMap::<Id>::default();
         let is_own = |graph: &Graph, id: Id| graph.op(id) != Op::After || graph.op(graph.storage(id)) == Op::Local;
@@ -277,11 +276,6 @@ impl Group<'_, '_> {
                     if is_scalar && id != body {
                         scalars.insert(memory, self.fold_together(graph.sources(store)[2], unroll)?);
                     }
-                    old_bytes += if id == body {
-                        0
-                    } else {
-                        self.read().size(memory) * self.read().dtype(memory).bytes() as u64
-                    };
                     self.share_stage(store, ranges, unroll)?
                 }
                 (Op::Load, &[memory, index])
@@ -294,7 +288,7 @@ impl Group<'_, '_> {
             };
             new.insert(id, node);
         }
-        self.check_room(old_bytes).map(|()| self.end(&[new[&body]], &[group]))
+        Ok(self.end(&[new[&body]], &[group]))
     }
 
     /// A value that is the same for all items, with its longest reduction shared among them.
@@ -303,7 +297,7 @@ impl Group<'_, '_> {
         let zero = self.number(0);
         let (mut memory, parts) = self.partial_results(&folding, zero, self.items, unroll)?;
         if parts == 1 {
-            let (shared, item) = (self.shared(None, self.read().dtype(memory), 1), self.item());
+            let (shared, item) = (self.shared(self.read().dtype(memory), 1), self.item());
             let (own, is_first) = (self.own(memory, item), self.by(Op::Lt, item, 1));
             let store = self.store(shared, zero, own, &[is_first]);
             let fill = self.end(&[store], &[item]);

@@ -3,7 +3,6 @@
 use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{Factor, LINE, Panel, Source};
-use super::pipeline::Filling;
 use super::plan::{ThreadTile, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
@@ -81,14 +80,6 @@ pub(super) struct Tile {
     pub steps: Id,
 }
 
-impl Tile {
-    pub fn sources(&self) -> [(&Panel, Source); 2] {
-        [0, 1].map(|side| {
-            (&self.panels[side], Source { first: self.position[side], batch: self.batch.clone(), moves_across: false })
-        })
-    }
-}
-
 pub(super) fn no_contraction() -> Error {
     Error::new(ErrorKind::Schedule, "the nest has no sum of products of a kind that this can tile")
 }
@@ -130,8 +121,8 @@ impl Group<'_, '_> {
         let [batch, band_number, column, in_band] = counts.map(|count| self.launch(count));
         let (batch, row) = (self.locate(&batches, batch, None), self.sum(&[(band_number, band), (in_band, 1)], 0));
         let [left, right] = factors;
-        let left = self.panel(left, [tiling.rows, tiling.depth], tiling.stages, on_matrix_units)?;
-        let right = self.panel(right, [tiling.columns, tiling.depth], tiling.stages, on_matrix_units)?;
+        let left = self.panel(left, [tiling.rows, tiling.depth], on_matrix_units)?;
+        let right = self.panel(right, [tiling.columns, tiling.depth], on_matrix_units)?;
         Ok(Tile { panels: [left, right], position: [row, column], batch, steps })
     }
 
@@ -160,9 +151,21 @@ impl Group<'_, '_> {
         (memory, self.read().sources(memory)[1])
     }
 
-    pub fn finish(&mut self, statement: Id) -> Result<Id> {
-        let scope = self.scope.clone();
-        self.check_room(0).map(|()| self.end(&[statement], &scope))
+    /// Opens the loop along the depth, and returns its range and the panels that each of its steps fills:
+    /// as boxes if that is asked for and both are.
+    pub fn start_steps(&mut self, tile: &Tile, as_boxes: bool) -> Result<(Id, [Id; 2])> {
+        let step = self.range_to(tile.steps, AxisKind::Serial);
+        self.scope.push(step);
+        let both = |group: &mut Self, as_box: bool| {
+            let [left, right] = [0, 1].map(|side| {
+                let source = Source { first: tile.position[side], batch: tile.batch.clone(), moves_across: false };
+                group.filled(&tile.panels[side], &source, step, as_box)
+            });
+            Ok([left?, right?])
+        };
+        let panels = both(self, as_boxes).or_else(|_: Error| both(self, false));
+        self.scope.pop();
+        Ok((step, panels?))
     }
 
     /// An item's slice of the depth, and its place along the rows and the columns.
@@ -186,11 +189,11 @@ impl Group<'_, '_> {
     }
 
     /// An item's `size` elements of a panel at each of four points of the depth.
-    fn read_quad(&mut self, panel: &Panel, memory: Id, [stage, place, deep]: [Id; 3], size: u64) -> Vec<Id> {
+    fn read_quad(&mut self, panel: &Panel, memory: Id, [place, deep]: [Id; 2], size: u64) -> Vec<Id> {
         let read = |group: &mut Self, own: u64, step: u64| {
             let (own, deep) = (group.number(own), group.by(Op::Add, deep, step));
             let across = group.spread(panel, place, panel.width / size, own);
-            let index = group.panel_index(panel, stage, across, deep);
+            let index = group.panel_index(panel, across, deep);
             group.load(memory, index, QUAD)
         };
         let at = |step: u64| {
@@ -234,36 +237,28 @@ impl Group<'_, '_> {
         );
         let (results, cleared) = self.zeros(dtype, slots);
         let fuses = dtype.is_float() && !self.scheduler.target().lacks(Op::Fma, dtype, dtype);
-        let steps = self.pipeline(
-            &tile.sources(),
-            tiling,
-            tile.steps,
-            Filling::by_items(&[]),
-            |group, [step, _], stage, memories| {
-                let (results, item) = (group.after(results, &[cleared, step]), group.item());
-                let ((slice, places), mut sums) = (group.seat(item, counts), group.own(results, item));
-                for quad in (0..own_depth).step_by(QUAD as usize) {
-                    let deep = group.sum(&[(slice, own_depth)], quad);
-                    let lefts =
-                        group.read_quad(&tile.panels[0], memories[0], [stage, places[0], deep], thread_tile.rows);
-                    let rights =
-                        group.read_quad(&tile.panels[1], memories[1], [stage, places[1], deep], thread_tile.columns);
-                    for (left, right) in lefts.into_iter().zip(rights) {
-                        let graph = group.graph();
-                        let left = graph.pick(left, (0..slots).map(|slot| (slot / thread_tile.columns) as u16));
-                        let right = graph.pick(right, (0..slots).map(|slot| (slot % thread_tile.columns) as u16));
-                        let term = graph.apply(Op::Mul, &[left, right]);
-                        sums = if fuses {
-                            graph.apply(Op::Fma, &[left, right, sums])
-                        } else {
-                            graph.apply(Op::Add, &[term, sums])
-                        };
-                    }
-                }
-                let store = group.set_own(results, item, sums);
-                Ok([Vec::new(), vec![group.end(&[store], &[item])]])
-            },
-        )?;
+        let (step, memories) = self.start_steps(&tile, false)?;
+        let (earlier, item) = (self.after(results, &[cleared, step]), self.item());
+        let ((slice, places), mut sums) = (self.seat(item, counts), self.own(earlier, item));
+        for quad in (0..own_depth).step_by(QUAD as usize) {
+            let deep = self.sum(&[(slice, own_depth)], quad);
+            let lefts = self.read_quad(&tile.panels[0], memories[0], [places[0], deep], thread_tile.rows);
+            let rights = self.read_quad(&tile.panels[1], memories[1], [places[1], deep], thread_tile.columns);
+            for (left, right) in lefts.into_iter().zip(rights) {
+                let graph = self.graph();
+                let left = graph.pick(left, (0..slots).map(|slot| (slot / thread_tile.columns) as u16));
+                let right = graph.pick(right, (0..slots).map(|slot| (slot % thread_tile.columns) as u16));
+                let term = graph.apply(Op::Mul, &[left, right]);
+                sums = if fuses {
+                    graph.apply(Op::Fma, &[left, right, sums])
+                } else {
+                    graph.apply(Op::Add, &[term, sums])
+                };
+            }
+        }
+        let store = self.set_own(earlier, item, sums);
+        let phase = self.end(&[store], &[item]);
+        let steps = self.end(&[phase], &[step]);
         let results = self.after(results, &[cleared, steps]);
         let widest = Space::widest(self.read(), &found.sides[1], QUAD).lanes;
         let lanes = if tile.panels[1].factor.is_k_major {
@@ -288,11 +283,11 @@ impl Group<'_, '_> {
             let tile_run = self.by(Op::FloorDiv, column, lanes);
             let store = self.store_result(nest, &found, &tile, [tile_row, tile_run, lane], (found.reduce, value))?;
             let phase = self.end(&[store], &[item, row, run, lane]);
-            return self.finish(phase);
+            return Ok(self.finish(phase));
         }
         let size = tiling.rows * tiling.columns;
         let (parts, index) = (
-            self.shared(None, dtype, thread_tile.slices * size),
+            self.shared(dtype, thread_tile.slices * size),
             self.sum(&[(slice, size), (tile_row, tiling.columns), (column, 1), (lane, 1)], 0),
         );
         let store = self.store(parts, index, value, &[]);
@@ -330,6 +325,6 @@ impl Group<'_, '_> {
         let store = self.store_result(nest, found, tile, [row, run, lane], (node, value))?;
         let store = self.gated(store, is_needed.as_slice());
         let phase = self.end(&[store], &[item, copy, lane]);
-        self.finish(phase)
+        Ok(self.finish(phase))
     }
 }
