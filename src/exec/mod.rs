@@ -43,3 +43,7 @@ pub use registry::{DeviceStatus, Registry};
 
 pub use crate::float_mode::with_standard_floats;
 pub use crate::threads::Process;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Guide;

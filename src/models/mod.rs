@@ -41,3 +41,7 @@ pub fn registry(panel: &Arc<Panel>) -> Registry {
     amd::register(&mut registry, panel);
     registry
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/models.md")]
+struct Guide;
