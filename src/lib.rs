@@ -97,6 +97,7 @@ pub mod lower;
 #[cfg(feature = "models")]
 pub mod models;
 pub mod rewrite;
+mod sort;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod threads;

@@ -5,8 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
-use rayon::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::float_mode::with_standard_floats;
 
@@ -53,10 +52,19 @@ fn pool() -> Option<&'static ThreadPool> {
 
 /// The result of `work(position, item)` for each item. A caller that is on a rayon pool has the work done on that one.
 pub(crate) fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(usize, &T) -> R + Sync) -> Vec<R> {
-    let work = |(position, item)| with_standard_floats(|| work(position, item));
-    let spread = || items.par_iter().with_max_len(1).enumerate().map(work).collect();
-    if rayon::current_thread_index().is_some() {
-        return spread();
+    let results: Vec<Mutex<Option<R>>> = items.iter().map(|_| Mutex::new(None)).collect();
+    spread(items.len(), &|position| {
+        let result = with_standard_floats(|| work(position, &items[position]));
+        *results[position].lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
+    });
+    results.into_iter().filter_map(|result| result.into_inner().unwrap_or_else(PoisonError::into_inner)).collect()
+}
+
+/// Calls `work` with each number below `count`.
+fn spread(count: usize, work: &(dyn Fn(usize) + Sync)) {
+    let on_pool = || rayon_core::scope_fifo(|scope| (0..count).for_each(|at| scope.spawn_fifo(move |_| work(at))));
+    if rayon_core::current_thread_index().is_some() {
+        return on_pool();
     }
-    pool().map_or_else(|| items.iter().enumerate().map(work).collect(), |pool| pool.install(spread))
+    pool().map_or_else(|| (0..count).for_each(work), |pool| pool.install(on_pool))
 }

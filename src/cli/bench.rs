@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::runnable::{Runnable, RunnableArgs, Source};
 use super::{Context, Outcome, output};
 use crate::frontend::Inputs;
+use crate::sort::Sort;
 use crate::{Compiled, Result, lower};
 
 #[derive(clap::Args)]
@@ -107,6 +108,6 @@ fn median(seconds: f64, mut sample: impl FnMut() -> Result<Duration>) -> Result<
     while samples.len() < 1000 && start.elapsed().as_secs_f64() < if samples.len() < 3 { 10.0 } else { seconds } {
         samples.push(sample()?);
     }
-    samples.sort();
+    samples.order();
     Ok(samples[samples.len() / 2])
 }

@@ -12,6 +12,7 @@ use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
 use super::{Context, Outcome, output};
 use crate::frontend::files::io_error;
 use crate::frontend::{Capture, CheckResult, Interface, compare};
+use crate::sort::Sort;
 use crate::uop::Program;
 use crate::{CompileOptions, Device, Result};
 
@@ -82,7 +83,7 @@ fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
         };
         let shown = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
         let mut inside: Vec<PathBuf> = shown.map(|entry| entry.path()).filter(is_wanted).collect();
-        inside.sort();
+        inside.order();
         pending.extend(inside.into_iter().rev());
     }
     Ok(files)

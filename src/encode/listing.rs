@@ -3,6 +3,7 @@
 use std::fmt::{self, Formatter};
 
 use super::command_buffer::{CommandBuffer, Fixed, Input, Label, Returns, Slot, Step};
+use crate::sort::Sort;
 use crate::uop::Role;
 
 struct Listing<'a> {
@@ -104,7 +105,7 @@ impl Listing<'_> {
                 }
             }
         }
-        self.patches.sort();
+        self.patches.order();
     }
 
     fn tables(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -70,9 +70,18 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     /// An error of this kind.
+    #[cold]
+    #[inline(never)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
         Self(Box::new(Details { kind, message, places: Vec::new(), subjects: Vec::new(), source: None }))
+    }
+
+    /// For `bail!`, which is in hundreds of places and should leave no more than a call in each.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, fmt::format(message))
     }
 
     /// The broad class of the error.
@@ -97,6 +106,8 @@ impl Error {
 
     /// Puts what was being done in front of the message.
     #[must_use]
+    #[cold]
+    #[inline(never)]
     pub fn context(mut self, place: impl fmt::Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);
         self
@@ -188,7 +199,7 @@ impl RefUnwindSafe for Error {}
 /// Returns early with an error of the named kind and a formatted message.
 macro_rules! bail {
     ($kind:ident, $($message:tt)*) => {
-        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)*)))
+        return Err($crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message)*)))
     };
 }
 

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::scratch::Scratch;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sort::Sort;
 
 /// Starts every entry. It is followed by a checksum of the key and the binary, and then by the binary.
 const MAGIC: &[u8] = b"uopc kernel 1\n";
@@ -108,7 +109,7 @@ impl KernelCache {
     /// Removes the entries that were used longest ago, until the rest fit in these bytes.
     fn trim(&self, bytes: u64) -> io::Result<()> {
         let mut files = self.files()?;
-        files.sort();
+        files.order();
         let mut used: u64 = files.iter().map(|(_, blocks, _)| blocks).sum();
         for (_, blocks, path) in &files {
             if used * BLOCK <= bytes {

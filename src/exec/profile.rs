@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::progress::Progress;
 use crate::error::{Result, bail, ensure};
+use crate::sort::Sort;
 
 /// One launch or copy.
 #[derive(Clone, Debug)]
@@ -109,7 +110,7 @@ impl fmt::Display for Profile {
             row.bytes += event.bytes as f64;
         }
         let mut rows: Vec<(&str, Row)> = rows.into_iter().collect();
-        rows.sort_by_key(|(_, row)| std::cmp::Reverse(row.time));
+        rows.order_by_key(|(_, row)| std::cmp::Reverse(row.time));
         let nanoseconds = |time: Duration| time.as_nanos().max(1) as f64;
         let total = nanoseconds(rows.iter().map(|(_, row)| row.time).sum());
         let width = rows.iter().map(|(name, _)| name.chars().count()).fold(6, usize::max);

@@ -9,6 +9,7 @@ use super::Setup;
 use crate::error::{Result, bail, ensure};
 use crate::frontend::files::{io_error, read_text};
 use crate::rewrite::PatternMatcher;
+use crate::sort::Sort;
 
 /// The `main` of a test with `harness = false`: runs each `.uop` file under a folder of the crate as a test of its own.
 ///
@@ -72,7 +73,7 @@ fn inputs(root: &Path) -> Result<Vec<PathBuf>> {
         }
     }
     ensure!(!files.is_empty(), Io, "{}: there is no .uop file in this folder", root.display());
-    files.sort();
+    files.order();
     Ok(files)
 }
 

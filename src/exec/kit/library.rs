@@ -1,9 +1,9 @@
 //! Opens a shared library at run time, and binds a table of its functions.
 #![allow(unsafe_code)]
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{OsStr, OsString, c_void};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, ensure};
 
 /// An open shared library. It is closed when this is dropped.
 #[derive(Debug)]
@@ -52,9 +52,20 @@ impl Library {
     ///
     /// `T` must be that pointer's type, and the result must not be used once the library is dropped.
     pub unsafe fn symbol<T: Copy>(&self, symbol: &str) -> Result<T> {
+        ensure!(
+            size_of::<T>() == size_of::<*mut c_void>(),
+            Device,
+            "the type that is given for {symbol} is no pointer"
+        );
+        // SAFETY: the caller vouches for the type, and it is as large as the address.
+        self.address(symbol).map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+
+    /// Not generic, since nearly every function of a table has a type of its own.
+    fn address(&self, symbol: &str) -> Result<*mut c_void> {
         let Self { raw, name, advice } = self;
-        // SAFETY: the caller vouches for the type.
-        let found = unsafe { raw.get::<T>(symbol) }.map(|found| *found);
+        // SAFETY: every symbol is an address.
+        let found = unsafe { raw.get::<*mut c_void>(symbol) }.map(|found| *found);
         found.map_err(|_| Error::new(ErrorKind::Device, format!("{} lacks {symbol}; {advice}", name.display())))
     }
 }

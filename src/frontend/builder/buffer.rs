@@ -3,6 +3,7 @@
 use super::kernel::Store;
 use super::{Builder, Operand, Operands, Step, Tensor, Value, index, operand};
 use crate::error::{Result, ensure};
+use crate::sort::Sort;
 use crate::uop::{Arg, DType, Graph, Id, Op, TensorOp};
 
 /// A buffer of the program that is being built.
@@ -68,7 +69,7 @@ impl<'b> Buffer<'b> {
             let placed = graph.open_ranges(value).iter().all(is_placed);
             ensure!(placed, Invalid, "the value depends on a range that the indices do not; is a reduction missing?");
             let mut ranges = [graph.open_ranges(place), graph.open_ranges(value)].concat();
-            ranges.sort();
+            ranges.order();
             ranges.dedup();
             draft.push_step(self.id, Step::Store(Store { place, value, ranges }))
         });

@@ -5,6 +5,7 @@
 use super::kernel::Store;
 use super::{Draft, Step, index, rules, tensor};
 use crate::error::Result;
+use crate::sort::Sort;
 use crate::uop::origins::Origin;
 use crate::uop::tensor::shape;
 use crate::uop::{Arg, Graph, Id, IdMap, IdSet, Op, Sources, TensorOp};
@@ -81,7 +82,7 @@ fn tensors_under(graph: &Graph, assigns: &[Id]) -> Vec<Id> {
         pending.extend(operands(graph, id).filter(|&operand| seen.insert(operand)));
     }
     let mut tensors: Vec<Id> = seen.into_iter().collect();
-    tensors.sort();
+    tensors.order();
     tensors
 }
 

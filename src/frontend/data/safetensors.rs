@@ -13,6 +13,7 @@ use super::{HostTensor, StoredTensor};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::frontend::files::write_atomically;
 use crate::frontend::formats::SAFETENSORS_HEADER_BYTES;
+use crate::sort::Sort;
 use crate::uop::Scalar;
 
 const DTYPES: [(Scalar, Dtype); 13] = [
@@ -115,7 +116,7 @@ fn write<'a>(
         contents: Contents::New(tensor.bytes()),
     }));
     // The widest come first, so that each is aligned.
-    parts.sort_by(|a, b| b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name)));
+    parts.order_by(|a, b| b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name)));
     let mut end = 0;
     let infos = parts.iter().map(|Part { name, dtype, shape, bytes, .. }| {
         end += bytes;

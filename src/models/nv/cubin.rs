@@ -3,6 +3,7 @@
 use object::{File, Object, ObjectSection, ObjectSymbol, SectionFlags};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::sort::Sort;
 
 #[derive(Default)]
 pub(super) struct Program {
@@ -51,7 +52,7 @@ impl Program {
         let start = *attributes(own, 0x0a).first()?.get(1)? as u16 as usize;
         let mut places: Vec<u32> =
             attributes(own, 0x17).iter().map(|words| words.get(1).copied()).collect::<Option<_>>()?;
-        places.sort_by_key(|&ordinal_and_offset| ordinal_and_offset as u16);
+        places.order_by_key(|&ordinal_and_offset| ordinal_and_offset as u16);
         let bank = |bank: usize| {
             let contents = data(&format!(".nv.constant{bank}.{name}")).or_else(|| data(&format!(".nv.constant{bank}")));
             Some((bank, contents?.to_vec()))
