@@ -1,14 +1,14 @@
-//! Runs the examples of the manual. A block whose first line is `# NAME.uop` or `# NAME.rules` is that file, as is
-//! one that opens with `json NAME`, and a `console` block holds commands, each with what it prints.
+//! Runs the examples of the manual. A block whose first line is `# NAME.uop` or `# NAME.rules` is that file, and a
+//! `console` block holds commands, each with what it prints.
 
 use crate::cli::uopc;
 use crate::support::{Trial, program, test, test_with};
 
 pub fn all() -> Vec<Trial> {
     vec![
+        test("docs::text", || run(include_str!("../../docs/text.md"))),
         test("docs::captures", || run(include_str!("../../docs/captures.md"))),
         test("docs::cli", || run(include_str!("../../docs/cli.md"))),
-        test("docs::text", || run(include_str!("../../docs/text.md"))),
         test("docs::rule_language", || run(include_str!("../../docs/rule-language.md"))),
         test_with("docs::rules", program(&["z3"]), |_| run(include_str!("../../docs/rules.md"))),
     ]
@@ -20,6 +20,7 @@ fn run(page: &str) {
     for (language, body) in page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
         let name = body.lines().next().and_then(|line| line.strip_prefix("# "));
         let name = name.filter(|name| name.ends_with(".uop") || name.ends_with(".rules"));
+        // JSON has no comments, so its name follows the language.
         if let Some(name) = name.or(language.strip_prefix("json ")) {
             std::fs::write(folder.path().join(name), body).unwrap();
         }
