@@ -9,6 +9,8 @@ pub fn all() -> Vec<Trial> {
         #[cfg(feature = "cuda")]
         test("docs::trace", the_trace_is_true),
         test("docs::text", || run(include_str!("../../docs/text.md"))),
+        test("docs::captures", || run(include_str!("../../docs/captures.md"))),
+        test("docs::cli", || run(include_str!("../../docs/cli.md"))),
         test("docs::rule_language", || run(include_str!("../../docs/rule-language.md"))),
         test_with("docs::rules", program(&["z3"]), |_| run(include_str!("../../docs/rules.md"))),
     ]
@@ -38,7 +40,9 @@ fn run(page: &str) {
     let mut commands = 0;
     for (language, body) in page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
         let name = body.lines().next().and_then(|line| line.strip_prefix("# "));
-        if let Some(name) = name.filter(|name| name.ends_with(".uop") || name.ends_with(".rules")) {
+        let name = name.filter(|name| name.ends_with(".uop") || name.ends_with(".rules"));
+        // JSON has no comments, so its name follows the language.
+        if let Some(name) = name.or(language.strip_prefix("json ")) {
             std::fs::write(folder.path().join(name), body).unwrap();
         }
         for example in body.split("$ uopc ").skip(1).filter(|_| language == "console") {
