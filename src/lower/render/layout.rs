@@ -1,7 +1,8 @@
 //! What printers share in laying a kernel out.
 
 use super::Kernel;
-use crate::uop::{Id, IdMap, IdSet, Op, Space, Step, StepKind};
+use crate::lower::analysis::kind;
+use crate::uop::{Access, AxisKind, Id, IdMap, IdSet, Op, Space, Step, StepKind};
 
 impl Kernel<'_> {
     /// The byte at which each local in [`Space::Shared`] starts, and the bytes of all. One that holds tiles starts at a
@@ -18,6 +19,48 @@ impl Kernel<'_> {
             bytes = bytes.max(start + graph.size(local) * graph.dtype(local).bytes() as u64);
         }
         (starts, bytes)
+    }
+
+    /// For each step, an earlier one that has its value already, if each item runs a loop over all items as straight code.
+    /// So what a pipeline's first fills have loaded or computed is not done again in its loop.
+    pub fn repeated_steps(&self) -> Vec<Option<usize>> {
+        let (graph, steps) = (self.graph, self.nest.steps());
+        let (mut known, mut scopes, mut in_phase) = (IdMap::default(), Vec::<Option<Vec<Id>>>::new(), 0);
+        let (mut is_pure, mut repeated) = (vec![false; steps.len()], vec![None; steps.len()]);
+        for (position, step) in steps.iter().enumerate() {
+            let (node, op) = (step.node(), graph.op(step.node()));
+            let is_item = usize::from(op == Op::Range && kind(graph, node) == AxisKind::Item);
+            let is_fixed = |&(at, _): &(usize, Access)| self.params.contains(&(graph.sources(node)[at], Access::Read));
+            match step.kind() {
+                StepKind::Open => {
+                    let is_straight = is_item > in_phase && self.points(node).value() == Some(self.items.into());
+                    scopes.push((!is_straight).then(Vec::new));
+                    (is_pure[position], in_phase) = (true, in_phase + is_item);
+                }
+                StepKind::Close => {
+                    scopes.pop().flatten().into_iter().flatten().for_each(|node| _ = known.remove(&node));
+                    in_phase -= is_item;
+                }
+                StepKind::Compute if op == Op::Local => is_pure[position] = graph.space(node) == Some(Space::Shared),
+                StepKind::Compute if !op.is_statement() && graph.name(node) != Some("total") => {
+                    is_pure[position] = step.inputs().iter().all(|&input| is_pure[input as usize])
+                        && graph.accesses(node).iter().all(is_fixed);
+                    if is_pure[position] {
+                        repeated[position] =
+                            Some(*known.entry(node).or_insert(position)).filter(|&first| first < position);
+                        scopes
+                            .iter_mut()
+                            .flatten()
+                            .last()
+                            .into_iter()
+                            .filter(|_| repeated[position].is_none())
+                            .for_each(|scope| scope.push(node));
+                    }
+                }
+                _ => {}
+            }
+        }
+        repeated
     }
 
     /// For each step, whether it is one that `is_wanted` picks, or a value or a loop that such a step needs.

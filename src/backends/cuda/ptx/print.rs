@@ -81,8 +81,14 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
 impl Printer<'_> {
     fn run(&mut self, is_producer: bool, needed: &[bool]) -> Result<()> {
         (self.is_producer, self.values) = (is_producer, Vec::with_capacity(needed.len()));
-        for (step, &is_needed) in self.kernel.nest.steps().iter().zip(needed) {
-            let lanes = if is_needed { self.step(step)? } else { Lanes::new() };
+        for ((step, &is_needed), repeated) in
+            self.kernel.nest.steps().iter().zip(needed).zip(self.kernel.repeated_steps())
+        {
+            let lanes = match repeated.filter(|&first| needed[first]) {
+                Some(first) => self.values[first].clone(),
+                None if is_needed => self.step(step)?,
+                None => Lanes::new(),
+            };
             self.values.push(lanes);
         }
         self.flush();
