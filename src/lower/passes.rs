@@ -73,7 +73,12 @@ impl Passes {
     pub fn rewrite(&self, stage: Stage, graph: &mut Graph, root: Id, observer: &mut dyn Observer) -> Result<Id> {
         match self.rules.iter().find(|(own, _)| *own == stage) {
             Some((_, rules)) if stage == Stage::Select => rules.top_down(graph, root, &mut (), observer),
-            Some((_, rules)) => rules.bottom_up(graph, root, &mut (), observer),
+            Some((_, rules)) => {
+                let root = rules.bottom_up(graph, root, &mut (), observer)?;
+                // Only selection spells an instruction, and no pass before it should trust what one says it accesses.
+                let has_instructions = rules.declared_ops().iter().any(|op| op.is_generic());
+                if has_instructions { graph.without_generic_ops(root) } else { Ok(root) }
+            }
             None => Ok(root),
         }
     }

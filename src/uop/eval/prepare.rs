@@ -44,8 +44,11 @@ impl Evaluator {
         let vars = graph.postorder(body).into_iter().filter(|&id| graph.op(id) == Op::Var);
         let vars: HashMap<u64, Id> = vars.map(|var| (graph.fingerprint(var), var)).collect();
         for instruction in &mut this.instructions {
-            if let Action::Var(var, _) = &mut instruction.action {
-                *var = vars[&own.fingerprint(*var)];
+            if let Action::Var(var, name) = &mut instruction.action {
+                let Some(&outer) = vars.get(&own.fingerprint(*var)) else {
+                    bail!(Invalid, "the meaning of an instruction makes up variable {name:?}")
+                };
+                *var = outer;
             }
         }
         Ok(this)
