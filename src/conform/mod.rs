@@ -102,7 +102,7 @@ impl std::fmt::Debug for Suite {
 }
 
 /// The text of each program that tests kernels on a target with such vectors.
-#[cfg(all(test, feature = "x86"))]
+#[cfg(any(feature = "cli", all(test, feature = "x86")))]
 pub(crate) fn kernel_programs(vector_bytes: u64) -> impl Iterator<Item = String> {
     ops::batches(vector_bytes).into_iter().chain(loops::batches()).map(|batch| batch.text(&batch.cases))
 }

@@ -6,7 +6,7 @@ use super::compare::{Reference, program_work};
 use super::shrink;
 use crate::error::{ErrorKind, Result};
 use crate::exec::{CompileOptions, Device};
-use crate::lower::{Stage, lower_observed};
+use crate::lower::{Stage, Target, lower_observed};
 use crate::rewrite::{Checker, Observer, Rule};
 use crate::uop::{Graph, Id, Program};
 
@@ -75,10 +75,25 @@ impl fmt::Display for Bisection {
 /// The evaluator takes about a second for 50 million lanes of work. A program that takes more than `most_work` is
 /// compared kernel by kernel, with loops shortened to fit; its firings are still those of the whole program.
 pub fn bisect(program: &Program, device: &Device, options: &CompileOptions, most_work: u64) -> Result<Bisection> {
-    let bench = Bench { device, options, evaluator: device.registry().open("interp")? };
-    let program = shrink::with_defined_outputs(program)?;
+    let evaluator = device.registry().open("interp")?;
+    search(program, &Bench { target: device.target(), device: Some(device), options, evaluator }, most_work)
+}
+
+/// Like [`bisect`], for a target whose device is not here: it compares all but the rendered code.
+pub fn bisect_stages(
+    program: &Program,
+    target: &Target,
+    options: &CompileOptions,
+    most_work: u64,
+) -> Result<Bisection> {
+    let evaluator = Device::open("interp")?;
+    search(program, &Bench { target: Some(target), device: None, options, evaluator }, most_work)
+}
+
+fn search(program: &Program, bench: &Bench<'_>, most_work: u64) -> Result<Bisection> {
+    let program = shrink::with_defined_outputs(&shrink::without_instructions(program)?)?;
     let mut watcher = Watcher::checking();
-    bench.lower(&program, Stage::Guard, &mut watcher)?;
+    bench.lower(&program, Stage::Select, &mut watcher)?;
     let (checked, skipped) = watcher.checker.as_ref().map_or((0, 0), |checker| (checker.checked(), checker.skipped()));
     let mut coverage = format!(
         "{checked} firings agree with the evaluator ({skipped} could not be compared), and so does every stage of "
@@ -98,6 +113,9 @@ pub fn bisect(program: &Program, device: &Device, options: &CompileOptions, most
         }
         coverage +=
             &format!("{} of {} kernels, each on its own, {shortened} with shorter loops", parts.len(), calls.len());
+    }
+    if bench.device.is_none() {
+        coverage += "; the rendered code was not run";
     }
     let mut found = watcher.fault.map(|fault| (fault, program));
     for part in parts {
@@ -162,14 +180,15 @@ impl Observer for Watcher {
 }
 
 struct Bench<'b> {
-    device: &'b Device,
+    target: Option<&'b Target>,
+    device: Option<&'b Device>,
     options: &'b CompileOptions,
     evaluator: Device,
 }
 
 impl Bench<'_> {
     fn lower(&self, program: &Program, stage: Stage, watcher: &mut Watcher) -> Result<Program> {
-        self.device.target().map_or(Ok(program.clone()), |target| {
+        self.target.map_or(Ok(program.clone()), |target| {
             lower_observed(program, target, &self.options.lowering(), stage, watcher)
         })
     }
@@ -182,11 +201,13 @@ impl Bench<'_> {
         watcher: &mut Watcher,
     ) -> Result<Option<String>> {
         if stage == Stage::Source {
-            return reference.difference(program, Some(self.device), self.options);
+            return self.device.map_or(Ok(None), |device| reference.difference(program, Some(device), self.options));
         }
         match reference.difference(&self.lower(program, stage, watcher)?, None, self.options) {
             // A declared op with no meaning leaves only the device to ask.
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+            // It has found a race or a missing wait, say.
+            Err(error) if error.kind() != ErrorKind::Limit => Ok(Some(format!("it now fails: {error}"))),
             other => other,
         }
     }

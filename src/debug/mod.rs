@@ -2,8 +2,12 @@
 
 mod bisect;
 mod compare;
+#[cfg(feature = "cli")]
+mod firings;
 mod shrink;
 mod viz;
 
-pub use bisect::{Bisection, Culprit, bisect};
+pub use bisect::{Bisection, Culprit, bisect, bisect_stages};
+#[cfg(feature = "cli")]
+pub(crate) use firings::check_firings;
 pub use viz::{dot, page};

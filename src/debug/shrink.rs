@@ -24,6 +24,13 @@ fn replaced(program: &Program, pairs: impl FnOnce(&mut Graph) -> Vec<(Id, Id)>) 
     assemble(&graph, program.name(), graph.sources(graph.sources(root)[0]))
 }
 
+/// The program with the meaning of each instruction in its place, as lowering starts with.
+pub(super) fn without_instructions(program: &Program) -> Result<Program> {
+    let (mut graph, root) = program.clone().into_parts();
+    let root = graph.without_generic_ops(root)?;
+    assemble(&graph, program.name(), graph.sources(graph.sources(root)[0]))
+}
+
 /// The program with its outputs as state, so that elements which it does not write can be compared too.
 pub(super) fn with_defined_outputs(program: &Program) -> Result<Program> {
     replaced(program, |graph| {
@@ -47,6 +54,8 @@ pub(super) fn isolated(program: &Program, call: Id) -> Result<Program> {
         let end = reach.entry(graph.storage(sources[0])).or_insert(1);
         *end = (graph.bounds(sources[1]).max() + i128::from(lanes)).max(*end);
     }
+    let boxes = graph.postorder(kernel).into_iter().filter(|&id| graph.op(id) == Op::TileBox);
+    reach.extend(boxes.map(|id| (graph.storage(id), i128::MAX)));
     let (mut pairs, mut sources) = (Vec::new(), Sources::new());
     for (slot, (param, access)) in verify_kernel(&graph, kernel)?.into_iter().enumerate() {
         let arg = args[graph.slot(param).unwrap_or(0) as usize];
@@ -180,8 +189,7 @@ fn without_range(graph: &mut Graph, range: Id, id: Id, sources: &[Id]) -> Id {
         return graph.index(0);
     }
     let is_listed = |position: usize| {
-        (op == Op::Local || position > 0 && matches!(op, Op::Reduce | Op::End | Op::After))
-            && graph.sources(id)[position] == range
+        (op.lists_ranges() || op.closes_ranges() && position > 0) && graph.sources(id)[position] == range
     };
     let kept: Sources =
         (0..sources.len()).filter(|&position| !is_listed(position)).map(|position| sources[position]).collect();

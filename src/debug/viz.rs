@@ -16,8 +16,11 @@ fn label(graph: &Graph, id: Id) -> String {
     match (graph.arg(id), name) {
         (Arg::Axis { id, kind }, _) => format!("{} r{id}", kind.name()),
         (Arg::Memory { size, .. }, _) => format!("{}[{size}]", graph.brief(id)),
+        (Arg::Placed { size, space, .. }, _) => format!("{}[{size}] {}", graph.brief(id), space.name()),
+        (Arg::Engine(engine), _) => format!("{op} {}", engine.name()),
+        (Arg::Layout(layout), _) => format!("{op} {:?}", layout.sides()),
         (Arg::Fold(fold), _) => format!("{op} {fold}"),
-        (_, Some(name)) if matches!(op, Op::Var | Op::Custom) => name,
+        (_, Some(name)) if matches!(op, Op::Var | Op::Custom | Op::Effect) => name,
         (_, Some(name)) => format!("{op} {name}"),
         _ if op == Op::Const => graph
             .const_int(id)

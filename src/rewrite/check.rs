@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::difference::{Closeness, Pair, work};
 use super::sample::Random;
-use super::{Observer, Rule, readings};
+use super::{Observer, Rule, plain, readings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Graph, Id, Op};
 
@@ -70,15 +70,23 @@ impl Checker {
 }
 
 /// `None` where the two cannot be compared.
-fn compare(rule: &Rule, graph: &Graph, roots: [Id; 2]) -> Option<Option<String>> {
+fn compare(rule: &Rule, from: &Graph, roots: [Id; 2]) -> Option<Option<String>> {
     for root in roots {
         let mut room = 0..MOST_NODES;
-        graph.postorder_where(root, |_| room.next().is_some());
+        from.postorder_where(root, |_| room.next().is_some());
         // A range has a value only together with the node that closes it.
-        if room.is_empty() || graph.op(root) == Op::Range {
+        if room.is_empty() || from.op(root) == Op::Range {
             return None;
         }
     }
+    let mut graph = Graph::new();
+    let before = plain::without_instructions(&mut graph, from, roots[0]).ok()?;
+    let after = match plain::without_instructions(&mut graph, from, roots[1]) {
+        Ok(after) if after == before => return Some(None),
+        Ok(after) => after,
+        Err(error) => return Some(Some(format!("it has no value now: {error}"))),
+    };
+    let (roots, graph) = (plain::outside_group(&mut graph, [before, after])?, &graph);
     let work = Some(work(graph, roots[0]).max(work(graph, roots[1]))).filter(|&work| work <= MOST_WORK)?;
     let closeness = match &rule.freedoms[..] {
         _ if rule.is_fast_math() => Closeness::Reals,

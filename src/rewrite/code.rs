@@ -2,28 +2,11 @@
 
 use std::sync::Arc;
 
+use super::meanings::{self, with_parts};
 use super::template::Hole;
 use super::{PatternMatcher, Rule};
 use crate::uop::text::expr::Kind;
-use crate::uop::{Arg, Op, OpDecl};
-
-/// The ops, and all that their meanings are stated in.
-fn with_parts<'d>(ops: impl Iterator<Item = &'d Arc<OpDecl>>) -> Vec<Arc<OpDecl>> {
-    let (mut pending, mut all): (Vec<&Arc<OpDecl>>, Vec<Arc<OpDecl>>) = (ops.collect(), Vec::new());
-    while let Some(op) = pending.pop() {
-        if all.contains(op) {
-            continue;
-        }
-        all.push(op.clone());
-        let Some(meaning) = &op.meaning else { continue };
-        for id in meaning.graph.postorder(meaning.result) {
-            if let Arg::Custom(part) = meaning.graph.arg(id) {
-                pending.push(part);
-            }
-        }
-    }
-    all
-}
+use crate::uop::{Op, OpDecl};
 
 /// A new `param` states its own size, and accesses are guarded by that size.
 fn is_raw(op: Op) -> bool {
@@ -59,13 +42,10 @@ impl<'k> RawCode<'k> {
             .collect();
         let declared = template.holes.iter().filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None });
         for op in with_parts(declared).into_iter().filter(|op| !self.known.contains(op)) {
-            match &op.meaning {
-                Some(meaning) => {
-                    built.extend(meaning.graph.postorder(meaning.result).iter().map(|&id| meaning.graph.op(id)))
-                }
-                None if op.spelling.is_empty() => {}
-                None => return Some(op.name.clone()),
+            if !op.has_meaning() && !op.spelling.is_empty() {
+                return Some(op.name.clone());
             }
+            built.extend(meanings::ops(&op));
         }
         built.into_iter().find(|&op| is_raw(op)).map(|op| op.to_string())
     }
@@ -76,7 +56,7 @@ impl<C> PatternMatcher<C> {
     /// [code is allowed](crate::lower::Options::with_code). It is empty if they hold none.
     pub fn code_warnings(&self) -> Vec<String> {
         let code = RawCode::beside(&[]);
-        let spelled = code.spelled_ops(self).into_iter().filter(|op| op.meaning.is_some());
+        let spelled = code.spelled_ops(self).into_iter().filter(|op| op.has_meaning());
         let spelled = spelled
             .map(|op| format!("op `{}` is computed by its meaning: its spelling is code", op.name.escape_debug()));
         let left_out = self.rules().filter_map(|rule| {

@@ -26,9 +26,13 @@ pub(crate) fn work(graph: &Graph, root: Id) -> u64 {
     let outer = graph.open_ranges(root);
     let points = |id: Id| {
         let ranges = graph.open_ranges(id).iter().filter(|range| !outer.contains(range));
-        ranges.fold(graph.dtype(id).lanes().into(), |points: u64, &range| {
-            points.saturating_mul(graph.bounds(range).max() as u64 + 1)
-        })
+        let sides = |at: usize| graph.layout(graph.sources(id)[at]).map_or([1; 2], |layout| layout.sides());
+        let each = match graph.op(id) {
+            Op::TileCopy => sides(0)[0] * sides(0)[1],
+            Op::Mma => sides(0)[0] * sides(0)[1] * sides(1)[1],
+            _ => graph.dtype(id).lanes().into(),
+        };
+        ranges.fold(each, |points: u64, &range| points.saturating_mul(graph.bounds(range).max() as u64 + 1))
     };
     graph.postorder(root).into_iter().map(points).fold(0, u64::saturating_add)
 }
@@ -87,8 +91,7 @@ impl Pair {
             (IdMap::default(), graph.boolean(true), Vec::new(), Vec::new());
         for &id in &order {
             let (op, dtype, old) = (from.op(id), from.dtype(id), from.sources(id));
-            let is_listed =
-                |source: Id| matches!(op, Op::Local | Op::After) && from.op(source) == Op::Range && is_open(source);
+            let is_listed = |source: Id| op.lists_ranges() && from.op(source) == Op::Range && is_open(source);
             let mut sources: Sources =
                 old.iter().filter(|&&source| !is_listed(source)).map(|source| new[source]).collect();
             let node = match op {

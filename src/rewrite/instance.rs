@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::Rule;
 use super::guard::{Binary, Class, Facts, Query, Term};
 use super::template::Bindings;
+use crate::error::Result;
 use crate::uop::text::source::Parsed;
-use crate::uop::{Arg, DType, Graph, Id, Op, VarDecl};
+use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, VarDecl};
 
 /// A pattern as a node, with a variable for each of its leaves.
 pub(super) struct Instance<'r> {
@@ -20,6 +21,8 @@ pub(super) struct Instance<'r> {
     pub computed: Vec<(&'r Term, Id)>,
     /// The lane counts that were chosen where the rule leaves them open.
     pub open_lanes: Vec<u16>,
+    /// What each instruction stands for.
+    pub meanings: IdMap<Id>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,15 +35,29 @@ pub(super) struct Leaf {
 impl<'r> Instance<'r> {
     /// No nodes yet.
     pub fn new(rule: &'r Rule) -> Self {
-        let (leaves, computed, open_lanes) = Default::default();
+        let (leaves, computed, open_lanes, meanings) = Default::default();
         let (graph, nodes) = (Graph::new(), vec![None; rule.names.len()]);
-        Self { rule, graph, root: Id::from_index(0), leaves, nodes, computed, open_lanes }
+        Self { rule, graph, root: Id::from_index(0), leaves, nodes, computed, open_lanes, meanings }
+    }
+
+    /// Builds the meanings of all instructions so far. That fails where one is not defined on their dtypes.
+    pub fn expand(&mut self) -> Result<()> {
+        let mut next = 0;
+        while next < self.graph.len() {
+            let id = Id::from_index(next);
+            if self.graph.generic(id).is_some() && !self.meanings.contains_key(&id) {
+                self.meanings.insert(id, self.graph.meaning(id)?);
+            }
+            next += 1;
+        }
+        Ok(())
     }
 
     /// The rule's result over the same variables; `None` where Rust gives it.
     pub fn result(&mut self) -> Parsed<Option<Id>> {
         let (Some(template), dtype) = (&self.rule.template, self.graph.dtype(self.root)) else { return Ok(None) };
         let result = template.build(self, dtype)?;
+        self.expand().map_err(|error| template.span().blame(error))?;
         match result.map(|id| self.graph.dtype(id)) {
             Some(found) if found != dtype => {
                 Err(template.span().fault(format!("the result is {found}, and the pattern {dtype}")))

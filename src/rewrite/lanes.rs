@@ -1,7 +1,10 @@
 //! The lane counts at which a rule is examined.
 
+use std::sync::Arc;
+
 use super::Rule;
 use super::guard::{Class, Datum, Query, Term};
+use super::meanings;
 use super::pattern::Test;
 use super::template::Hole;
 use crate::uop::text::expr::Kind;
@@ -28,8 +31,12 @@ struct Mentions {
 }
 
 impl Mentions {
-    fn declared(&mut self, decl: &OpDecl) {
+    fn declared(&mut self, decl: &Arc<OpDecl>) {
         self.counts.extend(decl.operands.iter().chain([&decl.result]).map(|dtype| dtype.lanes()));
+        for part in meanings::with_parts([decl].into_iter()).iter().filter(|part| part.is_generic()) {
+            self.ops.extend(meanings::ops(part));
+            self.counts.extend(meanings::dtypes(part).map(DType::lanes));
+        }
     }
 
     fn argument(&mut self, arg: &Arg) {
@@ -60,6 +67,7 @@ impl Mentions {
                     found.counts.extend(head.iter().flat_map(|head| head.dtype).map(DType::lanes));
                     head.iter().flat_map(|head| &head.arg).for_each(|arg| found.argument(arg));
                 }
+                Kind::Stated(head) => found.counts.extend(head.dtype.map(DType::lanes)),
                 Kind::Typed(dtype) => found.counts.push(dtype.lanes()),
                 _ => {}
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::instance::{Instance, Leaf};
 use super::pattern::{Node, Pattern, Shape, literal_bits};
 use super::{Rule, lanes};
+use crate::uop::declared::{Generic, Operand, Returns};
 use crate::uop::{Arg, DType, Id, Op, Scalar, Sources, VarDecl};
 
 /// How many ways of typing one pattern are looked at.
@@ -80,7 +81,8 @@ pub(super) fn for_each<'r>(rule: &'r Rule, counts: &[u16], mut visit: impl FnMut
                 likes: Vec::new(),
             };
             let root = maker.make(&variant.pattern, scalar, None, None);
-            let Maker { instance, likes, .. } = maker;
+            let Maker { mut instance, likes, .. } = maker;
+            let root = root.filter(|_| instance.expand().is_ok());
             let is_like = |&(slot, node): &(usize, Id)| {
                 instance.nodes[slot].is_some_and(|id| instance.graph.dtype(id) == instance.graph.dtype(node))
             };
@@ -232,6 +234,15 @@ impl Maker<'_, '_> {
         };
         let mut sources = Sources::new();
         let dtype = match (op, &arg) {
+            (_, Arg::Custom(decl)) if decl.is_generic() => {
+                let generic = decl.generic.as_ref()?;
+                let is_value = |operand: &Operand| !matches!(operand, Operand::Memory(_) | Operand::Statement);
+                if op == Op::Effect || !generic.operands.iter().all(is_value) {
+                    return self.give_up(Coverage::Foreign(op));
+                }
+                sources = self.generic_sources(generic, patterns, scalar, lanes)?;
+                decl.dtype(&self.instance.graph, &sources).unwrap_or_else(|| self.dtype(scalar, lanes))
+            }
             (_, Arg::Custom(decl)) if decl.result.scalar() != scalar || decl.operands.len() != patterns.len() => {
                 return None;
             }
@@ -273,6 +284,29 @@ impl Maker<'_, '_> {
             _ => return self.give_up(Coverage::Foreign(op)),
         };
         self.instance.graph.try_node(op, dtype, &sources, arg).ok()
+    }
+
+    fn generic_sources(
+        &mut self,
+        generic: &Generic,
+        patterns: &[Arc<Pattern>],
+        scalar: Scalar,
+        lanes: Option<u16>,
+    ) -> Option<Sources> {
+        let mut sources = Sources::new();
+        for (position, pattern) in patterns.iter().enumerate() {
+            let (scalar, lanes) = match *generic.operands.get(position)? {
+                Operand::Like(earlier) => {
+                    let dtype = self.instance.graph.dtype(sources[earlier]);
+                    (dtype.scalar(), Some(dtype.lanes()))
+                }
+                Operand::Of(dtype) => (dtype.scalar(), dtype.is_vector().then_some(dtype.lanes())),
+                _ if generic.returns == Returns::Like(position) => (scalar, lanes),
+                _ => (self.choices.choose(SCALARS), None),
+            };
+            sources.push(self.make(pattern, scalar, lanes, None)?);
+        }
+        Some(sources)
     }
 
     fn lanewise_sources(

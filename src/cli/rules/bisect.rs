@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use crate::cli::args::{DeviceArgs, LowerArgs, ProgramArg, require_trust};
 use crate::cli::{Context, Outcome, output};
-use crate::debug::bisect;
+use crate::debug::{bisect, bisect_stages};
 use crate::frontend::files::write_atomically;
 
 #[derive(clap::Args)]
@@ -29,8 +29,21 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (capture, options) = (args.program.load()?, args.device.options(&args.lowering)?);
     require_trust(capture.program(), &options)?;
     args.output.iter().try_for_each(|output| args.program.protect(&capture, &args.lowering, output))?;
-    let (device, spinner) = (context.registry.open(args.device.name())?, output::spinner("comparing"));
-    let found = bisect(capture.program(), &device, &options, args.work.saturating_mul(1_000_000));
+    let (name, work) = (args.device.name(), args.work.saturating_mul(1_000_000));
+    let device = context.registry.open(name);
+    let target = match &device {
+        Ok(_) => None,
+        Err(absent) => {
+            let target = context.registry.target(name).ok().flatten().ok_or_else(|| absent.clone())?;
+            output::note(format_args!("warning: {absent}; only its stages are compared, on the evaluator"));
+            Some(target)
+        }
+    };
+    let spinner = output::spinner("comparing");
+    let found = match &target {
+        Some(target) => bisect_stages(capture.program(), target, &options, work),
+        None => bisect(capture.program(), &device?, &options, work),
+    };
     drop(spinner);
     let found = found.map_err(|error| error.in_file(&args.program.path))?;
     write!(context.out, "{found}")?;

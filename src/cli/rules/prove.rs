@@ -1,16 +1,17 @@
 //! `uopc prove`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::cli::{Context, Outcome, output};
+use crate::debug::check_firings;
 use crate::error::{Error, ErrorKind};
 use crate::lower::render::{Kernel, Renderer};
 use crate::lower::{Options, Target, decompositions, simplifier};
-use crate::rewrite::{PatternMatcher, Prover, Verdict};
+use crate::rewrite::{Finding, PatternMatcher, Prover, Verdict};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
@@ -57,17 +58,34 @@ struct Session<'s> {
 }
 
 impl Session<'_> {
-    fn check<C>(&mut self, rules: &PatternMatcher<C>, context: &mut C, out: &mut impl Write) -> io::Result<()> {
+    /// With a target, what the prover cannot take is fired in lowerings for it.
+    fn check<C>(
+        &mut self,
+        rules: &PatternMatcher<C>,
+        context: &mut C,
+        target: Option<&Target>,
+        out: &mut impl Write,
+    ) -> Outcome {
         let rules = rules.filter(|rule| {
             rule.is_text()
                 && (self.only.is_empty() || self.only.iter().any(|name| name == rule.name()))
                 && self.checked.insert(rule.to_string())
         });
-        self.prover.prove(&rules, context).try_for_each(|finding| {
+        let mut report = |finding: &Finding| {
             *self.counts.entry(finding.verdict()).or_default() += 1;
             self.unseen.retain(|name| *name != finding.rule().name());
             writeln!(out, "{finding}")
-        })
+        };
+        let mut unchecked = Vec::new();
+        for finding in self.prover.prove(&rules, context) {
+            match finding.verdict() {
+                Verdict::Unchecked if target.is_some() => unchecked.push(finding),
+                _ => report(&finding)?,
+            }
+        }
+        target.map(|target| check_firings(&mut unchecked, target)).transpose()?;
+        unchecked.iter().try_for_each(report)?;
+        Ok(ExitCode::SUCCESS)
     }
 }
 
@@ -82,19 +100,19 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     }
     let (counts, checked) = Default::default();
     let mut session = Session { prover, only: &args.only, counts, unseen: args.only.iter().collect(), checked };
-    session.check(&rules, &mut (), out)?;
+    session.check(&rules, &mut (), None, out)?;
     for device in &args.device {
         let Some(target) = context.registry.target(device)? else { continue };
         for rules in target.rules().map(|(_, rules)| rules).chain([&target.renderer().rules()]) {
-            session.check(rules, &mut (), out)?;
+            session.check(rules, &mut (), Some(&target), out)?;
         }
     }
     if args.files.is_empty() && args.device.is_empty() {
-        session.check(&simplifier(&Options::default().with_fast_math(true))?, &mut (), out)?;
+        session.check(&simplifier(&Options::default().with_fast_math(true))?, &mut (), None, out)?;
         let mut target = Target::new("lacking", Nowhere).with_lacks(|op, _, _| op != crate::uop::Op::Fma);
-        session.check(&decompositions()?, &mut target, out)?;
+        session.check(&decompositions()?, &mut target, None, out)?;
         #[cfg(feature = "egraph")]
-        session.check(&crate::rewrite::Search::index_rules()?, &mut (), out)?;
+        session.check(&crate::rewrite::Search::index_rules()?, &mut (), None, out)?;
     }
     if let Some(name) = session.unseen.first() {
         return Err(Error::new(ErrorKind::Rewrite, format!("there is no text rule `{}`", name.escape_debug())).into());

@@ -83,6 +83,18 @@ impl<'r> Finding<'r> {
     pub fn verdict(&self) -> Verdict {
         self.verdict
     }
+
+    /// Takes in how the firings of an unchecked rule have fared in sample programs, and the first that was wrong.
+    #[cfg(feature = "cli")]
+    pub(crate) fn add_firings(&mut self, checker: &super::Checker, fault: Option<&str>) {
+        (self.verdict, self.grounds) = match (fault, checker.checked(), checker.skipped()) {
+            (Some(fault), ..) => (Verdict::Refuted, format!(" by{fault}")),
+            (_, 0, 0) => (self.verdict, format!("{}, and no sample program fires it", self.grounds)),
+            (_, 0, _) => (self.verdict, format!("{}, and none of its firings can be evaluated alone", self.grounds)),
+            (_, 1, _) => (Verdict::Tested, " in 1 firing in sample programs".into()),
+            (_, count, _) => (Verdict::Tested, format!(" in {count} firings in sample programs")),
+        };
+    }
 }
 
 impl fmt::Display for Finding<'_> {
@@ -221,6 +233,7 @@ impl Prover {
         }
         let readings = Readings::new(&mut instance.graph, instance.root, &entry.rule.freedoms);
         let claim = result.map(|result| readings.claim(&mut instance.graph, result));
+        let claim = claim.filter(|_| instance.expand().is_ok());
         let mut trial = Trial::new(&instance, &readings, entry, context);
         trial.sample(QUICK_SAMPLES)?;
         evidence.lanes.extend(&instance.open_lanes);
@@ -285,7 +298,7 @@ fn test_further_lanes<C>(entry: &Entry<C>, context: &mut C, evidence: &mut Evide
 fn without_meaning(graph: &Graph) -> Option<String> {
     (0..graph.len()).map(Id::from_index).find_map(|id| match (graph.op(id), graph.arg(id)) {
         (Op::Asm, _) => Some(Op::Asm.to_string()),
-        (_, Arg::Custom(decl)) if decl.meaning.is_none() => Some(decl.name.clone()),
+        (_, Arg::Custom(decl)) if !decl.has_meaning() => Some(decl.name.clone()),
         _ => None,
     })
 }

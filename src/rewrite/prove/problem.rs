@@ -69,7 +69,7 @@ impl Problem {
         let (script, lanes, bounds, constants, ties, cases, defined, known) = Default::default();
         let over_reals = floats == Floats::Reals;
         let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, cases, defined, known };
-        let graph = &instance.graph;
+        let Instance { graph, meanings, .. } = instance;
         for var in
             instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1))
         {
@@ -78,11 +78,11 @@ impl Problem {
         }
         let mut lanes = std::mem::take(&mut problem.lanes);
         // The guard asks about the pattern's own nodes.
-        problem.expression(graph, instance.root, &mut lanes)?;
-        let readings = readings.iter().map(|&reading| problem.expression(graph, reading, &mut lanes));
+        problem.expression(graph, meanings, instance.root, &mut lanes)?;
+        let readings = readings.iter().map(|&reading| problem.expression(graph, meanings, reading, &mut lanes));
         let readings: Vec<Vec<Lane>> = readings.collect::<Option<_>>()?;
         let ties = problem.ties.join(" ");
-        let after = problem.expression(graph, result, &mut lanes)?;
+        let after = problem.expression(graph, meanings, result, &mut lanes)?;
         problem.lanes = lanes;
         problem.assume_guard(instance)?;
         let kind = graph.dtype(result).scalar();
@@ -199,11 +199,22 @@ impl Problem {
     }
 
     /// The lanes of `root`, given those of its variables.
-    fn expression(&mut self, graph: &Graph, root: Id, lanes: &mut IdMap<Vec<Lane>>) -> Option<Vec<Lane>> {
+    fn expression(
+        &mut self,
+        graph: &Graph,
+        meanings: &IdMap<Id>,
+        root: Id,
+        lanes: &mut IdMap<Vec<Lane>>,
+    ) -> Option<Vec<Lane>> {
         for id in graph.postorder(root) {
             if !lanes.contains_key(&id) {
-                let sources: Vec<&[Lane]> = graph.sources(id).iter().map(|source| &lanes[source][..]).collect();
-                let value = self.node(graph, id, &sources)?;
+                let value = match meanings.get(&id) {
+                    Some(&meaning) => self.expression(graph, meanings, meaning, lanes)?,
+                    None => {
+                        let sources: Vec<&[Lane]> = graph.sources(id).iter().map(|source| &lanes[source][..]).collect();
+                        self.node(graph, id, &sources)?
+                    }
+                };
                 lanes.insert(id, value);
             }
         }
@@ -230,7 +241,7 @@ impl Problem {
                 let meaning = decl.meaning.as_ref()?;
                 let mut lanes =
                     meaning.operands.iter().zip(sources).map(|(&var, lanes)| (var, lanes.to_vec())).collect();
-                self.expression(&meaning.graph, meaning.result, &mut lanes)
+                self.expression(&meaning.graph, &IdMap::default(), meaning.result, &mut lanes)
             }
             (op, _) => {
                 op.lanewise_arity()?;

@@ -1,0 +1,76 @@
+//! Checks the rules that the prover cannot take, by firing them in the lowering of sample programs.
+
+use hashbrown::HashMap;
+
+use crate::conform::kernel_programs;
+use crate::error::{ErrorKind, Result};
+use crate::lower::{Options, Stage, Target, lower_observed};
+use crate::rewrite::{Checker, Finding, Observer, Rule};
+use crate::uop::{Graph, Id, Program};
+
+/// For each rule, this many firings in one program are looked at.
+const MOST_FIRINGS: usize = 8;
+
+/// The firings of one rule.
+#[derive(Default)]
+struct Record {
+    checker: Checker,
+    room: usize,
+    fault: Option<String>,
+}
+
+/// By the name and place of their rule.
+struct Records(HashMap<String, Record>);
+
+impl Observer for Records {
+    fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
+        if let Some(record) =
+            self.0.get_mut(&rule.to_string()).filter(|record| record.room > 0 && record.fault.is_none())
+        {
+            let shown = |fault| format!("\n       {}\n    => {}\n    {fault}", graph.brief(before), graph.brief(after));
+            record.room -= 1;
+            record.fault = record.checker.fault(rule, graph, before, after).map(shown);
+        }
+        Ok(())
+    }
+}
+
+/// A product of two matrices, which the conformance suite has none of that is large enough for a matrix unit.
+fn product(factor: &str, sum: &str, [rows, columns, depth]: [u32; 3], right: &str) -> String {
+    let (a, b, c) = (rows * depth, depth * columns, rows * columns);
+    format!(
+        "input a: {factor}[{a}]; input b: {factor}[{b}]; output c: {sum}[{c}]
+         kernel product(c: {sum}[{c}], a: {factor}[{a}], b: {factor}[{b}]) {{
+           for i in {rows}, j in {columns} {{
+             k = range({depth}); along = j * {depth} + k; across = k * {columns} + j
+             c[i * {columns} + j] = reduce<add>(cast<{sum}>(a[i * {depth} + k]) * cast<{sum}>(b[{right}]), k)
+           }}
+         }}
+         product(c, a, b)"
+    )
+}
+
+/// Adds to each finding what the firings of its rule show.
+pub(crate) fn check_firings(findings: &mut [Finding<'_>], target: &Target) -> Result<()> {
+    if findings.is_empty() {
+        return Ok(());
+    }
+    let mut records = Records(findings.iter().map(|finding| (finding.rule().to_string(), Record::default())).collect());
+    let kinds = [("f16", "f32", "across"), ("f16", "f32", "along"), ("f32", "f32", "along"), ("i8", "i32", "along")];
+    let sizes = [[1024, 1024, 256], [200, 136, 72]];
+    let products =
+        sizes.into_iter().flat_map(|size| kinds.map(|(factor, sum, right)| product(factor, sum, size, right)));
+    for text in kernel_programs(target.vector_bytes()).chain(products) {
+        records.0.values_mut().for_each(|record| record.room = MOST_FIRINGS);
+        let (program, options) = (Program::parse("sample", &text)?, Options::default().with_tf32(true));
+        match lower_observed(&program, target, &options, Stage::Select, &mut records) {
+            Err(error) if !matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Limit) => return Err(error),
+            _ => {}
+        }
+    }
+    for finding in findings {
+        let Record { checker, fault, .. } = &records.0[&finding.rule().to_string()];
+        finding.add_firings(checker, fault.as_deref());
+    }
+    Ok(())
+}
