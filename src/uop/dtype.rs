@@ -180,21 +180,24 @@ impl fmt::Debug for DType {
     }
 }
 
+impl DType {
+    /// Like `parse`, for a reader that asks this of every word and has no use for an error.
+    pub(crate) fn from_name(text: &str) -> Option<Self> {
+        Scalar::ALL.iter().find_map(|&scalar| match text.strip_prefix(scalar.name())? {
+            "" => Some(scalar.into()),
+            rest => match rest.strip_prefix('x')?.parse() {
+                Ok(lanes @ 2..=limits::LANES) if scalar != Scalar::Void => Some(Self { scalar, lanes }),
+                _ => None,
+            },
+        })
+    }
+}
+
 impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        for &scalar in Scalar::ALL {
-            let Some(rest) = text.strip_prefix(scalar.name()) else { continue };
-            if rest.is_empty() {
-                return Ok(scalar.into());
-            }
-            if let Some(Ok(lanes @ 2..=limits::LANES)) = rest.strip_prefix('x').map(str::parse)
-                && scalar != Scalar::Void
-            {
-                return Ok(Self { scalar, lanes });
-            }
-        }
-        bail!(Parse, "unknown dtype `{}`", text.escape_debug())
+        let Some(dtype) = Self::from_name(text) else { bail!(Parse, "unknown dtype `{}`", text.escape_debug()) };
+        Ok(dtype)
     }
 }
