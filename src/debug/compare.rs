@@ -62,8 +62,13 @@ impl Reference {
         let samples = (0..SAMPLES).map(sample).collect();
         let results = with_role(&[Role::State]).map(|buffer| (name(buffer), graph.dtype(buffer).scalar())).collect();
         let tolerances = graph.postorder(program.root()).into_iter().map(|id| tolerance(graph.dtype(id).scalar()));
-        let judge =
-            Judge { ulp: None, zeros_are_alike: true, only_reals: false, tolerance: tolerances.fold(0.0, f64::max) };
+        let judge = Judge {
+            ulp: None,
+            zeros_are_alike: true,
+            only_reals: false,
+            tolerance: tolerances.fold(0.0, f64::max),
+            input_norm: 1.0,
+        };
         let mut reference = Self { evaluator, samples, results, expected: Vec::new(), judge };
         reference.expected = reference.run(program, None, options)?;
         Ok(reference)

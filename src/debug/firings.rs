@@ -57,7 +57,7 @@ pub(crate) fn check_firings(findings: &mut [Finding<'_>], target: &Target) -> Re
     }
     let mut records = Records(findings.iter().map(|finding| (finding.rule().to_string(), Record::default())).collect());
     let kinds = [("f16", "f32", "across"), ("f16", "f32", "along"), ("f32", "f32", "along"), ("i8", "i32", "along")];
-    let sizes = [[1024, 1024, 256], [200, 136, 72]];
+    let sizes = [[2048, 2048, 512], [1024, 1024, 256], [200, 136, 72]];
     let products =
         sizes.into_iter().flat_map(|size| kinds.map(|(factor, sum, right)| product(factor, sum, size, right)));
     for text in kernel_programs(target.vector_bytes()).chain(products) {

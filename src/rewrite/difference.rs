@@ -53,6 +53,7 @@ pub(crate) struct Pair {
     ulp_is_loose: bool,
     zeros_are_alike: bool,
     tolerance: f64,
+    input_norm: f64,
 }
 
 /// The locals whose contents are a result of the node: the one that it is, or those that it stores to as a statement.
@@ -123,9 +124,16 @@ impl Pair {
         let loads = loads.take(4).map(|id| (new[id], from.brief(*id).to_string())).collect();
         let has_float = |ops: &[Op]| order.iter().any(|&id| ops.contains(&from.op(id)) && from.dtype(id).is_float());
         let folds_max = order.iter().any(|&id| from.fold_op(id) == Some(Op::Max));
+        // A value that stops reading what a stage has filled no longer needs that stage.
+        let is_value = !from.op(roots[0]).is_statement() && !from.op(roots[0]).is_memory();
+        let kept: IdSet = from.postorder(roots[1]).into_iter().flat_map(|id| from.written(id)).collect();
+        let sums = order.iter().filter(|&&id| from.is_sum(id)).map(|&id| {
+            from.sources(id)[1..].iter().map(|&range| from.bounds(range).max() as f64 + 1.0).product::<f64>()
+        });
         let written = |&id: &Id| {
             let kind = if from.op(id) == Op::Param { "p" } else { "local " };
-            stored.contains(&id).then(|| (new[&id], format!("{kind}{}", from.slot(id).unwrap_or(0))))
+            (stored.contains(&id) && (!is_value || kept.contains(&id)))
+                .then(|| (new[&id], format!("{kind}{}", from.slot(id).unwrap_or(0))))
         };
         Ok(Some(Self {
             roots: roots.map(|root| new[&root]),
@@ -133,6 +141,7 @@ impl Pair {
             ulp_is_loose: has_float(&[Op::Reduce, Op::Across]),
             zeros_are_alike: has_float(&[Op::Max]) || folds_max,
             tolerance: order.iter().map(|&id| tolerance(from.dtype(id).scalar())).fold(0.0, f64::max),
+            input_norm: sums.fold(1.0, f64::max).sqrt(),
             graph,
             in_loops,
             vars,
@@ -184,6 +193,7 @@ impl Pair {
                 zeros_are_alike: self.zeros_are_alike,
                 only_reals: closeness == Closeness::Reals,
                 tolerance: self.tolerance,
+                input_norm: self.input_norm,
             };
             let kind = graph.dtype(self.roots[0]).scalar();
             has_compared |=
@@ -246,6 +256,8 @@ pub(crate) struct Judge {
     pub zeros_are_alike: bool,
     pub only_reals: bool,
     pub tolerance: f64,
+    /// The norm of the terms that one result is a sum of.
+    pub input_norm: f64,
 }
 
 impl Judge {
@@ -269,7 +281,7 @@ impl Judge {
                 (errors.hypot(error(at)), norm.hypot(floats(at)[0]))
             });
             // A lone value may be small by cancellation, and is then measured against its inputs.
-            let scale = if want.len() < 64 { norm.max(1.0) } else { norm };
+            let scale = if want.len() < 64 { norm.max(self.input_norm) } else { norm };
             finite.max_by(|&a, &b| error(a).total_cmp(&error(b))).filter(|_| errors > self.tolerance * scale)
         })
     }

@@ -91,7 +91,7 @@ impl Class {
             "float" => Self::Float,
             "scalar" => Self::Scalar,
             "vector" => Self::Vector,
-            _ => return name.parse().ok().map(Self::Dtype).or(Op::from_name(name).map(Self::Op)),
+            _ => return DType::from_name(name).map(Self::Dtype).or_else(|| Op::from_name(name).map(Self::Op)),
         })
     }
 

@@ -5,6 +5,7 @@ mod cli;
 mod code;
 mod docs;
 mod errors;
+mod instructions;
 mod matching;
 mod mutants;
 mod proofs;
@@ -58,6 +59,7 @@ fn main() -> ExitCode {
         code::all,
         docs::all,
         errors::all,
+        instructions::all,
         matching::all,
         mutants::all,
         proofs::all,
