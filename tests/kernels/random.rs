@@ -91,6 +91,18 @@ fn random_schedules_keep_the_meaning() {
 }
 
 #[test]
+#[cfg(feature = "x86")]
+fn x86_instructions_keep_the_meaning() {
+    let target = uopc::Registry::new().target("x86").unwrap().unwrap();
+    for seed in seeds(0..150) {
+        Case::new(&vectors::program(seed), seed).check_with_text(&target, Stage::Select);
+        let text = if seed % 5 == 0 { networks::small_program(seed) } else { loops::program(seed) };
+        let target = if seed % 2 == 0 { target.clone() } else { at_random(&target, seed, &Arc::default()) };
+        Case::new(&text, seed).check_with_text(&target, Stage::Select);
+    }
+}
+
+#[test]
 fn compiled_kernels_agree_with_the_evaluator() {
     for (device, target, cases) in routes() {
         for seed in seeds(1000..1000 + cases) {

@@ -13,6 +13,7 @@ pub fn all() -> Vec<Trial> {
         ("it_conforms", it_conforms as fn(Device)),
         ("forms_that_the_suite_lacks_agree", forms_that_the_suite_lacks_agree),
         ("a_declared_op_is_its_assembly_or_else_its_meaning", a_declared_op_is_its_assembly_or_else_its_meaning),
+        ("an_instruction_is_its_assembly_where_it_fits", an_instruction_is_its_assembly_where_it_fits),
     ];
     let device = || Device::open("x86").map_err(|error| error.to_string());
     tests.map(|(name, body)| test_with(format!("x86::{name}"), device(), body)).into()
@@ -56,6 +57,23 @@ fn a_declared_op_is_its_assembly_or_else_its_meaning(device: Device) {
         let tested = device.compile_with(&program, &options).unwrap();
         let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(0)).unwrap();
         assert!(verdicts[0].passed(), "{verdicts:?}");
+        assert_has(listing(&program, device.target().unwrap(), &options.lower, Stage::Source).unwrap(), &[instruction]);
+    }
+}
+
+fn an_instruction_is_its_assembly_where_it_fits(device: Device) {
+    let text = r#"instruction abs(a) -> a "vpabsd {r}, {0m}" { max(a, -a) }
+        rule r: where(a < 0, -a, a) => abs(a)"#;
+    let mut options = with_code();
+    options.lower = options.lower.with_rules(Stage::Select, rules(text)).with_code(true);
+    for (lanes, instruction) in [(8, "vpabsd"), (12, "vpmaxsd")] {
+        let text = format!(
+            "state y: i32[12]; kernel k(to: i32[12]) {{ n = load<i32x{lanes}>(to, 0) - 50; to[0] = where(n < 0, -n, n) }}; k(y)"
+        );
+        let program = Program::parse("abs.uop", &text).unwrap();
+        let reference = Device::open("interp").unwrap().compile(&program).unwrap();
+        let tested = device.compile_with(&program, &options).unwrap();
+        assert!(compare(&program, &tested, &reference, &Inputs::default().with_random(0)).unwrap()[0].passed());
         assert_has(listing(&program, device.target().unwrap(), &options.lower, Stage::Source).unwrap(), &[instruction]);
     }
 }

@@ -15,9 +15,9 @@ use super::cpu::{self, Route, ThroughC, features};
 use crate::error::{Result, bail, ensure};
 use crate::exec::Compiler;
 use crate::lower::render::{Kernel, Renderer};
-use crate::lower::{OpSet, Stage, Target, library_rules};
-use crate::rewrite::{Observer, PatternMatcher};
-use crate::uop::{Code, Nest, Op, OpDecl, Scalar};
+use crate::lower::{OpSet, Selection, Stage, Target, library_rules};
+use crate::rewrite::PatternMatcher;
+use crate::uop::{Code, Op, OpDecl, Scalar};
 
 const EXTENSIONS: &[&str] = &["avx2", "fma", "f16c", "bmi1", "bmi2"];
 const REGISTER_BYTES: usize = 32;
@@ -45,7 +45,7 @@ unsafe impl Route for X86 {
         if let Some(other) = variant.filter(|&variant| variant != "avx2") {
             bail!(Device, "unknown CPU {other:?}; there is only avx2")
         }
-        let target = cpu::processor("avx2")?.with_renderer(Assembly { rules: select::rules()? });
+        let target = cpu::processor("avx2")?.with_renderer(Assembly);
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
         Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()?))
     }
@@ -59,21 +59,15 @@ unsafe impl Route for X86 {
 }
 
 /// The renderer.
-struct Assembly {
-    rules: PatternMatcher,
-}
-
-impl Assembly {
-    fn observed(&self, kernel: &Kernel<'_>, observer: &mut dyn Observer) -> Result<String> {
-        let (mut graph, body) = select::split(kernel)?;
-        let body = self.rules.top_down(&mut graph, body, &mut (), observer)?;
-        write::write(kernel, &graph, &Nest::new(&graph, body)?)
-    }
-}
+struct Assembly;
 
 impl Renderer for Assembly {
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        select::select(selection)
+    }
+
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        self.observed(kernel, &mut ())
+        kernel.selected_by(self, write::write)
     }
 
     fn spells(&self, op: &OpDecl) -> bool {
@@ -81,7 +75,7 @@ impl Renderer for Assembly {
     }
 
     fn rules(&self) -> PatternMatcher {
-        self.rules.clone()
+        select::rules().cloned().unwrap_or_default()
     }
 
     fn listing(&self, source: &str) -> Result<String> {

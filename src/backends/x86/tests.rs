@@ -1,34 +1,19 @@
 //! What needs no x86 processor. `tests/rewrite/x86.rs` runs the same programs, and compares them with the evaluator.
 
-use std::sync::{Arc, Mutex};
-
-use super::{Assembly, Kernel, Renderer, Result, Route, X86, assemble, select};
-use crate::lower::{Options, lower};
+use super::{Route, X86, assemble, select};
+use crate::lower::{Options, Stage, lower_observed};
 use crate::rewrite::Stats;
 use crate::uop::Program;
 
-#[derive(Clone)]
-struct Counting(Arc<Mutex<Stats>>);
-
-impl Renderer for Counting {
-    fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        Assembly { rules: select::rules()? }.observed(kernel, &mut *self.0.lock().unwrap())
-    }
-
-    fn spells(&self, op: &crate::uop::OpDecl) -> bool {
-        select::is_assembly(op)
-    }
-}
-
 #[test]
 fn every_rule_fires() {
-    let counting = Counting(Arc::default());
-    let target = X86.target(None).unwrap().with_renderer(counting.clone());
+    let (target, mut stats) = (X86.target(None).unwrap(), Stats::new());
     let forms = include_str!("../../../tests/rewrite/x86.uop").into();
     for text in crate::conform::kernel_programs(target.vector_bytes()).chain([forms]) {
-        lower(&Program::parse("case", &text).unwrap(), &target, &Options::default()).unwrap();
+        let program = Program::parse("case", &text).unwrap();
+        lower_observed(&program, &target, &Options::default(), Stage::Source, &mut stats).unwrap();
     }
-    let (rules, stats) = (select::rules().unwrap(), counting.0.lock().unwrap());
+    let rules = select::rules().unwrap();
     let idle: Vec<String> = rules.rules().filter(|rule| stats.hits(rule) == 0).map(ToString::to_string).collect();
     assert!(idle.is_empty(), "nothing fires {idle:?}");
 }

@@ -1,50 +1,66 @@
-//! From a kernel's ops to `asm` nodes, each on values that fit one register.
+//! From a kernel's ops to instructions, each on values that fit one register.
 
 mod address;
+mod moves;
 mod parts;
 mod shuffle;
 mod split;
 
 use std::sync::LazyLock;
 
-pub(super) use split::split;
-
 use super::REGISTER_BYTES;
 use crate::error::Result;
+use crate::lower::Selection;
 use crate::rewrite::{Helpers, PatternMatcher};
 use crate::uop::{Arg, DType, Graph, Id, Op, OpDecl, Scalar, Sources};
 
-// The texts of `asm` nodes that are no instructions.
+// The spellings that are no assembly; see `rules/registers.rules`.
 
-/// The first source's register. The others are only made before it.
+/// The first source's register.
 pub(super) const SAME: &str = "{0}";
-/// `(offset, term, factor, term, factor, ...)`: the index of an access, as a sum.
 pub(super) const ADDRESS: &str = ".address";
-/// `(number, ranges...)`: what a reduction has folded so far.
 pub(super) const ACCUMULATOR: &str = ".accumulator";
-/// `(value, number, identity)`: the body of that reduction, which gives its accumulator this value.
 pub(super) const FOLD: &str = ".fold";
 /// A constant, whose bytes follow in hexadecimal.
 pub(super) const BYTES: &str = ".bytes ";
 
-pub(super) fn rules() -> Result<PatternMatcher> {
+static REGISTERS: LazyLock<Result<PatternMatcher>> =
+    LazyLock::new(|| PatternMatcher::parse("x86/registers.rules", include_str!("../rules/registers.rules")));
+
+pub(super) fn select(selection: &mut Selection<'_>) -> Result<()> {
+    selection.body = split::split(selection)?;
+    selection.rewrite(rules()?, &mut ())
+}
+
+pub(super) fn rules() -> Result<&'static PatternMatcher> {
     static RULES: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
+        let shared = REGISTERS.clone()?;
         let helpers = Helpers::new()
+            .with_ops(shared.declared_ops().iter().cloned())
+            .with_predicate("fits", |graph, (), nodes| fits(graph.dtype(nodes[0])))
             .with_function("by_lane", |found, nodes| Some(by_lane(found.graph, nodes[0])))
             .with_function("low_bytes", |found, nodes| Some(low_bytes(found.graph, nodes[0])));
-        Ok(PatternMatcher::parse("x86/floats.rules", include_str!("../rules/floats.rules"))?
+        Ok(PatternMatcher::parse_with("x86/floats.rules", include_str!("../rules/floats.rules"), helpers.clone())?
             + PatternMatcher::parse("x86/integers.rules", include_str!("../rules/integers.rules"))?
             + PatternMatcher::parse_with("x86/vectors.rules", include_str!("../rules/vectors.rules"), helpers)?)
     });
-    RULES.clone()
+    RULES.as_ref().map_err(Clone::clone)
+}
+
+/// Whether one register holds a value of it, lane after lane.
+fn fits(dtype: DType) -> bool {
+    dtype.bytes() <= REGISTER_BYTES && dtype.lanes().is_power_of_two() && !(dtype.is_bool() && dtype.is_vector())
 }
 
 /// Whether a declared op is spelled as instructions on whole registers.
 pub(super) fn is_assembly(op: &OpDecl) -> bool {
-    let fits = |dtype: &DType| {
-        dtype.bytes() <= REGISTER_BYTES && dtype.lanes().is_power_of_two() && !(dtype.is_bool() && dtype.is_vector())
-    };
-    op.spelling.contains("{r") && op.operands.iter().chain([&op.result]).all(fits)
+    op.spelling.contains("{r") && op.operands.iter().copied().chain([op.result]).all(fits)
+}
+
+/// The same for one use of it, which may be where it gets its dtypes.
+fn is_spelled(graph: &Graph, id: Id, op: &OpDecl) -> bool {
+    let is_held = |&id: &Id| fits(graph.dtype(id)) && graph.dtype(id) != DType::VOID && !graph.op(id).is_memory();
+    op.spelling.contains("{r") && graph.sources(id).iter().chain([&id]).all(is_held)
 }
 
 /// Whether a value is held in a vector register. Any other is in a general one, extended to 64 bits.
@@ -52,13 +68,15 @@ pub(super) fn in_vector_register(dtype: DType) -> bool {
     dtype.is_vector() || matches!(dtype.scalar(), Scalar::F32 | Scalar::F64)
 }
 
-fn asm(graph: &mut Graph, dtype: DType, text: &str, sources: &[Id]) -> Id {
-    graph.node(Op::Asm, dtype, sources, Arg::Name(text.into()))
-}
-
-fn bytes_constant(graph: &mut Graph, dtype: DType, bytes: impl IntoIterator<Item = u8>) -> Id {
-    let text = bytes.into_iter().fold(String::from(BYTES), super::write::with_hex);
-    asm(graph, dtype, &text, &[])
+/// An instruction of `rules/registers.rules`.
+fn instruction(graph: &mut Graph, name: &str, dtype: DType, sources: &[Id]) -> Id {
+    match &*REGISTERS {
+        Ok(rules) => {
+            let op = rules.declared_ops().iter().find(|op| op.name == name);
+            graph.node(Op::Custom, dtype, sources, op.cloned().map_or(Arg::None, Arg::Custom))
+        }
+        Err(error) => graph.fail(error.clone()),
+    }
 }
 
 /// A lanewise op as one scalar op for each lane.

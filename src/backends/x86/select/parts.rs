@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{REGISTER_BYTES, SAME, asm, shuffle};
+use super::{REGISTER_BYTES, instruction, shuffle};
 use crate::uop::{Arg, DType, Graph, Id, Op, Scalar, scalar};
 
 pub(super) type Parts = SmallVec<[Id; 2]>;
@@ -117,5 +117,9 @@ pub(super) fn condition_of(graph: &mut Graph, mask: Id) -> Id {
     {
         return condition;
     }
-    if dtype.is_vector() { asm(graph, dtype, SAME, &[mask]) } else { graph.apply_int(Op::Ne, mask, 0) }
+    if dtype.is_vector() {
+        instruction(graph, "as_condition", dtype, &[mask])
+    } else {
+        graph.apply_int(Op::Ne, mask, 0)
+    }
 }

@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::{SAME, asm, bytes_constant, in_vector_register};
-use crate::uop::{DType, Graph, Id, Scalar};
+use super::moves::{self, Move};
+use super::{SAME, in_vector_register, instruction};
+use crate::uop::{DType, Graph, Id};
 
 /// For each byte of a result, a value and a byte of it; `None` where any will do.
 type Picks = SmallVec<[Option<(Id, u8)>; 32]>;
@@ -15,7 +16,7 @@ const HALF: usize = 16;
 pub(super) fn from_bytes(graph: &mut Graph, dtype: DType, bytes: &[(Id, u8)]) -> Id {
     let mut in_vector = |value: Id| match in_vector_register(graph.dtype(value)) {
         true => value,
-        false => asm(graph, DType::F64, "vmovq {r}, {0}", &[value]),
+        false => Move::new("vmovq.bytes_in", "vmovq {r}, {0}", |at| at).node(graph, DType::F64, &[value], None),
     };
     let mut picks = Picks::new();
     for run in bytes.chunk_by(|a, b| a.0 == b.0) {
@@ -23,11 +24,33 @@ pub(super) fn from_bytes(graph: &mut Graph, dtype: DType, bytes: &[(Id, u8)]) ->
         picks.extend(run.iter().map(|&(_, byte)| Some((value, byte))));
     }
     let shuffled = shuffle(graph, &picks);
-    match dtype {
-        _ if !in_vector_register(dtype) => asm(graph, dtype, "vmovq {r}, {0x}; {e}", &[shuffled]),
-        _ if graph.dtype(shuffled) == dtype => shuffled,
-        _ => asm(graph, dtype, SAME, &[shuffled]),
-    }
+    let low = match graph.dtype(shuffled) {
+        _ if !in_vector_register(dtype) => Move::new("vmovq.bytes_out", "vmovq {r}, {0x}; {e}", |at| at),
+        own if own == dtype => return shuffled,
+        own if own.bytes() == dtype.bytes() => return instruction(graph, "same_bits", dtype, &[shuffled]),
+        _ => Move::new("low_part", SAME, |at| at),
+    };
+    low.node(graph, dtype, &[shuffled], None)
+}
+
+/// One of the fields of an immediate, which have this many bits.
+fn field(immediate: usize, bits: usize, position: usize) -> usize {
+    immediate >> (bits * position) & ((1 << bits) - 1)
+}
+
+/// An instruction whose last operand is an immediate.
+fn with_immediate(name: &str, operands: &str, immediate: usize, byte: impl Fn(usize) -> usize) -> Move {
+    Move::new(format!("{name}.{immediate}"), format!("{name} {operands}, {immediate}"), byte)
+}
+
+/// In each half, two words of the first source and then two of the one whose bytes count from `second`.
+fn vshufps(operands: &str, words: usize, second: usize) -> Move {
+    let byte = |at: usize| at % HALF / 8 * second + (at & HALF) + field(words, 2, at % HALF / 4) * 4 + at % 4;
+    with_immediate("vshufps", operands, words, byte)
+}
+
+fn vpermpd(quads: usize) -> Move {
+    with_immediate("vpermpd", "{ry}, {0y}", quads, |at| field(quads, 2, at / 8) * 8 + at % 8)
 }
 
 /// Some bytes of one value or two: those of the second count from 32.
@@ -80,33 +103,29 @@ impl Wanted {
         Some(fields.iter().enumerate().map(|(position, field)| field << (position * 8 / count)).sum())
     }
 
-    /// `text` on the sources and then `more`, with `#` for the letter of the registers' width.
-    fn instruction(&self, graph: &mut Graph, text: &str, more: &[Id]) -> Id {
+    /// The instruction on the sources, with `#` for the letter of the registers' width.
+    fn instruction(&self, graph: &mut Graph, chosen: Move, table: Option<&[u8; 32]>) -> Id {
         let (letter, lanes) = if self.is_wide() { ("y", 32) } else { ("x", 16) };
-        asm(graph, DType::U8.with_lanes(lanes), &text.replace('#', letter), &[&self.sources[..], more].concat())
+        let table = table.map(|table| moves::constant(graph, DType::U8.with_lanes(32), table));
+        chosen.with_width(letter).node(graph, DType::U8.with_lanes(lanes), &self.sources, table)
     }
 
-    /// With a constant that has `byte(place, wanted)` in each place.
-    fn with_table(&self, graph: &mut Graph, text: &str, byte: impl Fn(usize, usize) -> usize) -> Id {
-        let bytes = (0..2 * HALF).map(|at| self.bytes.get(at).copied().flatten().map_or(0, |b| byte(at, b) as u8));
-        let table = bytes_constant(graph, DType::from(Scalar::U8).with_lanes(32), bytes);
-        self.instruction(graph, text, &[table])
+    /// What `entry` makes of the byte that is wanted in each place.
+    fn table(&self, entry: impl Fn(usize) -> usize) -> [u8; 32] {
+        std::array::from_fn(|at| self.bytes.get(at).copied().flatten().map_or(0, |byte| entry(byte) as u8))
     }
 
     /// The one instruction that does it within halves, or in place.
-    fn direct_from_two(&self) -> Option<String> {
-        let on_both = |name: &str, last: Option<usize>| {
-            format!("{name} {{r#}}, {{0#}}, {{1#}}{}", last.map(|last| format!(", {last}")).unwrap_or_default())
-        };
+    fn direct_from_two(&self) -> Option<Move> {
+        const BOTH: &str = "{r#}, {0#}, {1#}";
         if self.all(|at, byte| at == byte % 32) {
-            return Some(on_both("vblendps", Some(self.immediate(4, 8, |unit| unit / 8)?)));
+            let seconds = self.immediate(4, 8, |unit| unit / 8)?;
+            return Some(with_immediate("vblendps", BOTH, seconds, |at| field(seconds, 1, at / 4) * 32 + at));
         }
         if let Some(halves) = self.immediate(HALF, 2, |unit| unit).filter(|_| self.is_wide()) {
-            let inserts = halves == 0x20;
-            return Some(if inserts {
-                "vinsertf128 {ry}, {0y}, {1x}, 1".into()
-            } else {
-                on_both("vperm2f128", Some(halves))
+            return Some(match halves {
+                0x20 => with_immediate("vinsertf128", "{ry}, {0y}, {1x}", 1, |at| at / HALF * 32 + at % HALF),
+                _ => with_immediate("vperm2f128", BOTH, halves, |at| field(halves, 4, at / HALF) * HALF + at % HALF),
             });
         }
         if !self.stays_in_halves() {
@@ -122,12 +141,12 @@ impl Wanted {
                 let source =
                     |at: usize| at / size % 2 * 32 + (at & HALF) + first + at % HALF / (2 * size) * size + at % size;
                 if self.all(|at, byte| byte == source(at)) {
-                    return Some(on_both(name, None));
+                    return Some(Move::new(name, format!("{name} {BOTH}"), source));
                 }
             }
         }
         let words = self.immediate(4, 4, |unit| unit % 4).filter(|_| self.all(|at, byte| byte / 32 == at % HALF / 8));
-        Some(on_both("vshufps", Some(words?)))
+        Some(vshufps(BOTH, words?, 32))
     }
 }
 
@@ -152,21 +171,24 @@ fn from_one(graph: &mut Graph, source: Id, wanted: &Wanted, picks: &[Option<(Id,
         return source;
     }
     if wanted.stays_in_halves() {
-        return match wanted.immediate(4, 4, |unit| unit % 4) {
-            Some(words) => wanted.instruction(graph, &format!("vshufps {{r#}}, {{0#}}, {{0#}}, {words}"), &[]),
-            None => wanted.with_table(graph, "vpshufb {r#}, {0#}, {1#m}", |_, byte| byte % HALF),
-        };
+        if let Some(words) = wanted.immediate(4, 4, |unit| unit % 4) {
+            return wanted.instruction(graph, vshufps("{r#}, {0#}, {0#}", words, 0), None);
+        }
+        let table = wanted.table(|byte| byte % HALF);
+        let bytes = Move::new("vpshufb", "vpshufb {r#}, {0#}, {1#m}", |at| (at & HALF) + usize::from(table[at]));
+        return wanted.instruction(graph, bytes, Some(&table));
     }
     let other_half = if wanted.all(|at, byte| at < HALF && byte >= HALF) {
-        asm(graph, DType::U8.with_lanes(16), "vextractf128 {r}, {0y}, 1", &[source])
+        let high = with_immediate("vextractf128", "{r}, {0y}", 1, |at| HALF + at % HALF);
+        high.node(graph, DType::U8.with_lanes(16), &[source], None)
     } else if let Some(quads) = wanted.immediate(8, 4, |unit| unit) {
-        return wanted.instruction(graph, &format!("vpermpd {{ry}}, {{0y}}, {quads}"), &[]);
+        return wanted.instruction(graph, vpermpd(quads), None);
     } else if let Some(words) = wanted.fields(4, 8, |unit| unit) {
-        let table = words.iter().flat_map(|&word| (word as u32).to_le_bytes());
-        let table = bytes_constant(graph, DType::U8.with_lanes(32), table);
-        return wanted.instruction(graph, "vpermps {ry}, {1y}, {0y}", &[table]);
+        let table = std::array::from_fn(|at| if at % 4 == 0 { words[at / 4] as u8 } else { 0 });
+        let words = Move::new("vpermps", "vpermps {ry}, {1y}, {0y}", |at| words[at / 4] * 4 + at % 4);
+        return wanted.instruction(graph, words, Some(&table));
     } else {
-        wanted.instruction(graph, "vperm2f128 {ry}, {0y}, {0y}, 1", &[])
+        wanted.instruction(graph, with_immediate("vperm2f128", "{ry}, {0y}, {0y}", 1, |at| at ^ HALF), None)
     };
     let near = |(at, pick): (usize, &Option<(Id, u8)>)| {
         pick.map(
@@ -177,18 +199,22 @@ fn from_one(graph: &mut Graph, source: Id, wanted: &Wanted, picks: &[Option<(Id,
 }
 
 fn from_two(graph: &mut Graph, wanted: &Wanted, picks: &[Option<(Id, u8)>]) -> Id {
-    if let Some(text) = wanted.direct_from_two() {
-        return wanted.instruction(graph, &text, &[]);
+    if let Some(direct) = wanted.direct_from_two() {
+        return wanted.instruction(graph, direct, None);
     }
     if wanted.all(|at, byte| at == byte % 32) {
-        return wanted.with_table(graph, "vpblendvb {r#}, {0#}, {1#}, {2#}", |_, byte| byte / 32 * 255);
+        let table = wanted.table(|byte| byte / 32 * 255);
+        let blend = Move::new("vpblendvb.bytes", "vpblendvb {r#}, {0#}, {1#}, {2#}", |at| {
+            usize::from(table[at] >> 7) * 32 + at
+        });
+        return wanted.instruction(graph, blend, Some(&table));
     }
     // Even or odd lanes are one instruction away but for the order of the middle quarters.
     if picks.len() == 2 * HALF {
         let crossed = Wanted::new(&[0, 16, 8, 24].map(|first| &picks[first..first + 8]).concat());
-        if let Some(text) = crossed.direct_from_two() {
-            let shuffled = crossed.instruction(graph, &text, &[]);
-            return asm(graph, DType::U8.with_lanes(32), "vpermpd {r}, {0y}, 216", &[shuffled]);
+        if let Some(direct) = crossed.direct_from_two() {
+            let shuffled = crossed.instruction(graph, direct, None);
+            return vpermpd(216).node(graph, DType::U8.with_lanes(32), &[shuffled], None);
         }
     }
     let mut in_place = Picks::from_slice(picks);

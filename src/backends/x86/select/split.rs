@@ -1,4 +1,4 @@
-//! Copies a kernel with its vectors in parts, its accesses through address nodes, and its folds spelled out.
+//! Rebuilds a kernel with its vectors in parts, its accesses through address nodes, and its folds spelled out.
 
 use std::ops::Range;
 
@@ -8,32 +8,49 @@ use super::address::address;
 use super::parts::{
     Parts, chunks, condition_of, converted, gather, lanes_of, locate, mask_of, picked, scalar_of, slice,
 };
-use super::{ACCUMULATOR, FOLD, SAME, asm, bytes_constant, is_assembly, shuffle};
+use super::{instruction, is_spelled, moves, shuffle};
 use crate::error::{Result, bail};
-use crate::lower::render::Kernel;
+use crate::lower::Selection;
 use crate::uop::{Access, Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources, scalar};
 
 /// The width of a mask that no comparison has made.
 const MASK: Scalar = Scalar::I32;
 
-/// The new graph, and the kernel's body in it.
-pub(in crate::backends::x86) fn split(kernel: &Kernel<'_>) -> Result<(Graph, Id)> {
-    let order = kernel.graph.postorder(kernel.body);
+/// The new body.
+pub(super) fn split(selection: &mut Selection<'_>) -> Result<Id> {
+    let order = with_only_assembly(selection.graph, selection.body)?;
     let parts = IdMap::with_capacity_and_hasher(order.len(), Default::default());
-    let mut splitter =
-        Splitter { kernel, old: kernel.graph, graph: Graph::with_capacity(3 * order.len()), parts, folds: 0 };
-    for id in order {
+    let mut splitter = Splitter { params: selection.params, graph: selection.graph, parts, folds: 0 };
+    for &id in &order {
         let parts = splitter.node(id)?;
         splitter.graph.take_error()?;
         splitter.parts.insert(id, parts);
     }
-    Ok((splitter.graph, splitter.parts[&kernel.body][0]))
+    Ok(splitter.parts[&order[order.len() - 1]][0])
+}
+
+/// The nodes of the body in postorder, once its meaning stands for each declared op that is no assembly.
+fn with_only_assembly(graph: &mut Graph, mut body: Id) -> Result<Vec<Id>> {
+    let is_foreign = |graph: &Graph, id: Id| graph.declared(id).is_some_and(|op| !is_spelled(graph, id, op));
+    loop {
+        let order = graph.postorder(body);
+        let Some(&first) = order.iter().find(|&&id| is_foreign(graph, id)) else { return Ok(order) };
+        if let Some(op) = graph.declared(first).filter(|op| !op.has_meaning()) {
+            bail!(Unsupported, "op `{}` has neither a meaning nor assembly; device cc takes C", op.name)
+        }
+        let expand = |graph: &mut Graph, id: Id, sources: &[Id]| match graph.with_sources(id, sources) {
+            node if is_foreign(graph, node) => graph.meaning(node).unwrap_or_else(|error| graph.fail(error)),
+            node => node,
+        };
+        body = graph.transform(body, |_, _| true, expand);
+        graph.take_error()?;
+    }
 }
 
 struct Splitter<'a> {
-    kernel: &'a Kernel<'a>,
-    old: &'a Graph,
-    graph: Graph,
+    params: &'a [(Id, Access)],
+    graph: &'a mut Graph,
+    /// What each node of the old body has become.
     parts: IdMap<Parts>,
     folds: i64,
 }
@@ -67,50 +84,49 @@ impl Splitter<'_> {
     fn whole(&mut self, old: Id) -> Id {
         match &self.parts[&old][..] {
             &[one] => one,
-            parts => slice(&mut self.graph, parts, 0..self.old.dtype(old).lanes()),
+            parts => {
+                let lanes = self.graph.dtype(old).lanes();
+                slice(self.graph, parts, 0..lanes)
+            }
         }
     }
 
     /// The parts of a value, with a scalar `bool` as a mask too.
     fn masked(&mut self, old: Id) -> Parts {
         let parts = self.of(old);
-        if self.old.dtype(old) == DType::BOOL { smallvec![mask_of(&mut self.graph, parts[0], MASK)] } else { parts }
+        if self.graph.dtype(old) == DType::BOOL { smallvec![mask_of(self.graph, parts[0], MASK)] } else { parts }
     }
 
     fn node(&mut self, id: Id) -> Result<Parts> {
-        let old = self.old;
-        let (op, dtype, sources) = (old.op(id), old.dtype(id), old.sources(id));
-        let mut parts = match (op, old.arg(id)) {
+        let (op, dtype, arg) = (self.graph.op(id), self.graph.dtype(id), self.graph.arg(id));
+        let sources = &Sources::from_slice(self.graph.sources(id))[..];
+        let is_scalar = !dtype.is_vector() && sources.iter().all(|&source| !self.graph.dtype(source).is_vector());
+        let mut parts = match (op, arg) {
             (Op::Load, _) => return Ok(self.load(id)),
             (Op::Store, _) => return Ok(smallvec![self.store(id)]),
             (Op::Reduce, &Arg::Fold(fold)) => return Ok(self.reduce(id, fold)),
             (Op::Prefetch, _) => {
                 let (mut parts, memory, index) = (self.of(sources[0]), self.whole(sources[1]), self.of(sources[2]));
-                let first = slice(&mut self.graph, &index, 0..1);
-                let address = address(&mut self.graph, first, 0);
+                let first = slice(self.graph, &index, 0..1);
+                let address = address(self.graph, first, 0);
                 parts[0] = self.graph.apply(op, &[parts[0], memory, address]);
                 return Ok(parts);
             }
-            (Op::Custom, Arg::Custom(decl)) => {
-                if !is_assembly(decl) {
-                    bail!(Unsupported, "op `{}` has neither a meaning nor assembly; device cc takes C", decl.name)
-                }
+            (Op::Custom, _) => {
                 let operands: Sources = sources.iter().map(|&source| self.whole(source)).collect();
-                return Ok(smallvec![asm(&mut self.graph, dtype, &decl.spelling, &operands)]);
+                return Ok(smallvec![self.graph.with_sources(id, &operands)]);
             }
             (Op::Across, &Arg::Fold(fold)) => self.across(sources[0], fold),
             (Op::Pick, Arg::Lanes(lanes)) => {
-                let parts = self.masked(sources[0]);
-                picked(&mut self.graph, &parts, lanes)
+                let (lanes, parts) = (lanes.clone(), self.masked(sources[0]));
+                picked(self.graph, &parts, &lanes)
             }
             (Op::Concat, _) => {
                 let all: Vec<Parts> = sources.iter().map(|&source| self.masked(source)).collect();
-                let lane = scalar_of(&self.graph, &all[0]);
-                all.iter().flat_map(|parts| converted(&mut self.graph, parts, lane)).collect()
+                let lane = scalar_of(self.graph, &all[0]);
+                all.iter().flat_map(|parts| converted(self.graph, parts, lane)).collect()
             }
-            _ if !dtype.is_vector() && sources.iter().all(|&source| !old.dtype(source).is_vector()) => {
-                return Ok(smallvec![self.copied(id)]);
-            }
+            _ if is_scalar => return Ok(smallvec![self.copied(id)]),
             (Op::Const, &Arg::Bits(bits)) => {
                 let lane = self.graph.constant(dtype.with_lanes(1), bits);
                 self.splat(lane, dtype.lanes())
@@ -118,28 +134,29 @@ impl Splitter<'_> {
             (Op::Splat, _) => self.splat(self.parts[&sources[0]][0], dtype.lanes()),
             (Op::Iota, _) => self.iota(dtype),
             (Op::Bitcast, _) => self.bitcast(sources[0], dtype),
-            (Op::Cast, _) => self.cast(self.of(sources[0]), old.dtype(sources[0]), dtype.scalar()),
+            (Op::Cast, _) => self.cast(self.of(sources[0]), self.graph.dtype(sources[0]), dtype.scalar()),
+            _ if op.lanewise_arity().is_none() => {
+                bail!(Unsupported, "no rule selects an instruction for `{}`", self.graph.brief(id))
+            }
             _ => {
                 let operands: SmallVec<[Parts; 3]> = sources.iter().map(|&source| self.of(source)).collect();
-                self.lanewise(op, old.dtype(sources[sources.len() - 1]).is_bool(), &operands)
+                self.lanewise(op, self.graph.dtype(sources[sources.len() - 1]).is_bool(), &operands)
             }
         };
         if dtype == DType::BOOL {
-            parts[0] = condition_of(&mut self.graph, parts[0]);
+            parts[0] = condition_of(self.graph, parts[0]);
         }
         Ok(parts)
     }
 
-    /// A node on scalars. Memory of `bool` becomes memory of bytes.
+    /// A node on scalars.
     fn copied(&mut self, id: Id) -> Id {
-        let (op, dtype) = (self.old.op(id), self.old.dtype(id));
-        let sources: Sources = self.old.sources(id).iter().map(|source| self.parts[source][0]).collect();
-        let dtype = if op.is_memory() && dtype.is_bool() { DType::U8 } else { dtype };
-        self.graph.node(op, dtype, &sources, self.old.arg(id).clone())
+        let sources: Sources = self.graph.sources(id).iter().map(|source| self.parts[source][0]).collect();
+        self.graph.with_sources(id, &sources)
     }
 
     fn splat(&mut self, lane: Id, lanes: u16) -> Parts {
-        let lane = if self.graph.dtype(lane).is_bool() { mask_of(&mut self.graph, lane, MASK) } else { lane };
+        let lane = if self.graph.dtype(lane).is_bool() { mask_of(self.graph, lane, MASK) } else { lane };
         let bytes = self.graph.dtype(lane).bytes();
         chunks(lanes, bytes).map(|chunk| self.graph.splat(lane, chunk.len() as u16)).collect()
     }
@@ -150,24 +167,24 @@ impl Splitter<'_> {
             part if !part.is_vector() => self.graph.int(part, chunk.start),
             part => {
                 let bytes = chunk.flat_map(|lane| u64::from(lane).to_le_bytes().into_iter().take(width));
-                bytes_constant(&mut self.graph, part, bytes)
+                moves::constant(self.graph, part, &bytes.collect::<SmallVec<[u8; 32]>>())
             }
         };
         chunks(dtype.lanes(), width).map(part).collect()
     }
 
     fn bitcast(&mut self, source: Id, to: DType) -> Parts {
-        let (from, width) = (self.old.dtype(source), to.scalar().bytes());
+        let (from, width) = (self.graph.dtype(source), to.scalar().bytes());
         if to.is_bool() {
             return self.of(source);
         }
         let parts = if from.is_bool() { self.cast(self.of(source), from, Scalar::U8) } else { self.of(source) };
         let part = |chunk: Range<u16>| {
             let bytes = (usize::from(chunk.start) * width..usize::from(chunk.end) * width)
-                .map(|byte| locate(&self.graph, &parts, byte, DType::bytes))
+                .map(|byte| locate(self.graph, &parts, byte, DType::bytes))
                 .map(|(part, byte)| (part, byte as u8));
             let bytes: SmallVec<[_; 32]> = bytes.collect();
-            shuffle::from_bytes(&mut self.graph, to.with_lanes(chunk.len() as u16), &bytes)
+            shuffle::from_bytes(self.graph, to.with_lanes(chunk.len() as u16), &bytes)
         };
         chunks(to.lanes(), width).map(part).collect()
     }
@@ -179,7 +196,7 @@ impl Splitter<'_> {
         };
         match (from.is_bool(), to == Scalar::Bool) {
             (true, true) => parts,
-            (false, false) => converted(&mut self.graph, &parts, to),
+            (false, false) => converted(self.graph, &parts, to),
             (false, true) => {
                 let zero = filled(from.scalar(), 0);
                 self.lanewise(Op::Ne, false, &[parts, zero])
@@ -192,7 +209,7 @@ impl Splitter<'_> {
     }
 
     fn lanewise(&mut self, op: Op, are_masks: bool, operands: &[Parts]) -> Parts {
-        let (graph, data) = (&mut self.graph, &operands[usize::from(op == Op::Where)..]);
+        let (graph, data) = (&mut *self.graph, &operands[usize::from(op == Op::Where)..]);
         let varies = |parts: &&Parts| !matches!(graph.op(parts[0]), Op::Const | Op::Splat);
         let lane = scalar_of(graph, data.iter().find(varies).unwrap_or(&data[0]));
         let mut operands: SmallVec<[Parts; 3]> = operands.into();
@@ -219,58 +236,79 @@ impl Splitter<'_> {
 
     /// Folds halves onto each other.
     fn across(&mut self, source: Id, fold: Op) -> Parts {
-        let (mut parts, are_masks) = (self.masked(source), self.old.dtype(source).is_bool());
-        while let lanes @ 2.. = lanes_of(&self.graph, &parts) {
+        let (mut parts, are_masks) = (self.masked(source), self.graph.dtype(source).is_bool());
+        while let lanes @ 2.. = lanes_of(self.graph, &parts) {
             let half = lanes / 2;
-            let halves =
-                [0, half].map(|first| picked(&mut self.graph, &parts, &(first..first + half).collect::<Vec<_>>()));
-            let odd = (lanes % 2 == 1).then(|| gather(&mut self.graph, &parts, &[lanes - 1]));
+            let halves = [0, half].map(|first| picked(self.graph, &parts, &(first..first + half).collect::<Vec<_>>()));
+            let odd = (lanes % 2 == 1).then(|| gather(self.graph, &parts, &[lanes - 1]));
             parts = self.lanewise(fold, are_masks, &halves).into_iter().chain(odd).collect();
         }
         parts
     }
 
     fn reduce(&mut self, id: Id, fold: Op) -> Parts {
-        let (old, value) = (self.old, self.old.sources(id)[0]);
-        let ranges: Sources = old.sources(id)[1..].iter().map(|range| self.parts[range][0]).collect();
-        let (dtype, lane) = (old.dtype(id), scalar_of(&self.graph, &self.parts[&value]));
-        let (op, operands, identity) = match old.op(value) {
-            _ if is_mask(dtype) => (on_masks(fold), &[value][..], scalar::identity(fold, Scalar::Bool).wrapping_neg()),
-            Op::Mul if fold == Op::Add && dtype.is_float() => {
-                (Op::Fma, old.sources(value), scalar::identity(fold, lane))
+        let (value, dtype) = (self.graph.sources(id)[0], self.graph.dtype(id));
+        let ranges: Sources = self.graph.sources(id)[1..].iter().map(|range| self.parts[range][0]).collect();
+        if is_mask(dtype) {
+            return self.reduce_masks(self.of(value), on_masks(fold), &ranges);
+        }
+        let identity = scalar::identity(fold, dtype.scalar());
+        match *self.graph.sources(value) {
+            [a, b] if self.graph.op(value) == Op::Mul && fold == Op::Add && dtype.is_float() => {
+                self.folded(fold, Op::Fma, &[self.of(a), self.of(b)], identity, &ranges)
             }
-            _ => (fold, &[value][..], scalar::identity(fold, lane)),
+            _ => self.folded(fold, fold, &[self.of(value)], identity, &ranges),
+        }
+    }
+
+    /// An `or` of masks is their unsigned maximum, and an `and` is not 0 where their signed maximum is not.
+    fn reduce_masks(&mut self, masks: Parts, op: Op, ranges: &[Id]) -> Parts {
+        let signed = scalar_of(self.graph, &masks);
+        if op == Op::Or {
+            let unsigned = converted(self.graph, &masks, signed.to_int(false));
+            let any = self.folded(Op::Max, op, &[unsigned], 0, ranges);
+            return converted(self.graph, &any, signed);
+        }
+        let all = self.folded(Op::Max, op, &[masks], u64::MAX, ranges);
+        let as_mask = |&part: &Id| {
+            let condition = condition_of(self.graph, part);
+            mask_of(self.graph, condition, signed)
         };
+        all.iter().map(as_mask).collect()
+    }
+
+    /// A reduction for each register, whose accumulator starts as `identity` and becomes `op(operands..., accumulator)`.
+    fn folded(&mut self, fold: Op, op: Op, operands: &[Parts], identity: u64, ranges: &[Id]) -> Parts {
+        let (lane, lanes) = (scalar_of(self.graph, &operands[0]), lanes_of(self.graph, &operands[0]));
         let part = |chunk: Range<u16>| {
-            let (graph, dtype) = (&mut self.graph, DType::from(lane).with_lanes(chunk.len() as u16));
+            let (graph, dtype) = (&mut *self.graph, DType::from(lane).with_lanes(chunk.len() as u16));
             self.folds += 1;
             let (number, identity) = (graph.index(self.folds), graph.constant(dtype, identity));
-            let mut sources: Sources =
-                operands.iter().map(|old| slice(graph, &self.parts[old], chunk.clone())).collect();
-            if ranges.is_empty() {
+            let mut sources: Sources = operands.iter().map(|parts| slice(graph, parts, chunk.clone())).collect();
+            let Some(&innermost) = ranges.last() else {
                 sources.push(identity);
                 return graph.apply(op, &sources);
-            }
-            sources.push(asm(graph, dtype, ACCUMULATOR, &[&[number], &ranges[..]].concat()));
+            };
+            sources.push(instruction(graph, "accumulator", dtype, &[identity, number, innermost]));
             let folded = graph.apply(op, &sources);
-            let body = asm(graph, dtype, FOLD, &[folded, number, identity]);
-            graph.reduce(fold, body, &ranges)
+            let body = instruction(graph, "next_total", dtype, &[folded, number, identity]);
+            graph.reduce(fold, body, ranges)
         };
-        chunks(dtype.lanes(), lane.bytes()).map(part).collect()
+        chunks(lanes, lane.bytes()).map(part).collect()
     }
 
     /// The pieces of an access: whole parts, or single lanes where each has its own index.
     fn places(&mut self, access: Id, lanes: u16, stored: Scalar) -> SmallVec<[Place; 2]> {
-        let (old, mut index) = (self.old, self.old.sources(access)[1]);
+        let (old, mut index) = (&*self.graph, self.graph.sources(access)[1]);
         let is_scattered = old.dtype(index).is_vector();
         if is_scattered && old.op(index) == Op::Cast && old.dtype(old.sources(index)[0]).is_int() {
             index = old.sources(index)[0];
         }
-        let gate = old.gate(access).map(|gate| match (old.dtype(gate).is_vector(), self.of(gate)) {
-            (true, mask) if !is_scattered => (true, converted(&mut self.graph, &mask, stored.to_int(true))),
+        let gate = old.gate(access).map(|gate| match (self.graph.dtype(gate).is_vector(), self.of(gate)) {
+            (true, mask) if !is_scattered => (true, converted(self.graph, &mask, stored.to_int(true))),
             gate => gate,
         });
-        let (graph, index) = (&mut self.graph, &self.parts[&index]);
+        let (graph, index) = (&mut *self.graph, &self.parts[&index]);
         let place = |lanes: Range<u16>| {
             let (first, offset) =
                 if is_scattered { (slice(graph, index, lanes.clone()), 0) } else { (index[0], lanes.start) };
@@ -288,16 +326,18 @@ impl Splitter<'_> {
     }
 
     fn load(&mut self, id: Id) -> Parts {
-        let (dtype, storage) = (self.old.dtype(id), self.old.storage(self.old.sources(id)[0]));
-        let memory = self.whole(self.old.sources(id)[0]);
-        let stored = self.graph.dtype(memory);
-        let mut parts = Parts::new();
-        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), stored.scalar()) {
-            let sources: Sources = [memory, address].into_iter().chain(gate).collect();
-            parts.push(self.graph.node(Op::Load, stored.with_lanes(lanes.len() as u16), &sources, Arg::None));
+        let (dtype, old_memory) = (self.graph.dtype(id), self.graph.sources(id)[0]);
+        let (memory, mut parts) = (self.whole(old_memory), Parts::new());
+        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar()) {
+            let (dtype, sources) = (dtype.with_lanes(lanes.len() as u16), [memory, address].into_iter().chain(gate));
+            let load = self.graph.node(Op::Load, dtype, &sources.collect::<Sources>(), Arg::None);
+            parts.push(match dtype.is_bool() {
+                true => instruction(self.graph, "as_bytes", dtype.with_scalar(Scalar::U8), &[load]),
+                false => load,
+            });
         }
         // No store may come between the parts of one load.
-        if parts.len() > 1 && !self.kernel.params.contains(&(storage, Access::Read)) {
+        if parts.len() > 1 && !self.params.contains(&(self.graph.storage(old_memory), Access::Read)) {
             let all = self.after(parts[0], &parts);
             parts = parts.iter().map(|&part| self.after(part, &[all])).collect();
         }
@@ -309,30 +349,44 @@ impl Splitter<'_> {
     }
 
     fn store(&mut self, id: Id) -> Id {
-        let &[memory, _, value, ..] = self.old.sources(id) else { return self.copied(id) };
-        let (memory, dtype) = (self.whole(memory), self.old.dtype(value));
+        let &[memory, _, value, ..] = self.graph.sources(id) else { return self.copied(id) };
+        let (memory, dtype) = (self.whole(memory), self.graph.dtype(value));
         let parts = match dtype {
             DType::BOOL => smallvec![self.graph.cast(self.parts[&value][0], DType::U8)],
             _ if dtype.is_bool() => self.cast(self.of(value), dtype, Scalar::U8),
             _ => self.of(value),
         };
         let mut pieces: SmallVec<[Sources; 2]> = SmallVec::new();
-        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), scalar_of(&self.graph, &parts)) {
-            pieces.push([memory, address, slice(&mut self.graph, &parts, lanes)].into_iter().chain(gate).collect());
-        }
-        if let [piece] = &pieces[..] {
-            return self.graph.apply(Op::Store, piece);
+        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar()) {
+            pieces.push([memory, address, slice(self.graph, &parts, lanes)].into_iter().chain(gate).collect());
         }
         // All that the store reads is read before its first piece is written.
-        let operands: Vec<Id> = pieces.iter().flat_map(|piece| piece[1..].iter().copied()).collect();
-        pieces[0][2] = self.after(pieces[0][2], &operands);
-        let stores: Sources = pieces.iter().map(|piece| self.graph.apply(Op::Store, piece)).collect();
-        self.graph.apply(Op::Group, &stores)
+        if pieces.len() > 1 {
+            let operands: Vec<Id> = pieces.iter().flat_map(|piece| piece[1..].iter().copied()).collect();
+            pieces[0][2] = self.after(pieces[0][2], &operands);
+        }
+        let store = |piece: &mut Sources| {
+            if dtype.is_bool() {
+                let stored = self.graph.dtype(piece[2]).with_scalar(Scalar::Bool);
+                piece[2] = instruction(self.graph, "as_stored", stored, &[piece[2]]);
+            }
+            self.graph.apply(Op::Store, piece)
+        };
+        match pieces.iter_mut().map(store).collect::<Sources>()[..] {
+            [only] => only,
+            ref stores => self.graph.apply(Op::Group, stores),
+        }
     }
 
     /// The value, once these others have been made.
     fn after(&mut self, value: Id, others: &[Id]) -> Id {
         let dtype = self.graph.dtype(value);
-        asm(&mut self.graph, dtype, SAME, &[&[value], others].concat())
+        others.chunks(4).fold(value, |value, others| match *others {
+            [only] => instruction(self.graph, "made_after", dtype, &[value, only]),
+            _ => {
+                let [a, b, c, d] = std::array::from_fn(|at| others[at.min(others.len() - 1)]);
+                instruction(self.graph, "made_after4", dtype, &[value, a, b, c, d])
+            }
+        })
     }
 }

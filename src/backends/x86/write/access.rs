@@ -1,6 +1,6 @@
 //! Loads and stores. No lane whose gate is false touches memory.
 
-use super::{ADDRESS, Place, Pointer, Register, Writer, emit};
+use super::{ADDRESS, Place, Pointer, Register, Writer, emit, spelling};
 use crate::uop::DType;
 
 /// Whether `vmaskmov` moves it.
@@ -36,7 +36,7 @@ impl Writer<'_> {
     /// Does a load now, unless it has one user and nothing comes between them that could change what it reads.
     fn unless_deferred(&mut self, step: u32, pointer: Pointer) -> Place {
         let (uses, user) = self.uses[step as usize];
-        let is_term = self.graph.name(self.node(user)) == Some(ADDRESS);
+        let is_term = spelling(self.graph, self.node(user)) == ADDRESS;
         if uses == 1 && self.epochs[user as usize] == self.epochs[step as usize] && !is_term {
             return Place::Loaded(pointer);
         }

@@ -97,8 +97,8 @@ struct Writer<'a> {
     last_prefetch: Option<Pointer>,
 }
 
-pub(super) fn write(kernel: &Kernel<'_>, graph: &Graph, nest: &Nest) -> Result<String> {
-    let steps = nest.steps();
+pub(super) fn write(kernel: &Kernel<'_>) -> Result<String> {
+    let (graph, nest, steps) = (kernel.graph, kernel.nest, kernel.nest.steps());
     let (mut uses, mut epochs, mut epoch) = (vec![(0, 0); steps.len()], Vec::with_capacity(steps.len()), 0);
     for (position, step) in steps.iter().enumerate() {
         step.inputs().iter().for_each(|&input| uses[input as usize] = (uses[input as usize].0 + 1, position as u32));
@@ -133,6 +133,11 @@ pub(super) fn write(kernel: &Kernel<'_>, graph: &Graph, nest: &Nest) -> Result<S
 pub(super) fn with_hex(mut text: String, byte: u8) -> String {
     text.extend([byte >> 4, byte & 15].map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])));
     text
+}
+
+/// Empty for what is no declared op.
+fn spelling(graph: &Graph, node: Id) -> &str {
+    graph.declared(node).map_or("", |op| &op.spelling)
 }
 
 impl Writer<'_> {
@@ -196,7 +201,7 @@ impl Writer<'_> {
     fn step(&mut self, position: usize) -> Result<Place> {
         let (graph, step) = (self.graph, &self.steps[position]);
         let (node, inputs) = (step.node(), step.inputs());
-        let text = graph.name(node).unwrap_or_default();
+        let text = spelling(graph, node);
         Ok(match (step.kind(), graph.op(node)) {
             (StepKind::Open, _) => Place::Register(self.open(position)),
             (StepKind::Close, _) => self.close(),
@@ -213,20 +218,20 @@ impl Writer<'_> {
             }
             (_, Op::Const) => Place::Constant,
             (_, Op::Param) => {
-                let slot = |&(param, _): &(Id, _)| self.kernel.graph.slot(param) == graph.slot(node);
-                Place::Buffer(Pointer::at(self.argument(self.kernel.params.iter().position(slot))))
+                let position = self.kernel.params.iter().position(|&(param, _)| param == node);
+                Place::Buffer(Pointer::at(self.argument(position)))
             }
             (_, Op::Var) => {
-                let var = self.kernel.vars.iter().position(|&var| self.kernel.graph.arg(var) == graph.arg(node));
+                let var = self.kernel.vars.iter().position(|&var| var == node);
                 Place::Register(self.argument(var.map(|var| self.kernel.params.len() + var)))
             }
             (_, Op::Local) => self.local(graph.size(node) * graph.dtype(node).bytes() as u64)?,
             (_, Op::Load) => self.load(position as u32),
             (_, Op::Store) => self.store(inputs),
             (_, Op::Prefetch) => self.prefetch(position as u32),
-            (_, Op::Asm) => match text {
+            (_, Op::Custom) => match text {
                 ADDRESS => Place::Nowhere,
-                ACCUMULATOR => Place::Register(self.accumulators[&self.bits(inputs[0]).unwrap_or(0)]),
+                ACCUMULATOR => Place::Register(self.accumulators[&self.bits(inputs[1]).unwrap_or(0)]),
                 SAME | FOLD => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
                 _ if text.starts_with(BYTES) => Place::Constant,
                 _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
@@ -299,7 +304,7 @@ impl Writer<'_> {
                 let lane = &bits.to_le_bytes()[..self.graph.dtype(node).scalar().bytes()];
                 self.repeated(lane.iter().copied().fold(String::new(), with_hex))
             }
-            None => self.repeated(self.graph.name(node).unwrap_or_default()[BYTES.len()..].into()),
+            None => self.repeated(spelling(self.graph, node)[BYTES.len()..].into()),
         }
     }
 

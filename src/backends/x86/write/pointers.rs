@@ -41,10 +41,15 @@ impl Writer<'_> {
     /// Where an address step points to in a buffer.
     pub fn pointer(&mut self, memory: u32, address: u32) -> Pointer {
         let Place::Buffer(mut pointer) = self.places[memory as usize] else { return Pointer::in_frame(0) };
-        let (inputs, width) = (self.steps[address as usize].inputs(), self.dtype(memory).bytes() as i64);
+        let (steps, width) = (self.steps, self.dtype(memory).bytes() as i64);
         let bytes = |step: u32| (self.bits(step).unwrap_or(0) as i64).wrapping_mul(width);
-        let (mut offset, mut terms) = (bytes(inputs[0]).wrapping_add(pointer.offset.into()), SmallVec::<[_; 8]>::new());
-        for (term, factor) in inputs[1..].chunks(2).map(|pair| (pair[0], bytes(pair[1]))) {
+        // The first input of each sum is the one before it, and of the first the constant.
+        let first_input = |&step: &u32| steps[step as usize].inputs().first().copied();
+        let sums: SmallVec<[u32; 4]> = std::iter::successors(Some(address), first_input).collect();
+        let (mut offset, mut terms) =
+            (bytes(sums[sums.len() - 1]).wrapping_add(pointer.offset.into()), SmallVec::<[_; 8]>::new());
+        let pairs = sums.iter().rev().skip(1).flat_map(|&sum| steps[sum as usize].inputs()[1..].chunks(2));
+        for (term, factor) in pairs.map(|pair| (pair[0], bytes(pair[1]))) {
             match self.places[term as usize] {
                 Place::Point(point) => offset = offset.wrapping_add(factor.wrapping_mul(point.into())),
                 _ if factor == 0 => {}

@@ -1,4 +1,4 @@
-//! Fills in the text of an `asm` node. docs/cpu.md lists what can stand in it.
+//! Fills in the spelling of an instruction. docs/cpu.md lists what can stand in it.
 
 use std::fmt::Write;
 
@@ -8,7 +8,7 @@ use super::{Place, Register, Writer, emit};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{DType, Scalar};
 
-/// One `asm` node while it is written.
+/// One instruction while it is written.
 struct Filling {
     dtype: DType,
     inputs: SmallVec<[u32; 4]>,
