@@ -1,11 +1,11 @@
-# No text rule of the core or of any device is refuted. One is unchecked only if it gives instructions, which the
-# conformance suite runs, or matches a reduction, whose firings the tests compare with the evaluator.
+# No text rule of the core or of any device is refuted. One is unchecked only if it gives an op with no meaning, which the
+# conformance suite runs, or matches a reduction, a hint or tiles, which the tests compare with the evaluator.
 #
 #   prove LEAST_PERCENT_PROVED ARGUMENTS...
 prove() {
   uopc prove "${@:2}" | awk -v least="$1" '
     { sub(/: rests on [a-z_ ]+,/, ":") }
-    /has no meaning to compare$|this `reduce` is beyond the prover$/ { next }
+    /has no meaning to compare|this `(reduce|prefetch|tile\.[a-z]+|async\.[a-z]+|group\.effect)` is beyond the prover/ { next }
     { print }
     /\): / { rules++ } /\): proved/ { proved++ } /\): unchecked/ { unchecked++ }
     END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 100 >= rules * least) }'

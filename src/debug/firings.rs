@@ -50,12 +50,7 @@ fn product(factor: &str, sum: &str, [rows, columns, depth]: [u32; 3], right: &st
     )
 }
 
-/// Adds to each finding what the firings of its rule show.
-pub(crate) fn check_firings(findings: &mut [Finding<'_>], target: &Target) -> Result<()> {
-    if findings.is_empty() {
-        return Ok(());
-    }
-    let mut records = Records(findings.iter().map(|finding| (finding.rule().to_string(), Record::default())).collect());
+fn lower_samples(target: &Target, records: &mut Records) -> Result<()> {
     let kinds = [("f16", "f32", "across"), ("f16", "f32", "along"), ("f32", "f32", "along"), ("i8", "i32", "along")];
     let sizes = [[2048, 2048, 512], [1024, 1024, 256], [200, 136, 72]];
     let products =
@@ -63,9 +58,22 @@ pub(crate) fn check_firings(findings: &mut [Finding<'_>], target: &Target) -> Re
     for text in kernel_programs(target.vector_bytes()).chain(products) {
         records.0.values_mut().for_each(|record| record.room = MOST_FIRINGS);
         let (program, options) = (Program::parse("sample", &text)?, Options::default().with_tf32(true));
-        match lower_observed(&program, target, &options, Stage::Select, &mut records) {
+        match lower_observed(&program, target, &options, Stage::Select, records) {
             Err(error) if !matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Limit) => return Err(error),
             _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Adds to each finding what the firings of its rule show, on those of the targets that have it.
+pub(crate) fn check_firings(findings: &mut [Finding<'_>], targets: &[Target]) -> Result<()> {
+    let mut records = Records(findings.iter().map(|finding| (finding.rule().to_string(), Record::default())).collect());
+    for target in targets {
+        let own =
+            target.rules().map(|(_, rules)| rules.clone()).fold(target.renderer().rules(), |all, more| all + more);
+        if own.rules().any(|rule| records.0.contains_key(&rule.to_string())) {
+            lower_samples(target, &mut records)?;
         }
     }
     for finding in findings {

@@ -53,7 +53,17 @@ pub(crate) struct Pair {
     ulp_is_loose: bool,
     zeros_are_alike: bool,
     tolerance: f64,
-    input_norm: f64,
+    /// Of the terms, where the first node is a sum of floats.
+    squares: Option<Id>,
+}
+
+fn sum_of_squares(graph: &mut Graph, sum: Id) -> Option<Id> {
+    let sources = Sources::from_slice(graph.sources(sum));
+    (graph.is_sum(sum) && graph.dtype(sum).is_float()).then(|| {
+        let term = graph.cast(sources[0], DType::F64);
+        let square = graph.apply(Op::Mul, &[term, term]);
+        graph.reduce(Op::Add, square, &sources[1..])
+    })
 }
 
 /// The locals whose contents are a result of the node: the one that it is, or those that it stores to as a statement.
@@ -127,9 +137,7 @@ impl Pair {
         // A value that stops reading what a stage has filled no longer needs that stage.
         let is_value = !from.op(roots[0]).is_statement() && !from.op(roots[0]).is_memory();
         let kept: IdSet = from.postorder(roots[1]).into_iter().flat_map(|id| from.written(id)).collect();
-        let sums = order.iter().filter(|&&id| from.is_sum(id)).map(|&id| {
-            from.sources(id)[1..].iter().map(|&range| from.bounds(range).max() as f64 + 1.0).product::<f64>()
-        });
+        let squares = sum_of_squares(&mut graph, new[&roots[0]]);
         let written = |&id: &Id| {
             let kind = if from.op(id) == Op::Param { "p" } else { "local " };
             (stored.contains(&id) && (!is_value || kept.contains(&id)))
@@ -141,7 +149,7 @@ impl Pair {
             ulp_is_loose: has_float(&[Op::Reduce, Op::Across]),
             zeros_are_alike: has_float(&[Op::Max]) || folds_max,
             tolerance: order.iter().map(|&id| tolerance(from.dtype(id).scalar())).fold(0.0, f64::max),
-            input_norm: sums.fold(1.0, f64::max).sqrt(),
+            squares,
             graph,
             in_loops,
             vars,
@@ -156,6 +164,7 @@ impl Pair {
         let graph = &self.graph;
         let mut evaluators = [Evaluator::new(graph, self.roots[0])?, Evaluator::new(graph, self.roots[1])?];
         let mut in_loops = Evaluator::new(graph, self.in_loops)?;
+        let mut squares = self.squares.map(|squares| Evaluator::new(graph, squares)).transpose()?;
         let (slots, mut has_compared) = (Vec::from_iter(0..self.params.len()), false);
         for sample in 0..samples {
             // Reductions may run in any order, which edge values would make plain.
@@ -188,12 +197,13 @@ impl Pair {
                 Ok(got) => got,
                 Err(error) => return Ok(Some(format!("it now fails: {error}"))),
             };
+            let squares = squares.as_mut().map(run).transpose()?.map_or(Vec::new(), |(lanes, _)| lanes);
             let judge = Judge {
                 ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None },
                 zeros_are_alike: self.zeros_are_alike,
                 only_reals: closeness == Closeness::Reals,
                 tolerance: self.tolerance,
-                input_norm: self.input_norm,
+                input_norm: squares.iter().map(|&lane| f64::from_bits(lane)).sum::<f64>().sqrt().max(1.0),
             };
             let kind = graph.dtype(self.roots[0]).scalar();
             has_compared |=
@@ -256,7 +266,7 @@ pub(crate) struct Judge {
     pub zeros_are_alike: bool,
     pub only_reals: bool,
     pub tolerance: f64,
-    /// The norm of the terms that one result is a sum of.
+    /// The norm of the terms that the results are sums of, or else 1.
     pub input_norm: f64,
 }
 

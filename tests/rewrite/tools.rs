@@ -71,7 +71,11 @@ fn the_checker_passes_right_firings_and_stops_at_wrong_ones() {
         ("after(m, _) => m", "t = local<f32, size 8>(); after(t, end(store(t, s, 0.0), s))[i]", false),
         ("after(m, _) => m", "t = local<f32, size 8>(); after(t, store(t, 0, 1.0, false))[i]", true),
         ("store(m, k, 1.0) => store(m, k, 2.0)", "t = local<f32, size 8>(); after(t, store(t, 0, 1.0))[i]", false),
-        ("where(false, _, e) => e", "where(false, after(q, store(q, 0, 1.0))[i], 2.0)", true),
+        (
+            "where(false, _, e) => e",
+            "w = param<f32, slot 2 size 8>(); where(false, after(w, store(w, 0, 1.0))[i], 2.0)",
+            true,
+        ),
         ("e != e => false using reorder", "p[r] != p[r]", false),
         ("reduce(log2(e), k) => reduce<add>(sqrt(e), k)", "k = range(64); reduce<add>(log2(p[k]), k)", false),
         ("e / 3.0 => e * recip(3.0)", "p[r] / 3.0", false),

@@ -58,12 +58,12 @@ struct Session<'s> {
 }
 
 impl Session<'_> {
-    /// With a target, what the prover cannot take is fired in lowerings for it.
+    /// What the prover cannot take is fired in lowerings for the targets.
     fn check<C>(
         &mut self,
         rules: &PatternMatcher<C>,
         context: &mut C,
-        target: Option<&Target>,
+        targets: &[Target],
         out: &mut impl Write,
     ) -> Outcome {
         let rules = rules.filter(|rule| {
@@ -79,11 +79,11 @@ impl Session<'_> {
         let mut unchecked = Vec::new();
         for finding in self.prover.prove(&rules, context) {
             match finding.verdict() {
-                Verdict::Unchecked if target.is_some() => unchecked.push(finding),
+                Verdict::Unchecked if !targets.is_empty() => unchecked.push(finding),
                 _ => report(&finding)?,
             }
         }
-        target.map(|target| check_firings(&mut unchecked, target)).transpose()?;
+        check_firings(&mut unchecked, targets)?;
         unchecked.iter().try_for_each(report)?;
         Ok(ExitCode::SUCCESS)
     }
@@ -100,19 +100,20 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     }
     let (counts, checked) = Default::default();
     let mut session = Session { prover, only: &args.only, counts, unseen: args.only.iter().collect(), checked };
-    session.check(&rules, &mut (), None, out)?;
-    for device in &args.device {
-        let Some(target) = context.registry.target(device)? else { continue };
+    session.check(&rules, &mut (), &[], out)?;
+    let targets = args.device.iter().filter_map(|device| context.registry.target(device).transpose());
+    let targets: Vec<Target> = targets.collect::<crate::Result<_>>()?;
+    for target in &targets {
         for rules in target.rules().map(|(_, rules)| rules).chain([&target.renderer().rules()]) {
-            session.check(rules, &mut (), Some(&target), out)?;
+            session.check(rules, &mut (), &targets, out)?;
         }
     }
     if args.files.is_empty() && args.device.is_empty() {
-        session.check(&simplifier(&Options::default().with_fast_math(true))?, &mut (), None, out)?;
+        session.check(&simplifier(&Options::default().with_fast_math(true))?, &mut (), &[], out)?;
         let mut target = Target::new("lacking", Nowhere).with_lacks(|op, _, _| op != crate::uop::Op::Fma);
-        session.check(&decompositions()?, &mut target, None, out)?;
+        session.check(&decompositions()?, &mut target, &[], out)?;
         #[cfg(feature = "egraph")]
-        session.check(&crate::rewrite::Search::index_rules()?, &mut (), None, out)?;
+        session.check(&crate::rewrite::Search::index_rules()?, &mut (), &[], out)?;
     }
     if let Some(name) = session.unseen.first() {
         return Err(Error::new(ErrorKind::Rewrite, format!("there is no text rule `{}`", name.escape_debug())).into());

@@ -82,7 +82,7 @@ impl<'t, C> Trial<'t, C> {
             context,
             inputs: Inputs::new(instance, values),
             other_readings: readings.forms[1..].iter().filter_map(|&form| Evaluator::new(&graph, form).ok()).collect(),
-            zeros_are_alike: has(&[Op::Max]),
+            zeros_are_alike: has(&[Op::Max]) || floats.iter().any(|&id| graph.fold_op(id) == Some(Op::Max)),
             has_poles: has(&[Op::Div, Op::Recip, Op::Log2, Op::Pow]) && !has(&[Op::Where]),
             tolerance: floats.iter().map(|&id| tolerance(graph.dtype(id).scalar())).fold(0.0, f64::max),
             graph,
