@@ -73,7 +73,7 @@ fn the_checker_passes_right_firings_and_stops_at_wrong_ones() {
         ("store(m, k, 1.0) => store(m, k, 2.0)", "t = local<f32, size 8>(); after(t, store(t, 0, 1.0))[i]", false),
         (
             "where(false, _, e) => e",
-            "w = param<f32, slot 2 size 8>(); where(false, after(w, store(w, 0, 1.0))[i], 2.0)",
+            "t = param<f32, slot 2 size 8>(); where(false, after(t, store(t, 0, 1.0))[i], 2.0)",
             true,
         ),
         ("e != e => false using reorder", "p[r] != p[r]", false),
