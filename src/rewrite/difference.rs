@@ -26,9 +26,13 @@ pub(crate) fn work(graph: &Graph, root: Id) -> u64 {
     let outer = graph.open_ranges(root);
     let points = |id: Id| {
         let ranges = graph.open_ranges(id).iter().filter(|range| !outer.contains(range));
-        ranges.fold(graph.dtype(id).lanes().into(), |points: u64, &range| {
-            points.saturating_mul(graph.bounds(range).max() as u64 + 1)
-        })
+        let sides = |at: usize| graph.layout(graph.sources(id)[at]).map_or([1; 2], |layout| layout.sides());
+        let each = match graph.op(id) {
+            Op::TileCopy => sides(0)[0] * sides(0)[1],
+            Op::Mma => sides(0)[0] * sides(0)[1] * sides(1)[1],
+            _ => graph.dtype(id).lanes().into(),
+        };
+        ranges.fold(each, |points: u64, &range| points.saturating_mul(graph.bounds(range).max() as u64 + 1))
     };
     graph.postorder(root).into_iter().map(points).fold(0, u64::saturating_add)
 }
@@ -49,6 +53,17 @@ pub(crate) struct Pair {
     ulp_is_loose: bool,
     zeros_are_alike: bool,
     tolerance: f64,
+    /// Of the terms, where the first node is a sum of floats.
+    squares: Option<Id>,
+}
+
+fn sum_of_squares(graph: &mut Graph, sum: Id) -> Option<Id> {
+    let sources = Sources::from_slice(graph.sources(sum));
+    (graph.is_sum(sum) && graph.dtype(sum).is_float()).then(|| {
+        let term = graph.cast(sources[0], DType::F64);
+        let square = graph.apply(Op::Mul, &[term, term]);
+        graph.reduce(Op::Add, square, &sources[1..])
+    })
 }
 
 /// The locals whose contents are a result of the node: the one that it is, or those that it stores to as a statement.
@@ -87,8 +102,7 @@ impl Pair {
             (IdMap::default(), graph.boolean(true), Vec::new(), Vec::new());
         for &id in &order {
             let (op, dtype, old) = (from.op(id), from.dtype(id), from.sources(id));
-            let is_listed =
-                |source: Id| matches!(op, Op::Local | Op::After) && from.op(source) == Op::Range && is_open(source);
+            let is_listed = |source: Id| op.lists_ranges() && from.op(source) == Op::Range && is_open(source);
             let mut sources: Sources =
                 old.iter().filter(|&&source| !is_listed(source)).map(|source| new[source]).collect();
             let node = match op {
@@ -120,9 +134,14 @@ impl Pair {
         let loads = loads.take(4).map(|id| (new[id], from.brief(*id).to_string())).collect();
         let has_float = |ops: &[Op]| order.iter().any(|&id| ops.contains(&from.op(id)) && from.dtype(id).is_float());
         let folds_max = order.iter().any(|&id| from.fold_op(id) == Some(Op::Max));
+        // A value that stops reading what a stage has filled no longer needs that stage.
+        let is_value = !from.op(roots[0]).is_statement() && !from.op(roots[0]).is_memory();
+        let kept: IdSet = from.postorder(roots[1]).into_iter().flat_map(|id| from.written(id)).collect();
+        let squares = sum_of_squares(&mut graph, new[&roots[0]]);
         let written = |&id: &Id| {
             let kind = if from.op(id) == Op::Param { "p" } else { "local " };
-            stored.contains(&id).then(|| (new[&id], format!("{kind}{}", from.slot(id).unwrap_or(0))))
+            (stored.contains(&id) && (!is_value || kept.contains(&id)))
+                .then(|| (new[&id], format!("{kind}{}", from.slot(id).unwrap_or(0))))
         };
         Ok(Some(Self {
             roots: roots.map(|root| new[&root]),
@@ -130,6 +149,7 @@ impl Pair {
             ulp_is_loose: has_float(&[Op::Reduce, Op::Across]),
             zeros_are_alike: has_float(&[Op::Max]) || folds_max,
             tolerance: order.iter().map(|&id| tolerance(from.dtype(id).scalar())).fold(0.0, f64::max),
+            squares,
             graph,
             in_loops,
             vars,
@@ -144,6 +164,7 @@ impl Pair {
         let graph = &self.graph;
         let mut evaluators = [Evaluator::new(graph, self.roots[0])?, Evaluator::new(graph, self.roots[1])?];
         let mut in_loops = Evaluator::new(graph, self.in_loops)?;
+        let mut squares = self.squares.map(|squares| Evaluator::new(graph, squares)).transpose()?;
         let (slots, mut has_compared) = (Vec::from_iter(0..self.params.len()), false);
         for sample in 0..samples {
             // Reductions may run in any order, which edge values would make plain.
@@ -176,11 +197,13 @@ impl Pair {
                 Ok(got) => got,
                 Err(error) => return Ok(Some(format!("it now fails: {error}"))),
             };
+            let squares = squares.as_mut().map(run).transpose()?.map_or(Vec::new(), |(lanes, _)| lanes);
             let judge = Judge {
                 ulp: if let (Closeness::Ulp(ulp), true) = (closeness, is_exact) { Some(ulp) } else { None },
                 zeros_are_alike: self.zeros_are_alike,
                 only_reals: closeness == Closeness::Reals,
                 tolerance: self.tolerance,
+                input_norm: squares.iter().map(|&lane| f64::from_bits(lane)).sum::<f64>().sqrt().max(1.0),
             };
             let kind = graph.dtype(self.roots[0]).scalar();
             has_compared |=
@@ -243,6 +266,8 @@ pub(crate) struct Judge {
     pub zeros_are_alike: bool,
     pub only_reals: bool,
     pub tolerance: f64,
+    /// The norm of the terms that the results are sums of, or else 1.
+    pub input_norm: f64,
 }
 
 impl Judge {
@@ -266,7 +291,7 @@ impl Judge {
                 (errors.hypot(error(at)), norm.hypot(floats(at)[0]))
             });
             // A lone value may be small by cancellation, and is then measured against its inputs.
-            let scale = if want.len() < 64 { norm.max(1.0) } else { norm };
+            let scale = if want.len() < 64 { norm.max(self.input_norm) } else { norm };
             finite.max_by(|&a, &b| error(a).total_cmp(&error(b))).filter(|_| errors > self.tolerance * scale)
         })
     }
