@@ -87,7 +87,12 @@ fn narrow(scalar: Scalar, value: f32) -> u64 {
 
 /// A lane cast from one type to another.
 pub fn cast(from: Scalar, to: Scalar, lane: u64) -> u64 {
-    if from.is_float() { from_float(to, to_float(from, lane)) } else { from_int(to, to_int(from, lane)) }
+    match from {
+        // It keeps even the bits of a NaN, as on every device.
+        _ if from == to && from.is_float() => lane,
+        _ if from.is_float() => from_float(to, to_float(from, lane)),
+        _ => from_int(to, to_int(from, lane)),
+    }
 }
 
 /// What a fold with `add`, `mul` or `max` starts from.
