@@ -7,7 +7,7 @@ use super::groups::{self, Kept};
 use super::{Target, narrow};
 use crate::error::Result;
 use crate::rewrite::{Observer, PatternMatcher};
-use crate::uop::{Access, Arg, Graph, Id, LaunchNeeds, Op, OpDecl, Sources, scalar};
+use crate::uop::{Access, Arg, Graph, Id, LaunchNeeds, Meaning, Op, OpDecl, scalar};
 
 /// A kernel whose instructions are being selected; see [`super::render::Renderer::select`].
 #[non_exhaustive]
@@ -33,10 +33,43 @@ pub struct Selection<'a> {
 }
 
 /// The instructions `total` and `fold`.
-fn total_ops() -> Result<&'static [Arc<OpDecl>]> {
+pub(super) fn total_ops() -> Result<&'static [Arc<OpDecl>]> {
     static RULES: LazyLock<Result<PatternMatcher>> =
         LazyLock::new(|| PatternMatcher::parse("totals.rules", include_str!("rules/totals.rules")));
     RULES.as_ref().map(PatternMatcher::declared_ops).map_err(Clone::clone)
+}
+
+/// Whether it is a declared op that means `first + rest`, and is given zero.
+fn accumulates(graph: &Graph, term: Id) -> bool {
+    let meaning = |id: Id| graph.declared(id)?.meaning.as_ref();
+    let (Some(Meaning { graph: inside, operands, result }), Some(&first)) =
+        (meaning(term), graph.sources(term).first())
+    else {
+        return false;
+    };
+    let adds = matches!((inside.op(*result), inside.sources(*result)),
+        (Op::Add, &[start, rest]) if start == operands[0] && !inside.postorder(rest).contains(&start));
+    adds && meaning(first).map_or(graph.const_bits(first), |first| first.graph.const_bits(first.result)) == Some(0)
+}
+
+/// A reduction with its fold as a node, unless it has that already. `totals` counts them.
+pub(super) fn expose_fold(graph: &mut Graph, reduce: Id, target: &Target, totals: &mut i64) -> Option<Id> {
+    let is_plain = graph.op(reduce) == Op::Reduce && graph.name(graph.sources(reduce)[0]) != Some("fold");
+    let (fold, dtype, ops) = (graph.fold_op(reduce).filter(|_| is_plain)?, graph.dtype(reduce), total_ops().ok()?);
+    let declared = |name: &str| ops.iter().find(|op| op.name == name).cloned().map_or(Arg::None, Arg::Custom);
+    let (identity, term) = (graph.constant(dtype, scalar::identity(fold, dtype.scalar())), graph.sources(reduce)[0]);
+    let [_, .., innermost] = *graph.sources(reduce) else { return Some(graph.apply(fold, &[identity, term])) };
+    *totals += 1;
+    let number = graph.index(*totals);
+    let total = graph.apply_with(Op::Custom, &[identity, innermost, number], declared("total"));
+    let fuses = fold == Op::Add && dtype.is_float() && !target.lacks(Op::Fma, dtype, dtype);
+    let value = match *graph.sources(term) {
+        [a, b] if fuses && graph.op(term) == Op::Mul => graph.apply(Op::Fma, &[a, b, total]),
+        _ if fold == Op::Add && accumulates(graph, term) => graph.with_source(term, 0, total),
+        _ => graph.apply(fold, &[total, term]),
+    };
+    let folded = graph.apply_with(Op::Custom, &[value, total], declared("fold"));
+    Some(graph.with_source(reduce, 0, folded))
 }
 
 impl<'a> Selection<'a> {
@@ -77,29 +110,15 @@ impl<'a> Selection<'a> {
     }
 
     /// Makes each reduction's fold a node: its term `x` becomes `fold(total + x, total)`, or an `fma` where that is a
-    /// product. A renderer gives `total` the accumulator's place ([`super::render::Kernel::total`]), writes nothing
-    /// for `fold`, and moves that value into the accumulator at the [`crate::uop::StepKind::Fold`] step.
+    /// product. A declared op that adds to its first source, and is given zero there, gets the total.
+    ///
+    /// A renderer gives `total` the accumulator's place ([`super::render::Kernel::total`]), writes nothing for `fold`,
+    /// and moves that value into the accumulator at the [`crate::uop::StepKind::Fold`] step.
     pub fn expose_folds(&mut self) -> Result<()> {
-        let (ops, target, mut number) = (total_ops()?, self.target, 0);
-        let declared = |name: &str| ops.iter().find(|op| op.name == name).cloned().map_or(Arg::None, Arg::Custom);
+        let (target, mut number) = (self.target, 0);
         let expose = |graph: &mut Graph, id: Id, sources: &[Id]| {
-            let (Some(fold), dtype) = (graph.fold_op(id).filter(|_| graph.op(id) == Op::Reduce), graph.dtype(id))
-            else {
-                return graph.with_sources(id, sources);
-            };
-            let identity = graph.constant(dtype, scalar::identity(fold, dtype.scalar()));
-            let [term, .., innermost] = *sources else { return graph.apply(fold, &[identity, sources[0]]) };
-            number += 1;
-            let number = graph.index(number);
-            let total = graph.apply_with(Op::Custom, &[identity, innermost, number], declared("total"));
-            let fuses = fold == Op::Add && dtype.is_float() && !target.lacks(Op::Fma, dtype, dtype);
-            let value = match *graph.sources(term) {
-                [a, b] if fuses && graph.op(term) == Op::Mul => graph.apply(Op::Fma, &[a, b, total]),
-                _ => graph.apply(fold, &[total, term]),
-            };
-            let mut sources = Sources::from_slice(sources);
-            sources[0] = graph.apply_with(Op::Custom, &[value, total], declared("fold"));
-            graph.with_sources(id, &sources)
+            let node = graph.with_sources(id, sources);
+            expose_fold(graph, node, target, &mut number).unwrap_or(node)
         };
         if self.graph.may_have(&[Op::Reduce]) {
             self.body = self.graph.transform(self.body, |graph, id| graph.op(id) != Op::Range, expose);
