@@ -13,6 +13,7 @@ use crate::error::{Error, ErrorKind, Result, bail};
 use crate::exec::{Backend, Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 use crate::lower::Selection;
 use crate::lower::render::{self, Renderer};
+use crate::rewrite::PatternMatcher;
 use crate::uop::{Code, LaunchNeeds, OpDecl};
 
 const TWIN_FOLLOWS: &str = "\n==== the kernel that a model runs in its place ====\n";
@@ -91,6 +92,10 @@ impl Renderer for TwinRenderer {
 
     fn spells(&self, op: &OpDecl) -> bool {
         self.0.spells(op)
+    }
+
+    fn rules(&self) -> PatternMatcher {
+        self.0.rules()
     }
 
     fn listing(&self, source: &str) -> Result<String> {

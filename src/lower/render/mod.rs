@@ -3,10 +3,12 @@
 mod c_like;
 mod dialect;
 mod memory;
+mod selector;
 mod values;
 
 pub use c_like::CLike;
 pub use dialect::{Dialect, Intrinsic, Prelude};
+pub use selector::Selector;
 
 use hashbrown::HashMap;
 

@@ -1,11 +1,10 @@
 //! Ops that move lanes.
 
 use super::writer::{Value, Writer};
-use crate::error::Result;
-use crate::uop::{DType, Op, Scalar};
+use crate::uop::DType;
 
 impl Writer<'_> {
-    pub fn lane(&mut self, value: &Value, lane: u16) -> Value {
+    fn lane(&mut self, value: &Value, lane: u16) -> Value {
         if !value.dtype.is_vector() {
             return value.clone();
         }
@@ -54,43 +53,5 @@ impl Writer<'_> {
             first = own.end;
         }
         whole
-    }
-
-    /// Folds halves onto each other while they are even, and then lane by lane: the order of the C for a processor.
-    pub fn across(&mut self, fold: Op, vector: &Value) -> Result<Value> {
-        let mut vector = vector.clone();
-        while vector.dtype.lanes().is_power_of_two() && vector.dtype.lanes() > 4 {
-            let half = vector.dtype.lanes() / 2;
-            let halves = [0, half].map(|first| self.shuffle([&vector, &vector], half, |at| first + at));
-            vector = self.lanewise(fold, halves[0].dtype, &halves)?;
-        }
-        let mut total = self.lane(&vector, 0);
-        for lane in 1..vector.dtype.lanes() {
-            let next = self.lane(&vector, lane);
-            total = self.lanewise(fold, next.dtype, &[total, next])?;
-        }
-        Ok(total)
-    }
-
-    pub fn bitcast(&mut self, value: &Value, to: DType) -> Value {
-        if value.dtype == to {
-            return value.clone();
-        }
-        let bytes = self.as_stored(value);
-        self.convert("bitcast", &bytes, to)
-    }
-
-    /// A `bool` takes a byte in memory.
-    pub fn as_stored(&mut self, value: &Value) -> Value {
-        if value.dtype.is_bool() {
-            self.convert("zext", value, value.dtype.with_scalar(Scalar::U8))
-        } else {
-            value.clone()
-        }
-    }
-
-    /// Whether every lane of a mask is set.
-    pub fn all(&mut self, mask: &Value) -> Value {
-        self.intrinsic(&format!("vector.reduce.and.v{}i1", mask.dtype.lanes()), DType::BOOL, &[mask])
     }
 }

@@ -1,14 +1,17 @@
 //! LLVM IR as text, in the syntax that every version from 15 on reads. No value in it is undefined or poison.
+//!
+//! `select` turns a kernel's ops into instructions by the rules, and the rest lays those out in loops.
 
-mod arithmetic;
 mod lanes;
 mod loops;
-mod memory;
+mod select;
+mod spelling;
 mod writer;
 
 use crate::error::{Result, bail};
 use crate::lower::Selection;
 use crate::lower::render::{Kernel, Renderer};
+use crate::rewrite::PatternMatcher;
 use crate::uop::{Access, Arg, DType, Op, OpDecl, Scalar, Step, StepKind};
 use writer::{Value, Writer};
 
@@ -23,7 +26,7 @@ pub(super) enum Convention {
 
 impl Renderer for Convention {
     fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
-        selection.place_barriers(u64::MAX)
+        select::select(*self, selection)
     }
 
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
@@ -32,6 +35,10 @@ impl Renderer for Convention {
 
     fn spells(&self, _: &OpDecl) -> bool {
         false
+    }
+
+    fn rules(&self) -> PatternMatcher {
+        select::rules().map(|rules| rules.with_context(Default::default)).unwrap_or_default()
     }
 }
 
@@ -97,7 +104,7 @@ impl Writer<'_> {
             StepKind::Compute => {}
             StepKind::Open => return Ok(self.open(step)),
             StepKind::Start => return Ok(self.start(step)),
-            StepKind::Fold => return self.fold(step),
+            StepKind::Fold => return Ok(self.fold(step)),
             _ => return Ok(self.close()),
         }
         let operands: Vec<Value> = step.inputs().iter().map(|&input| self.operand(input)).collect();
@@ -105,27 +112,30 @@ impl Writer<'_> {
             (Op::Const, &Arg::Bits(bits)) => Value::constant(dtype, bits),
             (Op::Param, _) => {
                 let position = kernel.params.iter().position(|&(param, _)| param == node).unwrap_or(0);
-                Value::pointer(format!("%p{position}"), self.convention.buffer_pointer())
+                Value::pointer(format!("%p{position}"), self.convention.buffer_pointer(), dtype)
             }
             (Op::Var, _) => {
                 Value::new(format!("%v{}", kernel.vars.iter().position(|&var| var == node).unwrap_or(0)), dtype)
             }
-            (Op::Barrier, _) => {
-                self.barrier();
-                Value::constant(DType::BOOL, 0)
-            }
             (Op::Local, _) => self.local(node),
-            (Op::Load, _) => self.load(node, &operands),
-            (Op::Store, _) => self.store(&operands),
-            (Op::Prefetch, _) => self.prefetch(node, &operands),
             (Op::Splat, _) => self.splat(&operands[0], dtype.lanes()),
             (Op::Iota, _) => Value::iota(dtype),
-            (Op::Bitcast, _) => self.bitcast(&operands[0], dtype),
             (Op::Concat, _) => self.concat(&operands, dtype),
             (_, Arg::Lanes(lanes)) => self.pick(&operands[0], lanes),
-            (_, Arg::Fold(fold)) => self.across(*fold, &operands[0])?,
-            (_, Arg::Custom(decl)) => bail!(Unsupported, "op `{}` is declared without a meaning", decl.name),
-            _ => self.lanewise(op, dtype, &operands)?,
+            (Op::Custom, _) if self.totals.contains_key(&node) => self.operand(self.totals[&node]),
+            (_, Arg::Custom(decl)) if decl.name == "fold" => operands[0].clone(),
+            (_, Arg::Custom(decl)) if !decl.is_generic() || decl.spelling.is_empty() => {
+                bail!(Unsupported, "op `{}` has no spelling in LLVM, and was not replaced by a meaning", decl.name)
+            }
+            // Outside an item loop every item would do the same store.
+            (Op::Effect, Arg::Custom(decl)) if self.is_run_by_every_item() && !graph.accesses(node).is_empty() => {
+                let item = self.item();
+                let is_first = self.emit(DType::BOOL, format_args!("icmp eq {item}, 0"));
+                let store = |this: &mut Self| this.instruction(node, &operands, &decl.spelling);
+                self.branch(&is_first, store, |_| Ok(Value::nothing()))?
+            }
+            (_, Arg::Custom(decl)) => self.instruction(node, &operands, &decl.spelling)?,
+            _ => bail!(Unsupported, "LLVM has no {op} on {} here", operands.last().map_or(dtype, |last| last.dtype)),
         })
     }
 }
@@ -143,11 +153,4 @@ fn type_of(dtype: DType) -> String {
 
 fn vector_of(lanes: u16, lane: &str) -> String {
     if lanes > 1 { format!("<{lanes} x {lane}>") } else { lane.into() }
-}
-
-/// A type as the name of an intrinsic has it.
-fn suffix_of(dtype: DType) -> String {
-    let kind = if matches!(dtype.scalar(), Scalar::F32 | Scalar::F64) { 'f' } else { 'i' };
-    let lanes = if dtype.is_vector() { format!("v{}", dtype.lanes()) } else { String::new() };
-    format!("{lanes}{kind}{}", dtype.scalar().bits())
 }

@@ -5,28 +5,26 @@ use std::fmt::{self, Write};
 
 use super::loops::Loop;
 use super::{Convention, type_of};
+use crate::error::Result;
 use crate::lower::render::Kernel;
-use crate::uop::{Bounds, DType, Scalar, StepKind, scalar};
+use crate::uop::{DType, IdMap, Scalar, StepKind, scalar};
 
 /// A value as the text mentions it. It is displayed with its type.
 #[derive(Clone)]
 pub(super) struct Value {
     pub name: String,
     pub kind: String,
-    /// `void` for a pointer.
+    /// For memory, that of an element; for an address, that of its index.
     pub dtype: DType,
-    pub bounds: Bounds,
-    /// It is a constant other than NaN.
-    pub is_number: bool,
 }
 
 impl Value {
     pub fn new(name: String, dtype: DType) -> Self {
-        Self { name, kind: type_of(dtype), dtype, bounds: Bounds::of(dtype.scalar()), is_number: false }
+        Self { name, kind: type_of(dtype), dtype }
     }
 
-    pub fn pointer(name: String, kind: &str) -> Self {
-        Self { kind: kind.into(), ..Self::new(name, DType::VOID) }
+    pub fn pointer(name: String, kind: &str, dtype: DType) -> Self {
+        Self { name, kind: kind.into(), dtype }
     }
 
     /// What a statement gives.
@@ -35,15 +33,10 @@ impl Value {
     }
 
     pub fn constant(dtype: DType, bits: u64) -> Self {
-        let is_number = !scalar::to_float(dtype.scalar(), bits).is_nan();
         match bits {
-            0 if dtype.is_vector() => Self { is_number, ..Self::new("zeroinitializer".into(), dtype) },
-            _ => Self { is_number, ..Self::of_lanes(dtype, |_| bits) },
+            0 if dtype.is_vector() => Self::new("zeroinitializer".into(), dtype),
+            _ => Self::of_lanes(dtype, |_| bits),
         }
-    }
-
-    pub fn int(dtype: DType, value: i128) -> Self {
-        Self::constant(dtype, scalar::from_int(dtype.scalar(), value))
     }
 
     pub fn iota(dtype: DType) -> Self {
@@ -91,7 +84,8 @@ pub(super) struct Writer<'a> {
     pub loops: Vec<Loop>,
     /// The label of the block that is being written.
     pub block: String,
-    pub last_prefetch: Option<[String; 2]>,
+    /// The step that started the accumulator of each total.
+    pub totals: IdMap<u32>,
     declarations: BTreeSet<String>,
     allocas: String,
     body: String,
@@ -106,7 +100,7 @@ impl<'a> Writer<'a> {
             values: Vec::with_capacity(kernel.nest.steps().len()),
             loops: Vec::new(),
             block: "entry".into(),
-            last_prefetch: None,
+            totals: IdMap::default(),
             declarations: BTreeSet::new(),
             allocas: String::new(),
             body: String::new(),
@@ -121,14 +115,14 @@ impl<'a> Writer<'a> {
         format!("{declarations}\n{opening} {{\nentry:\n{allocas}{body}  ret void\n}}\n")
     }
 
-    /// The value of an earlier step, with the bounds of its node.
+    /// The value of an earlier step.
     pub fn operand(&mut self, position: u32) -> Value {
-        let (step, graph) = (&self.kernel.nest.steps()[position as usize], self.kernel.graph);
-        let mut value = self.values[position as usize].clone();
-        if step.kind() == StepKind::Start {
-            value = self.read(&value, graph.dtype(step.node()));
+        let value = self.values[position as usize].clone();
+        if self.kernel.nest.steps()[position as usize].kind() != StepKind::Start {
+            return value;
         }
-        Value { bounds: graph.bounds(step.node()), ..value }
+        let (kind, alignment) = (type_of(value.dtype), value.dtype.scalar().bytes());
+        self.emit(value.dtype, format_args!("load {kind}, {value}, align {alignment}"))
     }
 
     pub fn number(&mut self) -> usize {
@@ -145,56 +139,18 @@ impl<'a> Writer<'a> {
         _ = writeln!(self.body, "  {text}");
     }
 
-    /// Writes an instruction, and returns the name of its result.
-    pub fn name(&mut self, instruction: impl fmt::Display) -> String {
+    /// Writes an instruction, and returns its result.
+    pub fn emit(&mut self, dtype: DType, instruction: impl fmt::Display) -> Value {
         let name = format!("%t{}", self.number());
         self.line(format_args!("{name} = {instruction}"));
-        name
-    }
-
-    pub fn emit(&mut self, dtype: DType, instruction: impl fmt::Display) -> Value {
-        Value::new(self.name(instruction), dtype)
-    }
-
-    pub fn binary(&mut self, instruction: &str, a: &Value, b: &Value) -> Value {
-        self.emit(a.dtype, format_args!("{instruction} {a}, {}", b.name))
-    }
-
-    pub fn compare(&mut self, instruction: &str, a: &Value, b: &Value) -> Value {
-        self.emit(a.dtype.with_scalar(Scalar::Bool), format_args!("{instruction} {a}, {}", b.name))
-    }
-
-    pub fn select(&mut self, condition: &Value, a: &Value, b: &Value) -> Value {
-        self.emit(a.dtype, format_args!("select {condition}, {a}, {b}"))
-    }
-
-    pub fn convert(&mut self, instruction: &str, value: &Value, to: DType) -> Value {
-        self.emit(to, format_args!("{instruction} {value} to {}", type_of(to)))
-    }
-
-    /// Declares and calls `llvm.NAME`.
-    pub fn intrinsic(&mut self, name: &str, result: DType, arguments: &[&Value]) -> Value {
-        let list = |text: fn(&&Value) -> String| arguments.iter().map(text).collect::<Vec<_>>().join(", ");
-        let kind = if result == DType::VOID { "void".into() } else { type_of(result) };
-        self.declare(format!("declare {kind} @llvm.{name}({})", list(|argument| argument.kind.clone())));
-        let call = format!("call {kind} @llvm.{name}({})", list(|argument| argument.to_string()));
-        if result != DType::VOID {
-            return self.emit(result, call);
-        }
-        self.line(call);
-        Value::nothing()
+        Value::new(name, dtype)
     }
 
     /// Room on the stack. It is made in the entry block, so that a loop does not make it again.
-    pub fn alloca(&mut self, stem: &str, kind: &str, alignment: usize) -> Value {
+    pub fn alloca(&mut self, stem: &str, kind: &str, dtype: DType, alignment: usize) -> Value {
         let (name, (pointer, space)) = (format!("%{stem}{}", self.number()), self.convention.stack());
         _ = writeln!(self.allocas, "  {name} = alloca {kind}, align {alignment}{space}");
-        Value::pointer(name, pointer)
-    }
-
-    /// Loads from a pointer that is aligned for one lane.
-    pub fn read(&mut self, pointer: &Value, dtype: DType) -> Value {
-        self.emit(dtype, format_args!("load {}, {pointer}, align {}", type_of(dtype), dtype.scalar().bytes()))
+        Value::pointer(name, pointer, dtype)
     }
 
     pub fn write(&mut self, pointer: &Value, value: &Value) -> Value {
@@ -211,25 +167,25 @@ impl<'a> Writer<'a> {
     pub fn branch(
         &mut self,
         condition: &Value,
-        then: impl FnOnce(&mut Self) -> Value,
-        otherwise: impl FnOnce(&mut Self) -> Value,
-    ) -> Value {
+        then: impl FnOnce(&mut Self) -> Result<Value>,
+        otherwise: impl FnOnce(&mut Self) -> Result<Value>,
+    ) -> Result<Value> {
         let number = self.number();
         self.declare(r#"!0 = !{!"branch_weights", i32 15, i32 1}"#.into());
         self.line(format_args!("br {condition}, label %then{number}, label %else{number}, !prof !0"));
         self.label(format!("then{number}"));
-        let (first, first_block) = (then(self), self.block.clone());
+        let (first, first_block) = (then(self)?, self.block.clone());
         self.line(format_args!("br label %join{number}"));
         self.label(format!("else{number}"));
-        let (second, second_block) = (otherwise(self), self.block.clone());
+        let (second, second_block) = (otherwise(self)?, self.block.clone());
         self.line(format_args!("br label %join{number}"));
         self.label(format!("join{number}"));
         if first.dtype == DType::VOID {
-            return first;
+            return Ok(first);
         }
-        self.emit(
+        Ok(self.emit(
             first.dtype,
             format_args!("phi {} [{}, %{first_block}], [{}, %{second_block}]", first.kind, first.name, second.name),
-        )
+        ))
     }
 }

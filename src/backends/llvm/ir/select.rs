@@ -1,0 +1,45 @@
+//! Runs the rules, and answers what they ask about the machine.
+
+use std::sync::LazyLock;
+
+use super::Convention;
+use crate::error::Result;
+use crate::lower::Selection;
+use crate::lower::render::Selector;
+use crate::rewrite::{Helpers, Match, PatternMatcher};
+use crate::uop::{Id, Op};
+
+#[derive(Default)]
+pub(super) struct Machine {
+    is_gpu: bool,
+    /// Whether a masked load of words is one instruction.
+    has_masked_loads: bool,
+}
+
+pub(super) fn select(convention: Convention, selection: &mut Selection<'_>) -> Result<()> {
+    selection.place_barriers(u64::MAX)?;
+    let is_gpu = convention == Convention::AmdGpu;
+    let machine = Machine { is_gpu, has_masked_loads: !is_gpu && selection.target.vector_bytes() >= 32 };
+    Selector::select(selection, rules()?, machine)
+}
+
+/// The value of the load that has matched, from what memory gave.
+fn loaded(found: &mut Match<Selector<Machine>>, mut value: Id) -> Option<Id> {
+    let (load, graph) = (found.root(), &mut *found.graph);
+    // A GPU's locals start undefined, and an element that was never written must still have one value.
+    if found.context.language.is_gpu && graph.op(graph.sources(load)[0]) != Op::Param {
+        value = Selector::instruction(graph, rules().ok()?, "freeze", &[value])?;
+    }
+    Some(graph.cast(value, graph.dtype(load)))
+}
+
+pub(super) fn rules() -> Result<&'static PatternMatcher<Selector<Machine>>> {
+    static RULES: LazyLock<Result<PatternMatcher<Selector<Machine>>>> = LazyLock::new(|| {
+        let helpers = Helpers::<Selector<Machine>>::new()
+            .with_function("loaded", |found, nodes| loaded(found, nodes[0]))
+            .with_predicate("is_gpu", |_, context, _| context.language.is_gpu)
+            .with_predicate("has_masked_loads", |_, context, _| context.language.has_masked_loads);
+        Selector::rules("llvm", include_str!("llvm.rules"), helpers)
+    });
+    RULES.as_ref().map_err(Clone::clone)
+}

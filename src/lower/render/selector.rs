@@ -1,0 +1,84 @@
+//! What selection shares between the languages that leave some results undefined, as C and LLVM IR do.
+
+use std::sync::LazyLock;
+
+use crate::error::Result;
+use crate::lower::select::{expose_fold, total_ops};
+use crate::lower::{Selection, Target};
+use crate::rewrite::{Helpers, PatternMatcher};
+use crate::uop::{Arg, DType, Graph, Id, Op, Scalar};
+
+/// The context of such a language's rules.
+///
+/// Shared rules run ahead of the language's. They expose folds ([`Selection::expose_folds`]), and leave it no
+/// arithmetic on `bool`, no floor division, no `across` but the product of a mask, and no shift, division or cast
+/// whose operands could make it undefined.
+#[derive(Debug, Default)]
+pub struct Selector<L> {
+    /// What the language's own helpers know.
+    pub language: L,
+    target: Option<Target>,
+    totals: i64,
+}
+
+impl<L: 'static> Selector<L> {
+    /// The shared rules, and then those of `text`, which is `FOLDER/FOLDER.rules` in messages.
+    ///
+    /// It declares the instructions `div.i`, `rem.i` and `cast.i` (of a float to an integer). Beside `helpers` it can
+    /// call `gate(access)`, which is `true` if there is none, `stored(value)`, which makes bytes of `bool`, and
+    /// `zeros(load)` of the dtype that memory holds.
+    pub fn rules(folder: &str, text: &str, helpers: Helpers<Self>) -> Result<PatternMatcher<Self>> {
+        static WORDS: LazyLock<Result<PatternMatcher>> =
+            LazyLock::new(|| PatternMatcher::parse("undefined.rules", include_str!("rules/undefined.rules")));
+        let words = WORDS.as_ref().map_err(Clone::clone)?.declared_ops();
+        let helpers = helpers
+            .with_ops(words.iter().chain(total_ops()?).cloned())
+            .with_function("gate", |found, nodes| {
+                found.graph.gate(nodes[0]).or_else(|| Some(found.graph.boolean(true)))
+            })
+            .with_function("stored", |found, nodes| Some(found.graph.cast(nodes[0], stored(found.graph, nodes[0]))))
+            .with_function("zeros", |found, nodes| Some(found.graph.constant(stored(found.graph, nodes[0]), 0)));
+        let own = PatternMatcher::parse_with(&format!("{folder}/{folder}.rules"), text, helpers)?;
+        let shared = Helpers::<Self>::new()
+            .with_predicate("lacks", |_, _, _| true)
+            .with_function("by_halves", |found, nodes| by_halves(found.graph, nodes[0]))
+            .with_function("with_total", |found, nodes| {
+                expose_fold(found.graph, nodes[0], found.context.target.as_ref()?, &mut found.context.totals)
+            });
+        let floor = PatternMatcher::parse_with("floor.rules", include_str!("../rules/floor.rules"), shared.clone())?;
+        let shared = shared.with_ops(own.declared_ops().iter().filter(|op| op.name.ends_with(".i")).cloned());
+        let name = format!("{folder}/portable.rules");
+        Ok(PatternMatcher::parse_with(&name, include_str!("rules/portable.rules"), shared)? + floor + own)
+    }
+
+    /// Selects a kernel's instructions by such rules.
+    pub fn select(selection: &mut Selection<'_>, rules: &PatternMatcher<Self>, language: L) -> Result<()> {
+        let target = Some(selection.target.clone());
+        selection.rewrite(rules, &mut Self { language, target, totals: 0 })
+    }
+
+    /// For a helper: a node of the instruction of this name, whose dtype follows from its sources.
+    pub fn instruction(graph: &mut Graph, rules: &PatternMatcher<Self>, name: &str, sources: &[Id]) -> Option<Id> {
+        let decl = rules.declared_ops().iter().find(|op| op.name == name)?;
+        Some(graph.apply_with(Op::Custom, sources, Arg::Custom(decl.clone())))
+    }
+}
+
+/// A `bool` takes a byte in memory.
+fn stored(graph: &Graph, value: Id) -> DType {
+    let dtype = graph.dtype(value);
+    if dtype.is_bool() { dtype.with_scalar(Scalar::U8) } else { dtype }
+}
+
+/// An `across` that folds halves onto each other while they are even and long, and then lane by lane.
+fn by_halves(graph: &mut Graph, across: Id) -> Option<Id> {
+    let (fold, mut vector) = (graph.fold_op(across)?, graph.sources(across)[0]);
+    let mut lanes = graph.dtype(vector).lanes();
+    while lanes.is_power_of_two() && lanes > 4 {
+        lanes /= 2;
+        let halves = [0, lanes].map(|first| graph.pick(vector, first..first + lanes));
+        vector = graph.apply(fold, &halves);
+    }
+    let lanes: Vec<Id> = (0..lanes).map(|lane| graph.pick(vector, [lane])).collect();
+    lanes.into_iter().reduce(|total, lane| graph.apply(fold, &[total, lane]))
+}
