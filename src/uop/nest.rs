@@ -99,9 +99,10 @@ impl Nest {
         let points = graph
             .const_bits(graph.sources(range)[0])
             .filter(|points| is_plain && (1..=MOST_POINTS).contains(points))?;
-        let inside = self.steps[open + 1..].iter().take(MOST_STEPS / points as usize + 1);
-        let (steps, edge) =
-            inside.enumerate().find(|(_, step)| matches!(step.kind, StepKind::Open | StepKind::Close))?;
+        let is_written = |(_, step): &(usize, &Step)| !matches!(graph.name(step.node), Some("total" | "fold"));
+        let (steps, edge) = (self.steps[open + 1..].iter().enumerate().filter(is_written))
+            .take(MOST_STEPS / points as usize + 1)
+            .find(|(_, step)| matches!(step.kind, StepKind::Open | StepKind::Close))?;
         (edge.kind == StepKind::Close).then_some((points, open + 1 + steps))
     }
 
