@@ -11,6 +11,7 @@ mod meeting;
 mod networks;
 mod random;
 mod schedules;
+mod selection;
 mod simplify;
 mod tuning;
 mod vectors;

@@ -3,6 +3,7 @@
 use crate::error::{Result, ensure};
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
 use crate::lower::{OpSet, Selection, Stage, Target, library_rules, zero_test_rules};
+use crate::rewrite::PatternMatcher;
 use crate::uop::{Access, AxisKind, DType, Op, Scalar, Space};
 
 const MOST_ITEMS: u64 = 256;
@@ -44,6 +45,10 @@ impl Renderer for HipSource {
         let items = threads.map_or(1, |range| kernel.points(range).max()) * i128::from(kernel.items);
         ensure!(items < 1 << 32, Unsupported, "a launch may have {items} items, and the device takes fewer than 2^32");
         CLike::new(*self).render(kernel)
+    }
+
+    fn rules(&self) -> PatternMatcher {
+        CLike::new(*self).rules()
     }
 }
 

@@ -1,11 +1,14 @@
 //! C for clang's Hexagon target. There is no C library: `c/` has the helpers.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use super::target::VECTOR_BYTES;
 use crate::error::Result;
+use crate::lower::Selection;
 use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
-use crate::uop::{Access, DType, Op, Scalar, Step};
+use crate::rewrite::{Helpers, PatternMatcher};
+use crate::uop::{Access, DType, Graph, Id, Op, Scalar};
 
 /// A masked load reads whole registers, and so this far to either side of its open lanes. All memory has such margins.
 pub(super) const MARGIN: usize = 512;
@@ -13,7 +16,7 @@ pub(super) const MARGIN: usize = 512;
 /// `void name(const unsigned long long *args)`, where `args` holds the buffers' addresses, then the variables.
 #[derive(Clone, Copy, Debug)]
 struct HexagonC {
-    /// Whether masks are made by plain loops, out of clang's sight.
+    /// Whether selection must do without the intrinsics that make predicates.
     hides_masks: bool,
 }
 
@@ -21,17 +24,41 @@ struct HexagonC {
 /// such vectors, so the kernels that are written with them can do without predicates.
 pub(super) struct Hexagon;
 
+fn is_foreign(graph: &Graph, node: Id) -> bool {
+    let (op, dtype) = (graph.op(node), graph.dtype(node));
+    let is_wide = matches!(dtype.scalar(), Scalar::I64 | Scalar::U64);
+    let is_odd = dtype.is_bool() || dtype.scalar() == Scalar::Index || !dtype.lanes().is_power_of_two();
+    // Nor can it choose between two predicates, which it also finds in `(c & a) | (!c & b)`.
+    let chooses = dtype.is_bool() && op == Op::Where;
+    dtype.is_vector() && (dtype.is_float() || is_wide || chooses || (op == Op::Load && is_odd))
+}
+
+fn plain() -> CLike<HexagonC> {
+    CLike::new(HexagonC { hides_masks: false })
+}
+
+fn hidden_masks() -> Result<&'static PatternMatcher> {
+    static RULES: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
+        let helpers = Helpers::new().with_ops(plain().rules().declared_ops().iter().cloned());
+        PatternMatcher::parse_with("dsp/masks.rules", include_str!("rules/masks.rules"), helpers)
+    });
+    RULES.as_ref().map_err(Clone::clone)
+}
+
 impl Renderer for Hexagon {
+    fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
+        let graph = &*selection.graph;
+        let hides_masks = graph.postorder(selection.body).into_iter().any(|node| is_foreign(graph, node));
+        CLike::new(HexagonC { hides_masks }).select(selection)?;
+        if hides_masks { selection.rewrite(hidden_masks()?, &mut ()) } else { Ok(()) }
+    }
+
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        let is_foreign = |step: &Step| {
-            let (dtype, is_loaded) = (kernel.graph.dtype(step.node()), kernel.graph.op(step.node()) == Op::Load);
-            let is_wide = matches!(dtype.scalar(), Scalar::I64 | Scalar::U64);
-            let is_odd = dtype.is_bool() || dtype.scalar() == Scalar::Index || !dtype.lanes().is_power_of_two();
-            // Nor can it choose between two predicates, which it also finds in `(c & a) | (!c & b)`.
-            let chooses = dtype.is_bool() && kernel.graph.op(step.node()) == Op::Where;
-            dtype.is_vector() && (dtype.is_float() || is_wide || chooses || (is_loaded && is_odd))
-        };
-        CLike::new(HexagonC { hides_masks: kernel.nest.steps().iter().any(is_foreign) }).render(kernel)
+        kernel.selected_by(self, |kernel| plain().render(kernel))
+    }
+
+    fn rules(&self) -> PatternMatcher {
+        plain().rules() + hidden_masks().cloned().unwrap_or_default()
     }
 }
 
@@ -86,18 +113,17 @@ impl Dialect for HexagonC {
         name
     }
 
-    fn compare(&self, prelude: &mut Prelude, dtype: DType, a: &str, operator: &str, b: &str) -> String {
+    fn compare(&self, _: &mut Prelude, dtype: DType, a: &str, operator: &str, b: &str) -> String {
         if dtype.is_float() && !dtype.is_vector() {
             // clang would join this with other tests, or with a choice, into instructions that mistake NaN.
             return format!("({{ int holds = {a} {operator} {b}; __asm__(\"\" : \"+r\"(holds)); holds; }})");
         }
-        if !dtype.is_vector() || !self.hides_masks {
-            return format!("({a} {operator} {b})");
-        }
-        let name = format!(
-            "compare_{dtype}_{}",
-            operator.replace('<', "l").replace('>', "g").replace('=', "e").replace('!', "n")
-        );
+        format!("({a} {operator} {b})")
+    }
+
+    fn hole(&self, prelude: &mut Prelude, name: &str, dtype: DType, arguments: &[&str]) -> Option<String> {
+        let ("compare_in_a_loop", [a, operator, b]) = (name, arguments) else { return None };
+        let name = format!("compare_{dtype}_{}", operator.replace('<', "l").replace('=', "e").replace('!', "n"));
         prelude.declare(&name, |prelude| {
             let bits = dtype.scalar().to_int(true);
             let [vector, mask] = [dtype, dtype.with_scalar(bits)].map(|dtype| self.vector_type(prelude, dtype));
@@ -109,7 +135,7 @@ impl Dialect for HexagonC {
                  {mask} m;\n  {name}_lanes((void *)&m, (void *)&a, (void *)&b);\n  return m;\n}}"
             )
         });
-        format!("{name}({a}, {b})")
+        Some(format!("{name}({a}, {b})"))
     }
 
     fn intrinsic(

@@ -8,12 +8,18 @@ use crate::uop::{DType, Op, Scalar};
 pub struct Prelude {
     names: Vec<String>,
     pub(super) text: String,
+    is_discarded: bool,
 }
 
 impl Prelude {
+    /// One that takes nothing, for asking only whether a dialect has a spelling.
+    pub(super) fn discarded() -> Self {
+        Self { is_discarded: true, ..Self::default() }
+    }
+
     /// Adds the declaration of `name` unless it is there. What `text` declares meanwhile stands before it.
     pub fn declare(&mut self, name: &str, text: impl FnOnce(&mut Prelude) -> String) {
-        if self.names.iter().all(|known| known != name) {
+        if !self.is_discarded && self.names.iter().all(|known| known != name) {
             self.names.push(name.into());
             let text = text(self);
             self.text.push_str(&text);
@@ -176,7 +182,7 @@ pub trait Dialect: Send + Sync {
         format!("({a} {operator} {b})")
     }
 
-    /// A better spelling than the renderer's own, if there is one.
+    /// A better spelling than the renderer's own, if there is one. Whether there is must not depend on the arguments.
     fn intrinsic(
         &self,
         prelude: &mut Prelude,
@@ -184,6 +190,11 @@ pub trait Dialect: Send + Sync {
         dtype: DType,
         arguments: &[&str],
     ) -> Option<String> {
+        None
+    }
+
+    /// Fills `{name ARGUMENT, ...}` in the spelling of a backend's own instruction, whose last operand has this dtype.
+    fn hole(&self, prelude: &mut Prelude, name: &str, dtype: DType, arguments: &[&str]) -> Option<String> {
         None
     }
 }

@@ -2,8 +2,9 @@
 
 mod c_like;
 mod dialect;
-mod memory;
+mod select;
 mod selector;
+mod spelling;
 mod values;
 
 pub use c_like::CLike;

@@ -65,7 +65,7 @@ impl<L: 'static> Selector<L> {
 }
 
 /// A `bool` takes a byte in memory.
-fn stored(graph: &Graph, value: Id) -> DType {
+pub(super) fn stored(graph: &Graph, value: Id) -> DType {
     let dtype = graph.dtype(value);
     if dtype.is_bool() { dtype.with_scalar(Scalar::U8) } else { dtype }
 }
