@@ -51,6 +51,10 @@ macro_rules! commands {
                 match self { $(Command::$variant => $name,)* }
             }
 
+            pub(super) fn from_name(name: &str) -> Option<Self> {
+                match name { $($name => Some(Command::$variant),)* _ => None }
+            }
+
             /// Its fixed sources, the kind of any further ones, and what it gives.
             fn signature(self) -> (&'static [Source], &'static [Source], Gives) {
                 match self { $(Command::$variant => (&[$(Source::$source),*], &[$(Source::$rest)?], Gives::$gives),)* }

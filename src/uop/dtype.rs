@@ -24,6 +24,10 @@ macro_rules! scalars {
                 match self { $(Scalar::$variant => $name,)* }
             }
 
+            fn from_name(name: &str) -> Option<Self> {
+                match name { $($name => Some(Scalar::$variant),)* _ => None }
+            }
+
             /// The width in memory. A `bool` takes a byte.
             pub const fn bits(self) -> u32 {
                 match self { $(Scalar::$variant => $bits,)* }
@@ -180,21 +184,22 @@ impl fmt::Debug for DType {
     }
 }
 
+impl DType {
+    /// Like `parse`, where most words are no dtype and need no message.
+    pub(crate) fn from_name(text: &str) -> Option<Self> {
+        Scalar::from_name(text).map(Self::from).or_else(|| {
+            let (scalar, lanes) = text.split_at(text.bytes().rposition(|byte| byte == b'x')?);
+            let (scalar, lanes) = (Scalar::from_name(scalar)?, lanes[1..].parse().ok()?);
+            ((2..=limits::LANES).contains(&lanes) && scalar != Scalar::Void).then_some(Self { scalar, lanes })
+        })
+    }
+}
+
 impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        for &scalar in Scalar::ALL {
-            let Some(rest) = text.strip_prefix(scalar.name()) else { continue };
-            if rest.is_empty() {
-                return Ok(scalar.into());
-            }
-            if let Some(Ok(lanes @ 2..=limits::LANES)) = rest.strip_prefix('x').map(str::parse)
-                && scalar != Scalar::Void
-            {
-                return Ok(Self { scalar, lanes });
-            }
-        }
-        bail!(Parse, "unknown dtype `{}`", text.escape_debug())
+        let Some(dtype) = Self::from_name(text) else { bail!(Parse, "unknown dtype `{}`", text.escape_debug()) };
+        Ok(dtype)
     }
 }

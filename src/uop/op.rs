@@ -35,7 +35,7 @@ macro_rules! ops {
             pub fn from_name(name: &str) -> Option<Op> {
                 match name {
                     $($name => Some(Op::$variant),)*
-                    _ => Self::all().skip(Self::CORE.len()).find(|op| op.name() == name),
+                    _ => Command::from_name(name).map(Op::Command).or_else(|| TensorOp::from_name(name).map(Op::Tensor)),
                 }
             }
 

@@ -20,6 +20,10 @@ macro_rules! tensor_ops {
             pub const fn name(self) -> &'static str {
                 match self { $(TensorOp::$variant => concat!("tensor_", $name),)* }
             }
+
+            pub(super) fn from_name(name: &str) -> Option<Self> {
+                match name.strip_prefix("tensor_")? { $($name => Some(TensorOp::$variant),)* _ => None }
+            }
         }
     };
 }

@@ -32,7 +32,7 @@ impl Lexer<'_> {
                     stated.1
                 }
                 None => {
-                    head.dtype = lexer.word("a dtype or an argument")?.parse().ok();
+                    head.dtype = DType::from_name(lexer.word("a dtype or an argument")?);
                     head.like = head.dtype.is_none().then_some(span);
                     stated.0
                 }

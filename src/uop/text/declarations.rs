@@ -68,7 +68,7 @@ fn operand(lexer: &mut Lexer, earlier: &[String]) -> Parsed<Operand> {
         "memory" => Some(Operand::Memory(None)),
         "statement" => earlier.is_empty().then_some(Operand::Statement),
         _ => (Access::from_name(word).map(|access| Operand::Memory(Some(access))))
-            .or_else(|| word.parse().ok().map(Operand::Of))
+            .or_else(|| DType::from_name(word).map(Operand::Of))
             .or_else(|| earlier.iter().position(|name| name == word).map(Operand::Like)),
     })
 }
@@ -93,7 +93,7 @@ fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String) -> Parsed<(OpDecl
             return Err(lexer.previous.fault("an op with a statement or `...` among its operands has no result"));
         }
         let like = names.iter().position(|name| name == word).map(Returns::Like);
-        returns = word.parse().ok().map(Returns::Of).or(like).unwrap_or(Returns::Stated);
+        returns = DType::from_name(word).map(Returns::Of).or(like).unwrap_or(Returns::Stated);
         names.extend((returns == Returns::Stated).then(|| word.to_owned()));
     }
     let (spelling, meaning) = (spelling(lexer)?, lexer.span);

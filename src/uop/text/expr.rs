@@ -253,7 +253,7 @@ impl Parser<'_, '_> {
             Kind::Call
         } else if self.continues_with("(") {
             let op = Op::from_name(word).map(|op| Kind::Op(op, None));
-            op.unwrap_or_else(|| word.parse().map_or(Kind::Call, Kind::Typed))
+            op.unwrap_or_else(|| DType::from_name(word).map_or(Kind::Call, Kind::Typed))
         } else if self.in_guard && self.lexer.eat(":")? {
             while children.is_empty() || self.lexer.eat("|")? {
                 self.lexer.word("a dtype or a class")?;

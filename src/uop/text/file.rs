@@ -24,7 +24,7 @@ pub(super) fn parse(graph: &mut Graph, source: Source, is_program: bool) -> Pars
 
 /// Whether `word(..)` is free to mean a kernel or a declared op.
 pub(super) fn is_callable(word: &str) -> bool {
-    Op::from_name(word).is_none() && word.parse::<DType>().is_err()
+    Op::from_name(word).is_none() && DType::from_name(word).is_none()
 }
 
 pub(super) fn is_reserved(word: &str) -> bool {
