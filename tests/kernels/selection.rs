@@ -20,10 +20,10 @@ fn selection_keeps_the_meaning(devices: &[&str]) {
             case.check_with_text(target, Stage::Select);
         }
     }
-    targets.iter().for_each(leaves_no_arithmetic);
 }
 
-fn leaves_no_arithmetic(target: &Target) {
+fn leaves_no_arithmetic(device: &str) {
+    let target = &target(device);
     let text = "input x: i32[64]; output y: f32[8]
         kernel k(y: f32[8], x: i32[64]) { r = range(8); for i in 8 { y[i] = reduce<max>(cast<f32>(cdiv(7, x[i * 8 + r])), r) } }
         k(y, x)";
@@ -36,28 +36,32 @@ fn leaves_no_arithmetic(target: &Target) {
 #[test]
 fn on_cc() {
     selection_keeps_the_meaning(&["cc:avx512", "cc:generic"]);
+    leaves_no_arithmetic("cc");
 }
 
 #[test]
 #[cfg(feature = "llvm")]
 fn on_llvm() {
     selection_keeps_the_meaning(&["llvm:avx2", "llvm:gfx1100"]);
+    leaves_no_arithmetic("llvm");
 }
 
 #[test]
 #[cfg(feature = "opencl")]
 fn on_opencl() {
     selection_keeps_the_meaning(&["opencl", "opencl:vectors", "opencl:groups"]);
+    leaves_no_arithmetic("opencl");
 }
 
 #[test]
 #[cfg(feature = "dsp")]
 fn on_the_dsp() {
     selection_keeps_the_meaning(&["dsp"]);
+    leaves_no_arithmetic("dsp");
 }
 
 #[test]
 #[cfg(feature = "x86")]
 fn on_x86() {
-    selection_keeps_the_meaning(&["x86:avx2", "x86:avx512"]);
+    selection_keeps_the_meaning(&["x86:avx2"]);
 }

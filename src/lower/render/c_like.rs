@@ -1,6 +1,7 @@
 //! The renderer for C-like languages: its loops, accumulators and locals. Nothing that it writes is undefined in C,
 //! whatever the values are.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::spelling::Site;
@@ -61,7 +62,7 @@ fn print(dialect: &dyn Dialect, kernel: &Kernel<'_>) -> Result<String> {
     let signature = dialect.signature(&mut writer.prelude, kernel);
     for position in 0..steps.len() {
         let name = writer.step(position)?;
-        writer.names.push(name);
+        writer.names.push((!name.is_empty()).then(|| name.into()));
     }
     let Writer { prelude, shared, body, .. } = writer;
     Ok(format!("{}{signature}\n{shared}{body}}}\n", prelude.text))
@@ -75,8 +76,8 @@ pub(super) struct Writer<'a> {
     pub prelude: Prelude,
     /// The lane of the masks that selection has made.
     mask_lane: Scalar,
-    /// How each step so far is written where it is used. A constant is empty until then.
-    names: Vec<String>,
+    /// How each step so far is written where it is used. A constant is written only then.
+    names: Vec<Option<Rc<str>>>,
     /// The accumulator of each total.
     totals: IdMap<String>,
     types: Vec<(DType, String)>,
@@ -119,11 +120,12 @@ impl<'a> Writer<'a> {
     }
 
     /// How an earlier step is written where it is used.
-    pub fn mention(&mut self, step: u32) -> String {
-        if let Some(bits) = self.graph.const_bits(self.node_of(step)).filter(|_| self.names[step as usize].is_empty()) {
-            self.names[step as usize] = self.constant(self.dtype_of(step), bits);
-        }
-        self.names[step as usize].clone()
+    pub fn mention(&mut self, step: u32) -> Rc<str> {
+        self.names[step as usize].clone().unwrap_or_else(|| {
+            let constant =
+                self.graph.const_bits(self.node_of(step)).map(|bits| self.constant(self.dtype_of(step), bits));
+            self.names[step as usize].insert(constant.unwrap_or_default().into()).clone()
+        })
     }
 
     fn is_instruction(&self, node: Id, name: &str) -> bool {
@@ -143,8 +145,9 @@ impl<'a> Writer<'a> {
             }
             (StepKind::Start, _, &Arg::Fold(fold)) => return Ok(self.start(position, fold)),
             (StepKind::Fold, ..) => {
-                let assignment = format!("{} = {};", self.mention(inputs[0]), self.mention(inputs[1]));
-                return Ok(self.statement(&assignment));
+                let [accumulator, value] = [0, 1].map(|input| self.mention(inputs[input]));
+                self.line(&[&accumulator, " = ", &value, ";"]);
+                return Ok(String::new());
             }
             (StepKind::Enter, ..) => bail!(Unsupported, "C has no statement that runs inside another"),
             (_, Op::Const, _) => return Ok(String::new()),
@@ -182,7 +185,7 @@ impl<'a> Writer<'a> {
         let site = Site { inputs, result: self.graph.dtype(node), lane: None };
         Ok(match (decl.name.as_str(), decl.spelling.as_bytes()) {
             ("total", []) => self.totals.get(&node).cloned().unwrap_or_default(),
-            ("fold", []) => self.mention(inputs[0]),
+            ("fold", []) => self.mention(inputs[0]).to_string(),
             ("c.pair", []) => String::new(),
             (name, []) => bail!(Unsupported, "instruction `{name}` has no spelling"),
             (_, [b'{', b'0'..=b'9', b'}']) => self.fill(site, &decl.spelling)?,

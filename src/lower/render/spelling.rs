@@ -1,5 +1,7 @@
 //! Fills in the spelling of an instruction, with the dialect's help. docs/backends.md lists the holes.
 
+use std::rc::Rc;
+
 use smallvec::SmallVec;
 
 use super::Intrinsic;
@@ -19,44 +21,61 @@ pub(super) struct Site<'a> {
 /// Where `wanted` first stands outside all braces.
 fn outside_braces(text: &str, wanted: u8) -> Option<usize> {
     let mut depth = 0;
-    text.bytes().position(|byte| {
-        let is_found = depth == 0 && byte == wanted;
-        depth += i32::from(byte == b'{') - i32::from(byte == b'}');
-        is_found
-    })
+    for (at, &byte) in text.as_bytes().iter().enumerate() {
+        match byte {
+            _ if depth == 0 && byte == wanted => return Some(at),
+            b'{' => depth += 1,
+            b'}' => depth -= 1,
+            _ => {}
+        }
+    }
+    None
+}
+
+fn numbered(site: Site, digits: &str) -> Option<u32> {
+    site.inputs.get(digits.parse::<usize>().ok()?).copied()
 }
 
 impl Writer<'_> {
     /// A brace opens a hole only if a letter or a digit follows.
     pub fn fill(&mut self, site: Site, mut rest: &str) -> Result<String> {
-        let mut text = String::with_capacity(rest.len() + 16);
-        while let Some((before, after)) = rest.split_once('{') {
-            text += before;
-            match outside_braces(after, b'}').filter(|_| after.starts_with(|first: char| first.is_ascii_alphanumeric()))
-            {
-                Some(end) => (text, rest) = (text + &self.hole(site, &after[..end])?, &after[end + 1..]),
-                None => (text, rest) = (text + "{", after),
+        let mut text = String::new();
+        while let Some(open) = rest.bytes().position(|byte| byte == b'{') {
+            let after = &rest[open + 1..];
+            text += &rest[..open];
+            let is_hole = after.as_bytes().first().is_some_and(u8::is_ascii_alphanumeric);
+            let Some(end) = is_hole.then(|| outside_braces(after, b'}')).flatten() else {
+                (text, rest) = (text + "{", after);
+                continue;
+            };
+            let (hole, is_typed) = (&after[..end], after[..end].ends_with('t'));
+            match numbered(site, &hole[..end - usize::from(is_typed)]) {
+                // A bare literal does not have the type of its dtype.
+                Some(input) if is_typed && self.is_literal(input) => {
+                    text += &format!("(({}){})", self.type_name(self.dtype_of(input)), self.mention(input));
+                }
+                Some(input) => text += &self.operand(site, input),
+                None if text.is_empty() => text = self.hole(site, hole)?,
+                None => text += &self.hole(site, hole)?,
             }
+            rest = &after[end + 1..];
         }
         Ok(text + rest)
     }
 
-    fn operand(&mut self, site: Site, input: u32) -> String {
+    fn is_literal(&self, input: u32) -> bool {
+        self.graph.op(self.node_of(input)) == Op::Const && !self.dtype_of(input).is_vector()
+    }
+
+    fn operand(&mut self, site: Site, input: u32) -> Rc<str> {
         match site.lane {
-            Some(lane) => self.lane_of(input, lane),
+            Some(lane) => self.lane_of(input, lane).into(),
             None => self.mention(input),
         }
     }
 
     fn hole(&mut self, site: Site, hole: &str) -> Result<String> {
         let (name, body) = hole.split_once(' ').unwrap_or((hole, ""));
-        let numbered = |digits: &str| site.inputs.get(digits.parse::<usize>().ok()?).copied();
-        if let Some(input) = numbered(name.trim_end_matches('t')) {
-            let (text, dtype) = (self.operand(site, input), self.dtype_of(input));
-            // A bare literal does not have the type of its dtype.
-            let is_bare = name.ends_with('t') && !dtype.is_vector() && self.graph.op(self.node_of(input)) == Op::Const;
-            return Ok(if is_bare { format!("(({}){text})", self.dialect.scalar_type(dtype.scalar())) } else { text });
-        }
         let data = site.inputs.last().map_or(site.result, |&last| self.dtype_of(last));
         let is_statement = site.result == DType::VOID;
         Ok(match (name, site.inputs) {
@@ -77,7 +96,8 @@ impl Writer<'_> {
                 }
             }
             ("when", _) => {
-                let Some((gate, body)) = body.split_once(", ").and_then(|(gate, body)| Some((numbered(gate)?, body)))
+                let Some((gate, body)) =
+                    body.split_once(',').and_then(|(gate, body)| Some((numbered(site, gate)?, body.trim_start())))
                 else {
                     bail!(Compile, "`{{{hole}}}` must name an operand first")
                 };
@@ -96,8 +116,7 @@ impl Writer<'_> {
 
     /// A hole that the dialect fills. `data` is the dtype of the last operand.
     fn of_dialect(&mut self, site: Site, name: &str, data: DType, mut body: &str) -> Result<Option<String>> {
-        let is_own = matches!(name, "compare" | "cast" | "bitcast" | "load" | "store");
-        if let Some(op) = (!is_own).then(|| Op::from_name(name)).flatten().filter(|op| op.lanewise_arity().is_some()) {
+        if let Some(op) = Op::from_name(name).filter(|&op| op != Op::Cast && op.lanewise_arity().is_some()) {
             return self.lanewise(site, op, data, body).map(Some);
         }
         let mut texts = SmallVec::<[String; 3]>::new();
@@ -134,8 +153,8 @@ impl Writer<'_> {
     /// An op on the last operands: as the dialect's intrinsic, or else as `plain`, or else by a function for each lane.
     fn lanewise(&mut self, site: Site, op: Op, dtype: DType, plain: &str) -> Result<String> {
         let inputs = &site.inputs[site.inputs.len().saturating_sub(op.lanewise_arity().unwrap_or(0))..];
-        let texts: SmallVec<[String; 3]> = inputs.iter().map(|&input| self.operand(site, input)).collect();
-        let arguments: SmallVec<[&str; 3]> = texts.iter().map(String::as_str).collect();
+        let texts: SmallVec<[Rc<str>; 3]> = inputs.iter().map(|&input| self.operand(site, input)).collect();
+        let arguments: SmallVec<[&str; 3]> = texts.iter().map(|text| &**text).collect();
         let held = self.held_as(dtype);
         let spelled =
             (!dtype.is_bool()).then(|| self.dialect.intrinsic(&mut self.prelude, Intrinsic::Op(op), held, &arguments));

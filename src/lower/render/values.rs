@@ -37,7 +37,7 @@ impl Writer<'_> {
     /// One lane of a step's value; a scalar stands for every lane.
     pub fn lane_of(&mut self, step: u32, lane: u16) -> String {
         match (self.dtype_of(step), self.mention(step)) {
-            (dtype, text) if !dtype.is_vector() => text,
+            (dtype, text) if !dtype.is_vector() => text.to_string(),
             (dtype, text) if dtype.is_bool() => format!("({} != 0)", self.dialect.lane(&text, lane)),
             (_, text) => self.dialect.lane(&text, lane),
         }
