@@ -18,7 +18,7 @@ use super::analysis::number;
 use super::{Selection, Target};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
-use crate::uop::{Access, Bounds, Graph, Id, LaunchNeeds, Nest, Op, OpDecl, Step, StepKind};
+use crate::uop::{Access, Bounds, Graph, Id, LaunchNeeds, Nest, Op, OpDecl};
 
 /// Writes a kernel in a target's language.
 pub trait Renderer: Send + Sync {
@@ -107,13 +107,5 @@ impl<'a> Kernel<'a> {
     pub fn total(&self, reduce: Id) -> Option<Id> {
         let term = self.graph.sources(reduce)[0];
         self.graph.sources(term).get(1).copied().filter(|_| self.graph.name(term) == Some("fold"))
-    }
-
-    /// The steps of the two factors, if a fold adds their product and the target can do that in one instruction.
-    pub fn fused_factors(&self, fold: &Step) -> Option<&'a [u32]> {
-        let (dtype, term) = (self.graph.dtype(fold.node()), &self.nest.steps()[fold.inputs()[1] as usize]);
-        let is_product = term.kind() == StepKind::Compute && self.graph.op(term.node()) == Op::Mul;
-        let is_sum = dtype.is_float() && self.graph.is_sum(fold.node());
-        (is_product && is_sum && !self.target.lacks(Op::Fma, dtype, dtype)).then(|| term.inputs())
     }
 }

@@ -41,7 +41,7 @@ impl<L: 'static> Selector<L> {
         let own = PatternMatcher::parse_with(&format!("{folder}/{folder}.rules"), text, helpers)?;
         let shared = Helpers::<Self>::new()
             .with_predicate("lacks", |_, _, _| true)
-            .with_function("by_halves", |found, nodes| by_halves(found.graph, nodes[0]))
+            .with_function("halves_then_lanes", |found, nodes| halves_then_lanes(found.graph, nodes[0]))
             .with_function("with_total", |found, nodes| {
                 expose_fold(found.graph, nodes[0], found.context.target.as_ref()?, &mut found.context.totals)
             });
@@ -71,7 +71,7 @@ pub(super) fn stored(graph: &Graph, value: Id) -> DType {
 }
 
 /// An `across` that folds halves onto each other while they are even and long, and then lane by lane.
-fn by_halves(graph: &mut Graph, across: Id) -> Option<Id> {
+fn halves_then_lanes(graph: &mut Graph, across: Id) -> Option<Id> {
     let (fold, mut vector) = (graph.fold_op(across)?, graph.sources(across)[0]);
     let mut lanes = graph.dtype(vector).lanes();
     while lanes.is_power_of_two() && lanes > 4 {
