@@ -24,6 +24,10 @@ macro_rules! scalars {
                 match self { $(Scalar::$variant => $name,)* }
             }
 
+            fn from_name(name: &str) -> Option<Self> {
+                match name { $($name => Some(Scalar::$variant),)* _ => None }
+            }
+
             /// The width in memory. A `bool` takes a byte.
             pub const fn bits(self) -> u32 {
                 match self { $(Scalar::$variant => $bits,)* }
@@ -181,14 +185,12 @@ impl fmt::Debug for DType {
 }
 
 impl DType {
-    /// Like `parse`, for a reader that asks this of every word and has no use for an error.
+    /// Like `parse`, where most words are no dtype and need no message.
     pub(crate) fn from_name(text: &str) -> Option<Self> {
-        Scalar::ALL.iter().find_map(|&scalar| match text.strip_prefix(scalar.name())? {
-            "" => Some(scalar.into()),
-            rest => match rest.strip_prefix('x')?.parse() {
-                Ok(lanes @ 2..=limits::LANES) if scalar != Scalar::Void => Some(Self { scalar, lanes }),
-                _ => None,
-            },
+        Scalar::from_name(text).map(Self::from).or_else(|| {
+            let (scalar, lanes) = text.split_at(text.bytes().rposition(|byte| byte == b'x')?);
+            let (scalar, lanes) = (Scalar::from_name(scalar)?, lanes[1..].parse().ok()?);
+            ((2..=limits::LANES).contains(&lanes) && scalar != Scalar::Void).then_some(Self { scalar, lanes })
         })
     }
 }
