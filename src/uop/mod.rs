@@ -36,7 +36,7 @@ pub use dtype::{DType, Scalar};
 pub use graph::{Graph, Id};
 pub use launch::{LaunchNeeds, TensorMap};
 pub use layout::Layout;
-pub use nest::{Nest, Step, StepKind};
+pub use nest::{Nest, NestStep, StepKind};
 pub use op::Op;
 pub use pointwise::Pointwise;
 pub use program::Program;

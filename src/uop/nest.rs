@@ -10,7 +10,7 @@ use super::anti_dependences::reads_ahead;
 use super::{AxisKind, Graph, Id, IdMap, Op, Sources, limits};
 use crate::error::{Result, bail, ensure};
 
-/// What a [`Step`] does with its node.
+/// What a [`NestStep`] does with its node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StepKind {
@@ -32,13 +32,13 @@ pub enum StepKind {
 
 /// One step of a [`Nest`].
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct NestStep {
     kind: StepKind,
     node: Id,
     inputs: SmallVec<[u32; 4]>,
 }
 
-impl Step {
+impl NestStep {
     /// What it does.
     pub fn kind(&self) -> StepKind {
         self.kind
@@ -58,7 +58,7 @@ impl Step {
 /// The steps of a kernel or an expression, in order.
 #[derive(Clone, Debug)]
 pub struct Nest {
-    steps: Vec<Step>,
+    steps: Vec<NestStep>,
     result: Option<u32>,
     /// The step that opens the outermost loop of each `reduce` and `end`, with that node.
     closers: Vec<(u32, Id)>,
@@ -86,7 +86,7 @@ impl Nest {
     }
 
     /// The steps.
-    pub fn steps(&self) -> &[Step] {
+    pub fn steps(&self) -> &[NestStep] {
         &self.steps
     }
 
@@ -100,7 +100,7 @@ impl Nest {
         let points = graph
             .const_bits(graph.sources(range)[0])
             .filter(|points| is_plain && (1..=MOST_POINTS).contains(points))?;
-        let is_written = |(_, step): &(usize, &Step)| !matches!(graph.name(step.node), Some("total" | "fold"));
+        let is_written = |(_, step): &(usize, &NestStep)| !matches!(graph.name(step.node), Some("total" | "fold"));
         let (steps, edge) = (self.steps[open + 1..].iter().enumerate().filter(is_written))
             .take(MOST_STEPS / points as usize + 1)
             .find(|(_, step)| matches!(step.kind, StepKind::Open | StepKind::Close))?;
@@ -188,7 +188,7 @@ const DONE: u32 = u32::MAX;
 struct Placer<'g> {
     graph: &'g Graph,
     peers: IdMap<std::rc::Rc<[Id]>>,
-    steps: Vec<Step>,
+    steps: Vec<NestStep>,
     scopes: Vec<Scope>,
     placed: HashMap<(ScopeId, Id), u32>,
     tasks: Vec<Task>,
@@ -221,7 +221,7 @@ impl Placer<'_> {
     }
 
     fn step(&mut self, kind: StepKind, node: Id, inputs: SmallVec<[u32; 4]>) -> u32 {
-        self.steps.push(Step { kind, node, inputs });
+        self.steps.push(NestStep { kind, node, inputs });
         self.steps.len() as u32 - 1
     }
 
@@ -395,13 +395,13 @@ impl Placer<'_> {
 
     fn flatten(mut self, root: Id) -> Nest {
         let mut position = vec![DONE; self.steps.len()];
-        let mut steps: Vec<Step> = Vec::with_capacity(self.steps.len() + self.scopes.len());
+        let mut steps: Vec<NestStep> = Vec::with_capacity(self.steps.len() + self.scopes.len());
         let (mut stack, mut closers) = (vec![(0, 0)], Vec::new());
         while let Some((scope, next)) = stack.pop() {
             let Scope { items, open, .. } = &self.scopes[scope as usize];
             let Some(&item) = items.get(next) else {
                 if let Some((node, open)) = *open {
-                    steps.push(Step {
+                    steps.push(NestStep {
                         kind: StepKind::Close,
                         node,
                         inputs: smallvec::smallvec![position[open as usize]],
@@ -419,9 +419,9 @@ impl Placer<'_> {
                 }
             };
             position[step as usize] = steps.len() as u32;
-            let Step { kind, node, inputs } = &mut self.steps[step as usize];
+            let NestStep { kind, node, inputs } = &mut self.steps[step as usize];
             inputs.iter_mut().for_each(|input| *input = position[*input as usize]);
-            steps.push(Step { kind: *kind, node: *node, inputs: std::mem::take(inputs) });
+            steps.push(NestStep { kind: *kind, node: *node, inputs: std::mem::take(inputs) });
         }
         let result = (!self.graph.op(root).is_statement()).then(|| position[self.placed[&(0, root)] as usize]);
         Nest { steps, result, closers }

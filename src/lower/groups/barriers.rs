@@ -136,7 +136,7 @@ pub(crate) fn place_barriers(graph: &mut Graph, body: Id, params: &[(Id, Access)
     }
     let nest = Nest::new(graph, body)?;
     let (steps, phases) = (nest.steps(), phases(graph, &nest));
-    let is_groups = |&(step, phase): &(&crate::uop::Step, &Option<usize>)| {
+    let is_groups = |&(step, phase): &(&crate::uop::NestStep, &Option<usize>)| {
         graph.op(step.node()) == Op::Local && phase.is_none() && graph.space(step.node()) != Some(Space::Registers)
     };
     let locals: IdSet = steps.iter().zip(&phases).filter(is_groups).map(|(step, _)| step.node()).collect();
@@ -145,7 +145,7 @@ pub(crate) fn place_barriers(graph: &mut Graph, body: Id, params: &[(Id, Access)
         None => locals.contains(&graph.storage(view)) && graph.space(view).is_none(),
     };
     let computed = || steps.iter().enumerate().filter(|(_, step)| step.kind() == StepKind::Compute);
-    let views = |(step, own): (usize, &crate::uop::Step)| {
+    let views = |(step, own): (usize, &crate::uop::NestStep)| {
         let (sources, accesses) = (graph.sources(own.node()), graph.accesses(own.node()));
         accesses.into_iter().map(move |(at, access)| (step, sources[at], access != Access::Read))
     };

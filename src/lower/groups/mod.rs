@@ -19,7 +19,7 @@ pub(super) const OPS: &[Op] =
 /// For each step, the outermost item loop around it: its *phase*. Outside phases all items run the same steps.
 fn phases(graph: &Graph, nest: &Nest) -> Vec<Option<usize>> {
     let mut phase = None;
-    let of_step = |(position, step): (usize, &crate::uop::Step)| {
+    let of_step = |(position, step): (usize, &crate::uop::NestStep)| {
         let around = phase;
         match step.kind() {
             StepKind::Open if super::analysis::kind(graph, step.node()) == AxisKind::Item => {

@@ -11,7 +11,7 @@ use crate::error::{Result, bail};
 use crate::lower::Selection;
 use crate::lower::analysis::kind;
 use crate::rewrite::PatternMatcher;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Op, OpDecl, Scalar, Step, StepKind, scalar};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, NestStep, Op, OpDecl, Scalar, StepKind, scalar};
 
 /// Renders kernels in the language that a [`Dialect`] spells.
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ fn print(dialect: &dyn Dialect, kernel: &Kernel<'_>) -> Result<String> {
     let (graph, steps) = (kernel.graph, kernel.nest.steps());
     let mask = steps
         .iter()
-        .map(Step::node)
+        .map(NestStep::node)
         .find(|&node| matches!(graph.name(node), Some("c.mask" | "c.flags")) && graph.op(node) == Op::Custom);
     let mut writer = Writer {
         dialect,
@@ -72,7 +72,7 @@ pub(super) struct Writer<'a> {
     pub dialect: &'a dyn Dialect,
     pub kernel: &'a Kernel<'a>,
     pub graph: &'a Graph,
-    steps: &'a [Step],
+    steps: &'a [NestStep],
     pub prelude: Prelude,
     /// The lane of the masks that selection has made.
     mask_lane: Scalar,

@@ -2,13 +2,13 @@
 
 use super::Kernel;
 use crate::lower::analysis::kind;
-use crate::uop::{Access, AxisKind, Id, IdMap, IdSet, Op, Space, Step, StepKind};
+use crate::uop::{Access, AxisKind, Id, IdMap, IdSet, NestStep, Op, Space, StepKind};
 
 impl Kernel<'_> {
     /// The byte at which each local in [`Space::Shared`] starts, and the bytes of all. One that holds tiles starts at a
     /// multiple of `tile_alignment`, and any other at one of 16.
     pub fn shared_memory(&self, tile_alignment: u64) -> (IdMap<u64>, u64) {
-        let (graph, nodes) = (self.graph, || self.nest.steps().iter().map(Step::node));
+        let (graph, nodes) = (self.graph, || self.nest.steps().iter().map(NestStep::node));
         let tiled: IdSet = nodes().filter(|&id| graph.op(id) == Op::Tile).map(|tile| graph.storage(tile)).collect();
         let is_shared = |&id: &Id| graph.op(id) == Op::Local && graph.space(id) == Some(Space::Shared);
         let (mut locals, mut starts, mut bytes) = (Vec::from_iter(nodes().filter(is_shared)), IdMap::default(), 0u64);
@@ -64,7 +64,7 @@ impl Kernel<'_> {
     }
 
     /// For each step, whether it is one that `is_wanted` picks, or a value or a loop that such a step needs.
-    pub fn slice(&self, is_wanted: impl Fn(&Step) -> bool) -> Vec<bool> {
+    pub fn slice(&self, is_wanted: impl Fn(&NestStep) -> bool) -> Vec<bool> {
         let steps = self.nest.steps();
         let (mut needed, mut closes) = (vec![false; steps.len()], Vec::new());
         for (position, step) in steps.iter().enumerate().rev() {

@@ -8,7 +8,7 @@ use crate::error::{Result, bail, ensure};
 use crate::lower::Warps;
 use crate::lower::analysis::kind;
 use crate::lower::render::Kernel;
-use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, LaunchNeeds, Op, Scalar, Space, Step, StepKind, scalar};
+use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, LaunchNeeds, NestStep, Op, Scalar, Space, StepKind, scalar};
 
 pub(super) struct Printer<'a> {
     pub kernel: &'a Kernel<'a>,
@@ -55,8 +55,9 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     if has_producer {
         let start = include_str!("producer.ptx").replace("{mbarriers}", &mbarriers.to_string());
         printer.out.text = start.replace("{warps}", &(kernel.items / Warps::ITEMS).to_string());
-        let has_part =
-            |step: &Step| graph.declared(step.node()).is_some_and(|op| op.is_generic() && op.spelling.contains('|'));
+        let has_part = |step: &NestStep| {
+            graph.declared(step.node()).is_some_and(|op| op.is_generic() && op.spelling.contains('|'))
+        };
         printer.run(true, &kernel.slice(has_part))?;
         printer.out.text += "  ret;\nconsumers:\n";
     }
@@ -100,7 +101,7 @@ impl Printer<'_> {
         self.out.text.extend(self.late.drain(..));
     }
 
-    fn step(&mut self, step: &Step) -> Result<Lanes> {
+    fn step(&mut self, step: &NestStep) -> Result<Lanes> {
         let (graph, node, inputs, out) = (self.graph, step.node(), step.inputs(), &mut self.out);
         let (scalar, lanes) = (graph.dtype(node).scalar(), usize::from(graph.dtype(node).lanes()));
         let (input, one) = (|at: usize| &self.values[inputs[at] as usize], |operand| Lanes::from_elem(operand, 1));
@@ -167,7 +168,7 @@ impl Printer<'_> {
         })
     }
 
-    fn statement(&mut self, step: &Step, spelling: &str) -> Result<Lanes> {
+    fn statement(&mut self, step: &NestStep, spelling: &str) -> Result<Lanes> {
         let (graph, node, position) = (self.graph, step.node(), self.values.len());
         let mut own = spelling.split('|').nth(self.is_producer.into()).unwrap_or_default();
         if let Some((before, after)) = graph.enclosed(node).and_then(|_| own.split_once("{0}")) {
@@ -213,7 +214,7 @@ impl Printer<'_> {
     }
 
     /// A load or a store of registers, which are held as words.
-    fn move_registers(&mut self, step: &Step) -> Lanes {
+    fn move_registers(&mut self, step: &NestStep) -> Lanes {
         let (graph, sources, out) = (self.graph, self.graph.sources(step.node()), &mut self.out);
         let stored = step.inputs().get(2).map(|&value| &self.values[value as usize]);
         let moved = graph.dtype(*sources.get(2).unwrap_or(&step.node()));
@@ -232,7 +233,7 @@ impl Printer<'_> {
         Lanes::new()
     }
 
-    fn open(&mut self, step: &Step) -> Operand {
+    fn open(&mut self, step: &NestStep) -> Operand {
         self.flush();
         let (range, out, items) = (step.node(), &mut self.out, i128::from(self.kernel.items));
         let (points, kind, label) = (self.kernel.points(range), kind(self.graph, range), out.text.len());

@@ -2,7 +2,7 @@
 
 use super::writer::{Value, Writer};
 use super::{Convention, type_of};
-use crate::uop::{AxisKind, DType, Id, Op, Step, scalar};
+use crate::uop::{AxisKind, DType, Id, NestStep, Op, scalar};
 
 pub(super) struct Loop {
     number: usize,
@@ -17,7 +17,7 @@ pub(super) struct Loop {
 }
 
 impl Writer<'_> {
-    pub fn open(&mut self, step: &Step) -> Value {
+    pub fn open(&mut self, step: &NestStep) -> Value {
         let (count, zero) = (self.operand(step.inputs()[0]), Value::constant(DType::INDEX, 0));
         let kind = self.kernel.graph.axis(step.node()).map(|(_, kind)| kind);
         let is_over_items = kind == Some(AxisKind::Item) && self.is_run_by_every_item();
@@ -61,7 +61,7 @@ impl Writer<'_> {
     }
 
     /// The address of a new accumulator, which LLVM turns into a register.
-    pub fn start(&mut self, step: &Step) -> Value {
+    pub fn start(&mut self, step: &NestStep) -> Value {
         let (graph, dtype) = (self.kernel.graph, self.kernel.graph.dtype(step.node()));
         let identity = scalar::identity(graph.fold_op(step.node()).unwrap_or(Op::Add), dtype.scalar());
         let accumulator = self.alloca("acc", &type_of(dtype), dtype, dtype.scalar().bytes());
@@ -70,7 +70,7 @@ impl Writer<'_> {
         accumulator
     }
 
-    pub fn fold(&mut self, step: &Step) -> Value {
+    pub fn fold(&mut self, step: &NestStep) -> Value {
         let (accumulator, value) = (self.values[step.inputs()[0] as usize].clone(), self.operand(step.inputs()[1]));
         self.write(&accumulator, &value)
     }

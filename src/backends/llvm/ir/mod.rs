@@ -12,7 +12,7 @@ use crate::error::{Result, bail};
 use crate::lower::Selection;
 use crate::lower::render::{Kernel, Renderer};
 use crate::rewrite::PatternMatcher;
-use crate::uop::{Access, Arg, DType, Op, OpDecl, Scalar, Step, StepKind};
+use crate::uop::{Access, Arg, DType, NestStep, Op, OpDecl, Scalar, StepKind};
 use writer::{Value, Writer};
 
 /// How a kernel is called.
@@ -97,7 +97,7 @@ fn entry(kernel: &Kernel<'_>, parameters: &str) -> String {
 
 impl Writer<'_> {
     /// Writes a step, and returns how it is mentioned.
-    fn step(&mut self, step: &Step) -> Result<Value> {
+    fn step(&mut self, step: &NestStep) -> Result<Value> {
         let (kernel, graph, node) = (self.kernel, self.kernel.graph, step.node());
         let (op, dtype) = (graph.op(node), graph.dtype(node));
         match step.kind() {

@@ -15,7 +15,7 @@ use super::REGISTER_BYTES;
 use super::select::{ACCUMULATOR, ADDRESS, BYTES, FOLD, SAME, in_vector_register};
 use crate::error::{Result, bail};
 use crate::lower::render::Kernel;
-use crate::uop::{DType, Graph, Id, Nest, Op, Step, StepKind};
+use crate::uop::{DType, Graph, Id, Nest, NestStep, Op, StepKind};
 
 /// Adds a line to the innermost open loop, or to the one at a depth.
 macro_rules! emit {
@@ -81,7 +81,7 @@ struct Writer<'a> {
     kernel: &'a Kernel<'a>,
     graph: &'a Graph,
     nest: &'a Nest,
-    steps: &'a [Step],
+    steps: &'a [NestStep],
     places: Vec<Place>,
     /// For each step, how many loops are around it.
     depths: Vec<usize>,
