@@ -253,7 +253,7 @@ def jit(
 
     For each signature of its arguments, the first call runs in tinygrad, and the second is captured and compiled.
     `frozen` promises that the tensors that it only reads, other than its arguments, never change, so that uopc may
-    pack them. The options are `threads`, `fuse`, `cache`, `fast_math` and `tf32`.
+    pack them. The options are `threads`, `fuse`, `cache`, `fast_math`, `tf32` and `deterministic`.
     """
     wrap = functools.partial(Jit, device=device, frozen=frozen, options=options)
     return wrap if function is None else wrap(function)

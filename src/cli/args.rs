@@ -109,6 +109,9 @@ pub(super) struct LowerArgs {
     /// Allow f32 products to run in TF32
     #[arg(long)]
     tf32: bool,
+    /// Add floats that meet at one index in a fixed order, also on a GPU
+    #[arg(long)]
+    deterministic: bool,
     /// Apply these rules ahead of the built-in ones, at a stage [default stage: simplify]
     #[arg(long, value_name = "[STAGE=]FILE.rules", value_parser = staged_file)]
     rules: Vec<(Stage, PathBuf)>,
@@ -122,7 +125,7 @@ pub(super) struct LowerArgs {
 
 impl LowerArgs {
     pub fn is_default(&self) -> bool {
-        !(self.no_fuse || self.fast_math || self.tf32 || self.no_tuning)
+        !(self.no_fuse || self.fast_math || self.tf32 || self.deterministic || self.no_tuning)
             && self.rules.is_empty()
             && self.tuning.is_empty()
     }
@@ -138,6 +141,7 @@ impl LowerArgs {
     pub fn options(&self, is_trusted: bool) -> Result<lower::Options> {
         let options =
             lower::Options::default().with_fuse(!self.no_fuse).with_fast_math(self.fast_math).with_tf32(self.tf32);
+        let options = options.with_deterministic(self.deterministic);
         let options = if self.no_tuning { options } else { options.with_tuning(super::tune::load(&self.tuning)?) };
         self.rules.iter().try_fold(options.with_code(is_trusted), |options, (stage, path)| {
             Ok(options.with_rules(*stage, super::rules::load_for_lowering(path, is_trusted)?))

@@ -1,7 +1,8 @@
 //! Stores that accumulate where points meet, in a form that every later pass keeps right: as a reduction where the index
 //! does not mention a loop, and otherwise with the loops that could meet made serial.
 
-use super::analysis::{closed, count, distinct_ranges, extent, is_unscheduled, kind, number};
+use super::Target;
+use super::analysis::{closed, count, distinct_ranges, extent, is_marked, is_unscheduled, kind, number};
 use super::loops::{numbered_range, rescoped};
 use super::symbolic::{also_gated, simplifiers};
 use crate::error::Result;
@@ -9,7 +10,31 @@ use crate::uop::conflicts::is_seen_to_meet;
 use crate::uop::updates::{Update, tied, updates};
 use crate::uop::{AxisKind, Graph, Id, IdMap, IdSet, Op, Sources, Space, scalar};
 
-pub(super) fn order_updates(graph: &mut Graph, mut body: Id) -> Result<Id> {
+/// The body with its atomics as plain updates, unless it has a schedule and the target has them all.
+fn without_atomics(graph: &mut Graph, body: Id, target: &Target) -> Id {
+    let order = if graph.may_have(&[Op::AtomicAdd]) { graph.postorder(body) } else { Vec::new() };
+    let mut atomics = order.iter().filter(|&&id| graph.op(id) == Op::AtomicAdd);
+    let is_scheduled = order.iter().any(|&id| is_marked(graph, id));
+    if atomics.all(|&id| is_scheduled && target.adds_atomically(graph.dtype(graph.sources(id)[2]))) {
+        return body;
+    }
+    graph.transform(
+        body,
+        |_, _| true,
+        |graph, id, sources| {
+            if graph.op(id) != Op::AtomicAdd {
+                return graph.with_sources(id, sources);
+            }
+            let (old, mut sources) = (graph.apply(Op::Load, &sources[..2]), Sources::from_slice(sources));
+            sources[2] = graph.apply(Op::Add, &[old, sources[2]]);
+            graph.apply(Op::Store, &sources)
+        },
+    )
+}
+
+pub(super) fn order_updates(graph: &mut Graph, given: Id, target: &Target) -> Result<Id> {
+    let mut body = without_atomics(graph, given, target);
+    let had_atomics = body != given;
     let mut found = updates(graph, body, |a, b| a == b);
     if found.is_empty() {
         return Ok(body);
@@ -17,9 +42,8 @@ pub(super) fn order_updates(graph: &mut Graph, mut body: Id) -> Result<Id> {
     if let Some(reduced) = as_reduction(graph, body, &found[0]) {
         (body, found) = (reduced, updates(graph, reduced, |a, b| a == b));
     }
-    let is_marked =
-        |&id: &Id| graph.op(id) == Op::Range && !matches!(kind(graph, id), AxisKind::Loop | AxisKind::Serial);
-    let (is_scheduled, mut meeting) = (graph.postorder(body).iter().any(is_marked), IdSet::default());
+    let is_scheduled = !had_atomics && graph.postorder(body).iter().any(|&id| is_marked(graph, id));
+    let mut meeting = IdSet::default();
     let mut indices = IdMap::<Id>::default();
     for Update { store, ranges, .. } in &found {
         let (memory, index) = (graph.storage(graph.sources(*store)[0]), graph.sources(*store)[1]);

@@ -37,7 +37,7 @@ pub(super) fn within_limits(calls: &mut Calls, devices: &Devices) -> Result<()> 
 /// Appends the call with at most `room` buffers, and the copies around it.
 fn pack(calls: &mut Calls, call: &Call, room: usize) -> Result<()> {
     let graph = &calls.graph;
-    let stores = graph.postorder(call.body).into_iter().filter(|&id| graph.op(id) == Op::Store);
+    let stores = graph.postorder(call.body).into_iter().filter(|&id| graph.op(id).is_store());
     let written: Vec<Id> = stores.map(|store| graph.storage(graph.sources(store)[0])).collect();
     let is_written =
         |slot: usize| written.iter().any(|&id| graph.op(id) == Op::Param && graph.slot(id) == Some(slot as u32));
@@ -83,8 +83,8 @@ fn pack(calls: &mut Calls, call: &Call, room: usize) -> Result<()> {
         call.body,
         |_, _| true,
         |graph, id, sources| {
-            let accessed =
-                matches!(graph.op(id), Op::Load | Op::Store | Op::TileBox).then(|| graph.storage(graph.sources(id)[0]));
+            let accessed = matches!(graph.op(id), Op::Load | Op::Store | Op::AtomicAdd | Op::TileBox)
+                .then(|| graph.storage(graph.sources(id)[0]));
             match (places.get(&id), accessed.and_then(|param| places.get(&param))) {
                 (Some(&(pack, _)), _) => pack,
                 (_, Some(&(_, offset))) if graph.op(id) == Op::TileBox => {

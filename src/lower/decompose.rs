@@ -25,10 +25,10 @@ fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
     target.lacks(op, result, operand)
 }
 
-/// Fails if a node is left that the target has not listed. Group nodes that it lacks are gone by then.
+/// Fails if a node is left that the target has not listed. Group nodes and atomics that it lacks are gone by then.
 pub(super) fn check_listed(graph: &Graph, target: &Target, id: Id) -> Result<()> {
     let (op, result, operand) = signature(graph, id);
-    if op == Op::Order || super::groups::OPS[1..].contains(&op) {
+    if matches!(op, Op::Order | Op::AtomicAdd) || super::groups::OPS[1..].contains(&op) {
         return Ok(());
     }
     let what = || match op {

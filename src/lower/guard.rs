@@ -10,7 +10,7 @@ pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
         |_, _| true,
         |graph, id, sources| {
             let node = graph.with_sources(id, sources);
-            if matches!(graph.op(node), Op::Load | Op::Store) { guarded(graph, node) } else { node }
+            if matches!(graph.op(node), Op::Load | Op::Store | Op::AtomicAdd) { guarded(graph, node) } else { node }
         },
     )
 }
@@ -27,7 +27,7 @@ pub(super) fn elements(graph: &mut Graph, index: Id, lanes: u16) -> Id {
 
 fn guarded(graph: &mut Graph, access: Id) -> Id {
     let (size, index) = (graph.size(graph.sources(access)[0]) as i64, graph.sources(access)[1]);
-    let lanes = graph.dtype(if graph.op(access) == Op::Store { graph.sources(access)[2] } else { access }).lanes();
+    let lanes = graph.dtype(if graph.op(access).is_store() { graph.sources(access)[2] } else { access }).lanes();
     let span = if graph.dtype(index).is_vector() { 0 } else { i64::from(lanes) - 1 };
     if graph.bounds(index).within(Bounds::new(0, (size - 1 - span).into())) {
         return access;

@@ -10,6 +10,9 @@ const BLOCK: u64 = 256;
 const BLOCK_OF_PRODUCTS: u64 = 1024;
 
 pub(super) fn in_blocks(graph: &mut Graph, body: Id) -> Id {
+    if !graph.may_have(&[Op::Reduce]) {
+        return body;
+    }
     graph.transform(
         body,
         |_, _| true,

@@ -21,7 +21,7 @@ pub(crate) fn row_major(graph: &mut Graph, coordinates: &[(Id, u64)]) -> Id {
 /// A load or a store over new sources, whose memory holds the old one's from element `first` on. It stays in that part.
 pub(crate) fn moved_access(graph: &mut Graph, access: Id, sources: &[Id], first: Id) -> Id {
     let (size, index) = (graph.size(graph.sources(access)[0]), sources[1]);
-    let lanes = graph.dtype(if graph.op(access) == Op::Store { sources[2] } else { access }).lanes();
+    let lanes = graph.dtype(if graph.op(access).is_store() { sources[2] } else { access }).lanes();
     let first = graph.splat(first, graph.dtype(index).lanes());
     let position = graph.apply(Op::Add, &[first, index]);
     let position = Linear::of(graph, position).build(graph, graph.dtype(position));

@@ -5,6 +5,7 @@ pub mod analysis;
 mod arguments;
 mod calls;
 mod decompose;
+mod forms;
 mod formula;
 mod fuse;
 mod groups;

@@ -88,6 +88,7 @@ pub struct Options {
     pub(super) fuse: bool,
     pub(super) fast_math: bool,
     pub(super) tf32: bool,
+    pub(super) deterministic: bool,
     pub(super) parallel: bool,
     pub(super) tuning: Arc<Tuning>,
     pub(super) rules: Vec<(Stage, PatternMatcher)>,
@@ -100,6 +101,7 @@ impl Default for Options {
             fuse: true,
             fast_math: false,
             tf32: false,
+            deterministic: false,
             parallel: true,
             tuning: Arc::default(),
             rules: Vec::new(),
@@ -125,6 +127,13 @@ impl Options {
     #[must_use]
     pub fn with_tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
+    }
+
+    /// Whether floats that meet at one index are added in a fixed order, so that every replay gives the same bits. On a
+    /// GPU that is much slower than atomics. All other results are the same each time anyway.
+    #[must_use]
+    pub fn with_deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
     }
 
     /// Whether kernels are lowered on several threads. The result is the same.

@@ -55,7 +55,7 @@ impl Passes {
             rules.extend(sets.into_iter().cloned().reduce(|all, more| all + more).map(|joined| (stage, joined)));
         }
         let users_declare_ops = users.iter().any(|(_, rules)| !rules.declared_ops().is_empty());
-        Ok(Self { target: target.allowing_tf32(options.tf32), rules, users_declare_ops })
+        Ok(Self { target: target.under(options), rules, users_declare_ops })
     }
 
     /// Replaces users' ops that are not spelled with their meanings, which the target's own rules may have to lower.

@@ -7,7 +7,7 @@ use super::calls::{Call, Calls, Entry};
 use super::kernel::{Job, Lowered};
 use super::kernel_name::KernelName;
 use super::passes::Passes;
-use super::{Options, Scheduled, Stage, Target, accumulate, arguments, fuse, rounding};
+use super::{Options, Scheduled, Stage, Target, accumulate, arguments, forms, fuse, rounding};
 use crate::error::Result;
 use crate::float_mode::with_standard_floats;
 use crate::rewrite::Observer;
@@ -69,6 +69,8 @@ fn run_stages(
         };
         if stage == Stage::Fuse && options.fuse {
             fuse::fuse(&mut calls, &devices, observer)?;
+        } else if stage == Stage::Fuse {
+            forms::normalise(&mut calls, &devices, observer)?;
         }
         if stage == Stage::Fuse {
             arguments::within_limits(&mut calls, &devices)?;
@@ -76,9 +78,16 @@ fn run_stages(
         calls.map_kernels(|graph, call| {
             let mut body = call.body;
             if stage == Stage::Input {
-                body = graph.without_generic_ops(body).and_then(|body| accumulate::order_updates(graph, body))?;
+                let target = &devices.passes(graph, call).target;
+                body =
+                    graph.without_generic_ops(body).and_then(|body| accumulate::order_updates(graph, body, target))?;
             }
-            let body = devices.passes(graph, call).rewrite(stage, graph, body, observer)?;
+            let passes = devices.passes(graph, call);
+            body = passes.rewrite(stage, graph, body, observer)?;
+            let joined = if stage == Stage::Simplify { forms::with_fewer_axes(graph, body) } else { body };
+            if joined != body {
+                body = passes.rewrite(stage, graph, joined, observer)?;
+            }
             let kernel = graph.kernel(&call.name, body);
             graph.take_error()?;
             observer.stage(stage.name(), graph, kernel);
@@ -148,7 +157,7 @@ fn lower_kernels(
     };
     let positions: Vec<usize> = entries.iter().map(position).collect();
     let lower = |(variant, symbol, name): &(Variant, String, KernelName), observer: &mut dyn Observer| {
-        let mut graph = Graph::with_capacity(1024);
+        let mut graph = Graph::with_capacity(3500);
         let body = graph.import(&calls.graph, variant.body);
         let job = Job {
             graph,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::render::Renderer;
-use super::{MatrixUnit, OpSet, Scheduler, Stage, Warps};
+use super::{MatrixUnit, OpSet, Options, Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
 use crate::uop::{DType, Engine, Op, OpDecl, Space};
@@ -32,6 +32,7 @@ pub struct Target {
     spaces: SmallVec<[Space; 2]>,
     engines: SmallVec<[Engine; 3]>,
     allows_tf32: bool,
+    is_deterministic: bool,
     local_bytes: u64,
     cache_bytes: u64,
     narrow_indices: bool,
@@ -59,6 +60,7 @@ impl Target {
             spaces: SmallVec::new(),
             engines: SmallVec::new(),
             allows_tf32: false,
+            is_deterministic: false,
             local_bytes: 32 << 10,
             cache_bytes: 256 << 10,
             narrow_indices: false,
@@ -276,8 +278,12 @@ impl Target {
         is_listed && (factor != DType::F32 || self.allows_tf32)
     }
 
-    pub(super) fn allowing_tf32(self, allows_tf32: bool) -> Self {
-        Self { allows_tf32, ..self }
+    pub(super) fn adds_atomically(&self, dtype: DType) -> bool {
+        self.ops.has(Op::AtomicAdd, DType::VOID, dtype) && !(self.is_deterministic && dtype.is_float())
+    }
+
+    pub(super) fn under(self, options: &Options) -> Self {
+        Self { allows_tf32: options.tf32, is_deterministic: options.deterministic, ..self }
     }
 
     pub(super) fn narrows_indices(&self) -> bool {

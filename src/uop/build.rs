@@ -28,8 +28,9 @@ impl Graph {
     }
 
     /// The same op, dtype and argument over other sources.
+    #[inline]
     pub fn with_sources(&mut self, id: Id, sources: &[Id]) -> Id {
-        if self.sources(id) == sources {
+        if self.sources(id).iter().eq(sources) {
             id
         } else {
             self.node(self.op(id), self.dtype(id), sources, self.arg(id).clone())
@@ -254,6 +255,6 @@ impl Graph {
 
     /// The gate of a `load` or a `store`, if it has one.
     pub fn gate(&self, access: Id) -> Option<Id> {
-        self.sources(access).get(if self.op(access) == Op::Store { 3 } else { 2 }).copied()
+        self.sources(access).get(if self.op(access).is_store() { 3 } else { 2 }).copied()
     }
 }

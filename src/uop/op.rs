@@ -40,6 +40,7 @@ macro_rules! ops {
             }
 
             /// A dense number below [`Op::COUNT`], for tables.
+            #[inline]
             pub(crate) const fn position(self) -> usize {
                 match self {
                     $(Op::$variant => Position::$variant as usize,)*
@@ -198,6 +199,9 @@ ops! {
     Async "async.start",
     /// `async.wait(count, earlier...)`: waits for all batches of an engine but the last `count`.
     Wait "async.wait",
+    /// `atomic.add(buffer, index, value, gate?)`: adds one scalar to an element of a param. All that meet there count,
+    /// also from other threads and items.
+    AtomicAdd "atomic.add",
 }
 
 impl Op {
@@ -249,7 +253,12 @@ impl Op {
 
     /// Whether it is something that a kernel does, rather than a value.
     pub const fn is_statement(self) -> bool {
-        matches!(self, Op::Store | Op::End | Op::Group | Op::Effect | Op::Order) || self.is_collective()
+        self.is_store() || matches!(self, Op::End | Op::Group | Op::Effect | Op::Order) || self.is_collective()
+    }
+
+    /// Whether its sources are a buffer, an index, a value that goes there, and perhaps a gate.
+    pub const fn is_store(self) -> bool {
+        matches!(self, Op::Store | Op::AtomicAdd)
     }
 
     /// Whether it is a statement that all items of a group run together, outside every item loop.

@@ -50,6 +50,7 @@ impl RangeSets {
     }
 
     /// `None` past the nesting limit.
+    #[inline]
     pub fn union(&mut self, a: RangeSet, b: RangeSet) -> Option<RangeSet> {
         if a == b || b == RangeSet::EMPTY {
             return Some(a);
@@ -57,6 +58,10 @@ impl RangeSets {
         if a == RangeSet::EMPTY {
             return Some(b);
         }
+        self.proper_union(a, b)
+    }
+
+    fn proper_union(&mut self, a: RangeSet, b: RangeSet) -> Option<RangeSet> {
         if let Some(&known) = self.unions.get(&(a, b)) {
             return Some(known);
         }

@@ -106,7 +106,7 @@ pub(crate) fn tied(graph: &mut Graph, body: Id, updates: &[Update]) -> Id {
     if skipped.is_empty() {
         return body;
     }
-    // A range's count reads no memory, so ranges stay as they are.
+    // A range's count reads nothing that is updated, so ranges stay as they are.
     graph.transform(
         body,
         |_, _| true,

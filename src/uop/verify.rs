@@ -3,7 +3,7 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::conflicts::{Conflict, conflict};
-use super::{Access, Arg, DType, Graph, Id, IdMap, IdSet, Op, Role, limits};
+use super::{Access, Arg, AxisKind, DType, Graph, Id, IdMap, IdSet, Op, Role, limits};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 
 /// Checks a kernel, and returns its params by rising slot, each with what the kernel does to it.
@@ -12,6 +12,7 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
     let mut params: HashMap<u32, (Id, bool, bool)> = HashMap::new();
     // How deep loops nest under a node, and whether memory decides its value.
     let mut facts: IdMap<(usize, bool)> = IdMap::default();
+    let mut counted = Vec::new();
     for id in graph.postorder(graph.sources(kernel)[0]) {
         let (op, sources) = (graph.op(id), graph.sources(id));
         let inside = |source: &&Id| !graph.open_ranges(**source).is_empty();
@@ -22,7 +23,7 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
             Op::Var => {
                 ensure!(graph.dtype(id) == DType::INDEX, Invalid, "variable {:?} is not an index", name(graph, id))
             }
-            Op::Range => ensure!(!from_memory, Invalid, "the count of a range depends on a load"),
+            Op::Range if from_memory => counted.extend(count_sources(graph, id)?),
             // A stage's loops stand beside those that read it, not inside them.
             Op::After | Op::Order | Op::Barrier | Op::Wait => depth = 0,
             Op::Reduce | Op::End => depth += sources.len() - 1,
@@ -46,6 +47,8 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
         ensure!(depth <= limits::LOOP_NESTING, Limit, "loops nest more than {} deep", limits::LOOP_NESTING);
         facts.insert(id, (depth, from_memory));
     }
+    let is_written = counted.iter().any(|slot| params[slot].2);
+    ensure!(!is_written, Invalid, "the count of a range is read from a buffer that the kernel writes");
     let access = |(id, reads, writes)| match (reads, writes) {
         (_, false) => (id, Access::Read),
         (false, true) => (id, Access::Write),
@@ -54,6 +57,19 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
     let mut params: Vec<(Id, Access)> = params.into_values().map(access).collect();
     params.sort_by_key(|&(id, _)| graph.slot(id));
     Ok(params)
+}
+
+/// The slots that a count is read from.
+fn count_sources(graph: &Graph, range: Id) -> Result<Vec<u32>> {
+    let count = graph.sources(range)[0];
+    let cause = "the count of a range is read from memory, and has no bound below 2^31 - 1; give it one, as in";
+    ensure!(graph.bounds(count).max() < i32::MAX.into(), Invalid, "{cause} `-max(-count, -1000)`");
+    let launches = graph.axis(range).is_some_and(|(_, kind)| matches!(kind, AxisKind::Thread | AxisKind::Item));
+    ensure!(!launches, Invalid, "the count of a thread or item axis cannot be read from memory");
+    let under = graph.postorder_where(count, |id| graph.op(id) != Op::Range);
+    let is_plain = under.iter().all(|&id| !matches!(graph.op(id), Op::Local | Op::After | Op::Reduce));
+    ensure!(is_plain, Invalid, "the count of a range can read params, but no local and no reduction");
+    Ok(under.into_iter().filter_map(|id| graph.slot(id)).collect())
 }
 
 fn name(graph: &Graph, id: Id) -> &str {

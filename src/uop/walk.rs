@@ -49,7 +49,7 @@ impl Graph {
     ) -> Id {
         let order = self.postorder_where(root, |id| enter(self, id));
         let mut new = Replacements::of(&order);
-        let mut sources = Sources::new();
+        let mut sources = Vec::with_capacity(8);
         for id in order {
             sources.clear();
             sources.extend(self.sources(id).iter().map(|&source| new.get(source)));

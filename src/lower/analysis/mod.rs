@@ -34,6 +34,7 @@ mod contraction;
 mod dependences;
 mod facts;
 mod linear;
+mod masks;
 mod nest;
 mod ranges;
 
@@ -45,5 +46,8 @@ pub use dependences::distinct_ranges;
 pub(crate) use facts::{Facts, conjunction, conjuncts, minimum};
 pub use linear::Linear;
 pub(crate) use linear::gcd;
+pub(crate) use masks::{Masked, identity, solved};
+pub(crate) use nest::is_plain;
 pub use nest::{LoopNest, NestKey, is_unscheduled, loads_under, nodes_under, outer_reductions};
-pub use ranges::{closed, count, extent, fixed_count, kind, number, points};
+pub(crate) use ranges::is_marked;
+pub use ranges::{closed, count, extent, fixed_count, is_uniform, kind, number, points, reads_memory};

@@ -1,6 +1,6 @@
 //! Loops around one store.
 
-use super::{closed, kind};
+use super::{closed, is_uniform, kind};
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// Names a loop nest by the param or local that it fills, which no schedule step changes.
@@ -77,10 +77,20 @@ pub fn outer_reductions(graph: &Graph, root: Id) -> Sources {
 /// such nests that fill the locals which it reads.
 pub fn is_unscheduled(graph: &Graph, id: Id) -> bool {
     match (graph.op(id), graph.sources(id)) {
-        (Op::Range, _) => kind(graph, id) == AxisKind::Loop && graph.open_ranges(id).len() == 1,
+        (Op::Range, _) => kind(graph, id) == AxisKind::Loop && is_uniform(graph, id),
         (Op::After, &[local, fill]) => {
             graph.op(local) == Op::Local && store_of(graph, fill).is_some_and(|store| graph.sources(store)[0] == local)
         }
         (op, _) => !matches!(op, Op::After | Op::Custom | Op::Group) && !graph.dtype(id).is_vector(),
+    }
+}
+
+/// Like [`is_unscheduled`], but a reduction's count may be anything, and scalar ops may be declared ones.
+pub(crate) fn is_plain(graph: &Graph, id: Id) -> bool {
+    match (graph.op(id), graph.sources(id)) {
+        (Op::Range, _) => kind(graph, id) == AxisKind::Loop,
+        (Op::End, sources) => sources[1..].iter().all(|&range| is_uniform(graph, range)),
+        (Op::Custom, _) => !graph.dtype(id).is_vector() && graph.accesses(id).is_empty(),
+        _ => is_unscheduled(graph, id),
     }
 }

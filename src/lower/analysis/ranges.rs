@@ -1,6 +1,6 @@
 //! The size and the kind of a loop.
 
-use crate::uop::{AxisKind, Graph, Id, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// The node that says how many points a range has.
 pub fn count(graph: &Graph, range: Id) -> Id {
@@ -35,4 +35,20 @@ pub fn number(graph: &Graph, range: Id) -> u32 {
 /// The ranges that a `reduce` or an `end` closes.
 pub fn closed(graph: &Graph, closer: Id) -> Sources {
     Sources::from_slice(&graph.sources(closer)[1..])
+}
+
+/// Whether a range has the same count wherever the kernel runs it: one that follows from constants and variables.
+pub fn is_uniform(graph: &Graph, range: Id) -> bool {
+    let count = count(graph, range);
+    graph.op(count) == Op::Const || (graph.open_ranges(count).is_empty() && !reads_memory(graph, count))
+}
+
+/// Whether a value depends on what memory holds, other than through the count of a range.
+pub fn reads_memory(graph: &Graph, value: Id) -> bool {
+    graph.postorder_where(value, |id| graph.op(id) != Op::Range).iter().any(|&id| graph.op(id).is_memory())
+}
+
+/// Whether a node is a range that a schedule has marked.
+pub(crate) fn is_marked(graph: &Graph, id: Id) -> bool {
+    !matches!(kind(graph, id), AxisKind::Loop | AxisKind::Serial)
 }

@@ -6,19 +6,42 @@ use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
 use crate::lower::Stage;
-use crate::lower::analysis::points;
+use crate::lower::analysis::{LoopNest, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::divisions;
-use crate::uop::{Graph, Id, IdMap, Op};
+use crate::uop::{DType, Graph, Id, IdMap, Op};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
 const LARGEST: usize = 256;
+/// The same for a chain of choices, which is split into pieces afterwards.
+const LARGEST_CHOICE: usize = 4096;
 
 /// The fused kernel for a consumer, the slot that it reads, a producer, and where the producer's slots go.
 type Memo = HashMap<(Id, usize, Id, Slots, usize), Option<(Id, Slots)>>;
+
+/// Whether a node only chooses among loads, as those of a concatenation do.
+fn moves(graph: &Graph, id: Id) -> bool {
+    let is_gated =
+        |&source: &Id| graph.op(source) == Op::Add || (graph.op(source) == Op::Load && graph.gate(source).is_some());
+    matches!(graph.dtype(id), DType::INDEX | DType::BOOL)
+        || matches!(graph.op(id), Op::Load | Op::Store | Op::Where | Op::Const)
+        || (graph.op(id) == Op::Add && graph.sources(id).iter().all(is_gated))
+}
+
+/// Whether a nest stores a number that only says if a position is the one that an index names.
+fn is_flag(graph: &Graph, nest: &LoopNest) -> bool {
+    let is_data = |&&id: &&Id| graph.op(id) == Op::Load;
+    let mut loads = nest.nodes.iter().filter(is_data);
+    let is_index = |&load: &Id| graph.dtype(load).is_int() && graph.open_ranges(load).len() < nest.ranges.len();
+    let compares = |&id: &Id| matches!(graph.op(id), Op::Eq | Op::Ne);
+    loads.next().is_some_and(is_index)
+        && loads.next().is_none()
+        && nest.nodes.len() <= 32
+        && nest.nodes.iter().any(compares)
+}
 
 /// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
 fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id) -> Option<bool> {
@@ -33,9 +56,13 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id) -> Option<b
     let value = graph.sources(made.store)[2];
     let continues = |&reduce: &Id| graph.sources(reduce)[0] == load && graph.fold_op(reduce) == graph.fold_op(value);
     let is_split_reduction = consumer.reductions.iter().any(continues) && producer.contractions(graph).next().is_none();
+    let only_moves = |nest: &LoopNest| nest.nodes.iter().all(|&id| moves(graph, id));
+    let is_choice = only_moves(made) && only_moves(used);
+    // Only beside its product can it become a gather or a scatter.
+    let is_one_hot = is_flag(graph, made) && consumer.contractions(graph).next().is_some();
     Some(
-        is_once
-            && producer.nodes + consumer.nodes <= LARGEST
+        (is_once || is_one_hot)
+            && producer.nodes + consumer.nodes <= if is_choice { LARGEST_CHOICE } else { LARGEST }
             && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction),
     )
 }

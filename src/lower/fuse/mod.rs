@@ -11,6 +11,7 @@ mod stages;
 use std::rc::Rc;
 
 use super::calls::{Call, Calls, Entry};
+use super::forms;
 use super::pipeline::Devices;
 use crate::error::Result;
 use crate::rewrite::Observer;
@@ -22,6 +23,10 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     fuser.drop_dead_calls();
     fuser.drop_repeated_calls();
     fuser.inline_producers()?;
+    if forms::normalise(fuser.calls, devices, fuser.observer)? {
+        fuser.drop_repeated_calls();
+        fuser.inline_producers()?;
+    }
     fuser.derive_from_weights();
     fuser.precompute_from_weights();
     fuser.choose_layouts();
@@ -69,7 +74,7 @@ impl Fuser<'_> {
                 call.args
                     .iter()
                     .zip(&shape.slots)
-                    .map(|(&buffer, slot)| (buffer, !slot.loads.is_empty() || slot.is_boxed, slot.is_written))
+                    .map(|(&buffer, slot)| (buffer, !slot.loads.is_empty() || slot.is_opaque, slot.is_written))
                     .collect()
             }
             Entry::Fixed(step) => {

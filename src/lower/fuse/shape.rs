@@ -8,8 +8,8 @@ use crate::uop::{DType, Graph, Id, Op, Sources};
 pub(super) struct Slot {
     pub loads: Sources,
     pub is_written: bool,
-    /// Boxes are read from it. Fusion cannot see into those, so it counts as written too, and is left alone.
-    pub is_boxed: bool,
+    /// It is read as boxes or added to atomically. Fusion cannot see into those, so it counts as read and written.
+    pub is_opaque: bool,
 }
 
 pub(super) struct Shape {
@@ -37,10 +37,12 @@ impl Shape {
         let order = graph.postorder(body);
         let mut slots: Vec<Slot> =
             order.iter().filter(|&&id| graph.op(id) == Op::Param).map(|_| Slot::default()).collect();
-        for &access in order.iter().filter(|&&id| matches!(graph.op(id), Op::Load | Op::Store | Op::TileBox)) {
+        for &access in
+            order.iter().filter(|&&id| matches!(graph.op(id), Op::Load | Op::Store | Op::AtomicAdd | Op::TileBox))
+        {
             let param = Some(graph.storage(graph.sources(access)[0])).filter(|&memory| graph.op(memory) == Op::Param);
             let Some(slot) = param.and_then(|param| slots.get_mut(graph.slot(param)? as usize)) else { continue };
-            slot.is_boxed |= graph.op(access) == Op::TileBox;
+            slot.is_opaque |= matches!(graph.op(access), Op::TileBox | Op::AtomicAdd);
             if graph.op(access) == Op::Load { slot.loads.push(access) } else { slot.is_written = true }
         }
         let is_plain = order.iter().all(|&id| is_unscheduled(graph, id) && graph.op(id) != Op::Local);

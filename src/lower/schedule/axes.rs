@@ -2,7 +2,7 @@
 
 use super::{Scheduler, Tail};
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{Linear, count, extent, fixed_count, kind, minimum, number, points};
+use crate::lower::analysis::{Linear, count, extent, fixed_count, kind, minimum, number, points, reads_memory};
 use crate::lower::loops::numbered_range;
 use crate::lower::symbolic::also_gated;
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Sources, limits, scalar};
@@ -41,7 +41,7 @@ impl Scheduler<'_> {
         let graph = &*self.graph;
         let mut statements =
             self.closers(range).flat_map(|closer| graph.postorder_where(closer, |id| graph.op(id).is_statement()));
-        statements.any(|id| graph.op(id) == Op::Store && !graph.depends_on(id, range))
+        statements.any(|id| graph.op(id).is_store() && !graph.depends_on(id, range))
     }
 
     pub(super) fn split_axis(&mut self, axis: u32, factor: u32, tail: Tail) -> Result<Id> {
@@ -90,7 +90,9 @@ impl Scheduler<'_> {
             let old = graph.sources(id);
             let needs_gate = match graph.op(id) {
                 Op::Load => tail == Tail::Mask && graph.depends_on(old[1], range),
-                Op::Store => graph.depends_on(id, range) && !graph.depends_on(graph.storage(old[0]), range),
+                Op::Store | Op::AtomicAdd => {
+                    graph.depends_on(id, range) && !graph.depends_on(graph.storage(old[0]), range)
+                }
                 _ => false,
             };
             let inside = inside.filter(|_| needs_gate)?;
@@ -165,10 +167,13 @@ impl Scheduler<'_> {
         for &id in self.order.iter().filter(|&&id| id > range) {
             let (op, sources) = (graph.op(id), graph.sources(id));
             if graph.depends_on(id, range) {
-                let is_expandable = !op.is_memory() && op != Op::Range;
+                // Lanes keep in step, so each still sees its own stores to a param.
+                let is_ordered = is_vector && op == Op::After && graph.op(graph.storage(id)) == Op::Param;
+                let is_expandable = (!op.is_memory() || is_ordered) && op != Op::Range;
                 ensure!(is_expandable, Schedule, "a stage or a loop's count depends on it");
                 ensure!(
-                    !is_vector || (op != Op::Custom && !graph.dtype(id).is_vector()),
+                    !is_vector
+                        || (!matches!(op, Op::Custom | Op::Effect | Op::AtomicAdd) && !graph.dtype(id).is_vector()),
                     Schedule,
                     "it is used in vector code"
                 );
@@ -209,7 +214,13 @@ impl Scheduler<'_> {
     fn check_parallel(&self, range: Id, as_kind: AxisKind) -> Result<()> {
         let (graph, target) = (&*self.graph, self.target());
         ensure!(self.closers(range).all(|closer| graph.op(closer) == Op::End), Schedule, "it belongs to a reduction");
-        self.check_unordered()?;
+        let is_outside = |&source: &Id| graph.op(source).is_statement() && !graph.depends_on(source, range);
+        let waits = |&id: &Id| {
+            let is_own_param = graph.op(graph.storage(id)) == Op::Param && !self.is_hoisted(id);
+            graph.op(id) == Op::After && is_own_param && graph.sources(id).iter().any(is_outside)
+        };
+        ensure!(!self.order.iter().any(waits), Schedule, "its points wait for a store to a param");
+        ensure!(!reads_memory(graph, count(graph, range)), Schedule, "its count is read from memory");
         if as_kind == AxisKind::Item {
             ensure!(target.work_group_items() > 1, Schedule, "the target has no work groups");
             return Ok(());

@@ -42,7 +42,8 @@ impl Scheduler<'_> {
             .min(self.target().most_lanes())
             .min(extent(graph, range).checked_next_power_of_two()?);
         let is_count = nest.with_op(graph, Op::Range).any(|other| other != range && graph.depends_on(other, range));
-        (count > 1 && extent(graph, range) > 2 && !is_count && kind(graph, range) == AxisKind::Loop)
+        let is_declared = nest.with_op(graph, Op::Custom).any(|op| graph.depends_on(op, range));
+        (count > 1 && extent(graph, range) > 2 && !is_count && !is_declared && kind(graph, range) == AxisKind::Loop)
             .then_some(Lanes { range, count })
     }
 

@@ -1,5 +1,6 @@
 //! Schedules: the steps, their application, and the heuristics that pick them.
 
+mod any_loops;
 mod axes;
 mod hoisted;
 mod lanes;
@@ -20,16 +21,25 @@ pub use scheduler::Scheduler;
 pub use step::{Dimension, Schedule, Site, Step, Tail};
 pub use work_groups::{GroupPlan, MatrixUnit, Warps};
 
+use super::analysis::is_plain;
 use crate::error::Result;
 
 impl Scheduler<'_> {
     /// The built-in heuristic: work groups where the target has them, and vectors and threads elsewhere. A kernel that
-    /// has marked axes, vectors or several stores already was scheduled by hand, and is left as it is.
+    /// has marked axes or vectors already was scheduled by hand, and is left as it is.
     pub fn by_default(&mut self) -> Result<()> {
-        match self.unscheduled_nests().split_last() {
-            None => Ok(()),
-            Some((&root, _)) if self.target().work_group_items() > 1 => self.for_work_groups(root),
-            Some((&root, stages)) => self.for_cores(root, stages),
+        let nests = self.nests_where(is_plain);
+        let Some((&root, stages)) = nests.split_last() else { return self.for_any_loops() };
+        let start = self.checkpoint();
+        let has_groups = self.target().work_group_items() > 1;
+        let Err(refusal) = (if has_groups { self.for_work_groups(root) } else { self.for_cores(root, stages) }) else {
+            return Ok(());
+        };
+        self.refuse(refusal);
+        if has_groups {
+            self.restore(start);
+            return self.for_any_loops();
         }
+        self.spread_over_threads(root)
     }
 }

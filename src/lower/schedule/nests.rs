@@ -5,16 +5,20 @@ use super::{Dimension, Scheduler, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::analysis::{Linear, LoopNest, NestKey, by_stride, contiguous_pair, is_unscheduled, read_stride};
 use crate::lower::analysis::{Uses, extent, fixed_count, kind, number};
-use crate::uop::{AxisKind, Id, Op, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
-/// Each step rebuilds the kernel, so one with more reductions and stages than this runs as it is written.
+/// Each step rebuilds the kernel, so one with more reductions and stages than this gets only a few.
 const MOST_LOOP_NESTS: usize = 64;
 
 impl Scheduler<'_> {
     /// The kernel's nests, producers first and its own last; none if it was scheduled by hand, or has too many.
     pub fn unscheduled_nests(&self) -> Vec<NestKey> {
+        self.nests_where(is_unscheduled)
+    }
+
+    pub(super) fn nests_where(&self, is_allowed: fn(&Graph, Id) -> bool) -> Vec<NestKey> {
         let graph = &*self.graph;
-        let is_plain = |&id: &Id| is_unscheduled(graph, id) && (graph.op(id) != Op::Range || extent(graph, id) > 0);
+        let is_plain = |&id: &Id| is_allowed(graph, id) && (graph.op(id) != Op::Range || extent(graph, id) > 0);
         let loops = self.order.iter().filter(|&&id| graph.op(id).closes_ranges()).count();
         let is_plain =
             NestKey::of(graph, self.body).is_some() && loops <= MOST_LOOP_NESTS && self.order.iter().all(is_plain);

@@ -6,9 +6,9 @@
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, LoopNest, NestKey, closed, extent, fixed_count, number, points, read_stride, stride,
+    Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, number, points, read_stride, stride,
 };
-use crate::uop::{AxisKind, Id, Op, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// Products below which tiles do not repay their code.
 const SMALLEST: u64 = 2048;
@@ -52,6 +52,12 @@ fn tile_shapes(rows: u64, columns: u64, lanes: u64, registers: u64) -> Vec<(u64,
     best
 }
 
+/// The sums of products in a nest that have the same terms for all results.
+fn boxed_products<'a>(graph: &'a Graph, nest: &LoopNest) -> impl Iterator<Item = Contraction> + 'a {
+    Contraction::under(graph, nest.store)
+        .filter(|found| found.depth(graph).iter().all(|&range| is_uniform(graph, range)))
+}
+
 impl Scheduler<'_> {
     /// The longest run of the ranges that the store treats as one axis.
     fn longest_run(&self, nest: &LoopNest, ranges: &[Id]) -> Sources {
@@ -68,7 +74,7 @@ impl Scheduler<'_> {
     /// The nest's largest sum of products, if tiles over the `free` ranges suit it.
     pub(super) fn register_tiling(&self, nest: &LoopNest, free: &[Id]) -> Option<RegisterTiling> {
         let graph = &*self.graph;
-        let found = Contraction::under(graph, nest.store).max_by_key(|found| found.size(graph))?;
+        let found = boxed_products(graph, nest).max_by_key(|found| found.size(graph))?;
         let (Contraction { reduce, factors, .. }, summed) = (found, found.depth(graph));
         let lanes = self.target().vector_bytes() / graph.dtype(reduce).bytes().max(4) as u64;
         let lanes = lanes.min(self.target().most_lanes());
@@ -117,7 +123,7 @@ impl Scheduler<'_> {
             let sites = [Site::Left(axis), Site::Right(axis)];
             Some(Factors { by_row: sites[1 - side], by_column: sites[side], result: Site::Result(axis) })
         };
-        Contraction::under(graph, nest.store).filter_map(sites).collect()
+        boxed_products(graph, nest).filter_map(sites).collect()
     }
 
     fn merged(&mut self, axes: &[u32]) -> Result<Option<u32>> {

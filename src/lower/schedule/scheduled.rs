@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::scheduler::Outcome;
 use super::{Schedule, Scheduler};
 use crate::error::Result;
 use crate::lower::{Target, Tuning};
@@ -24,23 +25,25 @@ pub struct Scheduled {
     pub key: u64,
     /// Its steps.
     pub schedule: Schedule,
+    /// The better schedules that did not fit, each with the reason.
+    pub refusals: Vec<String>,
     pub(crate) choices: Vec<Choice>,
     /// Present where the kernel is kept for trying other schedules.
     source: Option<Arc<(Graph, Id, Vec<Role>)>>,
 }
 
 /// Runs the target's heuristic with these picks at its first choices.
-fn by_heuristic(mut scheduler: Scheduler<'_>, picks: Vec<usize>) -> Result<(Id, Schedule, Vec<Choice>)> {
+fn by_heuristic(mut scheduler: Scheduler<'_>, picks: Vec<usize>) -> Result<Outcome> {
     scheduler.picks = picks;
     match scheduler.target().heuristic() {
         Some(heuristic) => heuristic(&mut scheduler)?,
         // Every step keeps the kernel's meaning, so the steps before one that did not fit still stand.
-        None => scheduler.by_default().unwrap_or_else(|error| tracing::debug!(%error, "a schedule stops early")),
+        None => scheduler.by_default().unwrap_or_else(|error| scheduler.refuse(error)),
     }
     Ok(scheduler.finish())
 }
 
-fn by_steps(mut scheduler: Scheduler<'_>, schedule: &Schedule) -> Result<(Id, Schedule, Vec<Choice>)> {
+fn by_steps(mut scheduler: Scheduler<'_>, schedule: &Schedule) -> Result<Outcome> {
     schedule.steps().iter().try_for_each(|step| scheduler.apply(step.clone()))?;
     Ok(scheduler.finish())
 }
@@ -62,11 +65,11 @@ impl Scheduled {
             let scheduled = by_steps(Scheduler::new(graph, body, target, roles), schedule);
             scheduled.inspect_err(|error| tracing::warn!(kernel = name, %error, "a tuned schedule does not fit")).ok()
         });
-        let (body, schedule, choices) = match tuned {
+        let Outcome { body, schedule, choices, refusals } = match tuned {
             Some(tuned) => tuned,
             None => by_heuristic(Scheduler::new(graph, body, target, roles), Vec::new())?,
         };
-        Ok((Self { name: name.into(), key, schedule, choices, source: None }, body))
+        Ok((Self { name: name.into(), key, schedule, refusals, choices, source: None }, body))
     }
 
     /// Keeps a copy of the unscheduled kernel.
@@ -82,14 +85,11 @@ impl Scheduled {
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
     }
 
-    fn again(
-        &self,
-        target: &Target,
-        schedule: impl FnOnce(Scheduler<'_>) -> Result<(Id, Schedule, Vec<Choice>)>,
-    ) -> Result<Self> {
+    fn again(&self, target: &Target, schedule: impl FnOnce(Scheduler<'_>) -> Result<Outcome>) -> Result<Self> {
         let Some((graph, body, roles)) = self.source.as_deref() else { return Ok(self.clone()) };
-        let (_, schedule, choices) = schedule(Scheduler::new(&mut graph.clone(), *body, target, roles))?;
-        Ok(Self { schedule, choices, ..self.clone() })
+        let Outcome { schedule, choices, refusals, .. } =
+            schedule(Scheduler::new(&mut graph.clone(), *body, target, roles))?;
+        Ok(Self { schedule, choices, refusals, ..self.clone() })
     }
 
     /// What the heuristic gives with another pick at one of its choices.

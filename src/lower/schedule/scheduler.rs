@@ -22,7 +22,19 @@ pub struct Scheduler<'a> {
     /// What to take at each choice, where a search has a say.
     pub(super) picks: Vec<usize>,
     choices: Vec<Choice>,
+    refusals: Vec<String>,
 }
+
+/// What a heuristic has made of a kernel.
+pub(super) struct Outcome {
+    pub body: Id,
+    pub schedule: Schedule,
+    pub choices: Vec<Choice>,
+    pub refusals: Vec<String>,
+}
+
+/// A kernel's body, next axis, next slot and number of steps at some time.
+pub(super) type Checkpoint = (Id, u32, u32, usize);
 
 impl<'a> Scheduler<'a> {
     /// `roles` has the role of the buffer in each slot.
@@ -40,6 +52,7 @@ impl<'a> Scheduler<'a> {
             steps: Vec::new(),
             picks: Vec::new(),
             choices: Vec::new(),
+            refusals: Vec::new(),
         }
     }
 
@@ -99,6 +112,7 @@ impl<'a> Scheduler<'a> {
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Pipeline(slot, stages, ahead) => self.pipeline_loop(*slot, (*stages).into(), (*ahead).into()),
+            Step::Atomic => self.add_atomically(),
             Step::Partial(axis) => self.partial_reduce(*axis),
             Step::Ahead(axis) if crate::lower::analysis::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
                 self.prefetch_tile(*axis)
@@ -138,8 +152,32 @@ impl<'a> Scheduler<'a> {
         pick.checked_sub(1).map_or(usual, |position| others[position])
     }
 
-    pub(super) fn finish(self) -> (Id, Schedule, Vec<Choice>) {
-        (self.body, self.steps.into(), self.choices)
+    /// Notes why a better schedule was not taken, for `uopc explain`.
+    pub fn refuse(&mut self, reason: impl ToString) {
+        self.refusals.push(reason.to_string());
+    }
+
+    pub(super) fn checkpoint(&self) -> Checkpoint {
+        (self.body, self.next_axis, self.next_slot, self.steps.len())
+    }
+
+    pub(super) fn restore(&mut self, (body, next_axis, next_slot, steps): Checkpoint) {
+        (self.body, self.order, self.next_axis, self.next_slot) =
+            (body, self.graph.postorder(body), next_axis, next_slot);
+        self.steps.truncate(steps);
+    }
+
+    /// Applies all of some steps, or none of them and notes why. Returns which.
+    pub(super) fn attempt(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> bool {
+        let start = self.checkpoint();
+        let Err(error) = steps(self) else { return true };
+        self.restore(start);
+        self.refuse(error);
+        false
+    }
+
+    pub(super) fn finish(self) -> Outcome {
+        Outcome { body: self.body, schedule: self.steps.into(), choices: self.choices, refusals: self.refusals }
     }
 
     /// `None` for a buffer that a `hoist` added.

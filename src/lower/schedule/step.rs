@@ -80,6 +80,8 @@ pub enum Step {
     /// `Pipeline(slot, stages, ahead)`: in the kernel that writes this param, each local that a serial loop fills at every
     /// point becomes a ring of stages, which is filled asynchronously this many points ahead.
     Pipeline(u32, u32, u32),
+    /// Makes `atomic.add` of a kernel's one update, so that the serial loops around it become plain ones.
+    Atomic,
 }
 
 /// A list of steps. Its text has `;` or a new line between steps.
@@ -139,6 +141,7 @@ impl fmt::Display for Step {
             Step::Narrow(site) => write!(f, "narrow {site}"),
             Step::Group(slot, plan) => write!(f, "group p{slot} {plan}"),
             Step::Pipeline(slot, stages, ahead) => write!(f, "pipeline p{slot} {stages} {ahead}"),
+            Step::Atomic => f.write_str("atomic"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Ahead(axis) => write!(f, "ahead r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
@@ -192,6 +195,7 @@ fn step(words: &[&str]) -> Option<Step> {
         ["narrow", side, name] => Step::Narrow(site(side, name)?),
         ["group", param, ref plan @ ..] => Step::Group(slot(param)?, GroupPlan::parse(plan)?),
         ["pipeline", name, stages, ahead] => Step::Pipeline(slot(name)?, stages.parse().ok()?, ahead.parse().ok()?),
+        ["atomic"] => Step::Atomic,
         ["partial", name] => Step::Partial(axis(name)?),
         ["ahead", name] => Step::Ahead(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),

@@ -2,7 +2,7 @@
 
 use super::{Scheduler, Step, Tail};
 use crate::error::Result;
-use crate::lower::analysis::{Contraction, NestKey, extent, kind, number, points, stride};
+use crate::lower::analysis::{Contraction, NestKey, closed, extent, is_uniform, kind, number, points, stride};
 use crate::uop::{AxisKind, Id, Op, Sources};
 
 /// Vector instructions below which waking other threads costs more than it saves.
@@ -90,7 +90,14 @@ impl Scheduler<'_> {
 
     /// Makes tasks of the outermost loops of a nest that is launched.
     pub(super) fn spread_over_threads(&mut self, key: NestKey) -> Result<()> {
-        let (nest, graph) = (self.nest(key)?, &*self.graph);
+        let nest = self.nest(key)?;
+        self.spread_statement(nest.statement, nest.store)
+    }
+
+    /// The same for any `end`, whose work lies under `inner`.
+    pub(super) fn spread_statement(&mut self, statement: Id, inner: Id) -> Result<()> {
+        let graph = &*self.graph;
+        let ranges = if graph.op(statement) == Op::End { closed(graph, statement) } else { Sources::new() };
         let is_own = |id: Id| graph.op(id) != Op::After || !self.is_hoisted(id);
         let runs = |id: Id| {
             points(
@@ -104,23 +111,18 @@ impl Scheduler<'_> {
             )
         };
         let is_data = |&id: &Id| graph.dtype(id) != crate::uop::DType::INDEX;
-        let work = graph
-            .postorder_where(nest.store, is_own)
-            .into_iter()
-            .filter(is_data)
-            .map(runs)
-            .fold(0, u64::saturating_add);
+        let work =
+            graph.postorder_where(inner, is_own).into_iter().filter(is_data).map(runs).fold(0, u64::saturating_add);
         if !self.target().has_threads() || work < THREADED_WORK {
             return Ok(());
         }
-        let loops: Sources =
-            nest.ranges.iter().copied().filter(|&range| kind(graph, range) == AxisKind::Loop).collect();
+        let loops: Sources = ranges.iter().copied().filter(|&range| kind(graph, range) == AxisKind::Loop).collect();
         // A loop inside any stage's scope would have each of its tasks compute that stage again.
         let stages = self.order.iter().filter(|&&id| graph.op(id) == Op::After);
         let depths = stages.filter_map(|&stage| loops.iter().rposition(|&range| graph.depends_on(stage, range)));
         let scoping = depths.min().map_or(loops.len(), |last| last + 1);
         let outermost: Sources =
-            loops[..scoping].iter().copied().take_while(|&range| graph.open_ranges(range).len() == 1).collect();
+            loops[..scoping].iter().copied().take_while(|&range| is_uniform(graph, range)).collect();
         let mut tasks = 1u64;
         for axis in self.numbers(&outermost) {
             let (each, length) = (work / tasks.saturating_mul(self.extent(axis)).max(1), self.extent(axis));

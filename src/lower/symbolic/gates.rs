@@ -9,7 +9,7 @@ const REACH: usize = 256;
 
 /// The `load` or `store` with another gate.
 pub(crate) fn with_gate(graph: &mut Graph, access: Id, gate: Option<Id>) -> Id {
-    let fixed = if graph.op(access) == Op::Store { 3 } else { 2 };
+    let fixed = if graph.op(access).is_store() { 3 } else { 2 };
     let sources: Sources = graph.sources(access)[..fixed].iter().copied().chain(gate).collect();
     graph.with_sources(access, &sources)
 }

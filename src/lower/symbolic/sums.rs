@@ -1,7 +1,7 @@
 //! Reductions that need fewer loops, or none.
 
 use super::arithmetic;
-use crate::lower::analysis::{Facts, Linear, conjunction, conjuncts, count, minimum};
+use crate::lower::analysis::{Facts, Linear, Masked, conjunction, conjuncts, count, minimum, solved};
 use crate::lower::loops::substitute;
 use crate::uop::{DType, Graph, Id, Op, Sources, scalar};
 
@@ -58,11 +58,18 @@ pub(super) fn flatten(graph: &mut Graph, reduce: Id) -> Option<Id> {
     Some(graph.reduce(fold, value, &ranges))
 }
 
-/// A sum starts from +0.0, so adding that to its terms changes nothing.
+/// A sum starts from +0.0, so adding that to its terms or their factors changes nothing.
 pub(super) fn drop_added_zero(graph: &mut Graph, reduce: Id) -> Option<Id> {
     let (Op::Add, term, _) = parts(graph, reduce) else { return None };
-    let (Op::Add, &[value, zero]) = (graph.op(term), graph.sources(term)) else { return None };
-    (graph.const_bits(zero) == Some(0)).then(|| graph.with_source(reduce, 0, value))
+    let without = |graph: &Graph, id: Id| match (graph.op(id), graph.sources(id)) {
+        (Op::Add, &[value, zero]) if graph.const_bits(zero) == Some(0) => value,
+        _ => id,
+    };
+    let value = match (graph.op(term), graph.sources(term)) {
+        (Op::Mul, &[a, b]) => graph.apply(Op::Mul, &[a, b].map(|factor| without(graph, factor))),
+        _ => without(graph, term),
+    };
+    (value != term).then(|| graph.with_source(reduce, 0, value))
 }
 
 /// A sum of products that are rounded and then widened, as a sum of wide products (contract).
@@ -128,18 +135,6 @@ fn masked(graph: &mut Graph, term: Id) -> Option<(Id, Id, bool)> {
     }
 }
 
-/// The two sides of a condition that says they are equal.
-fn equated(graph: &Graph, condition: Id, is_negated: bool) -> Option<(Id, Id)> {
-    let (condition, is_negated) = match (graph.op(condition), graph.sources(condition)) {
-        (Op::Ne, &[inner, truth]) if graph.dtype(truth).is_bool() && graph.const_bits(truth) == Some(1) => {
-            (inner, !is_negated)
-        }
-        _ => (condition, is_negated),
-    };
-    let &[a, b] = graph.sources(condition) else { return None };
-    (graph.op(condition) == if is_negated { Op::Ne } else { Op::Eq }).then_some((a, b))
-}
-
 fn negation(graph: &mut Graph, condition: Id) -> Id {
     let truth = graph.constant(graph.dtype(condition), 1);
     graph.apply(Op::Ne, &[condition, truth])
@@ -148,15 +143,10 @@ fn negation(graph: &mut Graph, condition: Id) -> Id {
 /// A sum whose terms are zero but for one point of a range is that term: a gather.
 pub(super) fn one_hot(graph: &mut Graph, reduce: Id) -> Option<Id> {
     let (Op::Add, term, ranges) = parts(graph, reduce) else { return None };
-    let (condition, value, is_negated) = masked(graph, term).filter(|_| !graph.dtype(term).is_vector())?;
-    let conditions = if is_negated { Sources::from_slice(&[condition]) } else { conjuncts(graph, condition) };
+    let Masked { conditions, value } = Masked::of(graph, term, Op::Add);
     conditions.iter().find_map(|&equation| {
-        let (a, b) = equated(graph, equation, is_negated)?;
-        let (a, b) = (Linear::widened(graph, a)?, Linear::widened(graph, b)?);
-        let difference = a.plus(&b, -1)?;
-        let range = *ranges.iter().find(|&&range| matches!(difference.stride(graph, range), Some(1 | -1)))?;
+        let (range, point) = solved(graph, equation, &ranges)?;
         let rest = others(graph, &ranges, range)?;
-        let point = difference.without(range).times(-difference.coefficient(range))?;
         let past = point.plus(&Linear::exact(graph, count(graph, range))?, -1)?;
         let mut inside = Sources::new();
         inside.push(arithmetic::negative(graph, &Facts::default(), point.times(-1)?.offset(-1)?)?);

@@ -235,7 +235,7 @@ fn access(
     output: Register,
     inputs: &[Register],
 ) -> Result<bool> {
-    let (moved, gate) = if op == Op::Store { (inputs[2], inputs.get(3)) } else { (output, inputs.get(2)) };
+    let (moved, gate) = if op.is_store() { (inputs[2], inputs.get(3)) } else { (output, inputs.get(2)) };
     let (index, gate, mut touches) = (inputs[1], gate.filter(|_| op != Op::Shuffle), false);
     for (lane, at) in moved.lanes().enumerate() {
         let element = registers[index.lane(lane)].wrapping_add(if index.dtype.is_vector() { 0 } else { lane as u64 });
@@ -243,7 +243,11 @@ fn access(
         touches |= is_open;
         match (op, is_open) {
             (Op::Store, true) => elements.write(first + element, registers[at])?,
-            (Op::Store, false) => {}
+            (Op::AtomicAdd, true) => {
+                let (kind, terms) = (moved.dtype.scalar(), [elements.read(first + element)?, registers[at], 0]);
+                elements.write(first + element, scalar::apply_in_mode(Op::Add, kind, kind, terms).unwrap_or(0))?
+            }
+            (Op::Store | Op::AtomicAdd, false) => {}
             _ => registers[at] = if is_open { elements.read(first + element)? } else { 0 },
         }
     }

@@ -105,7 +105,7 @@ impl Evaluator {
                     memories.insert(position as u32, this.declare(graph, &nest, node)?);
                     Action::Nothing
                 }
-                (_, Op::Load | Op::Store | Op::Shuffle, _) => {
+                (_, Op::Load | Op::Store | Op::AtomicAdd | Op::Shuffle, _) => {
                     let item = phase.map(|open| this.instructions[open].output.first);
                     Action::Access { op, memory: memories[&inputs[0]], item }
                 }

@@ -151,12 +151,12 @@ impl<S: Scope> Builder<'_, S> {
                 return Ok(Value::Waiting(operand));
             }
         }
-        let memory = children.first().filter(|_| op == Op::Store).and_then(|&memory| self.dtype(memory));
+        let memory = children.first().filter(|_| op.is_store()).and_then(|&memory| self.dtype(memory));
         let mut sources = self.sources(expr, |position| match op {
             _ if shared.contains(&position) => operand,
             Op::Where => operand.map(|dtype| dtype.with_scalar(Scalar::Bool)),
-            Op::Store if position == 2 => memory,
-            Op::Load | Op::Store if position == 1 => Some(DType::INDEX),
+            Op::Store | Op::AtomicAdd if position == 2 => memory,
+            Op::Load | Op::Store | Op::AtomicAdd if position == 1 => Some(DType::INDEX),
             Op::Range => Some(DType::INDEX),
             _ => None,
         })?;

@@ -99,7 +99,7 @@ impl Candidate<'_> {
             Op::Const | Op::Var | Op::Range => self.check_leaf(),
             Op::Bitcast | Op::Splat | Op::Iota | Op::Concat | Op::Pick | Op::Across | Op::Custom => self.check_lanes(),
             Op::Param | Op::Local | Op::After | Op::Buffer | Op::View => self.check_memory(),
-            Op::Load | Op::Store | Op::Prefetch => self.check_access(),
+            Op::Load | Op::Store | Op::AtomicAdd | Op::Prefetch => self.check_access(),
             Op::Reduce | Op::End | Op::Group | Op::Kernel => self.check_control(),
             Op::Code | Op::Call | Op::Copy | Op::Seq | Op::Program => self.check_program(),
             Op::Asm => self.require_values(sources),
@@ -118,7 +118,7 @@ impl Candidate<'_> {
             Op::TileBox | Op::Mma => (4, 4),
             Op::Load => (2, 3),
             Op::Prefetch | Op::Shuffle | Op::Tile => (3, 3),
-            Op::Store => (3, 4),
+            Op::Store | Op::AtomicAdd => (3, 4),
             Op::Custom | Op::Asm | Op::Local | Op::Group | Op::Seq | Op::Effect | Op::Order | Op::Barrier => (0, ANY),
             Op::Concat | Op::After | Op::Reduce | Op::End | Op::Call | Op::Program | Op::Wait => (1, ANY),
             Op::Code => (6, ANY),
@@ -273,6 +273,11 @@ impl Candidate<'_> {
         let (memory, moved, gate) = match self.op {
             Op::Load => (0, self.dtype, 2),
             Op::Store => (0, self.of(2), 3),
+            Op::AtomicAdd => {
+                require!(!self.of(2).is_vector() && !self.of(2).is_bool(), "it adds one number");
+                require!(self.graph.op(self.graph.storage(self.sources[0])) == Op::Param, "it needs a param");
+                (0, self.of(2), 3)
+            }
             _ => (1, self.of(1), 3),
         };
         require!(self.graph.op(self.sources[memory]).is_memory(), "it needs a param or a local to access");

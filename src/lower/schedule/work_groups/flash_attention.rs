@@ -7,7 +7,7 @@ use super::panels::{Factor, LINE, Source};
 use super::plan::Tiling;
 use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::analysis::{Contraction, closed, count, outer_reductions, points};
+use crate::lower::analysis::{Contraction, closed, count, is_uniform, outer_reductions, points};
 use crate::lower::loops::substitute;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Op, Sources, scalar};
 
@@ -135,6 +135,7 @@ impl Attention {
             nest.rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
         let is_apart = !queries.is_empty() && nest.ranges.iter().all(|&column| !graph.depends_on(weight, column));
         let is_sound = is_apart
+            && closed(graph, dot).iter().chain([&key]).all(|&range| is_uniform(graph, range))
             && graph.dtype(operands[0]) == graph.dtype(keys)
             && folds(graph, without_casts(graph, maximum), Op::Max, score, key);
         let depth = closed(graph, dot);

@@ -10,7 +10,7 @@ use super::share::{Folding, result_space, transposed_axis};
 use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, NestKey, by_stride, closed, extent, fixed_count, number, outer_reductions, points,
+    Contraction, NestKey, by_stride, closed, extent, fixed_count, is_uniform, number, outer_reductions, points,
 };
 use crate::uop::{AxisKind, Id, Op};
 
@@ -83,9 +83,7 @@ impl Scheduler<'_> {
     }
 
     fn try_plan(&mut self, slot: u32, plan: Plan) -> bool {
-        self.apply(Step::Group(slot, GroupPlan(plan)))
-            .inspect_err(|error| tracing::debug!(%error, "a plan does not fit"))
-            .is_ok()
+        self.apply(Step::Group(slot, GroupPlan(plan))).map_err(|error| self.refuse(error)).is_ok()
     }
 
     fn plan_nest(&mut self, slot: u32, may_split: bool) -> Result<()> {
@@ -270,6 +268,7 @@ impl Scheduler<'_> {
         let (depth, side) = (folding.depth.most_runs(graph), if folding.is_along { 1 } else { WARP / 4 });
         let groups = folding.results.most_runs(graph).div_ceil(side);
         let longest = folding.depth.ranges.iter().copied().max_by_key(|&range| extent(graph, range));
+        let longest = longest.filter(|_| folding.depth.ranges.iter().all(|&range| is_uniform(graph, range)));
         let Some(longest) = longest.filter(|_| groups < 4 * self.multiprocessors() && depth * side >= 4 * LONG) else {
             return Ok(());
         };

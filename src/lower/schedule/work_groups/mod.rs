@@ -17,7 +17,7 @@ pub use warps::{MatrixUnit, Warps};
 
 use super::Scheduler;
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{NestKey, by_stride, extent, is_unscheduled, kind, number, points};
+use crate::lower::analysis::{NestKey, by_stride, extent, is_uniform, is_unscheduled, kind, number, points};
 use crate::uop::{AxisKind, Id, Op, Sources, Space};
 use group::Group;
 use plan::Plan;
@@ -46,13 +46,11 @@ impl Scheduler<'_> {
         self.check_unordered()?;
         let own = graph.postorder_where(statement, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
         let is_plain = |&id: &Id| match (graph.op(id), graph.sources(id)) {
-            (Op::Range, _) => {
-                matches!(kind(graph, id), AxisKind::Loop | AxisKind::Unroll)
-                    && graph.open_ranges(id).len() == 1
-                    && extent(graph, id) > 0
-            }
+            (Op::Range, _) => matches!(kind(graph, id), AxisKind::Loop | AxisKind::Unroll) && extent(graph, id) > 0,
             (Op::After, &[_, fill]) => graph.op(fill) == Op::End && is_unscheduled(graph, id),
-            (Op::End, sources) => sources[1..].iter().all(|&range| kind(graph, range) == AxisKind::Loop),
+            (Op::End, sources) => {
+                sources[1..].iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_uniform(graph, range))
+            }
             (op, _) => {
                 !matches!(op, Op::After | Op::Group)
                     && !graph.dtype(id).is_vector()

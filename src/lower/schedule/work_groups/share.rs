@@ -6,7 +6,8 @@ use super::plan::Sharing;
 use crate::error::{Result, ensure};
 use crate::lower::Target;
 use crate::lower::analysis::{
-    by_stride, closed, extent, fixed_count, kind, loads_under, outer_reductions, points, read_stride, stride,
+    by_stride, closed, extent, fixed_count, kind, loads_under, nodes_under, outer_reductions, points, read_stride,
+    stride,
 };
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
@@ -17,6 +18,12 @@ const MANY_RESULTS: u64 = 1 << 18;
 
 /// The lanes of a vector of the widest element that is loaded or stored consecutively along the range.
 fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
+    if nodes_under(graph, root)
+        .iter()
+        .any(|&id| matches!(graph.op(id), Op::Custom | Op::Range) && id != range && graph.depends_on(id, range))
+    {
+        return 1;
+    }
     let accesses = loads_under(graph, root).chain((graph.op(root) == Op::Store).then_some(root));
     let consecutive = accesses.filter(|&access| stride(graph, access, range) == Some(1));
     let widest = consecutive.map(|access| graph.dtype(graph.sources(access)[0]).bytes() as u64).max();
@@ -35,7 +42,11 @@ pub(super) struct Folding {
 impl Folding {
     pub fn of(graph: &Graph, target: &Target, store: Id, results: &[Id]) -> Option<Self> {
         let length = |reduce: &Id| points(graph, &graph.sources(*reduce)[1..]);
-        let is_plain = |reduce: &Id| closed(graph, *reduce).iter().all(|&range| kind(graph, range) == AxisKind::Loop);
+        let is_plain = |reduce: &Id| {
+            let ranges = closed(graph, *reduce);
+            let is_apart = |range: Id| ranges.iter().all(|&other| other == range || !graph.depends_on(range, other));
+            ranges.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_apart(range))
+        };
         let reduce = outer_reductions(graph, store)
             .into_iter()
             .filter(is_plain)
@@ -48,7 +59,10 @@ impl Folding {
         let (last, beside) = (*ranges.last()?, results.last().copied());
         let is_along =
             beside.is_none_or(|beside| read_stride(graph, heaviest, last) < read_stride(graph, heaviest, beside));
-        let lanes = |range: Option<Id>| range.map_or(1, |range| lanes_along(graph, target, value, range));
+        let is_ragged = |range: &Id| ranges.iter().any(|&own| own != *range && graph.depends_on(own, *range));
+        let lanes = |range: Option<Id>| {
+            range.filter(|range| !is_ragged(range)).map_or(1, |range| lanes_along(graph, target, value, range))
+        };
         Some(Self {
             reduce,
             depth: Space::widest(graph, &ranges, lanes(is_along.then_some(last))),
@@ -194,11 +208,13 @@ impl Group<'_, '_> {
             self.sum(&[(turn, unroll * slices), (copy, slices), (slice, 1)], 0),
         );
         let deep = self.locate(depth, position, Some(deep_lane));
-        let point = self.locate(results, run, Some(lane)).and(&deep);
-        let term = self.at(self.read().sources(*reduce)[0], &point)?;
+        let term = self.at(self.read().sources(*reduce)[0], &deep)?;
         let term = self.graph().cast(term, dtype);
         let term = self.or_else(term, &deep.inside, scalar::identity(fold, dtype.scalar()));
         let partial = self.graph().reduce(fold, term, &[turn, copy, deep_lane]);
+        // The count of a ragged reduction depends on the result too.
+        let result = self.locate(results, run, Some(lane));
+        let partial = self.at(partial, &result)?;
         let local = self.registers(dtype, lanes);
         let own = self.of_item(local, item);
         let store = self.store(own, lane, partial, &[]);

@@ -6,7 +6,7 @@ use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{ThreadTile, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
-use crate::lower::analysis::{Contraction, extent, kind, points, read_stride, stride};
+use crate::lower::analysis::{Contraction, extent, is_uniform, kind, points, read_stride, stride};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 
 /// Elements that an item reads from a panel at once.
@@ -57,7 +57,8 @@ impl Matmul {
         depth.sort_by_key(|&range| (is_near(range), extent(graph, range)));
         let batch =
             nest.ranges.iter().copied().filter(|range| sides.iter().all(|side| !side.contains(range))).collect();
-        let is_plain = !depth.is_empty() && depth.iter().all(|&range| kind(graph, range) == AxisKind::Loop);
+        let is_plain = !depth.is_empty()
+            && depth.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_uniform(graph, range));
         (is_plain && nest.stages.is_empty()).then_some(Self { reduce, factors, batch, sides, depth })
     }
 

@@ -1,0 +1,185 @@
+//! A fold over a window that grows with an index: a scan, such as a cumulative sum.
+//!
+//! It runs in blocks. The totals of the blocks are scanned in turn, and each result adds the terms before it in its own
+//! block. So it has no serial loop, takes linear work, and rounds as a pairwise sum does.
+
+use super::{Draft, own_reductions};
+use crate::lower::analysis::{
+    Linear, LoopNest, Masked, conjuncts, count, extent, fixed_count, identity, is_uniform, minimum, nodes_under,
+    points, read_stride,
+};
+use crate::lower::loops::substitute;
+use crate::lower::symbolic::also_gated;
+use crate::uop::{Graph, Id, Op, Sources};
+
+/// `reduce` is the fold of `term` over the points of `source` up to `position + shift`.
+struct Scan {
+    reduce: Id,
+    fold: Op,
+    term: Id,
+    source: Id,
+    /// The range that the window grows with, and whether it does so as that falls.
+    range: Id,
+    is_reversed: bool,
+    shift: i64,
+}
+
+fn mirrored(graph: &mut Graph, value: Id, extent: u64) -> Id {
+    let negated = graph.apply_int(Op::Mul, value, -1);
+    graph.apply_int(Op::Add, negated, extent - 1)
+}
+
+impl Scan {
+    fn of(draft: &mut Draft<'_>, reduce: Id) -> Option<Self> {
+        let graph = &mut *draft.graph;
+        let (fold, &[term, mut inner]) = (graph.fold_op(reduce)?, graph.sources(reduce)) else { return None };
+        let mut masked = Masked::of(graph, term, fold);
+        if fixed_count(graph, inner).is_none() {
+            let whole = draft.range(extent(draft.graph, inner));
+            let graph = &mut *draft.graph;
+            let term = substitute(graph, term, &[(inner, whole)])?;
+            masked = Masked::of(graph, term, fold);
+            masked.conditions.push(graph.apply(Op::Lt, &[whole, count(graph, inner)]));
+            inner = whole;
+        }
+        let results = Sources::from_slice(draft.graph.open_ranges(reduce));
+        masked.conditions.iter().find_map(|&edge| {
+            let graph = &mut *draft.graph;
+            let (Op::Lt, &[a, b]) = (graph.op(edge), graph.sources(edge)) else { return None };
+            // The term counts where this is not negative.
+            let slack = Linear::widened(graph, b)?.plus(&Linear::widened(graph, a)?, -1)?.offset(-1)?;
+            let (&[(range, rise @ (1 | -1))], fall @ (1 | -1)) =
+                (&slack.without(inner).terms[..], slack.coefficient(inner))
+            else {
+                return None;
+            };
+            let lengths = [range, inner].map(|own| extent(graph, own));
+            (results.contains(&range) && lengths.iter().all(|&length| (1..1 << 40).contains(&length))).then_some(())?;
+            let [rows, terms] = lengths.map(|length| length as i64);
+            let shift = slack.constant.checked_sub(if rise < 0 { rows - 1 } else { 0 })?;
+            let shift =
+                shift.checked_add(if fall > 0 { terms - 1 } else { 0 }).filter(|shift| shift.abs() < 1 << 40)?;
+            let rest = masked.conditions.iter().copied().filter(|&other| other != edge).collect();
+            let rest = Masked { conditions: rest, value: masked.value }.build(graph, fold);
+            let source = draft.range(terms.min(rows + shift).try_into().ok().filter(|&length| length > 0)?);
+            // The terms stay in place as the window grows, or slide with its end.
+            [false, true].into_iter().filter(|&slides| !slides || rows + shift <= terms).find_map(|slides| {
+                let graph = &mut *draft.graph;
+                let mut point = source;
+                if slides {
+                    let position = if rise < 0 { mirrored(graph, range, lengths[0]) } else { range };
+                    let end = graph.apply_int(Op::Add, position, shift);
+                    point = graph.apply(Op::Sub, &[end, source]);
+                }
+                let point = if fall > 0 { mirrored(graph, point, lengths[1]) } else { point };
+                let term = substitute(graph, rest, &[(inner, point)])?;
+                let term = draft.simplified(term).filter(|&term| !draft.graph.depends_on(term, range))?;
+                Some(Self { reduce, fold, term, source, range, is_reversed: rise < 0, shift })
+            })
+        })
+    }
+
+    /// The fold of `value` over the points of `range` where the condition holds.
+    fn fold_where(&self, graph: &mut Graph, condition: Id, value: Id, range: Id) -> Id {
+        let term = Masked { conditions: conjuncts(graph, condition), value }.build(graph, self.fold);
+        graph.reduce(self.fold, term, &[range])
+    }
+
+    /// Its other ranges, those that lie outside its own in memory and those inside.
+    fn around(&self, graph: &Graph) -> [Sources; 2] {
+        let mut others: Sources =
+            graph.open_ranges(self.term).iter().copied().filter(|&own| own != self.source).collect();
+        others.sort_by_key(|&other| std::cmp::Reverse(read_stride(graph, self.term, other)));
+        let own = read_stride(graph, self.term, self.source);
+        let (outside, inside) = others.into_iter().partition(|&other| read_stride(graph, self.term, other) >= own);
+        [outside, inside]
+    }
+
+    /// Has a kernel of its own scan the terms, for a nest that reads the scan at shifted or clamped positions.
+    fn through_table(&self, draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
+        let ([outside, inside], length) = (self.around(draft.graph), extent(draft.graph, self.source));
+        let (last, graph) = (draft.range(length), &mut *draft.graph);
+        let past = graph.apply_int(Op::Add, last, 1);
+        let is_before = graph.apply(Op::Lt, &[self.source, past]);
+        let total = self.fold_where(graph, is_before, self.term, self.source);
+        let (table, fill) = draft.tabulate(total, &[&outside[..], &[last], &inside].concat())?;
+        let graph = &mut *draft.graph;
+        let position =
+            if self.is_reversed { mirrored(graph, self.range, extent(graph, self.range)) } else { self.range };
+        let (position, [before, last]) =
+            (graph.apply_int(Op::Add, position, self.shift), [-1, length as i64 - 1].map(|edge| graph.index(edge)));
+        let (has_terms, position) = (graph.apply(Op::Lt, &[before, position]), minimum(graph, position, last));
+        let value = table.at(graph, &[&outside[..], &[position], &inside].concat());
+        let nothing = identity(graph, self.fold, graph.dtype(value));
+        let value = graph.apply(Op::Where, &[has_terms, value, nothing]);
+        Some(vec![fill, draft.with(nest, self.reduce, value)])
+    }
+
+    fn in_blocks(&self, draft: &mut Draft<'_>, nest: &LoopNest, block: u64) -> Option<Vec<Id>> {
+        let ([outside, inside], length) = (self.around(draft.graph), extent(draft.graph, self.source));
+        let along = |range: Id| [&outside[..], &[range], &inside].concat();
+        let (mut parts, mut term) = (Vec::new(), self.term);
+        // Each term is computed once for every result of its block.
+        if nodes_under(draft.graph, term).iter().filter(|&&id| draft.graph.dtype(id).is_float()).count() > 4 {
+            let (table, fill) = draft.tabulate(term, &along(self.source))?;
+            term = table.at(draft.graph, &along(self.source));
+            parts.push(fill);
+        }
+        let blocks = length.div_ceil(block);
+        let [full, number, within, place] = [blocks - 1, blocks, block, block].map(|count| draft.range(count));
+        let position = |graph: &mut Graph, number: Id, within: Id| {
+            let first = graph.apply_int(Op::Mul, number, block);
+            graph.apply(Op::Add, &[first, within])
+        };
+        let [in_full, in_own, result] =
+            [(full, within), (number, within), (number, place)].map(|(a, b)| position(draft.graph, a, b));
+        let total = substitute(draft.graph, term, &[(self.source, in_full)])?;
+        let total = draft.graph.reduce(self.fold, total, &[within]);
+        let (totals, fill) = draft.tabulate(total, &along(full))?;
+        let graph = &mut *draft.graph;
+        let (is_before, total) = (graph.apply(Op::Lt, &[full, number]), totals.at(graph, &along(full)));
+        let carry = self.fold_where(graph, is_before, total, full);
+        let (carries, carrying) = draft.tabulate(carry, &along(number))?;
+        let graph = &mut *draft.graph;
+        let past = graph.apply_int(Op::Add, place, 1);
+        let (is_before, term) =
+            (graph.apply(Op::Lt, &[within, past]), substitute(graph, term, &[(self.source, in_own)])?);
+        let (own, carry) = (self.fold_where(graph, is_before, term, within), carries.at(graph, &along(number)));
+        let value = graph.apply(self.fold, &[carry, own]);
+        let is_real = graph.apply_int(Op::Lt, result, length);
+        let result = if self.is_reversed { mirrored(graph, result, length) } else { result };
+        let store = graph.replace(nest.store, &[(self.reduce, value)]);
+        let store = substitute(graph, store, &[(self.range, result)])?;
+        let store = also_gated(graph, store, is_real);
+        let mut ranges = nest.ranges.clone();
+        let at = ranges.iter().position(|&range| range == self.range)?;
+        ranges[at] = place;
+        ranges.insert(at, number);
+        parts.extend([fill, carrying, graph.end(store, &ranges)]);
+        Some(parts)
+    }
+}
+
+pub(super) fn scan(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
+    own_reductions(draft.graph, nest).into_iter().find_map(|reduce| {
+        let found = Scan::of(draft, reduce)?;
+        let graph = &*draft.graph;
+        let (length, dtype) = (extent(graph, found.source), graph.dtype(reduce));
+        let block = match found.around(graph) {
+            [_, inside] if points(graph, &inside) >= 8 => 4,
+            _ if draft.has_work_groups() => 8,
+            _ => (draft.target().vector_bytes() / dtype.bytes().max(4) as u64).clamp(4, 16),
+        };
+        let work = points(graph, graph.open_ranges(reduce)).saturating_mul(length);
+        let is_wide = !dtype.is_float() || dtype.bytes() >= 4 || found.fold == Op::Max;
+        let are_uniform = nest.ranges.iter().all(|&range| is_uniform(graph, range));
+        (length > 2 * block && work > 8 * draft.launch_cost() && is_wide && are_uniform).then_some(())?;
+        let written = graph.sources(nest.store)[0];
+        let is_direct = found.shift == 0
+            && fixed_count(graph, found.range) == Some(length as i64)
+            && graph.open_ranges(reduce).len() == graph.open_ranges(found.term).len()
+            && nest.ranges.len() == graph.open_ranges(reduce).len()
+            && nest.with_op(graph, Op::Load).all(|load| graph.sources(load)[0] != written);
+        if is_direct { found.in_blocks(draft, nest, block) } else { found.through_table(draft, nest) }
+    })
+}
