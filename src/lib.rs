@@ -91,6 +91,7 @@ pub mod debug;
 pub mod encode;
 mod error;
 pub mod exec;
+mod explain;
 mod float_mode;
 pub mod frontend;
 pub mod lower;
@@ -106,4 +107,5 @@ pub mod uop;
 
 pub use error::{Error, ErrorKind, Place, Result};
 pub use exec::{Buffer, CompileOptions, Compiled, Device, DeviceStatus, Element, Instance, Registry};
+pub use explain::{Explanation, Peaks};
 pub use tune::{Improvement, Tuned, tune};

@@ -128,8 +128,7 @@ impl Bench<'_> {
                 instance.run()?;
                 let profile = instance.profile()?;
                 for (times, climb) in least.iter_mut().zip(climbs) {
-                    let own = profile.events().iter().filter(|event| climb.best.owns(&event.name));
-                    times[side] = times[side].min(own.map(|event| event.duration).sum());
+                    times[side] = times[side].min(climb.best.time_in(profile.launches()));
                 }
             }
         }

@@ -7,6 +7,7 @@ mod cache;
 mod check;
 mod conform;
 mod devices;
+mod explain;
 mod lower;
 mod output;
 mod queues;
@@ -42,6 +43,8 @@ enum Command {
     Bench(bench::Args),
     /// Print a program after a stage of lowering, or its source
     Lower(lower::Args),
+    /// Say for each kernel what was fused, how it is scheduled, and how near the peak it is
+    Explain(explain::Args),
     /// Print a program's command buffer, annotated
     Encode(queues::Args),
     /// Save a compiled program, to be replayed with no compiler
@@ -106,6 +109,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Tune(args) => tune::run(args, context),
         Command::Bench(args) => bench::run(args, context),
         Command::Lower(args) => lower::run(args, context),
+        Command::Explain(args) => explain::run(args, context),
         Command::Encode(args) => queues::run(args, context),
         Command::Build(args) => build::run(args, context),
         Command::Conform(args) => conform::run(args, context),

@@ -18,7 +18,7 @@ pub(super) struct RunnableArgs {
     #[command(flatten)]
     pub data: DataArgs,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
     #[command(flatten)]
     pub lowering: LowerArgs,
 }

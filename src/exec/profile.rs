@@ -74,6 +74,10 @@ impl Profile {
         &self.events
     }
 
+    pub(crate) fn launches(&self) -> impl Iterator<Item = (&str, Duration)> {
+        self.events.iter().map(|event| (&*event.name, event.duration))
+    }
+
     /// JSON in Chrome's trace format, with a track for each queue. Perfetto opens it.
     pub fn chrome_trace(&self) -> String {
         let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;

@@ -72,6 +72,8 @@ pub(super) struct Calls {
     pub graph: Graph,
     pub entries: Vec<Entry>,
     pub origins: Origins,
+    /// The bodies that are groups of independent kernels.
+    pub side_by_side: IdSet,
     name: String,
     declarations: Vec<Id>,
     names: HashSet<String>,
@@ -102,12 +104,24 @@ impl Calls {
                     };
                     compacted(&mut graph, body)
                 });
-            let name = KernelName { text: name.clone(), origin: program.origins().get(&graph, *kernel) };
+            let name = KernelName {
+                text: name.clone(),
+                origin: program.origins().get(&graph, *kernel),
+                parts: [name.clone()].into(),
+            };
             entries.push(Entry::Call(Call::new(name, *body, slots, &buffers)));
         }
         let names = program.buffers().filter_map(|buffer| graph.name(buffer)).map(String::from).collect();
         let (origins, declarations) = (program.origins().clone(), program.declarations().to_vec());
-        Self { graph, entries, origins, name: program.name().into(), declarations, names }
+        Self {
+            graph,
+            entries,
+            origins,
+            side_by_side: IdSet::default(),
+            name: program.name().into(),
+            declarations,
+            names,
+        }
     }
 
     pub fn calls_mut(entries: &mut [Entry]) -> impl Iterator<Item = &mut Call> {

@@ -5,17 +5,16 @@ use hashbrown::HashMap;
 use super::analysis::{count, number, points};
 use super::calls::{Slots, compacted};
 use super::decompose::{check_listed, decompositions};
+use super::estimate::{Estimate, operations};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::{
-    Scheduled, Selection, Stage, Tuning, groups, guard, launch, long_sums, narrow, render, rounding, strided,
-    vectorise, widths,
+    Scheduled, Selection, Stage, Tuning, groups, guard, launch, long_sums, narrow, render, rounding, side_by_side,
+    strided, vectorise, widths,
 };
 use crate::error::Result;
 use crate::rewrite::Observer;
-use crate::uop::{
-    Access, Arg, Bounds, Code, DType, Graph, Id, IdSet, LaunchNeeds, Nest, Op, Role, Space, verify_kernel,
-};
+use crate::uop::{Access, Arg, Bounds, Code, DType, Graph, Id, LaunchNeeds, Nest, Op, Role, Space, verify_kernel};
 
 /// A kernel to lower, in a graph of its own.
 pub(super) struct Job<'a> {
@@ -27,6 +26,8 @@ pub(super) struct Job<'a> {
     pub roles: &'a [Role],
     /// Whether the program may compute one of its products twice.
     pub recomputes: bool,
+    /// Whether the body is a group of independent kernels.
+    pub is_joint: bool,
     pub passes: &'a Passes,
     pub tuning: &'a Tuning,
 }
@@ -59,9 +60,8 @@ pub(super) struct Lowered {
 
 impl Job<'_> {
     pub fn run(mut self, last: Stage, observer: &mut dyn Observer) -> Result<Lowered> {
-        let (mut scheduled, body) =
-            Scheduled::new(&self.name, &mut self.graph, self.body, self.roles, &self.passes.target, self.tuning)?;
-        if last == Stage::Schedule {
+        let (mut scheduled, body) = self.schedule()?;
+        if last == Stage::Schedule && !self.is_joint {
             scheduled.keep_source(&self.graph, self.body, self.roles);
         }
         let body = self.passes.rewrite(Stage::Schedule, &mut self.graph, body, observer)?;
@@ -87,7 +87,28 @@ impl Job<'_> {
             }
             pieces.push(Piece { node, slots, fills, fingerprint: self.graph.fingerprint(body) });
         }
+        if last == Stage::Schedule {
+            let is_replayed = |piece: &Piece| {
+                piece.fills.is_none_or(|slot| scratch[(slot - first_scratch) as usize].role == Role::Temp)
+            };
+            let launches: Vec<Id> = pieces.iter().filter(|piece| is_replayed(piece)).map(|piece| piece.node).collect();
+            scheduled.estimate = Estimate::of(&self.graph, self.body, &launches, &self.passes.target);
+        }
         Ok(Lowered { graph: self.graph, scheduled, scratch, pieces })
+    }
+
+    /// The schedule, which for a joint kernel is that of its first part, and the body under it.
+    fn schedule(&mut self) -> Result<(Scheduled, Id)> {
+        let (graph, target) = (&mut self.graph, &self.passes.target);
+        if !self.is_joint {
+            return Scheduled::new(&self.name, graph, self.body, self.roles, target, self.tuning);
+        }
+        let (parts, untuned) = (graph.sources(self.body).to_vec(), Tuning::default());
+        let work = parts.iter().map(|&part| points(graph, graph.open_ranges(graph.sources(part)[0]))).sum();
+        let each = parts.iter().map(|&part| Scheduled::new(&self.name, graph, part, self.roles, target, &untuned));
+        let (mut schedules, bodies): (Vec<Scheduled>, Vec<Id>) = each.collect::<Result<_>>()?;
+        schedules[0].choices.clear();
+        Ok((schedules.swap_remove(0), side_by_side::join(graph, &bodies, work, target)?))
     }
 
     /// Notes the buffer that a hoisted stage fills, and returns its slot.
@@ -140,7 +161,7 @@ impl Job<'_> {
             Stage::Vectorise => {
                 let blocked = long_sums::in_blocks(graph, body);
                 let expanded = vectorise::expand(graph, blocked)?;
-                let shuffled = strided::shuffle_strided_loads(graph, expanded);
+                let shuffled = strided::shuffle_strided_loads(graph, expanded, target.work_group_items() == 1);
                 graph.take_error()?;
                 passes.rewrite(stage, graph, shuffled, observer)
             }
@@ -262,26 +283,4 @@ impl Guarded {
             operations: operations(graph, order),
         })
     }
-}
-
-/// The arithmetic on data that one launch does.
-fn operations(graph: &Graph, order: &[Id]) -> u64 {
-    let (mut total, mut from_memory) = (0u64, IdSet::default());
-    for &id in order {
-        let (op, dtype, sources) = (graph.op(id), graph.dtype(id), graph.sources(id));
-        let is_loaded =
-            matches!(op, Op::Load | Op::Reduce) || sources.iter().any(|source| from_memory.contains(source));
-        from_memory.extend(is_loaded.then_some(id));
-        let sides = |tile: usize| graph.layout(sources[tile]).map_or([0; 2], |layout| layout.sides());
-        let each = match op {
-            Op::Reduce => points(graph, &sources[1..]),
-            Op::Fma => 2,
-            Op::Mma => 2 * sides(0)[0] * sides(0)[1] * sides(1)[1],
-            Op::Cast | Op::Where => 0,
-            _ => u64::from(is_loaded && !dtype.is_bool() && op.lanewise_arity().is_some()),
-        };
-        let each = each.saturating_mul(dtype.lanes().into());
-        total = total.saturating_add(points(graph, graph.open_ranges(id)).saturating_mul(each));
-    }
-    total
 }

@@ -11,7 +11,11 @@ use crate::uop::origins::Origin;
 pub(super) struct KernelName {
     pub text: Arc<str>,
     pub origin: Origin,
+    /// The names of the first kernels that it is made of.
+    pub parts: Arc<[Arc<str>]>,
 }
+
+const MOST_PARTS: usize = 16;
 
 impl KernelName {
     /// The name of a kernel that is made of two.
@@ -19,12 +23,13 @@ impl KernelName {
         let is_enough = producer.len() + consumer.len() > 40 || producer.ends_with(&*consumer.text);
         let text =
             if is_enough { producer.text.clone() } else { format!("{}+{}", producer.text, consumer.text).into() };
-        Self { text, origin: producer.origin.and(&consumer.origin) }
+        let parts = producer.parts.iter().chain(consumer.parts.iter()).take(MOST_PARTS).cloned().collect();
+        Self { text, origin: producer.origin.and(&consumer.origin), parts }
     }
 
     /// The name of a kernel that is cut out of this one.
     pub fn of_part(&self, part: &str) -> Self {
-        Self { text: format!("{} {part}", self.text).into(), origin: self.origin.clone() }
+        Self { text: format!("{} {part}", self.text).into(), ..self.clone() }
     }
 
     pub fn blame(&self, error: Error) -> Error {

@@ -7,11 +7,11 @@ use super::calls::{Call, Calls, Entry};
 use super::kernel::{Job, Lowered};
 use super::kernel_name::KernelName;
 use super::passes::Passes;
-use super::{Options, Scheduled, Stage, Target, accumulate, arguments, forms, fuse, rounding};
+use super::{Options, Scheduled, Stage, Target, accumulate, arguments, forms, fuse, rounding, side_by_side};
 use crate::error::Result;
 use crate::float_mode::with_standard_floats;
 use crate::rewrite::Observer;
-use crate::threads::side_by_side;
+use crate::threads;
 use crate::uop::{Graph, Id, IdSet, Op, Program, Role, Sources};
 
 /// The target for a device's name; `None` is the program's own device.
@@ -140,6 +140,9 @@ fn lower_kernels(
     last: Stage,
     observer: Option<&mut dyn Observer>,
 ) -> Result<Vec<Scheduled>> {
+    if options.fuse {
+        side_by_side::gather(calls, devices);
+    }
     let recomputing = if last >= Stage::Decompose { rounding::recomputing_kernels(calls) } else { IdSet::default() };
     let entries = std::mem::take(&mut calls.entries);
     let (mut positions, mut work) = (HashMap::new(), Vec::new());
@@ -165,6 +168,7 @@ fn lower_kernels(
             name: symbol.clone(),
             roles: &variant.roles,
             recomputes: recomputing.contains(&variant.body),
+            is_joint: calls.side_by_side.contains(&variant.body),
             passes: &devices.0[variant.device].1,
             tuning: &options.tuning,
         };
@@ -172,7 +176,7 @@ fn lower_kernels(
     };
     let results: Vec<Result<Lowered>> = match observer {
         Some(observer) => work.iter().map(|item| lower(item, observer)).collect(),
-        None if options.parallel && work.len() > 1 => side_by_side(&work, |_, item| lower(item, &mut ())),
+        None if options.parallel && work.len() > 1 => threads::side_by_side(&work, |_, item| lower(item, &mut ())),
         None => work.iter().map(|item| lower(item, &mut ())).collect(),
     };
     let mut lowered: Vec<Lowered> = results.into_iter().collect::<Result<_>>()?;
@@ -182,7 +186,11 @@ fn lower_kernels(
     let mut derived = HashMap::new();
     for (entry, position) in entries.into_iter().zip(positions) {
         match entry {
-            Entry::Call(call) => call_pieces(calls, &call, &lowered[position], &mut derived),
+            Entry::Call(call) => {
+                let scheduled = &mut lowered[position].scheduled;
+                (scheduled.calls, scheduled.parts) = (scheduled.calls + 1, call.name.parts.clone());
+                call_pieces(calls, &call, &lowered[position], &mut derived)
+            }
             fixed => calls.entries.push(fixed),
         }
     }

@@ -1,23 +1,58 @@
-//! Loads of evenly spaced elements, as whole-vector loads and shuffles where their neighbours allow it.
+//! Loads of elements at fixed distances, as whole-vector loads and shuffles where their neighbours allow it.
 
 use hashbrown::HashMap;
 
-use super::analysis::Linear;
-use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Sources, limits};
+use super::analysis::{Linear, reads_memory};
+use crate::uop::{Arg, DType, Graph, Id, IdMap, IdSet, Op, Sources, eval, limits};
 
-/// The first index and the stride of `splat(first) + iota * stride`.
-fn spacing(graph: &Graph, index: Id) -> Option<(Linear, i64)> {
+/// Loads that one vector may be shuffled together from.
+const MOST_WINDOWS: usize = 4;
+
+/// Where the lanes of an index lie, from its scalar part on.
+enum Spacing {
+    Even(i64),
+    Listed(Vec<i64>),
+}
+
+/// The parts of `splat(first) + iota * stride`, or of `splat(first)` plus any other function of the lanes alone.
+fn spacing(graph: &Graph, index: Id) -> Option<(Linear, Spacing)> {
     let lanes = graph.dtype(index).is_vector().then(|| Linear::of(graph, index))?;
-    let (mut first, mut stride) = (Linear::constant(lanes.constant), 0);
+    let (mut first, mut stride, mut listed) = (Linear::constant(lanes.constant), 0, None);
     for (term, scale) in lanes.terms {
         match graph.op(term) {
             Op::Iota => stride = scale,
             Op::Splat => first = first.plus(&Linear::of(graph, graph.sources(term)[0]), scale)?,
-            _ => return None,
+            _ if !graph.open_ranges(term).is_empty() || reads_memory(graph, term) => return None,
+            _ => {
+                let own = eval::value(graph, term, |_| None).ok()?;
+                for (sum, lane) in listed.get_or_insert(vec![0i64; own.len()]).iter_mut().zip(own) {
+                    *sum = sum.checked_add(scale.checked_mul(lane as i64)?).filter(|sum| sum.abs() < 1 << 48)?;
+                }
+            }
         }
     }
     // Small enough that no offset below can overflow.
-    (stride.unsigned_abs() < 1 << 48 && first.constant.unsigned_abs() < 1 << 60).then_some((first, stride))
+    (stride.unsigned_abs() < 1 << 48 && first.constant.unsigned_abs() < 1 << 60).then_some(())?;
+    let with_stride =
+        |listed: Vec<i64>| listed.into_iter().zip(0..).map(|(offset, lane)| offset + lane * stride).collect();
+    Some((first, listed.map_or(Spacing::Even(stride), |listed| Spacing::Listed(with_stride(listed)))))
+}
+
+/// The length and the starts of a few runs of elements that hold all of these. None passes the last that is needed.
+pub(super) fn windows(offsets: &[i64]) -> Option<(u16, Vec<i64>)> {
+    let mut sorted = offsets.to_vec();
+    sorted.sort_unstable();
+    let (mut starts, mut length) = (Vec::<i64>::new(), 1);
+    for &offset in &sorted {
+        match starts.last() {
+            Some(start) if offset - start < offsets.len() as i64 => length = length.max(offset - start + 1),
+            _ => starts.push(offset),
+        }
+    }
+    let (length, ends) = ((length as u16).next_power_of_two().min(offsets.len() as u16), [sorted[0], *sorted.last()?]);
+    starts.iter_mut().for_each(|start| *start = (ends[1] + 1 - i64::from(length)).clamp(ends[0], *start));
+    (starts.len() <= MOST_WINDOWS.min(offsets.len().div_ceil(2)) && length <= limits::LANES / 2)
+        .then_some((length, starts))
 }
 
 /// Loads that differ only in a constant offset.
@@ -55,37 +90,60 @@ impl Family {
         rows
     }
 
-    fn alone(&self, graph: &mut Graph, offset: i64) -> Id {
-        let lanes = self.dtype.lanes();
-        match self.stride {
-            -1 => {
-                let forward = self.load(graph, self.dtype, offset + 1 - i64::from(lanes));
-                graph.pick(forward, (0..lanes).rev())
+    /// The elements at these offsets, from a few loads and shuffles of two vectors each.
+    fn shuffled(&self, graph: &mut Graph, offsets: &[i64]) -> Option<Id> {
+        let (length, starts) = windows(offsets)?;
+        let window = |offset: i64| starts.iter().position(|&start| offset < start + i64::from(length)).unwrap_or(0);
+        let mut pair = |first: usize| {
+            let own = &starts[first..starts.len().min(first + 2)];
+            let loads: Vec<Id> =
+                own.iter().map(|&start| self.load(graph, self.dtype.with_lanes(length), start)).collect();
+            let both = if let [only] = loads[..] { only } else { graph.apply(Op::Concat, &loads) };
+            let lane = |&offset: &i64| match window(offset).checked_sub(first).filter(|&at| at < 2) {
+                Some(at) => at as u16 * length + (offset - own[at]) as u16,
+                None => 0,
+            };
+            if graph.dtype(both).is_vector() {
+                graph.pick(both, offsets.iter().map(lane))
+            } else {
+                graph.splat(both, self.dtype.lanes())
             }
-            // The second load overlaps the first, so that it ends on the last element that is needed.
-            2 if lanes <= limits::LANES / 2 => {
-                let halves = [offset, offset + i64::from(lanes) - 1].map(|offset| self.load(graph, self.dtype, offset));
-                let both = graph.apply(Op::Concat, &halves);
-                graph.pick(both, (0..lanes).map(|lane| 2 * lane + u16::from(2 * lane >= lanes)))
-            }
-            stride => {
-                let elements: Vec<Id> = (0..lanes)
-                    .map(|lane| self.load(graph, self.dtype.with_lanes(1), offset + i64::from(lane) * stride))
-                    .collect();
-                graph.apply(Op::Concat, &elements)
-            }
-        }
+        };
+        let low = pair(0);
+        let Some(high) = (starts.len() > 2).then(|| pair(2)) else { return Some(low) };
+        let (both, lanes) = (graph.apply(Op::Concat, &[low, high]), self.dtype.lanes());
+        Some(
+            graph.pick(
+                both,
+                offsets.iter().zip(0..).map(|(&offset, lane)| lane + lanes * u16::from(window(offset) > 1)),
+            ),
+        )
+    }
+
+    fn alone(&self, graph: &mut Graph, offset: i64, has_shuffles: bool) -> Id {
+        let offsets: Vec<i64> = (0..self.dtype.lanes()).map(|lane| offset + i64::from(lane) * self.stride).collect();
+        let is_near = (has_shuffles && self.dtype.lanes() <= limits::LANES / 2) || matches!(self.stride, -1 | 2);
+        is_near.then(|| self.shuffled(graph, &offsets)).flatten().unwrap_or_else(|| {
+            let elements: Vec<Id> =
+                offsets.iter().map(|&offset| self.load(graph, self.dtype.with_lanes(1), offset)).collect();
+            graph.apply(Op::Concat, &elements)
+        })
     }
 }
 
-pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id) -> Id {
+/// `has_shuffles` says that lanes lie in one register, so that a gather costs more than a few loads.
+pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id, has_shuffles: bool) -> Id {
     let mut families: Vec<(Family, Vec<(i64, Id)>)> = Vec::new();
-    let mut positions = HashMap::new();
+    let (mut positions, mut listed) = (HashMap::new(), IdSet::default());
     for load in graph.postorder(root) {
         let is_uniform =
             graph.op(load) == Op::Load && graph.gate(load).is_none_or(|gate| !graph.dtype(gate).is_vector());
-        let Some((first, stride)) = is_uniform.then(|| spacing(graph, graph.sources(load)[1])).flatten() else {
-            continue;
+        let (first, stride) = match is_uniform.then(|| spacing(graph, graph.sources(load)[1])).flatten() {
+            Some((first, Spacing::Even(stride))) => (first, stride),
+            other => {
+                listed.extend(other.filter(|_| has_shuffles).map(|_| load));
+                continue;
+            }
         };
         let (offset, base) = (first.constant, Linear { constant: 0, ..first }.index(graph));
         let family =
@@ -96,7 +154,7 @@ pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id) -> Id {
         }
         families[position].1.push((offset, load));
     }
-    if families.is_empty() {
+    if families.is_empty() && listed.is_empty() {
         return root;
     }
     // A family's memory and base may hold other strided loads, so each is rebuilt from its new sources.
@@ -106,6 +164,14 @@ pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id) -> Id {
         root,
         |_, _| true,
         |graph, id, sources| {
+            if let Some((first, Spacing::Listed(offsets))) =
+                listed.contains(&id).then(|| spacing(graph, sources[1])).flatten()
+            {
+                let offsets: Vec<i64> = offsets.iter().map(|offset| first.constant + offset).collect();
+                let (base, gate) = (Linear { constant: 0, ..first }.index(graph), sources.get(2).copied());
+                let family = Family { memory: sources[0], base, stride: 0, gate, dtype: graph.dtype(id) };
+                return family.shuffled(graph, &offsets).unwrap_or_else(|| graph.with_sources(id, sources));
+            }
             let planned = plans.get(&id).and_then(|&plan| Some((plan, spacing(graph, sources[1])?.0)));
             let Some(((family, offset, block), first)) = planned else { return graph.with_sources(id, sources) };
             let base = Linear { constant: 0, ..first }.index(graph);
@@ -113,7 +179,7 @@ pub(super) fn shuffle_strided_loads(graph: &mut Graph, root: Id) -> Id {
             match block {
                 Some(start) => blocks.entry((family, start)).or_insert_with(|| family.transposed(graph, start))
                     [(offset - start) as usize],
-                None => family.alone(graph, offset),
+                None => family.alone(graph, offset, has_shuffles),
             }
         },
     )

@@ -1,6 +1,6 @@
 //! Turns vector axes into lanes, and unrolled axes into copies.
 
-use super::analysis::{Linear, closed, conjunction, conjuncts, fixed_count, kind, number};
+use super::analysis::{Linear, closed, conjunction, conjuncts, fixed_count, kind, number, reads_memory};
 use super::loops::{rescoped, substitute};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, limits};
@@ -125,7 +125,11 @@ impl Widening {
         let dtype = graph.dtype(load).with_lanes(self.lanes);
         let stride = Linear::of(graph, graph.sources(load)[1]).stride(graph, self.range);
         let index = if stride == Some(0) { graph.sources(load)[1] } else { self.address(graph, load, sources[1]) };
-        if matches!(stride, None | Some(1)) || graph.depends_on(index, self.range) {
+        let is_fixed = |&(term, _): &(Id, i64)| {
+            !graph.depends_on(term, self.range) || (graph.open_ranges(term).len() == 1 && !reads_memory(graph, term))
+        };
+        let is_listed = stride.is_none() && Linear::of(graph, graph.sources(load)[1]).terms.iter().all(is_fixed);
+        if (matches!(stride, None | Some(1)) && !is_listed) || graph.depends_on(index, self.range) {
             let index = if graph.depends_on(index, self.range) { sources[1] } else { index };
             return graph.node(Op::Load, dtype, &[&[sources[0], index], &sources[2..]].concat(), Arg::None);
         }

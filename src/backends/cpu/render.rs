@@ -72,6 +72,18 @@ fn stem(intrinsic: Intrinsic, dtype: DType) -> Option<&'static str> {
         Intrinsic::CastFrom(Scalar::F16 | Scalar::F32) if matches!(dtype.scalar(), Scalar::F16 | Scalar::F32) => {
             "convert"
         }
+        // GCC widens these in several steps, or lane by lane.
+        Intrinsic::CastFrom(from)
+            if matches!(dtype.scalar(), Scalar::F32 | Scalar::I32 | Scalar::U32) && matches!(dtype.lanes(), 8 | 16) =>
+        {
+            let names = [
+                (Scalar::U8, "from_u8"),
+                (Scalar::I8, "from_i8"),
+                (Scalar::U16, "from_u16"),
+                (Scalar::I16, "from_i16"),
+            ];
+            names.iter().find(|(known, _)| *known == from)?.1
+        }
         _ => return None,
     })
 }
@@ -133,6 +145,19 @@ impl HostC {
             }
             Intrinsic::MaskedStore => {
                 ("void", format!("{lane} *p, {mask} m, {vector} a"), format!("{each} if (m[i]) p[i] = a[i];"))
+            }
+            Intrinsic::CastFrom(from) if from.is_int() => {
+                let [source, words] =
+                    [from, Scalar::I32].map(|lane| self.vector_type(prelude, dtype.with_scalar(lane)));
+                let (sign, size) =
+                    (if from.is_unsigned() { 'z' } else { 's' }, if from.bytes() == 1 { 'b' } else { 'w' });
+                let feature = if dtype.lanes() == 16 { "__AVX512F__" } else { "__AVX2__" };
+                let widen = format!(r#"__asm__("vpmov{sign}x{size}d %1, %0" : "=v"(w) : "v"(a));"#);
+                let text = format!(
+                    "{words} w;\n  #ifdef {feature}\n  {widen}\n  #else\n  w = __builtin_convertvector(a, {words});\n  #endif\n  \
+                     return __builtin_convertvector(w, {vector});"
+                );
+                (&*vector, format!("{source} a"), text)
             }
             // Only a target with F16C keeps these casts.
             _ => {

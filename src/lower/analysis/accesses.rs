@@ -16,6 +16,16 @@ pub fn read_stride(graph: &Graph, value: Id, range: Id) -> u64 {
     strides.map(i64::unsigned_abs).filter(|&stride| stride > 0).min().unwrap_or(u64::MAX)
 }
 
+/// Whether a table of a value would be large, and much larger than the buffers that it is made from, as for weights
+/// that are unpacked.
+pub(crate) fn expands(graph: &Graph, value: Id) -> bool {
+    const SMALL_TABLE: u64 = 1 << 18;
+    let params = graph.postorder(value).into_iter().filter(|&id| graph.op(id) == Op::Param);
+    let stored: u64 = params.map(|param| graph.size(param) * graph.dtype(param).bytes() as u64).sum();
+    let bytes = points(graph, graph.open_ranges(value)).saturating_mul(graph.dtype(value).bytes() as u64);
+    stored > 0 && bytes > SMALL_TABLE.max(stored.saturating_add(stored / 2))
+}
+
 /// The ranges from the largest stride of an access to the smallest. One with no constant stride comes first.
 pub fn by_stride(graph: &Graph, access: Id, ranges: &[Id]) -> Sources {
     let mut ranges = Sources::from_slice(ranges);

@@ -1,7 +1,7 @@
 //! Reductions that get a kernel of their own: products inside another fold, which could not be tiled there, and any that
 //! a nest would compute again and again.
 
-use super::{Draft, own_reductions};
+use super::{Draft, narrowed, own_reductions};
 use crate::lower::analysis::{
     Contraction, Facts, Linear, LoopNest, Masked, closed, conjunction, extent, is_uniform, loads_under, points,
     read_stride, stride,
@@ -12,17 +12,6 @@ use crate::uop::{Graph, Id, Op, Sources};
 const SHORTEST: u64 = 8;
 /// Rows and columns that make a product worth tiles.
 const NARROWEST: u64 = 4;
-
-/// A value under the casts that alone read it, if they narrow it.
-fn narrowed(graph: &Graph, nest: &LoopNest, value: Id) -> Id {
-    let mut readers = nest.nodes.iter().copied().filter(|&id| graph.sources(id).contains(&value));
-    match (readers.next(), readers.next()) {
-        (Some(cast), None) if graph.op(cast) == Op::Cast && graph.dtype(cast).bytes() < graph.dtype(value).bytes() => {
-            cast
-        }
-        _ => value,
-    }
-}
 
 /// The quotients and remainders of several ranges through which a reduction's loads see them, each with the number of
 /// values that it has where the facts hold. A table over those is smaller than one over the ranges.

@@ -152,6 +152,17 @@ fn own_reductions(graph: &Graph, nest: &LoopNest) -> Sources {
     nest.with_op(graph, Op::Reduce).filter(is_own).collect()
 }
 
+/// The cast that narrows a value, if nothing else reads that; or else the value.
+fn narrowed(graph: &Graph, nest: &LoopNest, value: Id) -> Id {
+    let mut readers = nest.nodes.iter().copied().filter(|&id| graph.sources(id).contains(&value));
+    match (readers.next(), readers.next()) {
+        (Some(cast), None) if graph.op(cast) == Op::Cast && graph.dtype(cast).bytes() < graph.dtype(value).bytes() => {
+            cast
+        }
+        _ => value,
+    }
+}
+
 /// What a kernel has become.
 struct Parts {
     kernels: Vec<(&'static str, Id, Slots)>,

@@ -4,8 +4,10 @@
 //! Frameworks spell these with divisions and remainders in many ways. So every pair of a result and a tap is tried, and
 //! each division is replaced by the line that gives its value at all pairs that count.
 
-use super::{Draft, own_reductions};
-use crate::lower::analysis::{Contraction, Linear, LoopNest, Masked, closed, fixed_count, gcd, nodes_under};
+use super::{Draft, narrowed, own_reductions};
+use crate::lower::analysis::{
+    Contraction, Linear, LoopNest, Masked, by_stride, closed, extent, fixed_count, gcd, nodes_under, stride,
+};
 use crate::lower::loops::substitute;
 use crate::uop::{DType, Graph, Id, Op, Pointwise, Sources};
 
@@ -144,7 +146,12 @@ fn in_phases(draft: &mut Draft<'_>, nest: &LoopNest, [reduce, node]: [Id; 2], ra
         |period| (0..period).map(|phase| Phase::of(&pairs, results, [phase, period])).collect::<Option<Vec<_>>>();
     let phases = (1..=most).find_map(with_period)?;
     let period = phases.len() as i64;
-    let mut nests = Vec::new();
+    // Phases that alternate along a row go to a table, where each has rows of its own, and are interleaved afterwards.
+    let (open, kept) = (by_stride(graph, nest.store, graph.open_ranges(reduce)), narrowed(graph, nest, reduce));
+    let length = |&range: &Id| extent(graph, range).div_ceil(if range == ranges[0] { period as u64 } else { 1 });
+    let (extents, dtype) = ([period as u64].into_iter().chain(open.iter().map(length)).collect(), graph.dtype(kept));
+    let alternates = period > 1 && stride(graph, nest.store, ranges[0]) == Some(1);
+    let (table, mut nests) = (alternates.then(|| draft.table(dtype, extents)).flatten(), Vec::new());
     for (Phase { counts, first_tap, tap_step, divisions, bands }, phase) in phases.into_iter().zip(0..) {
         let (new, graph) = (counts.map(|count| draft.range(count as u64)), &mut *draft.graph);
         let mut known: Vec<(Id, Id)> = own.iter().map(|&test| (test, graph.boolean(true))).collect();
@@ -165,9 +172,24 @@ fn in_phases(draft: &mut Draft<'_>, nest: &LoopNest, [reduce, node]: [Id; 2], ra
             all.iter().map(|&id| if id == ranges[at] { new[at] } else { id }).collect::<Sources>()
         };
         let dense = graph.reduce(fold, term, &renamed(&closed(graph, reduce), 1));
-        let store = graph.replace(nest.store, &[(reduce, dense)]);
-        let store = substitute(graph, store, &[(ranges[0], result)])?;
-        nests.push(graph.end(store, &renamed(&nest.ranges, 0)));
+        let Some(table) = &table else {
+            let store = graph.replace(nest.store, &[(reduce, dense)]);
+            let store = substitute(graph, store, &[(ranges[0], result)])?;
+            nests.push(graph.end(store, &renamed(&nest.ranges, 0)));
+            continue;
+        };
+        let (dense, own, phase) =
+            (substitute(graph, dense, &[(ranges[0], result)])?, renamed(&open, 0), graph.index(phase));
+        let (index, dense) = (table.index(graph, &[&[phase], &own[..]].concat()), graph.cast(dense, graph.dtype(kept)));
+        let store = graph.apply(Op::Store, &[table.param, index, dense]);
+        nests.push(graph.end(store, &own));
+    }
+    if let Some(table) = table {
+        let graph = &mut *draft.graph;
+        let [place, phase] = [Op::FloorDiv, Op::FloorMod].map(|op| graph.apply_int(op, ranges[0], period));
+        let point: Sources = open.iter().map(|&range| if range == ranges[0] { place } else { range }).collect();
+        let value = table.at(graph, &[&[phase], &point[..]].concat());
+        nests.push(draft.with(nest, kept, value));
     }
     Some(nests)
 }
@@ -189,7 +211,13 @@ pub(super) fn split(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
             }
         }
     }
-    candidates.sort_by_key(|&(nodes, ranges)| [ranges, nodes].map(|pair| pair.map(|id| graph.fingerprint(id))));
+    // Outer axes go first, so that a table's rows lie next to each other.
+    candidates.sort_by_key(|&(nodes, ranges)| {
+        (
+            stride(graph, nest.store, ranges[0]) == Some(1),
+            [ranges, nodes].map(|pair| pair.map(|id| graph.fingerprint(id))),
+        )
+    });
     candidates.dedup();
     candidates.into_iter().find_map(|(nodes, ranges)| in_phases(draft, nest, nodes, ranges))
 }

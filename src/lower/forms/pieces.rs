@@ -1,11 +1,11 @@
 //! Choices on an index, as in a concatenation: the range is split where they change, so each piece computes one arm.
 
 use super::Draft;
-use crate::lower::analysis::{Linear, LoopNest, conjuncts, extent, fixed_count, points, stride};
+use crate::lower::analysis::{Linear, LoopNest, by_stride, conjuncts, extent, fixed_count, points, stride};
 use crate::lower::loops::substitute;
 use crate::uop::{Graph, Id, Op, Pointwise, Sources};
 
-/// Points along a store's rows below which each costs as much as this many.
+/// Consecutive elements below which a store gets no vectors.
 const SHORT_ROW: u64 = 8;
 /// A split must save one part in this many.
 const LEAST_SAVING: u64 = 6;
@@ -53,8 +53,15 @@ fn cost(graph: &Graph, nest: &LoopNest) -> u64 {
         let own = graph.open_ranges(id).iter().filter(|range| !nest.ranges.contains(range));
         points(graph, &own.chain(&nest.ranges).copied().collect::<Sources>())
     };
-    let is_row = |&range: &Id| stride(graph, nest.store, range) == Some(1) && extent(graph, range) >= SHORT_ROW;
-    let each = if nest.ranges.iter().any(is_row) { 1 } else { SHORT_ROW };
+    let longer = |row: u64, &range: &Id| {
+        if stride(graph, nest.store, range) == Some(row as i64) {
+            row.saturating_mul(extent(graph, range))
+        } else {
+            row
+        }
+    };
+    let each =
+        if by_stride(graph, nest.store, &nest.ranges).iter().rfold(1, longer) >= SHORT_ROW { 1 } else { 2 * SHORT_ROW };
     let weight = |id: Id| match graph.op(id) {
         Op::Load => 1,
         Op::Store => each,

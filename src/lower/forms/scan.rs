@@ -53,8 +53,8 @@ impl Scan {
             else {
                 return None;
             };
-            let lengths = [range, inner].map(|own| extent(graph, own));
-            (results.contains(&range) && lengths.iter().all(|&length| (1..1 << 40).contains(&length))).then_some(())?;
+            let lengths = [Some(range).filter(|range| results.contains(range))?, inner].map(|own| extent(graph, own));
+            lengths.iter().all(|&length| (1..1 << 40).contains(&length)).then_some(())?;
             let [rows, terms] = lengths.map(|length| length as i64);
             let shift = slack.constant.checked_sub(if rise < 0 { rows - 1 } else { 0 })?;
             let shift =

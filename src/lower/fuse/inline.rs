@@ -6,13 +6,13 @@ use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
 use crate::lower::Stage;
-use crate::lower::analysis::{LoopNest, points};
+use crate::lower::analysis::{LoopNest, expands, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::divisions;
-use crate::uop::{DType, Graph, Id, IdMap, Op};
+use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
 const LARGEST: usize = 256;
@@ -20,7 +20,7 @@ const LARGEST: usize = 256;
 const LARGEST_CHOICE: usize = 4096;
 
 /// The fused kernel for a consumer, the slot that it reads, a producer, and where the producer's slots go.
-type Memo = HashMap<(Id, usize, Id, Slots, usize), Option<(Id, Slots)>>;
+type Memo = HashMap<(Id, usize, Id, Slots, usize, bool), Option<(Id, Slots)>>;
 
 /// Whether a node only chooses among loads, as those of a concatenation do.
 fn moves(graph: &Graph, id: Id) -> bool {
@@ -44,7 +44,7 @@ fn is_flag(graph: &Graph, nest: &LoopNest) -> bool {
 }
 
 /// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
-fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id) -> Option<bool> {
+fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bool) -> Option<bool> {
     let (made, used) = (producer.nest.as_ref()?, consumer.nest.as_ref()?);
     let encloses = |&&reduce: &&Id| graph.sources(reduce)[1..].iter().any(|&range| graph.depends_on(load, range));
     let mut around = used
@@ -61,7 +61,7 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id) -> Option<b
     // Only beside its product can it become a gather or a scatter.
     let is_one_hot = is_flag(graph, made) && consumer.contractions(graph).next().is_some();
     Some(
-        (is_once || is_one_hot)
+        (is_once || is_one_hot || unpacks)
             && producer.nodes + consumer.nodes <= if is_choice { LARGEST_CHOICE } else { LARGEST }
             && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction),
     )
@@ -71,17 +71,32 @@ impl Fuser<'_> {
     pub(super) fn inline_producers(&mut self) -> Result<()> {
         let (mut usage, mut memo) = (self.usage(), Memo::new());
         let mut is_inlined = vec![false; self.calls.entries.len()];
+        let (mut fixed, mut unpacked) = (IdSet::default(), IdSet::default());
         for position in 0..is_inlined.len() {
             let mut slot = 0;
             while let Some(&buffer) = self.call(position).and_then(|call| call.args.get(slot)) {
-                let producer = self.producer(&usage, buffer).filter(|_| usage[&buffer].readers == [position]);
-                slot = match producer {
-                    Some(producer) if self.inline(&mut usage, &mut memo, producer, position, slot)? => {
-                        is_inlined[producer] = true;
+                let (producer, unpacks) = (self.producer(&usage, buffer), unpacked.contains(&buffer));
+                slot = match producer.filter(|_| unpacks || usage[&buffer].readers == [position]) {
+                    Some(producer) if self.inline(&mut usage, &mut memo, [producer, position, slot], unpacks)? => {
+                        is_inlined[producer] = !unpacks;
                         0
                     }
                     _ => slot + 1,
                 };
+            }
+            let (Some((_, result)), Some(call)) = (self.own_result(&usage, position), self.call(position).cloned())
+            else {
+                continue;
+            };
+            if call
+                .args
+                .iter()
+                .all(|&buffer| buffer == result || self.calls.is_fixed(buffer) || fixed.contains(&buffer))
+            {
+                let (shape, graph) = (self.shape(call.body), &self.calls.graph);
+                let expands = shape.nest.as_ref().is_some_and(|nest| expands(graph, graph.sources(nest.store)[2]));
+                fixed.insert(result);
+                unpacked.extend((expands && shape.reductions.is_empty()).then_some(result));
             }
         }
         self.remove(&is_inlined);
@@ -90,13 +105,13 @@ impl Fuser<'_> {
         Ok(())
     }
 
+    /// `unpacks` says that the producer makes weights larger, which each reader does better in its registers.
     fn inline(
         &mut self,
         usage: &mut IdMap<Usage>,
         memo: &mut Memo,
-        from: usize,
-        into: usize,
-        slot: usize,
+        [from, into, slot]: [usize; 3],
+        unpacks: bool,
     ) -> Result<bool> {
         let (Some(producer), Some(consumer)) = (self.call(from).cloned(), self.call(into).cloned()) else {
             return Ok(false);
@@ -106,17 +121,18 @@ impl Fuser<'_> {
         }
         let mut buffers = consumer.args.clone();
         let device = self.devices.position(&self.calls.graph, &consumer);
-        let key = (consumer.body, slot, producer.body, positions(&mut buffers, &producer.args), device);
+        let key = (consumer.body, slot, producer.body, positions(&mut buffers, &producer.args), device, unpacks);
         let name = || KernelName::joined(&producer.name, &consumer.name);
         if !memo.contains_key(&key) {
-            let fused = self.inlined(&producer, &key.3, &consumer, slot).map_err(|error| name().blame(error))?;
+            let fused =
+                self.inlined(&producer, &key.3, &consumer, slot, unpacks).map_err(|error| name().blame(error))?;
             memo.insert(key.clone(), fused);
         }
         let Some((body, slots)) = &memo[&key] else { return Ok(false) };
         for &buffer in &producer.args {
             let readers = &mut usage.entry(self.calls.graph.storage(buffer)).or_default().readers;
             if let Ok(at) = readers.binary_search(&from) {
-                readers.remove(at);
+                readers.drain(at..at + usize::from(!unpacks));
                 readers.binary_search(&into).map_or_else(|at| readers.insert(at, into), drop);
             }
         }
@@ -130,18 +146,20 @@ impl Fuser<'_> {
         moved_to: &Slots,
         consumer: &Call,
         slot: usize,
+        unpacks: bool,
     ) -> Result<Option<(Id, Slots)>> {
         let (made, used) = (self.shape(producer.body), self.shape(consumer.body));
         let graph = &mut self.calls.graph;
         let &[load] = used.slots[slot].loads.as_slice() else { return Ok(None) };
         let passes = self.devices.passes(graph, consumer);
-        let value =
-            (pays(graph, &made, &used, load) == Some(true)).then(|| value_at(graph, producer.body, moved_to, load));
+        let value = (pays(graph, &made, &used, load, unpacks) == Some(true))
+            .then(|| value_at(graph, producer.body, moved_to, load));
         let Some((value, is_reshaped)) = value.flatten() else { return Ok(None) };
         let fused = graph.replace(consumer.body, &[(load, value)]);
         graph.take_error()?;
         let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
         let is_as_affine = !is_reshaped
+            || unpacks
             || divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
         let fused = is_as_affine.then(|| compacted(graph, fused));
         Ok(fused.filter(|(body, slots)| slots.len() <= room(graph, *body, passes.target.most_arguments())))

@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 use super::Fuser;
-use crate::lower::analysis::{extent, fixed_count, number, points};
+use crate::lower::analysis::{expands, extent, fixed_count, number, points};
 use crate::lower::calls::{Call, Calls, Entry, Slots, compacted};
 use crate::lower::loops::row_major;
 use crate::uop::{DType, Graph, Id, IdMap, Op, Role, Sources};
@@ -41,6 +41,7 @@ fn costly_fixed_value(graph: &Graph, store: Id, is_fixed: &[bool]) -> Option<Id>
             found = if is_costly
                 && is_table
                 && graph.dtype(id).is_float()
+                && !expands(graph, id)
                 && found.is_none_or(|found| graph.sources(id).contains(&found))
             {
                 Some(id)

@@ -141,7 +141,8 @@ impl Writer<'_> {
                     .ok_or_else(|| unspelled(format_args!("a cast from {data} to {}", site.result)))?,
             ),
             ("compare", [a, operator, b]) => Some(dialect.compare(prelude, held, a, operator, b)),
-            ("cast", [value]) if data.is_vector() => Some(dialect.convert(prelude, result, value)),
+            ("cast", [value]) if data.is_vector() => intrinsic(Intrinsic::CastFrom(data.scalar()), result)
+                .or_else(|| Some(dialect.convert(prelude, result, value))),
             ("cast", [value]) => Some(dialect.cast(data.scalar(), result.scalar(), value)),
             ("bitcast", [value]) => Some(dialect.bitcast(prelude, held, result, value)),
             ("load", [pointer]) => Some(dialect.load(prelude, held, pointer)),

@@ -23,8 +23,8 @@ struct Lanes {
 }
 
 impl Scheduler<'_> {
-    /// Lanes for the widest data that varies with the range; `None` if vectors cannot help.
-    fn lanes_for(&self, nest: &LoopNest, range: Id) -> Option<Lanes> {
+    /// The lanes of a vector of the widest data that varies with the range.
+    fn full_lanes(&self, nest: &LoopNest, range: Id) -> Option<u64> {
         let graph = &*self.graph;
         let width = |&id: &Id| match graph.dtype(id).scalar() {
             // Halves are computed as f32, and index lanes are narrowed to 32 bits.
@@ -38,9 +38,13 @@ impl Scheduler<'_> {
             scalar => scalar.bytes() as u64,
         };
         let widest = nest.nodes.iter().filter(|&&id| graph.depends_on(id, range)).map(width).max()?;
-        let count = (self.target().vector_bytes() / if widest == 0 { 4 } else { widest })
-            .min(self.target().most_lanes())
-            .min(extent(graph, range).checked_next_power_of_two()?);
+        Some((self.target().vector_bytes() / if widest == 0 { 4 } else { widest }).min(self.target().most_lanes()))
+    }
+
+    /// `None` if vectors cannot help.
+    fn lanes_for(&self, nest: &LoopNest, range: Id) -> Option<Lanes> {
+        let graph = &*self.graph;
+        let count = self.full_lanes(nest, range)?.min(extent(graph, range).checked_next_power_of_two()?);
         let is_count = nest.with_op(graph, Op::Range).any(|other| other != range && graph.depends_on(other, range));
         let is_declared = nest.with_op(graph, Op::Custom).any(|op| graph.depends_on(op, range));
         (count > 1 && extent(graph, range) > 2 && !is_count && !is_declared && kind(graph, range) == AxisKind::Loop)
@@ -68,6 +72,7 @@ impl Scheduler<'_> {
             let each = match matches!(graph.op(id), Op::Load | Op::Store).then(|| stride(graph, id, lanes.range)) {
                 None | Some(Some(0 | 1)) => 1,
                 Some(Some(-1 | 2)) if graph.op(id) == Op::Load => 3,
+                Some(Some(3 | 4)) if graph.op(id) == Op::Load && lanes.count >= 8 => 7,
                 _ if self.transposed_by(id, lanes, candidates).is_some() => 5,
                 _ => 2 * lanes.count,
             };
@@ -109,6 +114,12 @@ impl Scheduler<'_> {
             .map(|(_, lanes)| (lanes, self.reduction_lanes(&nest, Some(lanes.range))));
         let cost = |choice: &[Lanes]| self.instructions(&nest, choice, &ranges);
         let beside = beside.filter(|(lanes, rest)| cost(&[&[*lanes], &rest[..]].concat()) < cost(&inside));
+        let least =
+            beside.as_ref().map_or_else(|| cost(&inside), |(lanes, rest)| cost(&[&[*lanes], &rest[..]].concat()));
+        let packed = ranges.last().and_then(|&last| self.packed_lanes(&nest, &ranges, self.full_lanes(&nest, last)?));
+        if let Some(packed) = packed.filter(|packed| packed.instructions < least) {
+            return self.pack_lanes(&packed);
+        }
         let numbered =
             |all: &[Lanes]| all.iter().map(|lanes| (number(self.graph, lanes.range), lanes.count)).collect::<Vec<_>>();
         let is_small = nest.nodes.len() <= SMALL_NEST;

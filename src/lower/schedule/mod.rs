@@ -2,9 +2,11 @@
 
 mod any_loops;
 mod axes;
+mod dot_tiles;
 mod hoisted;
 mod lanes;
 mod nests;
+mod packed_lanes;
 mod prefetch;
 mod register_tiles;
 mod scheduled;

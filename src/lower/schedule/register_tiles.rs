@@ -3,10 +3,12 @@
 //! One factor is packed into panels and read as vectors, along the *columns*. The other is read an element at a time,
 //! along the *rows*. A block of results gathers in a local, and the rest of the kernel runs over that block.
 
+use super::dot_tiles::DotTiling;
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, number, points, read_stride, stride,
+    Contraction, LoopNest, NestKey, closed, expands, extent, fixed_count, is_uniform, number, points, read_stride,
+    stride,
 };
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
@@ -27,6 +29,11 @@ pub(super) struct RegisterTiling {
     pub rows: Vec<u32>,
     columns: Vec<u32>,
     lanes: u64,
+}
+
+pub(super) enum Tiling {
+    Panels(RegisterTiling),
+    Dots(DotTiling),
 }
 
 /// The sites of a reduction's factors.
@@ -58,6 +65,10 @@ fn boxed_products<'a>(graph: &'a Graph, nest: &LoopNest) -> impl Iterator<Item =
         .filter(|found| found.depth(graph).iter().all(|&range| is_uniform(graph, range)))
 }
 
+fn is_widened_load(graph: &Graph, value: Id) -> bool {
+    graph.op(value) == Op::Cast && graph.op(graph.sources(value)[0]) == Op::Load
+}
+
 impl Scheduler<'_> {
     /// The longest run of the ranges that the store treats as one axis.
     fn longest_run(&self, nest: &LoopNest, ranges: &[Id]) -> Sources {
@@ -72,7 +83,7 @@ impl Scheduler<'_> {
     }
 
     /// The nest's largest sum of products, if tiles over the `free` ranges suit it.
-    pub(super) fn register_tiling(&self, nest: &LoopNest, free: &[Id]) -> Option<RegisterTiling> {
+    pub(super) fn register_tiling(&self, nest: &LoopNest, free: &[Id]) -> Option<Tiling> {
         let graph = &*self.graph;
         let found = boxed_products(graph, nest).max_by_key(|found| found.size(graph))?;
         let (Contraction { reduce, factors, .. }, summed) = (found, found.depth(graph));
@@ -101,12 +112,22 @@ impl Scheduler<'_> {
             let is_transposed = runs[side].last().is_none_or(|&range| stride(graph, nest.store, range) != Some(1));
             Some((products + packing + f64::from(is_transposed), side))
         };
-        let (_, side) = [1, 0]
-            .iter()
-            .filter(|_| lanes > 1 && found.size(graph) >= SMALLEST && depth > 2)
-            .filter_map(cost)
-            .min_by(|a, b| a.0.total_cmp(&b.0))?;
-        Some(RegisterTiling { rows: self.numbers(&runs[1 - side]), columns: self.numbers(&runs[side]), lanes })
+        (lanes > 1 && found.size(graph) >= SMALLEST && depth > 2).then_some(())?;
+        let panels = [1, 0].iter().filter_map(cost).min_by(|a, b| a.0.total_cmp(&b.0));
+        // Panels of such a factor would take more memory than it does.
+        let is_packed =
+            |&factor: &Id| self.is_fixed(factor) && expands(graph, factor) && !is_widened_load(graph, factor);
+        let is_better =
+            |dots: &DotTiling| factors.iter().any(is_packed) || panels.is_none_or(|(cycles, _)| dots.cycles < cycles);
+        if let Some(dots) = self.dot_tiling(nest, found, free, lanes).filter(is_better) {
+            return Some(Tiling::Dots(dots));
+        }
+        let (_, side) = panels?;
+        Some(Tiling::Panels(RegisterTiling {
+            rows: self.numbers(&runs[1 - side]),
+            columns: self.numbers(&runs[side]),
+            lanes,
+        }))
     }
 
     /// The sums of products in the nest that have the contraction's rows in one factor and its columns in the other.
@@ -264,8 +285,13 @@ impl Scheduler<'_> {
         let dimensions = outer.into_iter().chain(summed.into_iter().filter(is_open)).chain([in_panel]);
         let dimensions: Vec<Dimension> = dimensions.map(Dimension::Axis).collect();
         let is_large = self.stage_size(&dimensions).saturating_mul(4) > self.target().cache_bytes() / 4;
+        let stays_narrow = self.is_fixed(value) && is_widened_load(graph, value);
         self.stage_if_room(site, dimensions, !is_local)?;
-        Ok(is_large && !is_local && self.site(site)?.1 != value)
+        let is_staged = self.site(site)?.1 != value;
+        if is_staged && stays_narrow {
+            self.apply(Step::Narrow(site))?;
+        }
+        Ok(is_large && !is_local && is_staged)
     }
 }
 

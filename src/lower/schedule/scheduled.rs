@@ -1,11 +1,12 @@
 //! A kernel with the schedule that it got, from which others can be tried.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::scheduler::Outcome;
 use super::{Schedule, Scheduler};
 use crate::error::Result;
-use crate::lower::{Target, Tuning};
+use crate::lower::{Estimate, Target, Tuning};
 use crate::uop::{Graph, Id, Role};
 
 /// A point at which a heuristic had several options; see [`Scheduler::choose`].
@@ -27,6 +28,12 @@ pub struct Scheduled {
     pub schedule: Schedule,
     /// The better schedules that did not fit, each with the reason.
     pub refusals: Vec<String>,
+    /// The program's kernels that it is made of; at most 16 are listed.
+    pub parts: Arc<[Arc<str>]>,
+    /// How often the program calls it.
+    pub calls: usize,
+    /// What one call costs.
+    pub estimate: Estimate,
     pub(crate) choices: Vec<Choice>,
     /// Present where the kernel is kept for trying other schedules.
     source: Option<Arc<(Graph, Id, Vec<Role>)>>,
@@ -69,7 +76,8 @@ impl Scheduled {
             Some(tuned) => tuned,
             None => by_heuristic(Scheduler::new(graph, body, target, roles), Vec::new())?,
         };
-        Ok((Self { name: name.into(), key, schedule, refusals, choices, source: None }, body))
+        let (parts, calls, estimate) = Default::default();
+        Ok((Self { name: name.into(), key, schedule, refusals, parts, calls, estimate, choices, source: None }, body))
     }
 
     /// Keeps a copy of the unscheduled kernel.
@@ -79,10 +87,13 @@ impl Scheduled {
         self.source = Some(Arc::new((graph, body, roles.to_vec())));
     }
 
-    /// Whether a `code` node of this name is the kernel, or a stage that was hoisted out of it.
-    pub(crate) fn owns(&self, entry_point: &str) -> bool {
-        let rest = entry_point.strip_prefix("uop_").and_then(|name| name.strip_prefix(&self.name));
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
+    /// The time of those of some launches that are the kernel, or a stage that was hoisted out of it.
+    pub(crate) fn time_in<'a>(&self, launches: impl Iterator<Item = (&'a str, Duration)>) -> Duration {
+        let is_own = |(entry_point, _): &(&str, Duration)| {
+            let rest = entry_point.strip_prefix("uop_").and_then(|name| name.strip_prefix(&self.name));
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
+        };
+        launches.filter(is_own).map(|(_, time)| time).sum()
     }
 
     fn again(&self, target: &Target, schedule: impl FnOnce(Scheduler<'_>) -> Result<Outcome>) -> Result<Self> {

@@ -73,7 +73,7 @@ pub enum Step {
     Peel(u32),
     /// Drops the mask that a split has put around the terms of a sum, where the product is zero there anyway.
     Unmask(u32),
-    /// Keeps a staged integer factor in the narrowest dtype that holds its values.
+    /// Keeps a staged factor in the narrowest dtype that holds its integers, or in the one that it is widened from.
     Narrow(Site),
     /// `Group(slot, plan)`: lays the nest that fills this param over work groups. Its axes take no further steps.
     Group(u32, GroupPlan),

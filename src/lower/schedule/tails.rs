@@ -78,10 +78,12 @@ impl Scheduler<'_> {
         let holds = |&narrow: &Scalar| {
             wide.is_int() && narrow.bytes() < wide.bytes() && graph.bounds(value).within(Bounds::of(narrow))
         };
-        let Some(narrow) = [Scalar::U8, Scalar::I8, Scalar::I16, Scalar::U16, Scalar::I32].into_iter().find(holds)
-        else {
-            return Ok(self.body);
-        };
+        let is_widened =
+            |&source: &Id| graph.op(value) == Op::Cast && wide.is_float() && graph.dtype(source).bytes() < wide.bytes();
+        let source = graph.sources(value).first().copied().filter(is_widened);
+        let narrow = [Scalar::U8, Scalar::I8, Scalar::I16, Scalar::U16, Scalar::I32].into_iter().find(holds);
+        let Some(narrow) = narrow.or(source.map(|source| graph.dtype(source).scalar())) else { return Ok(self.body) };
+        let value = source.unwrap_or(value);
         let graph = &mut *self.graph;
         let (scope, arg) = (Sources::from_slice(graph.sources(memory)), graph.arg(memory).clone());
         let (memory, value) = (graph.node(graph.op(memory), narrow.into(), &scope, arg), graph.cast(value, narrow));

@@ -1,5 +1,6 @@
 //! The heuristic for cores with vectors and caches.
 
+use super::register_tiles::Tiling;
 use super::{Scheduler, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{Contraction, NestKey, closed, extent, is_uniform, kind, number, points, stride};
@@ -80,8 +81,10 @@ impl Scheduler<'_> {
             self.register_tiling(&nest, &free),
         );
         self.reorder(&order)?;
-        if let Some(shape) = shape {
-            return self.tile(key, &shape);
+        match shape {
+            Some(Tiling::Panels(shape)) => return self.tile(key, &shape),
+            Some(Tiling::Dots(shape)) => return self.tile_dots(&self.numbers(&free), &shape),
+            None => {}
         }
         self.merge_contiguous_axes(key)?;
         let axes = self.numbers(&self.free_ranges(&self.nest(key)?));

@@ -7,7 +7,9 @@ use super::panels::{Factor, LINE, Source};
 use super::plan::Tiling;
 use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::analysis::{Contraction, closed, count, is_uniform, outer_reductions, points};
+use crate::lower::analysis::{
+    Contraction, Linear, Masked, closed, count, is_uniform, minimum, outer_reductions, points,
+};
 use crate::lower::loops::substitute;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Op, Sources, scalar};
 
@@ -162,7 +164,56 @@ pub(super) fn padded(points: u64) -> u64 {
     points.next_power_of_two().max(LINE / 2)
 }
 
+/// The conditions on indices without which a score is minus infinity, whether a mask chooses that or adds it.
+fn mask(graph: &mut Graph, score: Id, depth: u32) -> Sources {
+    let score = without_casts(graph, score);
+    let is_positive = |id: Id| graph.const_float(id).is_some_and(|scale| scale > 0.0);
+    let parts = match (graph.op(score), graph.sources(score)) {
+        (Op::Add, &[a, b]) => vec![a, b],
+        (Op::Mul, &[a, b]) if is_positive(a) || is_positive(b) => vec![a, b],
+        _ => Vec::new(),
+    };
+    let mut found = Masked::of(graph, score, Op::Max).conditions;
+    found.extend(parts.into_iter().filter(|_| depth > 0).flat_map(|part| mask(graph, part, depth - 1)));
+    found
+}
+
 impl Group<'_, '_> {
+    /// The first block of keys that the mask leaves to a block of queries, and the number of such blocks.
+    fn unmasked_steps(&mut self, found: &Attention, block: Id, tiling: Tiling, steps: Id) -> (Id, Id) {
+        let (mut first, mut end) = (self.number(0), steps);
+        let (&[query], key) = (&found.queries[..], found.key) else { return (first, end) };
+        for test in mask(self.graph(), found.score, 3) {
+            let graph = self.graph();
+            let (Op::Lt, &[a, b]) = (graph.op(test), graph.sources(test)) else { continue };
+            let sides = Linear::widened(graph, a).zip(Linear::widened(graph, b));
+            // A score counts where this is not negative.
+            let Some(slack) = sides.and_then(|(a, b)| b.plus(&a, -1)?.offset(-1)) else { continue };
+            let (rise, fall, rest) =
+                (slack.coefficient(query), slack.coefficient(key), slack.without(query).without(key));
+            let is_uniform = rest.terms.iter().all(|&(term, _)| graph.op(term) == Op::Var);
+            if !is_uniform || fall.abs() != 1 || rise.abs() > 1 << 16 || !rest.fits(graph, DType::I32) {
+                continue;
+            }
+            let rows = tiling.rows as i64;
+            let most =
+                rest.plus(&Linear::term(block), rise * rows).and_then(|most| most.offset(rise.max(0) * (rows - 1)));
+            let Some(edge) = most.and_then(|most| most.times(-fall)).map(|edge| edge.index(graph)) else { continue };
+            let step = self.by(Op::FloorDiv, edge, tiling.columns);
+            if fall > 0 {
+                first = self.apply(Op::Max, first, step);
+            } else {
+                let past = self.by(Op::Add, step, 1);
+                end = minimum(self.graph(), end, past);
+            }
+        }
+        if end == steps && self.read().const_int(first) == Some(0) {
+            return (first, end);
+        }
+        let count = self.apply(Op::Sub, end, first);
+        (first, self.by(Op::Max, count, 0))
+    }
+
     /// An item's results folded into one lane for each of its rows.
     fn by_row(&mut self, results: Id, fragments: &Fragments, fold: Op) -> Id {
         let (graph, rows) = (self.graph(), fragments.rows());
@@ -202,7 +253,13 @@ impl Group<'_, '_> {
         let totals = [&batches, &queries, &Space::new(&[key], 1)].map(|space| self.runs(space));
         let (blocks, steps) = (self.rounded_up(totals[1], tiling.rows), self.rounded_up(totals[2], keys));
         let key_count = totals[2];
-        let (batch, block) = (self.launch(totals[0]), self.launch(blocks));
+        let (batch, mut block) = (self.launch(totals[0]), self.launch(blocks));
+        if self.unmasked_steps(&found, block, tiling, steps).1 != steps {
+            // Under a causal mask the last queries take longest, so they start first.
+            let next = self.by(Op::Add, block, 1);
+            block = self.apply(Op::Sub, blocks, next);
+        }
+        let (first_step, steps) = self.unmasked_steps(&found, block, tiling, steps);
         let (batch, mut panels) = (self.locate(&batches, batch, None), Vec::new());
         for (value, (own, depth, sides)) in operands.into_iter().zip(shapes) {
             let factor = Factor::new(self.read(), value, own, depth);
@@ -228,8 +285,8 @@ impl Group<'_, '_> {
             let [maxima, totals, results] =
                 [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
             group.scope.push(step);
-            let [keys, values] =
-                [1, 2].map(|panel| group.filled(&panels[panel], &source(zero, panel == 1), step, false));
+            let at = if first_step == zero { step } else { group.apply(Op::Add, first_step, step) };
+            let [keys, values] = [1, 2].map(|panel| group.filled(&panels[panel], &source(zero, panel == 1), at, false));
             let [queries, keys, values] = [(0, query_memory), (1, keys?), (2, values?)]
                 .map(|(panel, memory)| group.factor_tile(&panels[panel], memory));
             let [dots, scores] = [(); 2].map(|()| group.registers(DType::F32, score_tile.slots));
@@ -240,7 +297,7 @@ impl Group<'_, '_> {
             let scored = group.over_results(
                 &score_tile,
                 &[key],
-                step,
+                at,
                 |group, Fragment { item, index, row, point: column, .. }| {
                     let (dot, point) = (group.own_element(dots, item, index), query_at(group, row).and(&column));
                     let score = group.graph().replace(found.score, &[(found.dot, dot)]);

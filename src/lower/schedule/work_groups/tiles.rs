@@ -6,7 +6,7 @@ use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{ThreadTile, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
-use crate::lower::analysis::{Contraction, extent, is_uniform, kind, points, read_stride, stride};
+use crate::lower::analysis::{Contraction, expands, extent, is_uniform, kind, points, read_stride, stride};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 
 /// Elements that an item reads from a panel at once.
@@ -102,9 +102,10 @@ impl Group<'_, '_> {
             let is_unfit = factor.rounds_to_tf32
                 || (on_matrix_units && !factor.is_k_major && (bytes == 1 || width * bytes < LINE));
             let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
+            let is_kept = self.scheduler.is_fixed(factor.value) && !expands(self.read(), factor.value);
             if let Some(window) = may_slide.then(|| self.windowed(factor, found.reduce)).flatten() {
                 *factor = window?;
-            } else if is_unfit || (factor.lanes == 1 && (on_matrix_units || self.scheduler.is_fixed(factor.value))) {
+            } else if is_unfit || (factor.lanes == 1 && (on_matrix_units || is_kept)) {
                 *factor = self.packed(factor, &found.batch)?;
             }
         }
