@@ -48,8 +48,8 @@ impl Peaks {
         let (size, n) = if target.work_group_items() > 1 { (1u64 << 26, 4096u64) } else { (1 << 24, 768) };
         let copy = format!(
             "input x: f32[{size}]; output y: f32[{size}]
-             kernel copy(y: f32[{size}], x: f32[{size}]) {{ for i in {size} {{ y[i] = x[i] }} }}
-             copy(y, x)"
+             kernel moved(y: f32[{size}], x: f32[{size}]) {{ for i in {size} {{ y[i] = x[i] }} }}
+             moved(y, x)"
         );
         let product = |dtype: &str| {
             let all = format!("{dtype}[{n}, {n}]");

@@ -12,21 +12,21 @@ use crate::uop::{AxisKind, Graph, Id, IdMap, IdSet, Op, Sources, Space, scalar};
 
 /// The body with its atomics as plain updates, unless it has a schedule and the target has them all.
 fn without_atomics(graph: &mut Graph, body: Id, target: &Target) -> Id {
-    let order = if graph.may_have(&[Op::AtomicAdd]) { graph.postorder(body) } else { Vec::new() };
-    let mut atomics = order.iter().filter(|&&id| graph.op(id) == Op::AtomicAdd);
+    let order = if graph.may_have(&[Op::Atomic]) { graph.postorder(body) } else { Vec::new() };
+    let mut atomics = order.iter().filter(|&&id| graph.op(id) == Op::Atomic);
     let is_scheduled = order.iter().any(|&id| is_marked(graph, id));
-    if atomics.all(|&id| is_scheduled && target.adds_atomically(graph.dtype(graph.sources(id)[2]))) {
+    if atomics.all(|&id| is_scheduled && target.has_atomics(graph.dtype(graph.sources(id)[2]))) {
         return body;
     }
     graph.transform(
         body,
         |_, _| true,
         |graph, id, sources| {
-            if graph.op(id) != Op::AtomicAdd {
+            if graph.op(id) != Op::Atomic {
                 return graph.with_sources(id, sources);
             }
             let (old, mut sources) = (graph.apply(Op::Load, &sources[..2]), Sources::from_slice(sources));
-            sources[2] = graph.apply(Op::Add, &[old, sources[2]]);
+            sources[2] = graph.apply(graph.fold_op(id).unwrap_or(Op::Add), &[old, sources[2]]);
             graph.apply(Op::Store, &sources)
         },
     )

@@ -83,7 +83,7 @@ fn pack(calls: &mut Calls, call: &Call, room: usize) -> Result<()> {
         call.body,
         |_, _| true,
         |graph, id, sources| {
-            let accessed = matches!(graph.op(id), Op::Load | Op::Store | Op::AtomicAdd | Op::TileBox)
+            let accessed = matches!(graph.op(id), Op::Load | Op::Store | Op::Atomic | Op::TileBox)
                 .then(|| graph.storage(graph.sources(id)[0]));
             match (places.get(&id), accessed.and_then(|param| places.get(&param))) {
                 (Some(&(pack, _)), _) => pack,

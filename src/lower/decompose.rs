@@ -28,7 +28,7 @@ fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
 /// Fails if a node is left that the target has not listed. Group nodes and atomics that it lacks are gone by then.
 pub(super) fn check_listed(graph: &Graph, target: &Target, id: Id) -> Result<()> {
     let (op, result, operand) = signature(graph, id);
-    if matches!(op, Op::Order | Op::AtomicAdd) || super::groups::OPS[1..].contains(&op) {
+    if matches!(op, Op::Order | Op::Atomic) || super::groups::OPS[1..].contains(&op) {
         return Ok(());
     }
     let what = || match op {

@@ -10,7 +10,7 @@ pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
         |_, _| true,
         |graph, id, sources| {
             let node = graph.with_sources(id, sources);
-            if matches!(graph.op(node), Op::Load | Op::Store | Op::AtomicAdd) { guarded(graph, node) } else { node }
+            if matches!(graph.op(node), Op::Load | Op::Store | Op::Atomic) { guarded(graph, node) } else { node }
         },
     )
 }

@@ -71,7 +71,7 @@ impl OpSet {
         this
     }
 
-    /// It also has each of these ops on each of these dtypes, with any number of lanes. Without `atomic.add`, updates
+    /// It also has each of these ops on each of these dtypes, with any number of lanes. Without `atomic.fold`, updates
     /// that meet run in order.
     #[must_use]
     pub fn with(mut self, ops: &[Op], scalars: &[Scalar]) -> Self {
@@ -128,6 +128,6 @@ impl OpSet {
     }
 
     fn subject(op: Op, result: DType, operand: DType) -> Scalars {
-        bits(&[if op.is_comparison() || op == Op::AtomicAdd { operand } else { result }.scalar()])
+        bits(&[if op.is_comparison() || op == Op::Atomic { operand } else { result }.scalar()])
     }
 }

@@ -278,8 +278,8 @@ impl Target {
         is_listed && (factor != DType::F32 || self.allows_tf32)
     }
 
-    pub(super) fn adds_atomically(&self, dtype: DType) -> bool {
-        self.ops.has(Op::AtomicAdd, DType::VOID, dtype) && !(self.is_deterministic && dtype.is_float())
+    pub(super) fn has_atomics(&self, dtype: DType) -> bool {
+        self.ops.has(Op::Atomic, DType::VOID, dtype) && !(self.is_deterministic && dtype.is_float())
     }
 
     pub(super) fn under(self, options: &Options) -> Self {

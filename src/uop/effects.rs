@@ -11,7 +11,7 @@ impl Graph {
         match (self.op(id), self.generic(id)) {
             (Op::Load | Op::Shuffle, _) => smallvec![(0, Access::Read)],
             (Op::Store, _) => smallvec![(0, Access::Write)],
-            (Op::AtomicAdd, _) => smallvec![(0, Access::ReadWrite)],
+            (Op::Atomic, _) => smallvec![(0, Access::ReadWrite)],
             (Op::TileCopy, _) => smallvec![(0, Access::Write), (1, Access::Read)],
             (Op::Mma, _) => smallvec![(0, Access::ReadWrite), (1, Access::Read), (2, Access::Read)],
             (_, Some(generic)) => {

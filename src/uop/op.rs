@@ -199,9 +199,9 @@ ops! {
     Async "async.start",
     /// `async.wait(count, earlier...)`: waits for all batches of an engine but the last `count`.
     Wait "async.wait",
-    /// `atomic.add(buffer, index, value, gate?)`: adds one scalar to an element of a param. All that meet there count,
-    /// also from other threads and items.
-    AtomicAdd "atomic.add",
+    /// `atomic.fold(buffer, index, value, gate?)`: folds one scalar into an element of a param, with `add`, or for
+    /// integers `max`. All that meet there count, also from other threads and items.
+    Atomic "atomic.fold",
 }
 
 impl Op {
@@ -258,7 +258,7 @@ impl Op {
 
     /// Whether its sources are a buffer, an index, a value that goes there, and perhaps a gate.
     pub const fn is_store(self) -> bool {
-        matches!(self, Op::Store | Op::AtomicAdd)
+        matches!(self, Op::Store | Op::Atomic)
     }
 
     /// Whether it is a statement that all items of a group run together, outside every item loop.

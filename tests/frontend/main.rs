@@ -3,6 +3,7 @@
 mod captures;
 mod comparing;
 mod files;
+mod indexing;
 mod loops;
 mod mathematics;
 mod places;

@@ -2,6 +2,7 @@
 
 mod barriers;
 mod floats;
+mod forms;
 mod fusion;
 mod harness;
 mod limits;

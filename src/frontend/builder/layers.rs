@@ -67,6 +67,13 @@ impl<'b> Tensor<'b> {
         }
     }
 
+    /// Like [`Tensor::matmul`], with the factors converted to this dtype, which the sum and the result have too: `i32` for
+    /// bytes, say, or `f32` for halves. The factors' own dtypes may differ.
+    #[track_caller]
+    pub fn matmul_as(self, other: Tensor<'b>, dtype: DType) -> Self {
+        self.cast(dtype).matmul(other.cast(dtype))
+    }
+
     /// The convolution of `[batch, channels, spatial...]` with `[outputs, channels / groups, window...]`, over any
     /// number of spatial axes.
     #[track_caller]

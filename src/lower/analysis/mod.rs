@@ -38,7 +38,7 @@ mod masks;
 mod nest;
 mod ranges;
 
-pub(crate) use accesses::{Uses, expands};
+pub(crate) use accesses::{Uses, divided_range, expands};
 pub use accesses::{by_stride, contiguous_pair, read_stride, stride};
 pub use alignment::{Alignments, displaced};
 pub use contraction::Contraction;

@@ -6,9 +6,10 @@
 
 use super::{Draft, narrowed, own_reductions};
 use crate::lower::analysis::{
-    Contraction, Linear, LoopNest, Masked, by_stride, closed, extent, fixed_count, gcd, nodes_under, stride,
+    Contraction, Linear, LoopNest, Masked, by_stride, closed, divided_range, extent, fixed_count, gcd, nodes_under,
+    stride,
 };
-use crate::lower::loops::substitute;
+use crate::lower::loops::{row_major, substitute};
 use crate::uop::{DType, Graph, Id, Op, Pointwise, Sources};
 
 const MOST_PHASES: i64 = 16;
@@ -196,20 +197,32 @@ fn in_phases(draft: &mut Draft<'_>, nest: &LoopNest, [reduce, node]: [Id; 2], ra
 
 pub(super) fn split(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
     let graph = &*draft.graph;
-    let mut candidates = Vec::new();
+    let (mut candidates, mut windows) = (Vec::new(), Sources::new());
     for reduce in own_reductions(graph, nest) {
         let (term, summed) = (graph.sources(reduce)[0], closed(graph, reduce));
         let factors = Contraction::of(graph, reduce).filter(|found| found.mask.is_none()).map(|found| found.factors);
         for division in
             nodes_under(graph, term).into_iter().filter(|&id| matches!(graph.op(id), Op::FloorDiv | Op::FloorMod))
         {
-            let &[a, b] = graph.open_ranges(division) else { continue };
+            let open = graph.open_ranges(division);
+            windows.extend(open.iter().copied().filter(|_| open.iter().any(|range| summed.contains(range))));
+            let &[a, b] = open else { continue };
             let ranges = if summed.contains(&a) { [b, a] } else { [a, b] };
             if nest.ranges.contains(&ranges[0]) && summed.contains(&ranges[1]) {
                 let nodes = factors.as_ref().map_or(std::slice::from_ref(&term), |factors| factors);
                 candidates.extend(nodes.iter().map(|&node| ([reduce, node], ranges)));
             }
         }
+    }
+    // A reshape can have merged the axes of an image, and each has a window of its own.
+    let is_merged = |range: Id| nest.ranges.contains(&range) && windows.contains(&range);
+    let alone: Vec<Id> = nest.nodes.iter().copied().filter(|&id| graph.open_ranges(id).len() == 1).collect();
+    if let Some((range, factor)) = divided_range(graph, &alone, is_merged) {
+        let [outer, inner] = [extent(graph, range) / factor, factor].map(|count| draft.range(count));
+        let position = row_major(draft.graph, &[(outer, 1), (inner, factor)]);
+        let store = substitute(draft.graph, nest.store, &[(range, position)])?;
+        let ranges = nest.ranges.iter().flat_map(|&own| if own == range { vec![outer, inner] } else { vec![own] });
+        return Some(vec![draft.graph.end(store, &ranges.collect::<Sources>())]);
     }
     // Outer axes go first, so that a table's rows lie next to each other.
     candidates.sort_by_key(|&(nodes, ranges)| {

@@ -7,6 +7,7 @@ mod redundant;
 mod rows;
 mod shape;
 mod stages;
+mod unread;
 
 use std::rc::Rc;
 
@@ -22,6 +23,7 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     let mut fuser = Fuser { calls, devices, observer, shapes: IdMap::default() };
     fuser.drop_dead_calls();
     fuser.drop_repeated_calls();
+    fuser.drop_unread_points()?;
     fuser.inline_producers()?;
     if forms::normalise(fuser.calls, devices, fuser.observer)? {
         fuser.drop_repeated_calls();

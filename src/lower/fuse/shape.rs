@@ -38,11 +38,11 @@ impl Shape {
         let mut slots: Vec<Slot> =
             order.iter().filter(|&&id| graph.op(id) == Op::Param).map(|_| Slot::default()).collect();
         for &access in
-            order.iter().filter(|&&id| matches!(graph.op(id), Op::Load | Op::Store | Op::AtomicAdd | Op::TileBox))
+            order.iter().filter(|&&id| matches!(graph.op(id), Op::Load | Op::Store | Op::Atomic | Op::TileBox))
         {
             let param = Some(graph.storage(graph.sources(access)[0])).filter(|&memory| graph.op(memory) == Op::Param);
             let Some(slot) = param.and_then(|param| slots.get_mut(graph.slot(param)? as usize)) else { continue };
-            slot.is_opaque |= matches!(graph.op(access), Op::TileBox | Op::AtomicAdd);
+            slot.is_opaque |= matches!(graph.op(access), Op::TileBox | Op::Atomic);
             if graph.op(access) == Op::Load { slot.loads.push(access) } else { slot.is_written = true }
         }
         let is_plain = order.iter().all(|&id| is_unscheduled(graph, id) && graph.op(id) != Op::Local);

@@ -3,10 +3,12 @@
 
 use super::{Scheduler, Step, Tail};
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{closed, count, extent, fixed_count, is_marked, is_uniform, kind, number, points, stride};
+use crate::lower::analysis::{
+    closed, count, extent, fixed_count, identity, is_marked, is_uniform, kind, number, points, stride,
+};
 use crate::lower::loops::{numbered_range, substitute};
 use crate::uop::updates::updates;
-use crate::uop::{AxisKind, Id, Op, Sources};
+use crate::uop::{Arg, AxisKind, Id, Op, Sources};
 
 const GROUP_ITEMS: u64 = 256;
 /// Updates below which one item does them as fast as many.
@@ -71,23 +73,24 @@ impl Scheduler<'_> {
         self.apply(Step::Mark(item, AxisKind::Item))
     }
 
-    /// The kernel's one update as `atomic.add`, in loops that are no longer serial.
-    pub(super) fn add_atomically(&mut self) -> Result<Id> {
-        let graph = &mut *self.graph;
+    /// The kernel's one update as `atomic.fold`, in loops that are no longer serial.
+    pub(super) fn fold_atomically(&mut self) -> Result<Id> {
+        let (target, graph) = (self.target(), &mut *self.graph);
         let found = updates(graph, self.body, |a, b| a == b);
         let ([update], [_]) = (&found[..], &graph.writers(self.body)[..]) else {
             bail!(Schedule, "the kernel is not one update")
         };
         let (sources, dtype) = (Sources::from_slice(graph.sources(update.store)), graph.dtype(update.load));
-        let zero = if dtype.is_float() { graph.float(dtype, -0.0) } else { graph.constant(dtype, 0) };
+        let is_listed =
+            (update.fold == Op::Add || (update.fold == Op::Max && dtype.is_int())) && target.has_atomics(dtype);
+        ensure!(is_listed, Schedule, "the target has no atomic {} on {dtype}", update.fold);
+        let zero = if dtype.is_float() { graph.float(dtype, -0.0) } else { identity(graph, update.fold, dtype) };
         let (param, term) = (graph.storage(sources[0]), graph.replace(sources[2], &[(update.load, zero)]));
-        let mut atomic = graph.apply(Op::AtomicAdd, &[&[param, sources[1], term], &sources[3..]].concat());
+        let mut atomic =
+            graph.apply_with(Op::Atomic, &[&[param, sources[1], term], &sources[3..]].concat(), Arg::Fold(update.fold));
         graph.take_error()?;
         let reads = |&id: &Id| graph.op(id) == Op::After || (id != atomic && graph.sources(id).contains(&param));
         ensure!(!graph.postorder(atomic).iter().any(reads), Schedule, "the update reads other elements too");
-        let is_listed = update.fold == Op::Add && self.target().adds_atomically(dtype);
-        ensure!(is_listed, Schedule, "the target has no such atomic on {dtype}");
-        let graph = &mut *self.graph;
         let (serial, free): (Sources, Sources) =
             update.ranges.iter().copied().partition(|&range| graph.is_serial(range));
         let is_box = update.ranges.iter().all(|&range| is_uniform(graph, range) && extent(graph, range) > 0);

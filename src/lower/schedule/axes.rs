@@ -90,7 +90,7 @@ impl Scheduler<'_> {
             let old = graph.sources(id);
             let needs_gate = match graph.op(id) {
                 Op::Load => tail == Tail::Mask && graph.depends_on(old[1], range),
-                Op::Store | Op::AtomicAdd => {
+                Op::Store | Op::Atomic => {
                     graph.depends_on(id, range) && !graph.depends_on(graph.storage(old[0]), range)
                 }
                 _ => false,
@@ -172,8 +172,7 @@ impl Scheduler<'_> {
                 let is_expandable = (!op.is_memory() || is_ordered) && op != Op::Range;
                 ensure!(is_expandable, Schedule, "a stage or a loop's count depends on it");
                 ensure!(
-                    !is_vector
-                        || (!matches!(op, Op::Custom | Op::Effect | Op::AtomicAdd) && !graph.dtype(id).is_vector()),
+                    !is_vector || (!matches!(op, Op::Custom | Op::Effect | Op::Atomic) && !graph.dtype(id).is_vector()),
                     Schedule,
                     "it is used in vector code"
                 );

@@ -1,9 +1,11 @@
 //! Sums of products whose factors are read where they lie, with lanes along the depth. That suits a matrix which too few
 //! rows use to repay packing it, and weights that are unpacked in registers.
 
-use super::{Scheduler, Step, Tail};
+use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
-use crate::lower::analysis::{Contraction, LoopNest, by_stride, extent, loads_under, number, points, read_stride};
+use crate::lower::analysis::{
+    Contraction, LoopNest, by_stride, extent, loads_under, number, outer_reductions, points, read_stride,
+};
 use crate::uop::{AxisKind, Id, Op, Sources};
 
 /// Cycles that folding the lanes of one result takes.
@@ -11,12 +13,22 @@ const FOLD_CYCLES: f64 = 4.0;
 /// How much slower than a register tile's the loop is, as it loads more.
 const SLOWNESS: f64 = 1.3;
 
-pub(super) struct DotTiling {
-    /// The axes of the smaller factor and of the larger, the one of the lanes, and all that are summed, outermost first.
-    row: u32,
-    column: u32,
+/// Columns that repay a copy of the rows in the order in which tiles read them.
+const MANY_COLUMNS: u64 = 96;
+
+/// One of the sums that share the tiles.
+struct Dot {
+    /// The axis of its lanes, and all of its axes, outermost first.
     depth: u32,
     summed: Vec<u32>,
+    by_row: Site,
+}
+
+pub(super) struct DotTiling {
+    /// The axes of the smaller factor and of the larger.
+    row: u32,
+    column: u32,
+    sums: Vec<Dot>,
     lanes: u64,
     /// Whether the larger factor takes arithmetic, which taller tiles share better.
     is_computed: bool,
@@ -31,22 +43,28 @@ impl Scheduler<'_> {
         let sides = [0, 1].map(|side| by_stride(graph, nest.store, &found.own_ranges(graph, side, free)));
         let large = usize::from(points(graph, &sides[1]) >= points(graph, &sides[0]));
         let longest = |side: &Sources| side.iter().copied().max_by_key(|&range| extent(graph, range).min(64));
-        let (row, column, mut summed) = (longest(&sides[1 - large])?, longest(&sides[large])?, found.depth(graph));
-        let is_along = |&range: &Id| {
-            2 * extent(graph, range) >= lanes
-                && found.factors.iter().all(|&factor| read_stride(graph, factor, range) == 1)
+        let (row, column) = (longest(&sides[1 - large])?, longest(&sides[large])?);
+        let dot = |found: Contraction| {
+            let is_along = |&range: &Id| {
+                2 * extent(graph, range) >= lanes
+                    && found.factors.iter().all(|&factor| read_stride(graph, factor, range) == 1)
+            };
+            let (mut summed, large) = (found.depth(graph), usize::from(graph.depends_on(found.factors[1], column)));
+            let depth = summed.iter().copied().rfind(is_along)?;
+            // An axis that picks a part of each byte goes innermost, so that the byte is loaded once.
+            let picks = |range: Id| !loads_under(graph, found.factors[large]).any(|load| graph.depends_on(load, range));
+            summed.sort_by_key(|&range| (picks(range), range == depth));
+            let depth = number(graph, depth);
+            Some(Dot { depth, summed: self.numbers(&summed), by_row: [Site::Right, Site::Left][large](depth) })
         };
-        let (depth, matrix) = (summed.iter().copied().rfind(is_along)?, found.factors[large]);
-        // An axis that picks a part of each byte goes innermost, so that the byte is loaded once.
-        let picks = |range: Id| !loads_under(graph, matrix).any(|load| graph.depends_on(load, range));
-        summed.sort_by_key(|&range| (picks(range), range == depth));
-        let (terms, length) = (points(graph, &summed), extent(graph, depth));
+        let (terms, length, matrix) =
+            (points(graph, &found.depth(graph)), self.extent(dot(found)?.depth), found.factors[large]);
         let vectors = (terms / length * length.div_ceil(lanes)) as f64;
+        let sum = |reduce: Id| dot(Contraction::proper(graph, reduce)?);
         Some(DotTiling {
             row: number(graph, row),
             column: number(graph, column),
-            depth: number(graph, depth),
-            summed: self.numbers(&summed),
+            sums: outer_reductions(graph, nest.store).into_iter().map(sum).collect::<Option<_>>()?,
             lanes: lanes.min(length.next_power_of_two()),
             is_computed: graph.op(matrix) != Op::Load,
             row_bytes: terms.saturating_mul(4),
@@ -60,8 +78,7 @@ impl Scheduler<'_> {
         let height = rows.div_ceil(rows.div_ceil(tallest.max(1)));
         let spare = if tiling.is_computed { 4 } else { 1 };
         let width = (registers.saturating_sub(spare) / (height + 1)).clamp(1, 4).min(self.extent(tiling.column));
-        self.reorder(&tiling.summed)?;
-        self.split_as(tiling.depth, tiling.lanes, Tail::Mask, AxisKind::Vector)?;
+        let copies_rows = self.extent(tiling.column) >= MANY_COLUMNS && rows > 2;
         // A block of rows stays in the cache while the columns pass.
         let block = (self.target().cache_bytes() / 2 / tiling.row_bytes / height).max(1) * height;
         let mut order: Vec<u32> =
@@ -70,10 +87,19 @@ impl Scheduler<'_> {
         order.extend((in_block != tiling.row).then_some(tiling.row));
         order.extend([tiling.column, in_block]);
         self.reorder(&order)?;
-        for (axis, copies) in [(tiling.column, width), (in_block, height)] {
-            let inner = self.split(axis, copies, Tail::Clamp)?;
-            self.apply(Step::Mark(inner, AxisKind::Unroll))?;
+        let copies = [self.split(tiling.column, width, Tail::Clamp)?, self.split(in_block, height, Tail::Clamp)?];
+        for Dot { depth, summed, by_row } in &tiling.sums {
+            self.reorder(summed)?;
+            let lanes = self.split(*depth, tiling.lanes, Tail::Mask)?;
+            let (graph, value) = (&*self.graph, self.site(*by_row)?.1);
+            if copies_rows && !self.reads_a_local(value) && !self.is_fixed(value) {
+                let open = self.numbers(graph.open_ranges(value));
+                let axes = order.iter().chain(summed).chain([&copies[1], &lanes]).filter(|axis| open.contains(axis));
+                let dimensions = axes.map(|&axis| Dimension::Axis(axis)).collect();
+                self.attempt(|scheduler| scheduler.stage_if_room(*by_row, dimensions, true));
+            }
+            self.apply(Step::Mark(lanes, AxisKind::Vector))?;
         }
-        Ok(())
+        copies.iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))
     }
 }

@@ -3,8 +3,8 @@
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, LoopNest, NestKey, closed, extent, fixed_count, kind, number, outer_reductions, points, read_stride,
-    stride,
+    Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, kind, number, outer_reductions, points,
+    read_stride, stride,
 };
 use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 
@@ -271,6 +271,9 @@ impl Scheduler<'_> {
         };
         let (summed, results) = (closed(graph, reduce), self.free_ranges(&nest));
         let (depth, count) = (points(graph, &summed), points(graph, &results));
+        if !summed.iter().all(|&range| is_uniform(graph, range)) {
+            return Ok(());
+        }
         let Some(&longest) =
             summed.iter().max_by_key(|&&range| read_stride(graph, value, range).saturating_mul(extent(graph, range)))
         else {

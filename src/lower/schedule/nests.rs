@@ -3,8 +3,8 @@
 use super::staging::as_window;
 use super::{Dimension, Scheduler, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lower::analysis::{Linear, LoopNest, NestKey, by_stride, contiguous_pair, is_unscheduled, read_stride};
-use crate::lower::analysis::{Uses, extent, fixed_count, kind, number};
+use crate::lower::analysis::{LoopNest, NestKey, by_stride, contiguous_pair, is_unscheduled, read_stride};
+use crate::lower::analysis::{Uses, divided_range, extent, kind, number};
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// Each step rebuilds the kernel, so one with more reductions and stages than this gets only a few.
@@ -66,19 +66,8 @@ impl Scheduler<'_> {
     pub(super) fn split_divided_axes(&mut self, key: NestKey) -> Result<()> {
         const SPLITS: usize = 6;
         for _ in 0..SPLITS {
-            let (nest, graph) = (self.nest(key)?, &*self.graph);
-            let mut divisions = nest.with_op(graph, Op::FloorDiv).chain(nest.with_op(graph, Op::FloorMod));
-            let split = divisions.find_map(|division| {
-                let divisor = i64::try_from(graph.const_int(graph.sources(division)[1])?).ok()?;
-                Linear::of(graph, graph.sources(division)[0]).terms.into_iter().find_map(|(range, scale)| {
-                    let (factor, is_plain) = (divisor.checked_div(scale)?, graph.axis(range)?.1 == AxisKind::Loop);
-                    let count = fixed_count(graph, range).filter(|_| is_plain && factor > 1 && divisor % scale == 0)?;
-                    (factor < count && count % factor == 0).then_some((number(graph, range), factor as u64))
-                })
-            });
-            drop(divisions);
-            let Some((axis, factor)) = split else { break };
-            self.split(axis, factor, Tail::Mask)?;
+            let Some((range, factor)) = divided_range(self.graph, &self.nest(key)?.nodes, |_| true) else { break };
+            self.split(number(self.graph, range), factor, Tail::Mask)?;
         }
         Ok(())
     }

@@ -44,7 +44,7 @@ impl Scheduler<'_> {
         let cost = |&id: &Id| {
             let others = graph.open_ranges(id).iter().filter(|range| !ranges.contains(range));
             let runs = points(graph, &others.copied().collect::<Sources>()) as f64;
-            let each = if graph.op(id) == Op::Load { shuffles(id).unwrap_or(2 * lanes) } else { 1 };
+            let each = if graph.op(id) == Op::Load { shuffles(id).unwrap_or(3 * lanes / 2) } else { 1 };
             if varies(id) { runs * (each * extent(graph, ranges[0]).div_ceil(counts[0])) as f64 } else { runs }
         };
         let instructions = nest.nodes.iter().filter(|&&id| graph.dtype(id).scalar() != Scalar::Index).map(cost).sum();

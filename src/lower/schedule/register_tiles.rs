@@ -14,6 +14,8 @@ use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// Products below which tiles do not repay their code.
 const SMALLEST: u64 = 2048;
+/// Terms beside which the cost of storing a result is small.
+const DEEP: u64 = 128;
 /// Each row of a tile holds an address register.
 const MOST_TILE_ROWS: u64 = 8;
 /// Rows of a block: enough to repay reading a panel from far away.
@@ -89,8 +91,16 @@ impl Scheduler<'_> {
         let (Contraction { reduce, factors, .. }, summed) = (found, found.depth(graph));
         let lanes = self.target().vector_bytes() / graph.dtype(reduce).bytes().max(4) as u64;
         let lanes = lanes.min(self.target().most_lanes());
-        let runs = [0, 1].map(|side| self.longest_run(nest, &found.own_ranges(graph, side, free)));
         let depth = points(graph, &summed);
+        let runs = [0, 1].map(|side| {
+            let all = found.own_ranges(graph, side, free);
+            let run = self.longest_run(nest, &all);
+            // A deep sum gains more from full tiles than it loses by storing its results one by one.
+            let is_short = points(graph, &run) < lanes
+                && depth >= DEEP
+                && all.iter().all(|&own| fixed_count(graph, own).is_some());
+            if is_short { all } else { run }
+        });
         // Per result: lanes that go unused, packing that no weight binding pays for, and a transposed epilogue.
         let cost = |&side: &usize| {
             let (columns, rows) = (points(graph, &runs[side]), points(graph, &runs[1 - side]));
@@ -117,8 +127,14 @@ impl Scheduler<'_> {
         // Panels of such a factor would take more memory than it does.
         let is_packed =
             |&factor: &Id| self.is_fixed(factor) && expands(graph, factor) && !is_widened_load(graph, factor);
-        let is_better =
-            |dots: &DotTiling| factors.iter().any(is_packed) || panels.is_none_or(|(cycles, _)| dots.cycles < cycles);
+        let staging = |side: usize| {
+            let (rows, columns) = (factors[1 - side], points(graph, &runs[side]));
+            let is_staged = !self.is_fixed(rows) && (graph.op(rows) != Op::Load || graph.gate(rows).is_some());
+            f64::from(is_staged) * depth as f64 / columns as f64 / 2.0
+        };
+        let is_better = |dots: &DotTiling| {
+            factors.iter().any(is_packed) || panels.is_none_or(|(cycles, side)| dots.cycles < cycles + staging(side))
+        };
         if let Some(dots) = self.dot_tiling(nest, found, free, lanes).filter(is_better) {
             return Some(Tiling::Dots(dots));
         }

@@ -112,7 +112,7 @@ impl<'a> Scheduler<'a> {
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Pipeline(slot, stages, ahead) => self.pipeline_loop(*slot, (*stages).into(), (*ahead).into()),
-            Step::Atomic => self.add_atomically(),
+            Step::Atomic => self.fold_atomically(),
             Step::Partial(axis) => self.partial_reduce(*axis),
             Step::Ahead(axis) if crate::lower::analysis::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
                 self.prefetch_tile(*axis)

@@ -80,7 +80,7 @@ pub enum Step {
     /// `Pipeline(slot, stages, ahead)`: in the kernel that writes this param, each local that a serial loop fills at every
     /// point becomes a ring of stages, which is filled asynchronously this many points ahead.
     Pipeline(u32, u32, u32),
-    /// Makes `atomic.add` of a kernel's one update, so that the serial loops around it become plain ones.
+    /// Makes `atomic.fold` of a kernel's one update, so that the serial loops around it become plain ones.
     Atomic,
 }
 

@@ -72,7 +72,7 @@ enum Action {
     Lanewise(Op),
     Rearrange(Op, Arg),
     Custom(usize),
-    Access { op: Op, memory: Memory, item: Option<usize> },
+    Access { op: Op, fold: Option<Op>, memory: Memory, item: Option<usize> },
     Copy(Box<[View; 2]>),
     Multiply(Box<[View; 3]>),
     Barrier,
@@ -141,7 +141,7 @@ impl Evaluator {
                     meaning.run_dyn(&mut [], &[], &operand)?;
                     registers[output.lanes()].copy_from_slice(&meaning.registers[meaning.result.lanes()]);
                 }
-                &Action::Access { op, memory, item } => {
+                &Action::Access { op, fold, memory, item } => {
                     let item = item.map(|item| registers[item]);
                     let mask = if op == Op::Shuffle { registers[inputs[2].first] } else { 0 };
                     let part = if memory.parts > 1 { (item.unwrap_or(0) ^ mask).min(memory.parts) } else { 0 };
@@ -149,7 +149,8 @@ impl Evaluator {
                     let (agent, engine) =
                         if op == Op::Store { (item.or(Some(0)), Some(Engine::Copy)) } else { (item, None) };
                     let elements = memories.open(memory, agent, engine)?;
-                    let touches = access(op, elements, [part * memory.size, memory.size], registers, *output, inputs)?;
+                    let touches =
+                        access((op, fold), elements, [part * memory.size, memory.size], registers, *output, inputs)?;
                     if let Some(races) = races.as_mut().filter(|_| touches) {
                         races.touch(next - 1, registers[inputs[1].first] as usize)?;
                     }
@@ -228,7 +229,7 @@ fn rearrange(op: Op, arg: &Arg, registers: &mut [u64], output: Register, inputs:
 
 /// A load, a store or a shuffle among `size` elements from `first` on. Returns whether any lane touched one.
 fn access(
-    op: Op,
+    (op, fold): (Op, Option<Op>),
     mut elements: Elements,
     [first, size]: [u64; 2],
     registers: &mut [u64],
@@ -243,11 +244,14 @@ fn access(
         touches |= is_open;
         match (op, is_open) {
             (Op::Store, true) => elements.write(first + element, registers[at])?,
-            (Op::AtomicAdd, true) => {
+            (Op::Atomic, true) => {
                 let (kind, terms) = (moved.dtype.scalar(), [elements.read(first + element)?, registers[at], 0]);
-                elements.write(first + element, scalar::apply_in_mode(Op::Add, kind, kind, terms).unwrap_or(0))?
+                elements.write(
+                    first + element,
+                    fold.and_then(|fold| scalar::apply_in_mode(fold, kind, kind, terms)).unwrap_or(0),
+                )?
             }
-            (Op::Store | Op::AtomicAdd, false) => {}
+            (Op::Store | Op::Atomic, false) => {}
             _ => registers[at] = if is_open { elements.read(first + element)? } else { 0 },
         }
     }

@@ -105,9 +105,9 @@ impl Evaluator {
                     memories.insert(position as u32, this.declare(graph, &nest, node)?);
                     Action::Nothing
                 }
-                (_, Op::Load | Op::Store | Op::AtomicAdd | Op::Shuffle, _) => {
+                (_, Op::Load | Op::Store | Op::Atomic | Op::Shuffle, _) => {
                     let item = phase.map(|open| this.instructions[open].output.first);
-                    Action::Access { op, memory: memories[&inputs[0]], item }
+                    Action::Access { op, fold: graph.fold_op(node), memory: memories[&inputs[0]], item }
                 }
                 _ => this.pure_action(graph, node)?,
             };

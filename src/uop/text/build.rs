@@ -155,8 +155,8 @@ impl<S: Scope> Builder<'_, S> {
         let mut sources = self.sources(expr, |position| match op {
             _ if shared.contains(&position) => operand,
             Op::Where => operand.map(|dtype| dtype.with_scalar(Scalar::Bool)),
-            Op::Store | Op::AtomicAdd if position == 2 => memory,
-            Op::Load | Op::Store | Op::AtomicAdd if position == 1 => Some(DType::INDEX),
+            Op::Store | Op::Atomic if position == 2 => memory,
+            Op::Load | Op::Store | Op::Atomic if position == 1 => Some(DType::INDEX),
             Op::Range => Some(DType::INDEX),
             _ => None,
         })?;

@@ -99,7 +99,7 @@ impl Candidate<'_> {
             Op::Const | Op::Var | Op::Range => self.check_leaf(),
             Op::Bitcast | Op::Splat | Op::Iota | Op::Concat | Op::Pick | Op::Across | Op::Custom => self.check_lanes(),
             Op::Param | Op::Local | Op::After | Op::Buffer | Op::View => self.check_memory(),
-            Op::Load | Op::Store | Op::AtomicAdd | Op::Prefetch => self.check_access(),
+            Op::Load | Op::Store | Op::Atomic | Op::Prefetch => self.check_access(),
             Op::Reduce | Op::End | Op::Group | Op::Kernel => self.check_control(),
             Op::Code | Op::Call | Op::Copy | Op::Seq | Op::Program => self.check_program(),
             Op::Asm => self.require_values(sources),
@@ -118,7 +118,7 @@ impl Candidate<'_> {
             Op::TileBox | Op::Mma => (4, 4),
             Op::Load => (2, 3),
             Op::Prefetch | Op::Shuffle | Op::Tile => (3, 3),
-            Op::Store | Op::AtomicAdd => (3, 4),
+            Op::Store | Op::Atomic => (3, 4),
             Op::Custom | Op::Asm | Op::Local | Op::Group | Op::Seq | Op::Effect | Op::Order | Op::Barrier => (0, ANY),
             Op::Concat | Op::After | Op::Reduce | Op::End | Op::Call | Op::Program | Op::Wait => (1, ANY),
             Op::Code => (6, ANY),
@@ -137,6 +137,7 @@ impl Candidate<'_> {
             Op::Async | Op::Wait => (matches!(self.arg, Arg::Engine(_)), "an engine"),
             Op::Param | Op::Local => (matches!(self.arg, Arg::Memory { .. }), "a slot and a size"),
             Op::Reduce | Op::Across => (matches!(self.arg, Arg::Fold(Op::Add | Op::Mul | Op::Max)), "add, mul or max"),
+            Op::Atomic => (matches!(self.arg, Arg::Fold(Op::Add | Op::Max)), "add or max"),
             Op::Pick => (matches!(self.arg, Arg::Lanes(_)), "a list of lanes"),
             Op::Custom | Op::Effect => (matches!(self.arg, Arg::Custom(decl) if decl.op() == self.op), "a declared op"),
             Op::Kernel | Op::Program | Op::Asm => (matches!(self.arg, Arg::Name(_)), "a name"),
@@ -273,8 +274,12 @@ impl Candidate<'_> {
         let (memory, moved, gate) = match self.op {
             Op::Load => (0, self.dtype, 2),
             Op::Store => (0, self.of(2), 3),
-            Op::AtomicAdd => {
-                require!(!self.of(2).is_vector() && !self.of(2).is_bool(), "it adds one number");
+            Op::Atomic => {
+                require!(!self.of(2).is_vector() && !self.of(2).is_bool(), "it folds one number");
+                require!(
+                    *self.arg == Arg::Fold(Op::Add) || self.of(2).is_int(),
+                    "it takes the greater only of integers"
+                );
                 require!(self.graph.op(self.graph.storage(self.sources[0])) == Op::Param, "it needs a param");
                 (0, self.of(2), 3)
             }
