@@ -1,16 +1,16 @@
 //! Looks for cliffs: times programs that nobody has tuned for, and ranks them by their time over their roofline bound.
 //!
-//!     cargo bench --bench cliffs -- [--device D] [--seeds FIRST..END] [--captures FOLDER] [--keep FOLDER]
+//!     cargo bench --bench cliffs -- [--device D] [--seeds FIRST..END] [--captures FOLDER] [--keep FOLDER] [--against D]
 //!
 //! The seeds draw programs through the builder. `draw_captures.py` fills a folder with captures. `--keep` writes the text
-//! of each program that is listed.
+//! of each program that is listed, and `--against` compares every result with another device's.
 
 mod layers;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use uopc::frontend::{Capture, Inputs, Interface};
+use uopc::frontend::{Capture, Inputs, Interface, compare};
 use uopc::uop::{Program, Role, Scalar};
 use uopc::{Device, Peaks};
 
@@ -71,7 +71,16 @@ fn main() -> Outcome<()> {
     draws.extend(option("--captures").map_or(Ok(Vec::new()), |folder| captures(folder.as_ref()))?);
 
     let (peaks, mut ranked) = (Peaks::measure(&device)?, Vec::new());
-    for draw in &draws {
+    let reference = option("--against").map(Device::open).transpose()?;
+    for draw @ Draw { name, program, .. } in &draws {
+        if let Some(reference) = &reference {
+            let (tested, inputs) = (device.compile(program)?, Inputs::default().with_random(0));
+            let results = compare(program, &tested, &reference.compile(program)?, &inputs)?;
+            results
+                .iter()
+                .flat_map(|result| &result.differences)
+                .for_each(|difference| println!("{name}: {difference}"));
+        }
         let time = draw.time(&device).map_err(|error| format!("{}: {error}", draw.name))?;
         ranked.extend((time > SHORT).then(|| (time.as_secs_f64() / draw.bound(&peaks).as_secs_f64(), time, draw)));
     }

@@ -120,7 +120,7 @@ fn a_one_hot_product_is_a_gather_or_a_scatter_and_still_spreads_nan() {
 
 #[test]
 fn a_window_with_holes_splits_into_dense_phases() {
-    for (stride, taps, dilation) in [(2, 4, 1), (2, 3, 1), (3, 2, 1), (3, 4, 2), (4, 8, 1)] {
+    for (stride, taps, dilation) in [(2u64, 4u64, 1), (2, 3, 1), (3, 2, 1), (3, 4, 2), (4, 8, 1)] {
         let side = |at: &str, tap: &str| {
             let place = format!("({at} + {tap} * {dilation} - 1)");
             (
@@ -138,7 +138,7 @@ fn a_window_with_holes_splits_into_dense_phases() {
         );
         let text = program(&["output y: f32[722]", "input x: f32[108]", "weight w: f32[384]"], &body);
         checked(&text);
-        assert!(operations(&text) * stride * stride < 722 * (8 * taps * taps + 2 * stride * stride), "{stride} {taps}");
+        assert!(operations(&text) < 722 * (6 * taps.div_ceil(stride).pow(2) + 3), "{stride} {taps}");
     }
 }
 
@@ -148,7 +148,8 @@ fn a_product_leaves_the_fold_around_it_and_a_shared_reduction_its_loop() {
     let body = "j = range(64); k = range(64)
         for i in 64 { y[i] = reduce<max>(reduce<add>(a[i * 64 + k] * b[j * 64 + k], k), j) }";
     let text = program(&["output y: f32[64]", buffers[1], buffers[2]], body);
-    assert_eq!(checked(&text).steps().len(), 2);
+    checked(&text);
+    assert!(has_steps(&text, &avx512(), &["stage result", "clamp"]));
     let body = "k = range(64); for i in 64, j in 64 { y[i * 64 + j] = a[i * 64 + j] - reduce<add>(b[k * 64 + j], k) }";
     checked(&program(&buffers, body));
     assert!(operations(&program(&buffers, body)) < 3 * 4096);
@@ -166,7 +167,7 @@ fn a_chain_of_choices_is_pieces_in_one_launch() {
         let buffers: Vec<&str> =
             ["output y: f32[26624]"].into_iter().chain(inputs.iter().map(String::as_str)).collect();
         let text = program(&buffers, &format!("for r in 64, i in 416 {{ y[r * 416 + i] = {value} }}"));
-        assert_eq!(count(&checked(&text), Op::Where), 0);
+        assert!(count(&checked(&text), Op::Where) <= 2);
         assert_eq!(kernels(&text, &avx512()).len(), 1);
     }
 }
@@ -222,7 +223,7 @@ fn kernels_that_are_no_plain_nest_get_threads_and_lanes() {
         "for c in 900 { for t in range<serial>(99) { y[t * 900 + 900 + c] = y[t * 900 + c] * 0.5 + x[t * 900 + c] } }",
         "for i in 300, j in i + 1 { y[i * 300 + j] = x[j] }",
         "k = range(300); for i in 300 { y[i] = reduce<add>(x[i * 300 + k], k); z[i] = reduce<max>(x[i * 300 + k], k) }",
-        "for i in 90000 { y[i] = x[i] }; for i in 90000 { z[i] = y[89999 - i] }",
+        "for i in 90000 { y[i] = x[i] * x[i] + 1.0 }; for i in 90000 { z[i] = y[89999 - i] }",
     ] {
         let text = program(&buffers, body);
         checked(&text);

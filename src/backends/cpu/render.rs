@@ -213,6 +213,18 @@ impl HostC {
         };
         let (floats, mask, full) =
             (view(float), view(float.to_int(true)), (1u64 << (dtype.bytes() / width.max(4))) - 1);
+        if width < 4 && matches!(intrinsic, Intrinsic::MaskedLoad | Intrinsic::MaskedStore) {
+            let (lane, letter, name) = if width == 1 { ("char", 'b', "qi") } else { ("short", 'w', "hi") };
+            let (own, bits) = (format!("({lane} __attribute__((vector_size({}))))", dtype.bytes()), 8 * dtype.bytes());
+            let mask = format!("__builtin_ia32_cvt{letter}2mask{bits}({own}m)");
+            let (verb, value) = match intrinsic {
+                Intrinsic::MaskedLoad => {
+                    ("load", format!("({vector})@((const void *)p, {own}({vector}){{0}}, {mask})"))
+                }
+                _ => ("store", format!("@((void *)p, {own}a, {mask})")),
+            };
+            return vec![x86("__AVX512BW__) && defined(__AVX512VL__", &format!("{verb}dqu{name}{bits}_mask"), value)];
+        }
         if size == "512" {
             let bits = format!("__builtin_ia32_cvt{}2mask512(({mask})m)", if width == 8 { "q" } else { "d" });
             return match intrinsic {

@@ -5,12 +5,14 @@
 
 use super::{Draft, own_reductions};
 use crate::lower::analysis::{
-    Linear, LoopNest, Masked, conjuncts, count, extent, fixed_count, identity, is_uniform, minimum, nodes_under,
-    points, read_stride,
+    Linear, LoopNest, Masked, count, extent, fixed_count, is_uniform, minimum, nodes_under, points, read_stride,
 };
 use crate::lower::loops::substitute;
 use crate::lower::symbolic::also_gated;
 use crate::uop::{Graph, Id, Op, Sources};
+
+/// The terms of a block where neighbours in memory belong to one scan, and where each has its own.
+const BLOCK: [u64; 2] = [8, 4];
 
 /// `reduce` is the fold of `term` over the points of `source` up to `position + shift`.
 struct Scan {
@@ -79,10 +81,19 @@ impl Scan {
         })
     }
 
-    /// The fold of `value` over the points of `range` where the condition holds.
-    fn fold_where(&self, graph: &mut Graph, condition: Id, value: Id, range: Id) -> Id {
-        let term = Masked { conditions: conjuncts(graph, condition), value }.build(graph, self.fold);
+    /// The fold of `value` over the points of `range` up to and including `last`.
+    fn fold_through(&self, graph: &mut Graph, value: Id, range: Id, last: Id) -> Id {
+        let past = graph.apply_int(Op::Add, last, 1);
+        let conditions = Sources::from_slice(&[graph.apply(Op::Lt, &[range, past])]);
+        let term = Masked { conditions, value }.build(graph, self.fold);
         graph.reduce(self.fold, term, &[range])
+    }
+
+    /// The value of a scan at a position, before whose start it has no terms.
+    fn unless_negative(&self, graph: &mut Graph, position: Id, value: Id) -> Id {
+        let before = graph.index(-1);
+        let conditions = Sources::from_slice(&[graph.apply(Op::Lt, &[before, position])]);
+        Masked { conditions, value }.build(graph, self.fold)
     }
 
     /// Its other ranges, those that lie outside its own in memory and those inside.
@@ -99,19 +110,15 @@ impl Scan {
     fn through_table(&self, draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
         let ([outside, inside], length) = (self.around(draft.graph), extent(draft.graph, self.source));
         let (last, graph) = (draft.range(length), &mut *draft.graph);
-        let past = graph.apply_int(Op::Add, last, 1);
-        let is_before = graph.apply(Op::Lt, &[self.source, past]);
-        let total = self.fold_where(graph, is_before, self.term, self.source);
+        let total = self.fold_through(graph, self.term, self.source, last);
         let (table, fill) = draft.tabulate(total, &[&outside[..], &[last], &inside].concat())?;
         let graph = &mut *draft.graph;
         let position =
             if self.is_reversed { mirrored(graph, self.range, extent(graph, self.range)) } else { self.range };
-        let (position, [before, last]) =
-            (graph.apply_int(Op::Add, position, self.shift), [-1, length as i64 - 1].map(|edge| graph.index(edge)));
-        let (has_terms, position) = (graph.apply(Op::Lt, &[before, position]), minimum(graph, position, last));
-        let value = table.at(graph, &[&outside[..], &[position], &inside].concat());
-        let nothing = identity(graph, self.fold, graph.dtype(value));
-        let value = graph.apply(Op::Where, &[has_terms, value, nothing]);
+        let (position, last) = (graph.apply_int(Op::Add, position, self.shift), graph.index(length as i64 - 1));
+        let clamped = minimum(graph, position, last);
+        let value = table.at(graph, &[&outside[..], &[clamped], &inside].concat());
+        let value = self.unless_negative(graph, position, value);
         Some(vec![fill, draft.with(nest, self.reduce, value)])
     }
 
@@ -126,7 +133,7 @@ impl Scan {
             parts.push(fill);
         }
         let blocks = length.div_ceil(block);
-        let [full, number, within, place] = [blocks - 1, blocks, block, block].map(|count| draft.range(count));
+        let [full, number, within, place] = [length / block, blocks, block, block].map(|count| draft.range(count));
         let position = |graph: &mut Graph, number: Id, within: Id| {
             let first = graph.apply_int(Op::Mul, number, block);
             graph.apply(Op::Add, &[first, within])
@@ -136,15 +143,15 @@ impl Scan {
         let total = substitute(draft.graph, term, &[(self.source, in_full)])?;
         let total = draft.graph.reduce(self.fold, total, &[within]);
         let (totals, fill) = draft.tabulate(total, &along(full))?;
+        let (last, graph) = (draft.range(length / block), &mut *draft.graph);
+        let total = totals.at(graph, &along(full));
+        let carry = self.fold_through(graph, total, full, last);
+        let (carries, carrying) = draft.tabulate(carry, &along(last))?;
         let graph = &mut *draft.graph;
-        let (is_before, total) = (graph.apply(Op::Lt, &[full, number]), totals.at(graph, &along(full)));
-        let carry = self.fold_where(graph, is_before, total, full);
-        let (carries, carrying) = draft.tabulate(carry, &along(number))?;
-        let graph = &mut *draft.graph;
-        let past = graph.apply_int(Op::Add, place, 1);
-        let (is_before, term) =
-            (graph.apply(Op::Lt, &[within, past]), substitute(graph, term, &[(self.source, in_own)])?);
-        let (own, carry) = (self.fold_where(graph, is_before, term, within), carries.at(graph, &along(number)));
+        let term = substitute(graph, term, &[(self.source, in_own)])?;
+        let (own, before) = (self.fold_through(graph, term, within, place), graph.apply_int(Op::Add, number, -1));
+        let carry = carries.at(graph, &along(before));
+        let carry = self.unless_negative(graph, before, carry);
         let value = graph.apply(self.fold, &[carry, own]);
         let is_real = graph.apply_int(Op::Lt, result, length);
         let result = if self.is_reversed { mirrored(graph, result, length) } else { result };
@@ -165,11 +172,7 @@ pub(super) fn scan(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
         let found = Scan::of(draft, reduce)?;
         let graph = &*draft.graph;
         let (length, dtype) = (extent(graph, found.source), graph.dtype(reduce));
-        let block = match found.around(graph) {
-            [_, inside] if points(graph, &inside) >= 8 => 4,
-            _ if draft.has_work_groups() => 8,
-            _ => (draft.target().vector_bytes() / dtype.bytes().max(4) as u64).clamp(4, 16),
-        };
+        let block = BLOCK[usize::from(points(graph, &found.around(graph)[1]) >= 8)];
         let work = points(graph, graph.open_ranges(reduce)).saturating_mul(length);
         let is_wide = !dtype.is_float() || dtype.bytes() >= 4 || found.fold == Op::Max;
         let are_uniform = nest.ranges.iter().all(|&range| is_uniform(graph, range));

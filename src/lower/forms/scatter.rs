@@ -9,8 +9,8 @@ use crate::lower::analysis::{
 use crate::lower::loops::substitute;
 use crate::uop::{DType, Id, Op, Sources};
 
-/// What a term costs where it is scattered, in terms that are only tested: along a row, and alone.
-const TERM_COST: [u64; 2] = [8, 64];
+/// What a term costs where it is scattered, in terms that are only tested: along a row, one by one, and on one thread.
+const TERM_COST: [u64; 3] = [8, 16, 64];
 
 pub(super) fn scatter(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
     own_reductions(draft.graph, nest).into_iter().find_map(|reduce| scattered(draft, nest, reduce))
@@ -32,7 +32,11 @@ fn scattered(draft: &mut Draft<'_>, nest: &LoopNest, reduce: Id) -> Option<Vec<I
     let is_wide = !dtype.is_float() || dtype.bytes() >= 4 || fold == Op::Max;
     let is_free = summed.iter().all(|&own| !graph.depends_on(own, range));
     let saved = points(graph, &results).saturating_mul(points(graph, &summed));
-    if !is_wide || dtype.is_bool() || !is_free || extent(graph, range) < TERM_COST[usize::from(!is_row)] {
+    if !is_wide
+        || dtype.is_bool()
+        || !is_free
+        || extent(graph, range) < TERM_COST[usize::from(!is_row) + usize::from(rest.is_empty())]
+    {
         return None;
     }
     (saved > 4 * draft.launch_cost()).then_some(())?;

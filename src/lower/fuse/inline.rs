@@ -51,13 +51,13 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bo
         .ranges
         .iter()
         .chain(consumer.reductions.iter().filter(encloses).flat_map(|&reduce| &graph.sources(reduce)[1..]));
+    let only_moves = |nest: &LoopNest| nest.nodes.iter().all(|&id| moves(graph, id));
+    let is_choice = only_moves(made) && only_moves(used);
     let is_once = around.all(|&range| graph.depends_on(load, range))
-        && points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges);
+        && (is_choice || points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges));
     let value = graph.sources(made.store)[2];
     let continues = |&reduce: &Id| graph.sources(reduce)[0] == load && graph.fold_op(reduce) == graph.fold_op(value);
     let is_split_reduction = consumer.reductions.iter().any(continues) && producer.contractions(graph).next().is_none();
-    let only_moves = |nest: &LoopNest| nest.nodes.iter().all(|&id| moves(graph, id));
-    let is_choice = only_moves(made) && only_moves(used);
     // Only beside its product can it become a gather or a scatter.
     let is_one_hot = is_flag(graph, made) && consumer.contractions(graph).next().is_some();
     Some(

@@ -128,9 +128,22 @@ impl Fuser<'_> {
         Some(link)
     }
 
+    /// Whether many rows end in a product on tensor cores, after a softmax. Their scores are then never stored.
+    fn may_be_flash_attention(&mut self, group: &Group, last: usize) -> Option<bool> {
+        let bodies: Vec<Id> = group.members.keys().filter_map(|&member| Some(self.call(member)?.body)).collect();
+        let shapes: Vec<_> = bodies.into_iter().map(|body| self.shape(body)).collect();
+        let (graph, shape) = (&self.calls.graph, shapes.last()?);
+        self.devices.passes(graph, self.call(last)?).target.matrix_unit()?;
+        let (found, ranges) = (shape.contractions(graph).next()?, &shape.nest.as_ref()?.ranges);
+        let rows: Sources = group.rows.iter().map(|&row| ranges[row]).collect();
+        let has_queries = (0..2).any(|side| points(graph, &found.own_ranges(graph, side, &rows)) >= ENOUGH_ROWS);
+        let mut nodes = shapes.iter().flat_map(|shape| &shape.nest).flat_map(|nest| &nest.nodes);
+        Some(has_queries && nodes.any(|&id| graph.op(id) == Op::Exp2))
+    }
+
     fn pays(&mut self, group: &Group, last: usize) -> Option<bool> {
         let (mut work, mut row_bytes, mut has_contraction) = (0u64, 0u64, false);
-        let mut are_halves = true;
+        let (mut are_halves, is_flash) = (true, self.may_be_flash_attention(group, last) == Some(true));
         for (&member, alignment) in &group.members {
             let call = self.call(member)?.clone();
             let (shape, graph) = (self.shape(call.body), &self.calls.graph);
@@ -152,9 +165,10 @@ impl Fuser<'_> {
                 };
                 let is_long = member != last
                     && points(graph, &graph.sources(reduce)[1..]) > 2 * points(graph, &rest).min(SHARED_FACTOR);
-                if is_long
+                let is_large = is_long || factors.iter().any(|&factor| size(factor) > SHARED_FACTOR);
+                if (is_large && !is_flash)
                     || rest.len() != 1
-                    || factors.iter().any(|&factor| self.is_fixed(&call, factor) || size(factor) > SHARED_FACTOR)
+                    || factors.iter().any(|&factor| self.is_fixed(&call, factor))
                 {
                     return Some(false);
                 }
@@ -168,7 +182,9 @@ impl Fuser<'_> {
                 rows.iter().any(|&row| stride(graph, load, row) == Some(1))
                     && graph.open_ranges(load).len() > rows.len()
             };
-            if shape.work > SMALL_WORK && shape.slots.iter().flat_map(|slot| &slot.loads).any(is_strided) {
+            let result = (member == last).then_some(&nest.store);
+            if shape.work > SMALL_WORK && shape.slots.iter().flat_map(|slot| &slot.loads).chain(result).any(is_strided)
+            {
                 return Some(false);
             }
         }
@@ -180,7 +196,7 @@ impl Fuser<'_> {
         // Half the room is for values that stages share, and a contraction needs several rows at once.
         let room = target.local_bytes() / if has_contraction { 16 } else { 2 };
         Some(
-            row_bytes <= room
+            (row_bytes <= room || is_flash)
                 && (points(graph, &rows) >= ENOUGH_ROWS || work <= SMALL_WORK)
                 && !(has_contraction
                     && target.work_group_items() > 1

@@ -11,6 +11,7 @@ mod prefetch;
 mod register_tiles;
 mod scheduled;
 mod scheduler;
+mod short_rows;
 mod staging;
 mod step;
 mod tails;

@@ -138,7 +138,13 @@ impl Scheduler<'_> {
         if let Some(dots) = self.dot_tiling(nest, found, free, lanes).filter(is_better) {
             return Some(Tiling::Dots(dots));
         }
-        let (_, side) = panels?;
+        // With few columns, plain lanes along the rows of the result waste less.
+        let is_along = |&range: &Id| {
+            let is_near = |&factor: &Id| !graph.depends_on(factor, range) || read_stride(graph, factor, range) == 1;
+            stride(graph, nest.store, range) == Some(1) && extent(graph, range) >= lanes && factors.iter().all(is_near)
+        };
+        let plain = if free.iter().any(is_along) { 2.0 * depth as f64 / lanes as f64 + 1.0 } else { f64::INFINITY };
+        let (_, side) = panels.filter(|&(cycles, _)| cycles < plain)?;
         Some(Tiling::Panels(RegisterTiling {
             rows: self.numbers(&runs[1 - side]),
             columns: self.numbers(&runs[side]),

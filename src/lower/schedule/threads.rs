@@ -21,7 +21,7 @@ impl Scheduler<'_> {
             if self.register_tiling(&nest, &self.free_ranges(&nest)).is_none() {
                 self.split_long_reduction(root)?;
             }
-        } else {
+        } else if !self.spread_short_rows(root)? {
             self.block_rows(root)?;
         }
         stages.iter().copied().chain([root]).try_for_each(|key| self.schedule_nest(key))?;

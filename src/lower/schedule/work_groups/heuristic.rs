@@ -54,6 +54,7 @@ fn power_below(size: u64) -> u64 {
 
 impl Scheduler<'_> {
     pub(in super::super) fn for_work_groups(&mut self, root: NestKey) -> Result<()> {
+        self.spread_short_rows(root)?;
         let (root, first_hoisted) = (root.slot, self.next_slot);
         self.plan_nest(root, true)?;
         // Planning a nest can hoist further ones.
@@ -92,8 +93,12 @@ impl Scheduler<'_> {
             if self.plan_attention(slot, &nest) {
                 return Ok(());
             }
-            if !(self.has_shared_factor(&nest) && self.try_plan(slot, Plan::Unfuse)) {
-                return self.plan_stages(slot, &nest);
+            let is_apart = self.has_shared_factor(&nest) && self.try_plan(slot, Plan::Unfuse);
+            if !is_apart && self.plan_stages(slot, &nest) {
+                return Ok(());
+            }
+            if !is_apart {
+                self.apply(Step::Group(slot, GroupPlan(Plan::Unfuse)))?;
             }
         }
         let nest = self.launch_of(slot)?;
@@ -103,6 +108,7 @@ impl Scheduler<'_> {
             return Ok(());
         }
         key.map_or(Ok(()), |key| self.merge_contiguous_axes(key))?;
+        self.hoist_unlike_folds(slot)?;
         if may_split {
             self.split_long_fold(slot)?;
         }
@@ -207,7 +213,7 @@ impl Scheduler<'_> {
     }
 
     /// A fused kernel gets as many items as its longest stage can use, and fewer if it has many rows.
-    fn plan_stages(&mut self, slot: u32, nest: &Launch) -> Result<()> {
+    fn plan_stages(&mut self, slot: u32, nest: &Launch) -> bool {
         let (graph, target) = (&*self.graph, self.target());
         let fills =
             nest.stages.iter().map(|&stage| graph.sources(graph.sources(stage)[1])).map(|fill| (fill[0], &fill[1..]));
@@ -234,14 +240,11 @@ impl Scheduler<'_> {
         // Fewer items need less memory to fold in.
         while !self.try_plan(slot, Plan::Share(sharing)) {
             if sharing.items <= 2 {
-                return self
-                    .numbers(&nest.rows)
-                    .into_iter()
-                    .try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Thread)));
+                return false;
             }
             sharing.items = power_below(sharing.items / 4).max(2);
         }
-        Ok(())
+        true
     }
 
     /// Has a kernel of its own compute a reduction. With `part`, that kernel leaves a result for each such part of an axis.
@@ -258,6 +261,21 @@ impl Scheduler<'_> {
             axes.insert(0, axis);
         }
         self.apply(Step::Hoist(Site::Result(inner), axes.into_iter().map(Dimension::Axis).collect()))
+    }
+
+    /// Gives a kernel of its own to each long reduction that the items cannot share as they do the longest.
+    fn hoist_unlike_folds(&mut self, slot: u32) -> Result<()> {
+        loop {
+            let (nest, graph, target) = (self.launch_of(slot)?, &*self.graph, self.target());
+            let all = Folding::all(graph, target, nest.store, &nest.ranges);
+            let is_long = |other: &&Folding| points(graph, &other.depth.ranges) > SHORT_REDUCTION;
+            let Some(other) = all.iter().skip(1).filter(is_long).find(|other| !other.is_like(&all[0])) else {
+                return Ok(());
+            };
+            if !self.attempt(|scheduler| scheduler.hoist_reduction(&nest, other.reduce, None)) {
+                return Ok(());
+            }
+        }
     }
 
     /// A long reduction with too few results to occupy the device is done in two kernels (split-K).
@@ -367,7 +385,9 @@ impl Scheduler<'_> {
         let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
         let [rows, columns, depth] =
             [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
-        if rows.min(columns) < 8
+        let fewest =
+            if found.matrix_factors(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
+        if rows.min(columns) < fewest
             || depth < 8
             || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION
         {

@@ -13,6 +13,8 @@ use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// Vectors of a fused row that an item takes with no loop, so that they can stay in its registers.
 const MOST_UNROLLED: u64 = 8;
+/// Reductions of one nest that its items share.
+const MOST_FOLDS: usize = 8;
 /// Results from which vectors are worth the items that they cost a nest with reductions.
 const MANY_RESULTS: u64 = 1 << 18;
 
@@ -40,18 +42,30 @@ pub(super) struct Folding {
 }
 
 impl Folding {
+    /// That of the longest reduction.
     pub fn of(graph: &Graph, target: &Target, store: Id, results: &[Id]) -> Option<Self> {
+        Self::all(graph, target, store, results).into_iter().next()
+    }
+
+    /// The longest first.
+    pub fn all(graph: &Graph, target: &Target, store: Id, results: &[Id]) -> Vec<Self> {
         let length = |reduce: &Id| points(graph, &graph.sources(*reduce)[1..]);
         let is_plain = |reduce: &Id| {
             let ranges = closed(graph, *reduce);
             let is_apart = |range: Id| ranges.iter().all(|&other| other == range || !graph.depends_on(range, other));
-            ranges.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_apart(range))
+            length(reduce) >= 16 && ranges.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_apart(range))
         };
-        let reduce = outer_reductions(graph, store)
-            .into_iter()
-            .filter(is_plain)
-            .max_by_key(length)
-            .filter(|reduce| length(reduce) >= 16)?;
+        let mut all: Sources = outer_reductions(graph, store).into_iter().filter(is_plain).collect();
+        all.sort_by_key(length);
+        all.into_iter().rev().filter_map(|reduce| Self::at(graph, target, reduce, results)).collect()
+    }
+
+    /// Whether the items have the same roles in both.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.is_along, self.results.lanes) == (other.is_along, other.results.lanes)
+    }
+
+    fn at(graph: &Graph, target: &Target, reduce: Id, results: &[Id]) -> Option<Self> {
         let (value, mut ranges) = (graph.sources(reduce)[0], closed(graph, reduce));
         let heaviest =
             loads_under(graph, value).max_by_key(|&load| points(graph, graph.open_ranges(load))).unwrap_or(value);
@@ -247,18 +261,25 @@ impl Group<'_, '_> {
     }
 
     fn fold_cooperatively(&mut self, store: Id, folding: &Folding, block: Id, slices: u64, unroll: u64) -> Result<Id> {
-        let ((memory, parts), lanes) = (self.partial_results(folding, block, slices, unroll)?, folding.results.lanes);
+        let (lanes, mut all) =
+            (folding.results.lanes, Folding::all(self.read(), self.scheduler.target(), store, &folding.results.ranges));
+        all.retain(|other| other.is_like(folding));
+        all.truncate(MOST_FOLDS);
+        let partials: Vec<(Id, u64)> =
+            all.iter().map(|own| self.partial_results(own, block, slices, unroll)).collect::<Result<_>>()?;
         let (item, lane) = (self.item(), self.range(lanes, AxisKind::Vector));
-        let (run, slice) = self.role(folding, item, slices);
-        let (memory, index) = match parts {
-            1 => (self.of_item(memory, item), lane),
-            _ => (memory, self.sum(&[(run, lanes), (lane, 1)], 0)),
-        };
-        let total = self.total(folding.reduce, memory, parts, index);
+        let ((run, slice), mut totals) = (self.role(folding, item, slices), Vec::new());
+        for (own, (memory, parts)) in all.iter().zip(partials) {
+            let (memory, index) = match parts {
+                1 => (self.of_item(memory, item), lane),
+                _ => (memory, self.sum(&[(run, lanes), (lane, 1)], 0)),
+            };
+            totals.push((own.reduce, self.total(own.reduce, memory, parts, index)));
+        }
         let run = self.sum(&[(block, self.items / slices), (run, 1)], 0);
         let mut point = self.locate(&folding.results, run, Some(lane));
         point.inside.push(self.by(Op::Lt, slice, 1));
-        let store = self.store_at(store, &point, &[(folding.reduce, total)])?;
+        let store = self.store_at(store, &point, &totals)?;
         Ok(self.end(&[store], &[item, lane]))
     }
 

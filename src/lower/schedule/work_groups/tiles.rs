@@ -11,6 +11,8 @@ use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 
 /// Elements that an item reads from a panel at once.
 const QUAD: u64 = 4;
+/// Points of a side that leave most rows of any tile empty.
+const THIN: u64 = 32;
 /// Tiles along the rows that are taken before the next columns, so that groups which run together share their factors.
 const BAND: u64 = 16;
 
@@ -46,7 +48,10 @@ impl Matmul {
         let step = |side: &Sources| {
             side.last().map(|&last| stride(graph, nest.store, last).map_or(u64::MAX, i64::unsigned_abs))
         };
-        if step(&sides[0])? < step(&sides[1])? {
+        let [is_thin, is_other_thin] =
+            [0, 1].map(|side| points(graph, &sides[side]) <= THIN && points(graph, &sides[1 - side]) >= 4 * THIN);
+        // Tiles have more rows than columns. Otherwise results are stored along the columns.
+        if (step(&sides[0])? < step(&sides[1])? && !is_other_thin) || is_thin {
             factors.reverse();
             sides.reverse();
         }
