@@ -25,14 +25,14 @@ def size(least: int, most: int) -> int:
 
 
 def image() -> tuple[int, int, int, int]:
-    side = size(8, 64)
-    return size(1, 8), size(4, 2048 // side), side, side
+    side = size(12, 96)
+    return size(2, 16), size(8, 4096 // side), side, side
 
 
 def linear() -> Layer:
-    rows, depth, columns = size(4, 512), size(32, 1024), size(16, 1024)
+    rows, depth, columns = size(16, 768), size(64, 1024), size(32, 1024)
     finish = random.choice([Tensor.relu, Tensor.gelu, Tensor.silu, Tensor.log_softmax])
-    return [(rows, depth), (columns, depth), (columns,)], lambda x, w, b: finish(x @ w.T + b), depth
+    return [(rows, depth), (columns, depth), (columns,)], lambda x, w, b: finish(x @ w.T / depth**0.5 + b), depth
 
 
 def conv() -> Layer:
@@ -66,7 +66,7 @@ def norm() -> Layer:
 
 def along_an_axis() -> Layer:
     axis, apply = random.randrange(3), random.choice([Tensor.softmax, Tensor.cumsum, Tensor.logsumexp, Tensor.var])
-    return [(size(2, 64), size(4, 256), size(4, 512))], lambda x: apply(x, axis), 0
+    return [(size(8, 96), size(8, 256), size(16, 512))], lambda x: apply(x, axis), 0
 
 
 def lookup() -> Layer:

@@ -145,7 +145,8 @@ const GROUP_NODES: &str = r#"
     filled = async.start<on box>(tile.copy(lines, tile.box<sides 9 8 pitch 8>(param<f16, slot 0 size 72>(), 0, 4, 0)))
     product = tile.mma(tile.view<rows [8, 16, 32] columns [1, 2, 4] copies [64]>(own, 0, 0), lines, lines, false)
     pair = group.shuffle<f32x2>(after(own, product, item), 0, 1)
-    group(async.wait<on box>(0, filled), end(put(panel, item, resized<f16>(pair), filled), item), end(put(panel, 0, u8(resized(pair))), item))"#;
+    counted = atomic.fold<max>(param<i32, slot 1 size 8>(), 3, 1)
+    group(counted, async.wait<on box>(0, filled), end(put(panel, item, resized<f16>(pair), filled), item), end(put(panel, 0, u8(resized(pair))), item))"#;
 
 #[test]
 fn random_graphs_read_back_as_the_same_nodes() {

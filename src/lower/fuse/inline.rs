@@ -11,7 +11,7 @@ use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
-use crate::lower::symbolic::divisions;
+use crate::lower::symbolic::{also_gated, divisions};
 use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
@@ -152,8 +152,12 @@ impl Fuser<'_> {
         let graph = &mut self.calls.graph;
         let &[load] = used.slots[slot].loads.as_slice() else { return Ok(None) };
         let passes = self.devices.passes(graph, consumer);
-        let value = (pays(graph, &made, &used, load, unpacks) == Some(true))
-            .then(|| value_at(graph, producer.body, moved_to, load));
+        let value = (pays(graph, &made, &used, load, unpacks) == Some(true)).then(|| {
+            value_at(graph, producer.body, moved_to, load).or_else(|| {
+                let load = where_chosen(graph, used.nest.as_ref()?, load)?;
+                value_at(graph, producer.body, moved_to, load)
+            })
+        });
         let Some((value, is_reshaped)) = value.flatten() else { return Ok(None) };
         let fused = graph.replace(consumer.body, &[(load, value)]);
         graph.take_error()?;
@@ -178,4 +182,12 @@ fn value_at(graph: &mut Graph, producer: Id, moved_to: &Slots, load: Id) -> Opti
     let zero = graph.constant(graph.dtype(load), 0);
     let is_reshaped = point.iter().any(|&(_, coordinate)| divisions(graph, coordinate) > 0);
     Some((graph.gate(load).map_or(value, |gate| graph.apply(Op::Where, &[gate, value, zero])), is_reshaped))
+}
+
+/// A load that is only an arm of a choice, with that as its gate. It may stray from its buffer elsewhere.
+fn where_chosen(graph: &mut Graph, nest: &LoopNest, load: Id) -> Option<Id> {
+    let mut readers = nest.nodes.iter().filter(|&&id| graph.sources(id).contains(&load));
+    let (Some(&reader), None) = (readers.next(), readers.next()) else { return None };
+    let (Op::Where, &[condition, chosen, other]) = (graph.op(reader), graph.sources(reader)) else { return None };
+    (chosen == load && other != load && condition != load).then(|| also_gated(graph, load, condition))
 }

@@ -79,7 +79,14 @@ impl Scheduler<'_> {
             let length = extent(graph, lanes.range);
             runs * each as f64 * length.div_ceil(lanes.count) as f64 / length as f64
         };
-        nest.nodes.iter().filter(|&&id| graph.dtype(id).scalar() != Scalar::Index).map(cost).sum()
+        // One add for each term, which in a single chain also waits for the one before.
+        let folding = |reduce: Id| {
+            let ranges: Sources = graph.open_ranges(reduce).iter().chain(&closed(graph, reduce)).copied().collect();
+            let lanes = choice.iter().find(|lanes| ranges.contains(&lanes.range));
+            points(graph, &ranges) as f64 * lanes.map_or(2.0, |lanes| 1.0 / lanes.count as f64)
+        };
+        let others: f64 = nest.nodes.iter().filter(|&&id| graph.dtype(id).scalar() != Scalar::Index).map(cost).sum();
+        others + nest.with_op(graph, Op::Reduce).map(folding).sum::<f64>()
     }
 
     fn cheapest(&self, nest: &LoopNest, ranges: &[Id], candidates: &[Id]) -> Option<(f64, Lanes)> {

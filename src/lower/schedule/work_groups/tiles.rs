@@ -13,6 +13,8 @@ use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 const QUAD: u64 = 4;
 /// Points of a side that leave most rows of any tile empty.
 const THIN: u64 = 32;
+/// Tiles from which a factor is better computed once than by each of them.
+const MOST_REPEATS: u64 = 3;
 /// Tiles along the rows that are taken before the next columns, so that groups which run together share their factors.
 const BAND: u64 = 16;
 
@@ -92,7 +94,7 @@ pub(super) fn no_contraction() -> Error {
 
 impl Group<'_, '_> {
     /// Opens the loop over the tiles. A factor that can be read only one element at a time is packed first, if matrix
-    /// units need that or if it is made of weights.
+    /// units need that or if it is made of weights. So is one with arithmetic that many tiles on matrix units would repeat.
     pub fn start_tile(
         &mut self,
         found: &Matmul,
@@ -101,10 +103,15 @@ impl Group<'_, '_> {
         on_matrix_units: bool,
     ) -> Result<Tile> {
         let mut factors = [0, 1].map(|side| Factor::new(self.read(), values[side], &found.sides[side], &found.depth));
-        for (factor, width) in factors.iter_mut().zip([tiling.rows, tiling.columns]) {
+        let widths = [tiling.rows, tiling.columns];
+        for (side, (factor, width)) in factors.iter_mut().zip(widths).enumerate() {
             let bytes = self.read().dtype(factor.value).bytes() as u64;
             factor.rounds_to_tf32 = on_matrix_units && bytes == 4;
+            let is_repeated = self.read().op(factor.value) != Op::Load
+                && points(self.read(), &found.sides[1 - side]).div_ceil(widths[1 - side]) >= MOST_REPEATS
+                && !(expands(self.read(), factor.value) && self.scheduler.is_fixed(factor.value));
             let is_unfit = factor.rounds_to_tf32
+                || (on_matrix_units && is_repeated)
                 || (on_matrix_units && !factor.is_k_major && (bytes == 1 || width * bytes < LINE));
             let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
             let is_kept = self.scheduler.is_fixed(factor.value) && !expands(self.read(), factor.value);
