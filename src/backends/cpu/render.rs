@@ -225,27 +225,31 @@ impl HostC {
             };
             return vec![x86("__AVX512BW__) && defined(__AVX512VL__", &format!("{verb}dqu{name}{bits}_mask"), value)];
         }
+        let (length, letter) = (8 * dtype.bytes(), if width == 8 { 'q' } else { 'd' });
+        let bits = format!("__builtin_ia32_cvt{letter}2mask{length}(({mask})m)");
+        // Mask registers come first: AMD's cores take tens of cycles for the masked stores of AVX. An empty mask often
+        // points past the buffer, where suppressing the fault takes hundreds.
+        let by_register = |verb: &str, value: String| {
+            vec![x86("__AVX512DQ__) && defined(__AVX512VL__", &format!("{verb}u{kind}{length}_mask"), value)]
+        };
+        let masked = match intrinsic {
+            Intrinsic::MaskedLoad => {
+                by_register("load", format!("({vector})@((const void *)p, ({floats}){{0}}, {bits})"))
+            }
+            Intrinsic::MaskedStore => by_register("store", format!("if ({bits}) @((void *)p, ({floats})a, {bits})")),
+            _ => Vec::new(),
+        };
         if size == "512" {
-            let bits = format!("__builtin_ia32_cvt{}2mask512(({mask})m)", if width == 8 { "q" } else { "d" });
             return match intrinsic {
                 _ if width < 4 => Vec::new(),
                 Intrinsic::Op(Op::Fma) => {
                     vec![x86("__AVX512F__", &format!("vfmadd{kind}512_mask"), "@(a, b, c, -1, 4)".into())]
                 }
                 Intrinsic::All => vec![x86("__AVX512DQ__", "cvtd2mask512", format!("{bits} == {full}"))],
-                Intrinsic::MaskedLoad => vec![x86(
-                    "__AVX512DQ__",
-                    &format!("loadu{kind}512_mask"),
-                    format!("({vector})@((const void *)p, ({floats}){{0}}, {bits})"),
-                )],
-                Intrinsic::MaskedStore => vec![x86(
-                    "__AVX512DQ__",
-                    &format!("storeu{kind}512_mask"),
-                    format!("@((void *)p, ({floats})a, {bits})"),
-                )],
-                _ => Vec::new(),
+                _ => masked,
             };
         }
+        let any = format!("__builtin_ia32_movmsk{kind}{size}(({floats})m)");
         let avx = |stem: &str, value: String| vec![x86("__AVX__", &format!("{stem}{kind}{size}"), value)];
         match intrinsic {
             Intrinsic::All if width < 4 => {
@@ -269,8 +273,10 @@ impl HostC {
             Intrinsic::Op(Op::Max) => avx("max", format!("({vector})(({mask})@(a, b) | ({mask})(a != a))")),
             Intrinsic::Greater => avx("max", "@(a, b)".into()),
             Intrinsic::All => avx("movmsk", format!("@(({floats})m) == {full}")),
-            Intrinsic::MaskedLoad => avx("maskload", format!("({vector})@((const {floats} *)p, m)")),
-            Intrinsic::MaskedStore => avx("maskstore", format!("@(({floats} *)p, m, ({floats})a)")),
+            Intrinsic::MaskedLoad => [masked, avx("maskload", format!("({vector})@((const {floats} *)p, m)"))].concat(),
+            Intrinsic::MaskedStore => {
+                [masked, avx("maskstore", format!("if ({any}) @(({floats} *)p, m, ({floats})a)"))].concat()
+            }
             _ => Vec::new(),
         }
     }

@@ -25,7 +25,7 @@ impl<'b> Tensor<'b> {
     /// The greatest of the elements up to each one along an axis.
     #[track_caller]
     pub fn cummax(self, axis: isize) -> Self {
-        self.scan("cummax", Op::Max, axis)
+        self.cast(working(self.dtype())).scan("cummax", Op::Max, axis).cast(self.dtype())
     }
 
     /// The elements that `indices` names along an axis, as NumPy's `take_along_axis`. `indices` has this tensor's rank,

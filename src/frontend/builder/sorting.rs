@@ -10,6 +10,8 @@ use crate::uop::{DType, Scalar};
 const RANKED: u64 = 320;
 /// Past this many, selecting takes as long as sorting.
 const MOST_SELECTED: u64 = 256;
+/// Elements that fill a vector.
+const SHORTEST_BLOCK: u64 = 16;
 const LOW_WORD: i64 = u32::MAX as i64;
 
 impl<'b> Tensor<'b> {
@@ -38,9 +40,12 @@ impl<'b> Tensor<'b> {
     /// of a descending [`Tensor::sort`], but up to 256 elements of at most 32 bits are found in about one pass.
     #[track_caller]
     pub fn topk(self, axis: isize, k: u64) -> (Self, Self) {
-        let positions = self.by_rows("topk", axis, k, |rows, length| match rows.ordered_words()[..] {
-            [word] if (1..=MOST_SELECTED).contains(&k) => word.with_positions(length).greatest(length, k),
-            _ => rows.argsort(1, true).slice(1, 0, k),
+        let positions = self.by_rows("topk", axis, k, |rows, length| {
+            if rows.dtype().bytes() <= 4 && (1..=MOST_SELECTED).contains(&k) {
+                rows.selected(length, k)
+            } else {
+                rows.argsort(1, true).slice(1, 0, k)
+            }
         });
         (self.take_along(axis, positions), positions)
     }
@@ -113,6 +118,25 @@ impl<'b> Tensor<'b> {
             }
         }
         keys.slice(1, 0, length)
+    }
+
+    /// The positions of the `k` greatest elements in each row. Only those of the `k` best blocks become keys. Blocks are
+    /// runs, so that an earlier one wins a tie as its elements would.
+    fn selected(self, length: u64, k: u64) -> Self {
+        let (rows, size) = (self.size(0), length.div_ceil(k).isqrt().next_multiple_of(SHORTEST_BLOCK));
+        let (word, blocks) = (|tensor: Self| tensor.ordered_words()[0], length.div_ceil(size));
+        if blocks < 2 * k {
+            return word(self).with_positions(length).greatest(length, k);
+        }
+        let arange = self.builder.arange(size).cast(DType::I32);
+        let words = word(self).pad(1, 0, blocks * size - length, i32::MIN).reshape((rows, blocks, size));
+        let best = words.max(&[2]).with_positions(blocks).greatest(blocks, k);
+        let places = best.unsqueeze(2) * size + arange;
+        let elements = self.unsqueeze(1).take_along(2, places);
+        let keys = (word(elements).cast(DType::I64) << 32) | (LOW_WORD - places.cast(DType::I64));
+        let keys =
+            places.lt(length).select(keys, places.cast(DType::I64) + i64::MIN).reshape((rows, k * size)).contiguous();
+        keys.take_along(1, keys.greatest(k * size, k)).positions()
     }
 
     /// The positions of the `k` greatest keys in each row. They lie in the `k` blocks whose own greatest keys are greatest.

@@ -12,6 +12,7 @@ mod pieces;
 mod scan;
 mod scatter;
 mod statements;
+mod turned;
 
 use hashbrown::HashMap;
 
@@ -33,7 +34,7 @@ const LARGEST_TEMPORARY: (u64, u64) = (1 << 28, 16);
 /// The nests that do the work of one, if it has this form and they are faster.
 type Form = fn(&mut Draft<'_>, &LoopNest) -> Option<Vec<Id>>;
 
-const FORMS: [(&str, Form); 10] = [
+const FORMS: [(&str, Form); 11] = [
     ("box", statements::rectangular),
     ("piece", pieces::split),
     ("scatter", scatter::scatter),
@@ -44,6 +45,7 @@ const FORMS: [(&str, Form); 10] = [
     ("masked", masked::masked_product),
     ("grouped", grouped::group_rows),
     ("shared", hoist::repeated_reduction),
+    ("turned", turned::turned_operand),
 ];
 
 /// A kernel while it is rewritten.

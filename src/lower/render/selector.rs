@@ -79,6 +79,14 @@ fn halves_then_lanes(graph: &mut Graph, across: Id) -> Option<Id> {
         let halves = [0, lanes].map(|first| graph.pick(vector, first..first + lanes));
         vector = graph.apply(fold, &halves);
     }
+    // Compilers make a branch of the greater of two scalar floats, which the data then mispredict.
+    if lanes == 4 && fold == Op::Max && graph.dtype(vector).is_float() {
+        for flip in [2, 1] {
+            let others = graph.pick(vector, (0..4).map(|lane| lane ^ flip));
+            vector = graph.apply(fold, &[vector, others]);
+        }
+        lanes = 1;
+    }
     let lanes: Vec<Id> = (0..lanes).map(|lane| graph.pick(vector, [lane])).collect();
     lanes.into_iter().reduce(|total, lane| graph.apply(fold, &[total, lane]))
 }

@@ -62,6 +62,8 @@ impl Scheduler<'_> {
     /// The instructions that the nest runs with these lanes, roughly.
     fn instructions(&self, nest: &LoopNest, choice: &[Lanes], candidates: &[Id]) -> f64 {
         let graph = &*self.graph;
+        let summed: Sources = nest.with_op(graph, Op::Reduce).flat_map(|reduce| closed(graph, reduce)).collect();
+        let has_factors = Contraction::under(graph, nest.store).any(|found| found.has_reuse(graph));
         let cost = |&id: &Id| {
             let runs = points(graph, graph.open_ranges(id)) as f64;
             let Some(&lanes) = choice.iter().find(|lanes| graph.depends_on(id, lanes.range)) else {
@@ -76,7 +78,12 @@ impl Scheduler<'_> {
                 _ if self.transposed_by(id, lanes, candidates).is_some() => 5,
                 _ => 2 * lanes.count,
             };
-            let length = extent(graph, lanes.range);
+            // A gather inside a fold is done again for every result, unless it is a factor, which is turned first.
+            let own = graph.open_ranges(id);
+            let is_repeated = each >= 2 * lanes.count && !has_factors && own.iter().any(|own| summed.contains(own));
+            let others = nest.ranges.iter().copied().filter(|range| is_repeated && !own.contains(range));
+            let (runs, length) =
+                (runs * points(graph, &others.collect::<Sources>()) as f64, extent(graph, lanes.range));
             runs * each as f64 * length.div_ceil(lanes.count) as f64 / length as f64
         };
         // One add for each term, which in a single chain also waits for the one before.
@@ -123,9 +130,14 @@ impl Scheduler<'_> {
         let beside = beside.filter(|(lanes, rest)| cost(&[&[*lanes], &rest[..]].concat()) < cost(&inside));
         let least =
             beside.as_ref().map_or_else(|| cost(&inside), |(lanes, rest)| cost(&[&[*lanes], &rest[..]].concat()));
+        if let Some(&short) =
+            ranges.last().filter(|&&last| self.when_unrolled(&nest, last).is_some_and(|own| own < least))
+        {
+            return self.apply(Step::Mark(number(self.graph, short), AxisKind::Unroll));
+        }
         let packed = ranges.last().and_then(|&last| self.packed_lanes(&nest, &ranges, self.full_lanes(&nest, last)?));
         if let Some(packed) = packed.filter(|packed| packed.instructions < least) {
-            return self.pack_lanes(&packed);
+            return self.pack_lanes(&packed).and_then(|()| self.unroll_short_folds(key));
         }
         let numbered =
             |all: &[Lanes]| all.iter().map(|lanes| (number(self.graph, lanes.range), lanes.count)).collect::<Vec<_>>();
@@ -151,12 +163,40 @@ impl Scheduler<'_> {
         self.vectorise_reductions(&rest, 1)
     }
 
+    /// The instructions of a nest that chooses among loads by a short axis, as a stack of arrays does, if that axis is
+    /// unrolled. Each copy then has one arm.
+    fn when_unrolled(&self, nest: &LoopNest, range: Id) -> Option<f64> {
+        const LONGEST: i64 = 64;
+        let graph = &*self.graph;
+        fixed_count(graph, range)
+            .filter(|&count| count <= LONGEST && nest.with_op(graph, Op::Reduce).next().is_none())?;
+        let is_choice = |id: Id| graph.op(id).is_comparison() && graph.open_ranges(id) == [range];
+        let arms = nest.nodes.iter().filter(|&&id| is_choice(id)).count();
+        let is_work = |&&id: &&Id| {
+            !matches!(graph.dtype(id).scalar(), Scalar::Index | Scalar::Bool)
+                && !matches!(graph.op(id), Op::Load | Op::Where | Op::Const | Op::Add)
+        };
+        let each = 1 + nest.nodes.iter().filter(is_work).count();
+        (arms >= 2).then(|| points(graph, &nest.ranges) as f64 * each as f64)
+    }
+
     /// Whether neighbouring points of the range read the same values in a long vectorised reduction.
     fn shares_loads(&self, nest: &LoopNest, range: Id, inside: &[Lanes]) -> bool {
         let graph = &*self.graph;
         let is_shared =
             |load: Id| !graph.depends_on(load, range) && inside.iter().any(|lanes| graph.depends_on(load, lanes.range));
         extent(graph, range) >= 4 * ACCUMULATORS && nest.with_op(graph, Op::Load).any(is_shared)
+    }
+
+    /// Tests of a term's position against the lanes' then become constants.
+    fn unroll_short_folds(&mut self, key: NestKey) -> Result<()> {
+        let (nest, graph) = (self.nest(key)?, &*self.graph);
+        let folds = outer_reductions(graph, nest.store).into_iter().map(|reduce| closed(graph, reduce));
+        let is_short = |ranges: &Sources| {
+            points(graph, ranges) <= 8 && ranges.iter().all(|&range| fixed_count(graph, range).is_some())
+        };
+        let ranges: Sources = folds.filter(is_short).flatten().filter(|_| nest.nodes.len() <= SMALL_NEST).collect();
+        self.numbers(&ranges).into_iter().try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))
     }
 
     fn vectorise_reductions(&mut self, choice: &[(u32, u64)], accumulators: u64) -> Result<()> {

@@ -72,7 +72,12 @@ impl Writer<'_> {
             // Masked stores are slow on some cores, and a tail's mask is nearly always full.
             let bits = self.if_partial(gate, dtype);
             if has_masked_move(dtype) {
-                emit!(self, "vmaskmovps {pointer}, {}, {value}", gate.named(value.0));
+                // An empty mask often points past the buffer, where suppressing the fault takes hundreds of cycles.
+                emit!(
+                    self,
+                    "test {bits}, {bits}\n.if ne\nvmaskmovps {pointer}, {}, {value}\n.end",
+                    gate.named(value.0)
+                );
             } else {
                 let (to, scratch) = (self.fresh(b'q'), self.fresh(b'q'));
                 emit!(self, "lea {to}, {pointer}\nlea {scratch}, [frame]\nvmovups [{scratch}], {value}");
