@@ -309,7 +309,8 @@ fn upsample(dice: &Dice) -> Tensor<'_> {
 
 fn dropout(dice: &Dice) -> Tensor<'_> {
     let shape = dice.shape(2);
-    dice.builder.random_uniform(&shape[..], 7).lt(0.9).select(dice.input(&shape) / 0.9, 0)
+    // Threefry has 20 rounds of an add, a rotation and an exclusive or, each of which takes the place of a multiply-add.
+    dice.count(dice.builder.random_uniform(&shape[..], 7), 60).lt(0.9).select(dice.input(&shape) / 0.9, 0)
 }
 
 fn topk(dice: &Dice) -> Tensor<'_> {

@@ -1,8 +1,8 @@
 //! Gives every access that might leave its buffer a gate that keeps it inside. Renderers test nothing else.
 
-use super::analysis::{Facts, Linear};
+use super::analysis::{Facts, Linear, minimum};
 use super::symbolic::also_gated;
-use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op};
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Scalar};
 
 pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
     graph.transform(
@@ -33,13 +33,28 @@ fn guarded(graph: &mut Graph, access: Id) -> Id {
         return access;
     }
     let (above_start, below_end) = proven(graph, access, lanes, size).unwrap_or((false, false));
-    let element = elements(graph, index, lanes);
+    let element = if span == 0 { index } else { tested_lanes(graph, index, lanes, size) };
     let [before, past] = [-1, size].map(|edge| graph.int(graph.dtype(element), edge));
     let tests = [(above_start, [before, element]), (below_end, [element, past])];
     tests.iter().filter(|(is_proven, _)| !is_proven).fold(access, |access, (_, sides)| {
         let inside = graph.apply(Op::Lt, sides);
         also_gated(graph, access, inside)
     })
+}
+
+/// What to compare with the ends of a buffer for a run of lanes, as cheaply as can be.
+fn tested_lanes(graph: &mut Graph, first: Id, lanes: u16, size: i64) -> Id {
+    let is_whole = Linear::of(graph, first).split(lanes.into()).1 == Linear::default() && size % i64::from(lanes) == 0;
+    if is_whole && lanes.is_power_of_two() {
+        return first;
+    }
+    if graph.bounds(first).within(Bounds::of(Scalar::I32)) {
+        return elements(graph, first, lanes);
+    }
+    // A run that is wholly outside stays so, and its lanes then fit 32 bits.
+    let (low, high) = (graph.apply_int(Op::Max, first, -i64::from(lanes)), graph.index(size));
+    let clamped = minimum(graph, low, high);
+    elements(graph, clamped, lanes)
 }
 
 /// Whether every lane that the gate lets through is known not to lie before the buffer, and not past it.

@@ -126,7 +126,9 @@ impl Widening {
         let stride = Linear::of(graph, graph.sources(load)[1]).stride(graph, self.range);
         let index = if stride == Some(0) { graph.sources(load)[1] } else { self.address(graph, load, sources[1]) };
         let is_fixed = |&(term, _): &(Id, i64)| {
-            !graph.depends_on(term, self.range) || (graph.open_ranges(term).len() == 1 && !reads_memory(graph, term))
+            let is_known = |&own: &Id| own == self.range || kind(graph, own) == AxisKind::Unroll;
+            !graph.depends_on(term, self.range)
+                || (graph.open_ranges(term).iter().all(is_known) && !reads_memory(graph, term))
         };
         let is_listed = stride.is_none() && Linear::of(graph, graph.sources(load)[1]).terms.iter().all(is_fixed);
         if (matches!(stride, None | Some(1)) && !is_listed) || graph.depends_on(index, self.range) {

@@ -22,6 +22,10 @@ pub(crate) struct Masked {
 fn negation(graph: &mut Graph, condition: Id) -> Id {
     match (graph.op(condition), graph.sources(condition)) {
         (Op::Ne, &[inner, truth]) if graph.dtype(inner).is_bool() && graph.const_bits(truth) == Some(1) => inner,
+        (Op::Or, &[a, b]) if [a, b].iter().all(|&side| graph.op(side) != Op::Or) => {
+            let both = [a, b].map(|side| negation(graph, side));
+            graph.apply(Op::And, &both)
+        }
         (Op::Ne, &[a, b]) => graph.apply(Op::Eq, &[a, b]),
         (Op::Lt, &[a, b]) if graph.dtype(a).is_int() && graph.bounds(b).min() > graph.bounds(a).min() => {
             let last = graph.apply_int(Op::Add, b, -1);

@@ -1,18 +1,22 @@
 //! A fold over a window that grows with an index: a scan, such as a cumulative sum.
 //!
 //! It runs in blocks. The totals of the blocks are scanned in turn, and each result adds the terms before it in its own
-//! block. So it has no serial loop, takes linear work, and rounds as a pairwise sum does.
+//! block. So it takes linear work, and its rounding errors grow as those of any other long sum. On cores, scans that lie
+//! side by side in memory go through each block in one serial pass.
 
-use super::{Draft, own_reductions};
+use super::{Draft, Table, own_reductions};
 use crate::lower::analysis::{
-    Linear, LoopNest, Masked, count, extent, fixed_count, is_uniform, minimum, nodes_under, points, read_stride,
+    Linear, LoopNest, Masked, count, distinct_ranges, extent, fixed_count, identity, is_uniform, minimum, nodes_under,
+    points, read_stride, stride,
 };
 use crate::lower::loops::substitute;
 use crate::lower::symbolic::also_gated;
-use crate::uop::{Graph, Id, Op, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// The terms of a block where neighbours in memory belong to one scan, and where each has its own.
 const BLOCK: [u64; 2] = [8, 4];
+/// The terms of a block that is one serial pass.
+const SERIAL_BLOCK: u64 = 256;
 
 /// `reduce` is the fold of `term` over the points of `source` up to `position + shift`.
 struct Scan {
@@ -29,6 +33,11 @@ struct Scan {
 fn mirrored(graph: &mut Graph, value: Id, extent: u64) -> Id {
     let negated = graph.apply_int(Op::Mul, value, -1);
     graph.apply_int(Op::Add, negated, extent - 1)
+}
+
+fn position(graph: &mut Graph, number: Id, block: u64, within: Id) -> Id {
+    let first = graph.apply_int(Op::Mul, number, block);
+    graph.apply(Op::Add, &[first, within])
 }
 
 impl Scan {
@@ -112,14 +121,82 @@ impl Scan {
         let (last, graph) = (draft.range(length), &mut *draft.graph);
         let total = self.fold_through(graph, self.term, self.source, last);
         let (table, fill) = draft.tabulate(total, &[&outside[..], &[last], &inside].concat())?;
+        Some(vec![fill, self.reading(draft, nest, &table)])
+    }
+
+    /// The nest with the scan read from a table that has it for every term.
+    fn reading(&self, draft: &mut Draft<'_>, nest: &LoopNest, table: &Table) -> Id {
         let graph = &mut *draft.graph;
+        let ([outside, inside], length) = (self.around(graph), extent(graph, self.source));
         let position =
             if self.is_reversed { mirrored(graph, self.range, extent(graph, self.range)) } else { self.range };
         let (position, last) = (graph.apply_int(Op::Add, position, self.shift), graph.index(length as i64 - 1));
         let clamped = minimum(graph, position, last);
         let value = table.at(graph, &[&outside[..], &[clamped], &inside].concat());
         let value = self.unless_negative(graph, position, value);
-        Some(vec![fill, draft.with(nest, self.reduce, value)])
+        draft.with(nest, self.reduce, value)
+    }
+
+    /// The fold of all terms before a block. Adds the nests that compute it.
+    fn carry(
+        &self,
+        draft: &mut Draft<'_>,
+        term: Id,
+        [block, length]: [u64; 2],
+        number: Id,
+        parts: &mut Vec<Id>,
+    ) -> Option<Id> {
+        let ([outside, inside], count) = (self.around(draft.graph), (length - 1) / block);
+        if count == 0 {
+            return Some(identity(draft.graph, self.fold, draft.graph.dtype(term)));
+        }
+        let along = |range: Id| [&outside[..], &[range], &inside].concat();
+        let [full, last, within] = [count, count, block].map(|count| draft.range(count));
+        let in_full = position(draft.graph, full, block, within);
+        let total = substitute(draft.graph, term, &[(self.source, in_full)])?;
+        let total = draft.graph.reduce(self.fold, total, &[within]);
+        let (totals, fill) = draft.tabulate(total, &along(full))?;
+        let total = totals.at(draft.graph, &along(full));
+        let carry = self.fold_through(draft.graph, total, full, last);
+        let (carries, carrying) = draft.tabulate(carry, &along(last))?;
+        parts.extend([fill, carrying]);
+        let before = draft.graph.apply_int(Op::Add, number, -1);
+        let carry = carries.at(draft.graph, &along(before));
+        Some(self.unless_negative(draft.graph, before, carry))
+    }
+
+    /// Each result from the one before it, which is read back. `is_direct` says that the nest's own buffer can hold them.
+    fn serially(&self, draft: &mut Draft<'_>, nest: &LoopNest, is_direct: bool) -> Option<Vec<Id>> {
+        let ([outside, inside], length) = (self.around(draft.graph), extent(draft.graph, self.source));
+        let along = |range: Id| [&outside[..], &[range], &inside].concat();
+        let (blocks, mut parts) = (length.div_ceil(SERIAL_BLOCK), Vec::new());
+        let (number, block) = (draft.range(blocks), length.div_ceil(blocks));
+        let carry = self.carry(draft, self.term, [block, length], number, &mut parts)?;
+        let extents = along(self.source).iter().map(|&range| extent(draft.graph, range)).collect();
+        let table = if is_direct { None } else { Some(draft.table(draft.graph.dtype(self.reduce), extents)?) };
+        let graph = &mut *draft.graph;
+        let count = graph.index(block as i64);
+        let within = graph.range(count, AxisKind::Serial);
+        let here = position(graph, number, block, within);
+        let [there, before] = [here, graph.apply_int(Op::Add, here, -1)].map(|at| match &table {
+            Some(table) => Some(table.index(graph, &along(at))),
+            None => {
+                let at = if self.is_reversed { mirrored(graph, at, length) } else { at };
+                substitute(graph, graph.sources(nest.store)[1], &[(self.range, at)])
+            }
+        });
+        let (memory, zero) = (table.as_ref().map_or(graph.sources(nest.store)[0], |table| table.param), graph.index(0));
+        let (is_later, is_real) = (graph.apply(Op::Lt, &[zero, within]), graph.apply_int(Op::Lt, here, length));
+        let (so_far, gate) = (graph.apply(Op::After, &[memory, within]), graph.apply(Op::And, &[is_later, is_real]));
+        let previous = graph.apply(Op::Load, &[so_far, before?, gate]);
+        let previous = graph.apply(Op::Where, &[is_later, previous, carry]);
+        let term = substitute(graph, self.term, &[(self.source, here)])?;
+        let value = graph.apply(self.fold, &[previous, term]);
+        let store = graph.apply(Op::Store, &[memory, there?, value, is_real]);
+        let pass = graph.end(store, &[within]);
+        parts.push(graph.end(pass, &along(number)));
+        parts.extend(table.map(|table| self.reading(draft, nest, &table)));
+        Some(parts)
     }
 
     fn in_blocks(&self, draft: &mut Draft<'_>, nest: &LoopNest, block: u64) -> Option<Vec<Id>> {
@@ -132,26 +209,15 @@ impl Scan {
             term = table.at(draft.graph, &along(self.source));
             parts.push(fill);
         }
-        let blocks = length.div_ceil(block);
-        let [full, number, within, place] = [length / block, blocks, block, block].map(|count| draft.range(count));
-        let position = |graph: &mut Graph, number: Id, within: Id| {
-            let first = graph.apply_int(Op::Mul, number, block);
-            graph.apply(Op::Add, &[first, within])
-        };
-        let [in_full, in_own, result] =
-            [(full, within), (number, within), (number, place)].map(|(a, b)| position(draft.graph, a, b));
-        let total = substitute(draft.graph, term, &[(self.source, in_full)])?;
-        let total = draft.graph.reduce(self.fold, total, &[within]);
-        let (totals, fill) = draft.tabulate(total, &along(full))?;
-        let (last, graph) = (draft.range(length / block), &mut *draft.graph);
-        let total = totals.at(graph, &along(full));
-        let carry = self.fold_through(graph, total, full, last);
-        let (carries, carrying) = draft.tabulate(carry, &along(last))?;
+        let [number, within, place] = [length.div_ceil(block), block, block].map(|count| draft.range(count));
+        let (carry, has_groups) =
+            (self.carry(draft, term, [block, length], number, &mut parts)?, draft.has_work_groups());
         let graph = &mut *draft.graph;
-        let term = substitute(graph, term, &[(self.source, in_own)])?;
-        let (own, before) = (self.fold_through(graph, term, within, place), graph.apply_int(Op::Add, number, -1));
-        let carry = carries.at(graph, &along(before));
-        let carry = self.unless_negative(graph, before, carry);
+        let [in_own, result] = [within, place].map(|within| position(graph, number, block, within));
+        // Where lanes run along the scan, its terms are then whole vectors at small offsets.
+        let earlier = if inside.is_empty() && !has_groups { graph.apply(Op::Sub, &[result, within]) } else { in_own };
+        let term = substitute(graph, term, &[(self.source, earlier)])?;
+        let own = self.fold_through(graph, term, within, place);
         let value = graph.apply(self.fold, &[carry, own]);
         let is_real = graph.apply_int(Op::Lt, result, length);
         let result = if self.is_reversed { mirrored(graph, result, length) } else { result };
@@ -162,7 +228,7 @@ impl Scan {
         let at = ranges.iter().position(|&range| range == self.range)?;
         ranges[at] = place;
         ranges.insert(at, number);
-        parts.extend([fill, carrying, graph.end(store, &ranges)]);
+        parts.push(graph.end(store, &ranges));
         Some(parts)
     }
 }
@@ -172,7 +238,9 @@ pub(super) fn scan(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
         let found = Scan::of(draft, reduce)?;
         let graph = &*draft.graph;
         let (length, dtype) = (extent(graph, found.source), graph.dtype(reduce));
-        let block = BLOCK[usize::from(points(graph, &found.around(graph)[1]) >= 8)];
+        let inside = &found.around(graph)[1];
+        let (is_across, row) = (points(graph, inside) >= 8, inside.last().copied());
+        let block = BLOCK[usize::from(is_across)];
         let work = points(graph, graph.open_ranges(reduce)).saturating_mul(length);
         let is_wide = !dtype.is_float() || dtype.bytes() >= 4 || found.fold == Op::Max;
         let are_uniform = nest.ranges.iter().all(|&range| is_uniform(graph, range));
@@ -183,6 +251,13 @@ pub(super) fn scan(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
             && graph.open_ranges(reduce).len() == graph.open_ranges(found.term).len()
             && nest.ranges.len() == graph.open_ranges(reduce).len()
             && nest.with_op(graph, Op::Load).all(|load| graph.sources(load)[0] != written);
+        if is_across && !draft.has_work_groups() {
+            let is_stored = graph.sources(nest.store)[2] == reduce && graph.gate(nest.store).is_none();
+            let is_apart =
+                distinct_ranges(graph, graph.sources(nest.store)[1], None, &nest.ranges).len() == nest.ranges.len();
+            let is_row = row.is_some_and(|row| stride(graph, nest.store, row) == Some(1));
+            return found.serially(draft, nest, is_direct && is_stored && is_apart && is_row);
+        }
         if is_direct { found.in_blocks(draft, nest, block) } else { found.through_table(draft, nest) }
     })
 }

@@ -12,7 +12,7 @@ use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::{also_gated, divisions};
-use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op};
+use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op, Role};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
 const LARGEST: usize = 256;
@@ -29,6 +29,12 @@ fn moves(graph: &Graph, id: Id) -> bool {
     matches!(graph.dtype(id), DType::INDEX | DType::BOOL)
         || matches!(graph.op(id), Op::Load | Op::Store | Op::Where | Op::Const)
         || (graph.op(id) == Op::Add && graph.sources(id).iter().all(is_gated))
+}
+
+/// Whether a nest does only a few quick ops for each element.
+fn is_cheap(graph: &Graph, nest: &LoopNest) -> bool {
+    let is_slow = |&id: &Id| matches!(graph.op(id), Op::Reduce | Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Custom);
+    nest.nodes.iter().filter(|&&id| !moves(graph, id)).count() <= 4 && !nest.nodes.iter().any(is_slow)
 }
 
 /// Whether a nest stores a number that only says if a position is the one that an index names.
@@ -53,8 +59,11 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bo
         .chain(consumer.reductions.iter().filter(encloses).flat_map(|&reduce| &graph.sources(reduce)[1..]));
     let only_moves = |nest: &LoopNest| nest.nodes.iter().all(|&id| moves(graph, id));
     let is_choice = only_moves(made) && only_moves(used);
+    // An arm of a choice is also computed past its own end, which costs little.
+    let is_arm =
+        used.with_op(graph, Op::Where).next().is_some() && consumer.reductions.is_empty() && is_cheap(graph, made);
     let is_once = around.all(|&range| graph.depends_on(load, range))
-        && (is_choice || points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges));
+        && (is_choice || is_arm || points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges));
     let value = graph.sources(made.store)[2];
     let continues = |&reduce: &Id| graph.sources(reduce)[0] == load && graph.fold_op(reduce) == graph.fold_op(value);
     let is_split_reduction = consumer.reductions.iter().any(continues) && producer.contractions(graph).next().is_none();
@@ -76,9 +85,12 @@ impl Fuser<'_> {
             let mut slot = 0;
             while let Some(&buffer) = self.call(position).and_then(|call| call.args.get(slot)) {
                 let (producer, unpacks) = (self.producer(&usage, buffer), unpacked.contains(&buffer));
-                slot = match producer.filter(|_| unpacks || usage[&buffer].readers == [position]) {
-                    Some(producer) if self.inline(&mut usage, &mut memo, [producer, position, slot], unpacks)? => {
-                        is_inlined[producer] = !unpacks;
+                let is_shared = unpacks || producer.is_some_and(|producer| self.only_reorders(&usage, producer));
+                slot = match producer.filter(|_| is_shared || usage[&buffer].readers == [position]) {
+                    Some(producer)
+                        if self.inline(&mut usage, &mut memo, [producer, position, slot], [unpacks, is_shared])? =>
+                    {
+                        is_inlined[producer] = !is_shared;
                         0
                     }
                     _ => slot + 1,
@@ -105,13 +117,25 @@ impl Fuser<'_> {
         Ok(())
     }
 
-    /// `unpacks` says that the producer makes weights larger, which each reader does better in its registers.
+    /// Whether a call copies a temporary that is updated in place, and so cannot take another order itself.
+    fn only_reorders(&mut self, usage: &IdMap<Usage>, position: usize) -> bool {
+        let Some(call) = self.call(position).cloned() else { return false };
+        let (shape, graph) = (self.shape(call.body), &self.calls.graph);
+        let is_copy = shape.nest.as_ref().is_some_and(|nest| graph.op(graph.sources(nest.store)[2]) == Op::Load);
+        let is_updated = |buffer: &Id| {
+            usage.get(buffer).is_some_and(|own| own.writers.iter().any(|writer| own.readers.contains(writer)))
+        };
+        is_copy && call.args.iter().any(|buffer| self.calls.role(*buffer) == Role::Temp && is_updated(buffer))
+    }
+
+    /// `unpacks` says that the producer makes weights larger, which each reader does better in its registers. With
+    /// `is_shared` it stays, for its other readers.
     fn inline(
         &mut self,
         usage: &mut IdMap<Usage>,
         memo: &mut Memo,
         [from, into, slot]: [usize; 3],
-        unpacks: bool,
+        [unpacks, is_shared]: [bool; 2],
     ) -> Result<bool> {
         let (Some(producer), Some(consumer)) = (self.call(from).cloned(), self.call(into).cloned()) else {
             return Ok(false);
@@ -132,7 +156,7 @@ impl Fuser<'_> {
         for &buffer in &producer.args {
             let readers = &mut usage.entry(self.calls.graph.storage(buffer)).or_default().readers;
             if let Ok(at) = readers.binary_search(&from) {
-                readers.drain(at..at + usize::from(!unpacks));
+                readers.drain(at..at + usize::from(!is_shared));
                 readers.binary_search(&into).map_or_else(|at| readers.insert(at, into), drop);
             }
         }

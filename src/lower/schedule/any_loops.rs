@@ -4,13 +4,15 @@
 use super::{Scheduler, Step, Tail};
 use crate::error::{Result, bail, ensure};
 use crate::lower::analysis::{
-    closed, count, extent, fixed_count, identity, is_marked, is_uniform, kind, number, points, stride,
+    Linear, closed, count, extent, fixed_count, identity, is_marked, is_uniform, kind, number, points, stride,
 };
 use crate::lower::loops::{numbered_range, substitute};
 use crate::uop::updates::updates;
 use crate::uop::{Arg, AxisKind, Id, Op, Sources};
 
 const GROUP_ITEMS: u64 = 256;
+/// The fewest and the most points of a row that one task takes through a serial loop.
+const STRIP: [u64; 2] = [64, 256];
 /// Updates below which one item does them as fast as many.
 const FEWEST_ATOMICS: u64 = 64;
 
@@ -40,7 +42,11 @@ impl Scheduler<'_> {
         let is_row = |range: Id| {
             stores.iter().any(|&store| graph.op(store).is_store() && stride(graph, store, range) == Some(1))
         };
-        ranges.sort_by_key(|&range| is_row(range));
+        let is_near = |range: Id| {
+            let mut plain = stores.iter().filter(|&&store| graph.op(store).is_store());
+            plain.any(|&store| Linear::of(graph, graph.sources(store)[1]).coefficient(range) == 1)
+        };
+        ranges.sort_by_key(|&range| (is_row(range), is_near(range)));
         let (has_row, axes) = (ranges.last().is_some_and(|&last| is_row(last)), self.numbers(&ranges));
         let Some(&last) = axes.last() else { bail!(Schedule, "the counts of its loops are read from memory") };
         if has_groups {
@@ -49,8 +55,17 @@ impl Scheduler<'_> {
         let widest = stores.iter().map(|&store| graph.dtype(graph.sources(store)[0]).bytes() as u64).fold(4, u64::max);
         let lanes = (self.target().vector_bytes() / widest).min(self.target().most_lanes());
         let lanes = lanes.min(self.extent(last).next_power_of_two());
+        let mut along = last;
+        // Each point of a serial loop then updates whole cache lines, which no other thread has.
+        _ = !serial.is_empty()
+            && self.attempt(|scheduler| {
+                let length = scheduler.extent(last);
+                let each = length.div_ceil(length.div_ceil(STRIP[1]).next_multiple_of(2)).next_multiple_of(STRIP[0]);
+                let strip = if length > each { scheduler.split(last, each, Tail::Shrink)? } else { last };
+                scheduler.apply(Step::Sink(strip)).map(|()| along = strip)
+            });
         if has_row && lanes > 2 {
-            self.attempt(|scheduler| scheduler.split_as(last, lanes, Tail::Mask, AxisKind::Vector).map(drop));
+            self.attempt(|scheduler| scheduler.split_as(along, lanes, Tail::Mask, AxisKind::Vector).map(drop));
         }
         self.spread_statement(self.body, self.body)
     }
@@ -71,6 +86,31 @@ impl Scheduler<'_> {
         self.reorder(&[&axes[..=joined], &[item]].concat())?;
         axes[..=joined].iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Thread)))?;
         self.apply(Step::Mark(item, AxisKind::Item))
+    }
+
+    /// The kernel with an axis of its outermost `end` as its innermost loop.
+    pub(super) fn sink_axis(&mut self, axis: u32) -> Result<Id> {
+        let (range, graph) = (self.range(axis)?, &*self.graph);
+        let inside = |&end: &Id| Some(graph.sources(end)[0]).filter(|&inner| graph.op(inner) == Op::End);
+        let ends: Sources = std::iter::successors(Some(self.body), inside).collect();
+        let is_free = graph.op(self.body) == Op::End && closed(graph, self.body).contains(&range);
+        ensure!(is_free && kind(graph, range) == AxisKind::Loop, Schedule, "it is no plain loop of the kernel's own");
+        let store = graph.sources(ends[ends.len() - 1])[0];
+        let is_scoped = |&id: &Id| {
+            id != range && matches!(graph.op(id), Op::Range | Op::Local | Op::After) && graph.depends_on(id, range)
+        };
+        let is_alone = graph.op(store) == Op::Store && graph.writers(self.body).len() == 1;
+        ensure!(
+            is_alone && !self.order.iter().any(is_scoped),
+            Schedule,
+            "the loops inside it hold more than one store"
+        );
+        let mut statement = self.graph.end(store, &[range]);
+        for &end in ends.iter().rev() {
+            let kept: Sources = closed(self.graph, end).into_iter().filter(|&other| other != range).collect();
+            statement = self.graph.end(statement, &kept);
+        }
+        Ok(statement)
     }
 
     /// The kernel's one update as `atomic.fold`, in loops that are no longer serial.

@@ -118,6 +118,7 @@ impl<'a> Scheduler<'a> {
                 self.prefetch_tile(*axis)
             }
             Step::Ahead(axis) => self.prefetch_rows(*axis),
+            Step::Sink(axis) => self.sink_axis(*axis),
             Step::Spread(axis) => self.spread_axis(*axis),
             Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),
         };

@@ -62,6 +62,8 @@ pub enum Step {
     Partial(u32),
     /// Moves an axis into the stages that are redone for each of its points, one new axis for each stage.
     Spread(u32),
+    /// Moves an axis of the outermost `end` inside the serial loops around the one store.
+    Sink(u32),
     /// `Prefetch(site, axis)`: while a factor's block is read once for each point of the axis, each of those passes asks
     /// for its share of the block that follows in memory.
     Prefetch(Site, u32),
@@ -144,6 +146,7 @@ impl fmt::Display for Step {
             Step::Atomic => f.write_str("atomic"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Ahead(axis) => write!(f, "ahead r{axis}"),
+            Step::Sink(axis) => write!(f, "sink r{axis}"),
             Step::Spread(axis) => write!(f, "spread r{axis}"),
             Step::Prefetch(site, axis) => write!(f, "prefetch {site} over r{axis}"),
         }
@@ -198,6 +201,7 @@ fn step(words: &[&str]) -> Option<Step> {
         ["atomic"] => Step::Atomic,
         ["partial", name] => Step::Partial(axis(name)?),
         ["ahead", name] => Step::Ahead(axis(name)?),
+        ["sink", name] => Step::Sink(axis(name)?),
         ["spread", name] => Step::Spread(axis(name)?),
         ["prefetch", side, name, "over", passes] => Step::Prefetch(site(side, name)?, axis(passes)?),
         [kind, name] => Step::Mark(axis(name)?, AxisKind::from_name(kind)?),
