@@ -3,7 +3,7 @@
 use super::analysis::{Linear, closed, conjunction, conjuncts, fixed_count, kind, number, reads_memory};
 use super::loops::{rescoped, substitute};
 use crate::error::{Error, ErrorKind, Result};
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, limits};
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Sources, limits};
 
 fn refuse(graph: &mut Graph, range: Id, cause: &str) -> Id {
     let message = format!("{} axis r{}: {cause}", kind(graph, range).name(), number(graph, range));
@@ -121,9 +121,36 @@ impl Widening {
         graph.apply(Op::Add, &[first, steps])
     }
 
+    /// A load whose index moves only as a quotient by more than the lanes does, as a choice between two scalar loads.
+    fn as_two_loads(&self, graph: &mut Graph, load: Id) -> Option<Id> {
+        let (memory, index) = (graph.sources(load)[0], graph.sources(load)[1]);
+        let varying = graph.postorder_where(index, |id| graph.depends_on(id, self.range));
+        let quotient =
+            varying.into_iter().find(|&id| graph.op(id) == Op::FloorDiv && graph.depends_on(id, self.range))?;
+        let &[dividend, divisor] = graph.sources(quotient) else { return None };
+        let is_slow = graph.const_int(divisor)? >= self.lanes.into()
+            && Linear::exact(graph, dividend)?.stride(graph, self.range) == Some(1)
+            && graph.bounds(dividend).within(Bounds::new(-1 << 30, 1 << 30))
+            && graph.bounds(divisor).max() < 1 << 30
+            && graph.dtype(dividend) == DType::INDEX;
+        let zero = is_slow.then(|| graph.index(0))?;
+        let first = substitute(graph, quotient, &[(self.range, zero)])?;
+        let next = graph.apply_int(Op::Add, first, 1);
+        let indices = [first, next].map(|known| graph.replace(index, &[(quotient, known)]));
+        (!graph.depends_on(indices[0], self.range) && !graph.depends_on(memory, self.range)).then_some(())?;
+        let [early, late] = indices.map(|index| graph.apply(Op::Load, &[memory, index]));
+        let (edge, nothing) = (graph.apply(Op::Mul, &[next, divisor]), graph.constant(graph.dtype(load), 0));
+        let is_early = graph.apply(Op::Lt, &[dividend, edge]);
+        let value = graph.apply(Op::Where, &[is_early, early, late]);
+        Some(graph.gate(load).map_or(value, |gate| graph.apply(Op::Where, &[gate, value, nothing])))
+    }
+
     fn load(&self, graph: &mut Graph, load: Id, sources: &[Id]) -> Id {
         let dtype = graph.dtype(load).with_lanes(self.lanes);
         let stride = Linear::of(graph, graph.sources(load)[1]).stride(graph, self.range);
+        if let Some(choice) = stride.is_none().then(|| self.as_two_loads(graph, load)).flatten() {
+            return widen(graph, choice, self.range, self.lanes);
+        }
         let index = if stride == Some(0) { graph.sources(load)[1] } else { self.address(graph, load, sources[1]) };
         let is_fixed = |&(term, _): &(Id, i64)| {
             let is_known = |&own: &Id| own == self.range || kind(graph, own) == AxisKind::Unroll;

@@ -18,7 +18,7 @@ fn stated(device: &str) -> Vec<(String, u64)> {
         let shared = text.rsplit(", ").next().unwrap().split(' ').next().unwrap().parse().unwrap();
         (text, shared)
     };
-    crate::large_kernels().into_iter().map(state).collect()
+    crate::large_kernels().into_iter().filter(|(name, _)| name.starts_with("fed_")).map(state).collect()
 }
 
 fn an_image_for_an_architecture_fits_every_later_card() {

@@ -93,7 +93,7 @@ fn sorts_are_stable_and_put_nan_last() {
 
 #[test]
 fn topk_is_the_start_of_a_sort() {
-    for (length, k) in [(5, 5), (5003, 1), (5003, 7), (700, 40)] {
+    for (length, k) in [(5, 5), (5003, 1), (5003, 7), (700, 40), (1300, 40)] {
         let x = numbers(2 * length, 1000, 5);
         let want: Vec<f32> = x.chunks(length).flat_map(|row| order(row, true)[..k].to_vec()).collect();
         let values: Vec<f32> =

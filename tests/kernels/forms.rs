@@ -48,6 +48,7 @@ fn a_growing_window_is_a_scan_however_it_is_spelt() {
         ("add", "j = range(333); v = x[r * 333 + j if j < i]"),
         ("add", "j = range(333); v = where(i + j < 332, 0.0, x[r * 333 + i + j - 332])"),
         ("add", "j = range(333); v = x[r * 333 + i + j if i + j < 333]"),
+        ("add", "j = range(333); v = where((i < j) | (j < 9), 0.0, x[r * 333 + j] * 2.0)"),
         ("max", "j = range(333); v = where(j < i, -inf, x[j * 3 + r])"),
         ("max", "j = range(333); v = where(j < i - 7, x[r * 333 + j], -inf)"),
     ] {
@@ -60,6 +61,60 @@ fn a_growing_window_is_a_scan_however_it_is_spelt() {
     // This window slides.
     let body = "j = range(100); for i in 999 { y[i] = reduce<add>(x[i + j - 99 if i + j > 98], j) }";
     checked(&program(&["output y: f32[999]", "input x: f32[999]"], body));
+}
+
+#[test]
+fn scans_that_lie_side_by_side_take_one_pass() {
+    for (term, place) in [
+        ("x[j * 20 + c if j < i + 1]", "i * 20 + c"),
+        ("x[j * 20 + c if i < j + 1]", "i * 20 + c"),
+        ("x[j * 20 + c if j < i - 2]", "c * 301 + i"),
+    ] {
+        let body = format!("j = range(301); for i in 301, c in 20 {{ y[{place}] = reduce<add>({term}, j) }}");
+        let text = program(&["output y: f32[6020]", "input x: f32[6020]"], &body);
+        checked(&text);
+        assert!(has_steps(&text, &avx512(), &["sink", "vector"]), "{term}");
+    }
+}
+
+#[test]
+fn lanes_are_contiguous_wherever_a_small_change_allows_it() {
+    let buffers = ["state y: f32[9000]", "input a: f32[9000]", "input b: f32[9000]"];
+    for body in [
+        "k = range(40); for i in 90, j in 100 { d = a[i * 40 + k] - b[j * 40 + k]; y[i * 100 + j] = reduce<max>(d, k) }",
+        "for i in 9000 { y[i] = a[i] + b[(i + 60) // 37 - 2 if i > 20] }",
+        "for i in 2999, j in 3 { y[i * 3 + j] = a[i] }",
+        "for i in 30 { for t in range<serial>(9) { y[t * 30 + i + 30] = y[t * 30 + i] + a[t * 30 + i] } }",
+    ] {
+        let text = program(&buffers, body);
+        checked(&text);
+        let lowered = lower::lower_to(&parse(&text), &avx512(), &Options::default(), Stage::Vectorise).unwrap();
+        let graph = lowered.graph();
+        let mut nodes = lowered.steps().iter().flat_map(|&step| graph.postorder(step));
+        let is_gather = |id| graph.op(id) == Op::Load && graph.dtype(graph.sources(id)[1]).is_vector();
+        assert!(!nodes.any(is_gather) && has_steps(&text, &avx512(), &["vector"]), "{body}");
+    }
+}
+
+#[test]
+fn a_softmax_across_memory_is_one_kernel() {
+    let text = "input x: f32[70000]; temp top: f32[10000]; output y: f32[70000]
+        kernel tops(top: f32[10000], x: f32[70000]) { k = range(7); for i in 10000 { top[i] = reduce<max>(x[k * 10000 + i], k) } }
+        kernel less(y: f32[70000], x: f32[70000], top: f32[10000]) {
+          for k in 7, i in 10000 { y[k * 10000 + i] = exp2(x[k * 10000 + i] - top[i]) }
+        }
+        tops(top, x); less(y, x, top)";
+    checked(text);
+    assert!(kernels(text, &avx512()).len() == 1 && has_steps(text, &avx512(), &["spread", "vector"]));
+}
+
+#[test]
+fn a_row_at_any_index_is_guarded() {
+    for (size, width) in [(3200, 32), (3210, 33)] {
+        let index = format!("cast<index>((at[t] - 3) * where(at[t] < 90, 1, 40000000)) * {width} + c");
+        let body = format!("for t in 300, c in {width} {{ y[t * 33 + c] = x[{index}] }}");
+        checked(&program(&["state y: f32[9900]", SCATTER[1], &format!("input x: f32[{size}]")], &body));
+    }
 }
 
 const SCATTER: [&str; 3] = ["output y: f32[1000]", "input at: i32[300]", "input x: f32[3000]"];

@@ -129,7 +129,8 @@ impl<'b> Tensor<'b> {
             return word(self).with_positions(length).greatest(length, k);
         }
         let arange = self.builder.arange(size).cast(DType::I32);
-        let words = word(self).pad(1, 0, blocks * size - length, i32::MIN).reshape((rows, blocks, size));
+        let words = word(self.pad(1, 0, blocks * size - length, 0));
+        let words = self.builder.arange(blocks * size).lt(length).select(words, i32::MIN).reshape((rows, blocks, size));
         let best = words.max(&[2]).with_positions(blocks).greatest(blocks, k);
         let places = best.unsqueeze(2) * size + arange;
         let elements = self.unsqueeze(1).take_along(2, places);

@@ -92,8 +92,13 @@ impl Scan {
 
     /// The fold of `value` over the points of `range` up to and including `last`.
     fn fold_through(&self, graph: &mut Graph, value: Id, range: Id, last: Id) -> Id {
+        self.fold_where(graph, value, range, [range, last])
+    }
+
+    /// The same over the points at which a position does not pass the last.
+    fn fold_where(&self, graph: &mut Graph, value: Id, range: Id, [position, last]: [Id; 2]) -> Id {
         let past = graph.apply_int(Op::Add, last, 1);
-        let conditions = Sources::from_slice(&[graph.apply(Op::Lt, &[range, past])]);
+        let conditions = Sources::from_slice(&[graph.apply(Op::Lt, &[position, past])]);
         let term = Masked { conditions, value }.build(graph, self.fold);
         graph.reduce(self.fold, term, &[range])
     }
@@ -204,7 +209,9 @@ impl Scan {
         let along = |range: Id| [&outside[..], &[range], &inside].concat();
         let (mut parts, mut term) = (Vec::new(), self.term);
         // Each term is computed once for every result of its block.
-        if nodes_under(draft.graph, term).iter().filter(|&&id| draft.graph.dtype(id).is_float()).count() > 4 {
+        let is_work =
+            |&&id: &&Id| draft.graph.dtype(id).is_float() && !matches!(draft.graph.op(id), Op::Const | Op::Where);
+        if nodes_under(draft.graph, term).iter().filter(is_work).count() > 3 {
             let (table, fill) = draft.tabulate(term, &along(self.source))?;
             term = table.at(draft.graph, &along(self.source));
             parts.push(fill);
@@ -213,11 +220,12 @@ impl Scan {
         let (carry, has_groups) =
             (self.carry(draft, term, [block, length], number, &mut parts)?, draft.has_work_groups());
         let graph = &mut *draft.graph;
-        let [in_own, result] = [within, place].map(|within| position(graph, number, block, within));
-        // Where lanes run along the scan, its terms are then whole vectors at small offsets.
-        let earlier = if inside.is_empty() && !has_groups { graph.apply(Op::Sub, &[result, within]) } else { in_own };
+        let result = position(graph, number, block, place);
+        // Where lanes run along the scan, each of its terms is then a shuffle of one vector.
+        let other = if has_groups { within } else { graph.apply(Op::Xor, &[place, within]) };
+        let earlier = position(graph, number, block, other);
         let term = substitute(graph, term, &[(self.source, earlier)])?;
-        let own = self.fold_through(graph, term, within, place);
+        let own = self.fold_where(graph, term, within, [other, place]);
         let value = graph.apply(self.fold, &[carry, own]);
         let is_real = graph.apply_int(Op::Lt, result, length);
         let result = if self.is_reversed { mirrored(graph, result, length) } else { result };

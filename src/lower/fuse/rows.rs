@@ -11,10 +11,11 @@ use smallvec::SmallVec;
 use super::stages::staged;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{Contraction, count, points, stride};
+use crate::lower::analysis::{Contraction, count, fixed_count, points, stride};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
 use crate::lower::kernel_name::KernelName;
+use crate::lower::schedule::LONGEST_ACROSS;
 use crate::uop::{Id, IdMap, Op, Sources};
 
 const MOST_STAGES: usize = 12;
@@ -177,13 +178,21 @@ impl Fuser<'_> {
                     |&factor: &Id| graph.op(factor) == Op::Cast && graph.dtype(graph.sources(factor)[0]).is_float();
                 are_halves &= factors.iter().all(is_half);
             }
-            // A row that is not the outermost part of what a stage reads would make that stage stride through memory.
+            // A row that is not the outermost part of what a stage reads would make that stage stride through memory,
+            // unless a block of rows becomes its lanes.
             let is_strided = |&load: &Id| {
                 rows.iter().any(|&row| stride(graph, load, row) == Some(1))
                     && graph.open_ranges(load).len() > rows.len()
             };
             let result = (member == last).then_some(&nest.store);
-            if shape.work > SMALL_WORK && shape.slots.iter().flat_map(|slot| &slot.loads).chain(result).any(is_strided)
+            let length =
+                nest.nodes.iter().map(|&id| points(graph, graph.open_ranges(id))).max()? / points(graph, &rows).max(1);
+            let has_lanes = self.devices.passes(graph, &call).target.work_group_items() == 1 && !has_contraction;
+            let is_blocked =
+                has_lanes && length <= LONGEST_ACROSS && rows.iter().all(|&row| fixed_count(graph, row).is_some());
+            if shape.work > SMALL_WORK
+                && !is_blocked
+                && shape.slots.iter().flat_map(|slot| &slot.loads).chain(result).any(is_strided)
             {
                 return Some(false);
             }

@@ -137,7 +137,8 @@ impl Scheduler<'_> {
         }
         let packed = ranges.last().and_then(|&last| self.packed_lanes(&nest, &ranges, self.full_lanes(&nest, last)?));
         if let Some(packed) = packed.filter(|packed| packed.instructions < least) {
-            return self.pack_lanes(&packed).and_then(|()| self.unroll_short_folds(key));
+            let axis = self.pack_lanes(&packed)?;
+            return self.unroll_folds(key, axis);
         }
         let numbered =
             |all: &[Lanes]| all.iter().map(|lanes| (number(self.graph, lanes.range), lanes.count)).collect::<Vec<_>>();
@@ -188,15 +189,17 @@ impl Scheduler<'_> {
         extent(graph, range) >= 4 * ACCUMULATORS && nest.with_op(graph, Op::Load).any(is_shared)
     }
 
-    /// Tests of a term's position against the lanes' then become constants.
-    fn unroll_short_folds(&mut self, key: NestKey) -> Result<()> {
+    /// Unrolls short folds, whose tests of a term's position against the lanes' then become constants. Longer ones get
+    /// several accumulators from the axis.
+    fn unroll_folds(&mut self, key: NestKey, axis: u32) -> Result<()> {
         let (nest, graph) = (self.nest(key)?, &*self.graph);
-        let folds = outer_reductions(graph, nest.store).into_iter().map(|reduce| closed(graph, reduce));
+        let folds = outer_reductions(graph, nest.store).into_iter().filter(|_| nest.nodes.len() <= SMALL_NEST);
         let is_short = |ranges: &Sources| {
             points(graph, ranges) <= 8 && ranges.iter().all(|&range| fixed_count(graph, range).is_some())
         };
-        let ranges: Sources = folds.filter(is_short).flatten().filter(|_| nest.nodes.len() <= SMALL_NEST).collect();
-        self.numbers(&ranges).into_iter().try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))
+        let (short, long): (Vec<Sources>, Vec<Sources>) = folds.map(|reduce| closed(graph, reduce)).partition(is_short);
+        self.numbers(&short.concat()).into_iter().try_for_each(|own| self.apply(Step::Mark(own, AxisKind::Unroll)))?;
+        if long.is_empty() { Ok(()) } else { self.unroll_evenly(axis, ACCUMULATORS, 1).map(drop) }
     }
 
     fn vectorise_reductions(&mut self, choice: &[(u32, u64)], accumulators: u64) -> Result<()> {

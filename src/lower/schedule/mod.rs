@@ -21,6 +21,7 @@ mod work_groups;
 pub(super) use hoisted::extract_hoisted;
 pub use scheduled::Scheduled;
 pub use scheduler::Scheduler;
+pub(crate) use short_rows::LONGEST_ACROSS;
 pub use step::{Dimension, Schedule, Site, Step, Tail};
 pub use work_groups::{GroupPlan, MatrixUnit, Warps};
 

@@ -62,14 +62,15 @@ impl Scheduler<'_> {
         Some(PackedLanes { ranges, counts, lanes, instructions })
     }
 
-    pub(super) fn pack_lanes(&mut self, packed: &PackedLanes) -> Result<()> {
+    /// Returns the outermost axis.
+    pub(super) fn pack_lanes(&mut self, packed: &PackedLanes) -> Result<u32> {
         let axes: Vec<u32> = packed.ranges.iter().map(|&range| number(self.graph, range)).collect();
         let lanes = self.split(axes[0], packed.counts[0], Tail::Mask)?;
         axes[1..].iter().try_for_each(|&inner| self.apply(Step::Merge(lanes, inner)))?;
         if self.extent(lanes) == packed.lanes {
-            return self.apply(Step::Mark(lanes, AxisKind::Vector));
+            return self.apply(Step::Mark(lanes, AxisKind::Vector)).map(|()| axes[0]);
         }
         self.split_as(lanes, packed.lanes, Tail::Mask, AxisKind::Vector)?;
-        self.apply(Step::Mark(lanes, AxisKind::Unroll))
+        self.apply(Step::Mark(lanes, AxisKind::Unroll)).map(|()| axes[0])
     }
 }

@@ -2,9 +2,9 @@
 
 use super::{Dimension, Scheduler, Site};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::lower::analysis::{Contraction, Linear, Uses, count, extent, fixed_count, kind, number};
+use crate::lower::analysis::{Contraction, Linear, Uses, count, extent, fixed_count, kind, minimum, number};
 use crate::lower::loops::{moved_access, row_major, substitute};
-use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, Op, Sources, limits};
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, Op, Scalar, Sources, limits};
 
 fn shadowed() -> Error {
     Error::new(ErrorKind::Schedule, "a loop inside the value reuses one of the axes")
@@ -184,6 +184,7 @@ impl Scheduler<'_> {
         ensure!(scoped(Op::Range).eq([range]), Schedule, "a loop's count depends on it");
         let bytes: u64 = scoped(Op::Local).map(|id| graph.size(id) * graph.dtype(id).bytes() as u64).sum();
         self.check_room(bytes.saturating_mul(rows.saturating_sub(1)))?;
+        let is_across = self.lies_across(&[range]);
         let mut stages = IdMap::default();
         for after in scoped(Op::After) {
             let is_simple = matches!(*graph.sources(after), [local, fill] if graph.op(local) == Op::Local
@@ -206,7 +207,7 @@ impl Scheduler<'_> {
                 Some(graph.node(Op::Local, graph.dtype(id), &scope, arg))
             }
             Op::Load | Op::Store if graph.depends_on(graph.sources(id)[0], range) => {
-                Some(in_row(graph, id, sources, range))
+                Some(if is_across { in_column(graph, sources, id, range) } else { in_row(graph, id, sources, range) })
             }
             Op::End => {
                 let own = *own_ranges.get(&id)?;
@@ -224,4 +225,15 @@ impl Scheduler<'_> {
 fn in_row(graph: &mut Graph, access: Id, sources: &[Id], range: Id) -> Id {
     let first = graph.apply_int(Op::Mul, range, graph.size(graph.sources(access)[0]));
     moved_access(graph, access, sources, first)
+}
+
+/// The same with the points of `range` side by side. An index outside stays outside.
+fn in_column(graph: &mut Graph, sources: &[Id], access: Id, range: Id) -> Id {
+    let (mut sources, size) = (Sources::from_slice(sources), graph.size(graph.sources(access)[0]));
+    if !graph.bounds(sources[1]).within(Bounds::of(Scalar::I32)) {
+        let (low, high) = (graph.apply_int(Op::Max, sources[1], -1), graph.index(size as i64));
+        sources[1] = minimum(graph, low, high);
+    }
+    sources[1] = row_major(graph, &[(sources[1], size), (range, extent(graph, range))]);
+    graph.with_sources(access, &sources)
 }

@@ -68,7 +68,9 @@ pub(super) fn assume_condition(graph: &mut Graph, select: Id) -> Option<Id> {
     let mut reach = 0..REACH;
     // A range's count, and a stage, are shared with points where the condition is false.
     let enter = |graph: &Graph, id: Id| {
-        let opaque = graph.op(id) == Op::Range || graph.op(id).is_memory();
+        // The gate of an ordered load may be what keeps it from another point's element.
+        let is_ordered = graph.op(id) == Op::Load && graph.op(graph.sources(id)[0]) == Op::After;
+        let opaque = graph.op(id) == Op::Range || graph.op(id).is_memory() || is_ordered;
         id >= oldest && !opaque && reach.next().is_some()
     };
     let value = graph.transform(value, enter, |graph, id, sources| match graph.op(id) {
