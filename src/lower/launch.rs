@@ -92,11 +92,14 @@ pub(super) fn sizes(graph: &mut Graph, order: &[Id], target: &Target) -> Result<
     };
     let items = of_kind(AxisKind::Item).iter().map(|&range| extent(graph, range)).max().unwrap_or(1);
     let groups = of_kind(AxisKind::Thread).first().map(|&range| count(graph, range)).unwrap_or_else(|| graph.index(1));
-    let locals = order.iter().filter(|&&id| graph.op(id) == Op::Local);
-    let parts = |local: Id| if graph.space(local) == Some(Space::Registers) { items } else { 1 };
-    let bytes: u64 = locals.map(|&id| parts(id) * graph.size(id) * graph.dtype(id).bytes() as u64).sum();
+    let [others, registers] = [false, true].map(|in_registers| {
+        let is_counted =
+            |&&id: &&Id| graph.op(id) == Op::Local && (graph.space(id) == Some(Space::Registers)) == in_registers;
+        order.iter().filter(is_counted).map(|&id| graph.size(id) * graph.dtype(id).bytes() as u64).sum::<u64>()
+    });
+    let bytes = others + registers * items;
     ensure!(
-        bytes <= target.local_bytes(),
+        target.holds(others, registers * items),
         Unsupported,
         "its locals take {bytes} bytes, and the target has {}",
         target.local_bytes()

@@ -278,6 +278,13 @@ impl Target {
         is_listed && (factor != DType::F32 || self.allows_tf32)
     }
 
+    /// Whether a group can have these bytes of other locals, and of registers. Those are not all live at once.
+    pub(super) fn holds(&self, others: u64, registers: u64) -> bool {
+        const REGISTER_FILE: u64 = 256 << 10;
+        let is_apart = self.warps().is_some_and(|warps| others <= warps.shared_bytes && registers <= REGISTER_FILE);
+        is_apart || others + registers <= self.local_bytes()
+    }
+
     pub(super) fn has_atomics(&self, dtype: DType) -> bool {
         self.ops.has(Op::Atomic, DType::VOID, dtype) && !(self.is_deterministic && dtype.is_float())
     }

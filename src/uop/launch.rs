@@ -19,6 +19,8 @@ pub struct LaunchNeeds {
     pub unaligned: String,
     /// What follows its other arguments. A kernel that has any runs one more warp, which starts the copies.
     pub tensor_maps: Vec<TensorMap>,
+    /// With that warp it runs these too, which only hand their registers to the others.
+    pub idle_warps: u32,
 }
 
 /// A buffer as matrices of lines, out of which a copy engine takes boxes of 128 bytes by some lines.

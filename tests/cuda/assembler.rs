@@ -44,7 +44,8 @@ pub fn trials() -> Vec<Trial> {
             let name = format!("assembler::{name} for {architecture}");
             test_with(name, program(&["ptxas"]), move |ptxas| {
                 let ptx = assemble(&ptxas, &kernel, architecture, &Options::default());
-                assert_eq!(ptx.contains("cp.async.bulk.tensor"), is_fed);
+                let has_tma = ptx.contains("cp.async.bulk.tensor");
+                assert!(if has_tma { architecture == "sm_90a" } else { !is_fed });
                 assert!(!is_fed || ptx.contains("wgmma.wait_group.sync.aligned 1"), "products do not overlap");
             })
         })

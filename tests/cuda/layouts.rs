@@ -10,7 +10,7 @@ use crate::support::{Trial, test};
 /// A scheduled product of halves, in whose right factor two bits of the depth may have changed places.
 fn product(is_odd: bool) -> Program {
     let scheduled =
-        lower_to(&crate::kernel("product_f16"), &target("cuda:sm_90a"), &Options::default(), Stage::Schedule);
+        lower_to(&crate::kernel("product_f16"), &target("cuda:sm_80"), &Options::default(), Stage::Schedule);
     let (mut graph, root) = scheduled.unwrap().into_parts();
     let product = graph.postorder(root).into_iter().find(|&id| graph.op(id) == Op::Mma).unwrap();
     let tile = graph.sources(product)[2];

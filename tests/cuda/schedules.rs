@@ -7,7 +7,9 @@ use uopc::{CompileOptions, Compiled, Device, Registry};
 use crate::support::{Trial, test};
 
 /// Part of the plan that each kind of kernel must get where there are matrix units.
-const PLANS: [(&str, &str); 8] = [
+const PLANS: [(&str, &str); 10] = [
+    ("attention_grouped", " parts 2"),
+    ("packed_weights", " unpacking"),
     ("attention", " attend "),
     ("convolution_f16", " matrix "),
     ("convolution_f32", " tile "),

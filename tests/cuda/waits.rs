@@ -31,6 +31,16 @@ fn product(dtype: &str, [rows, columns, depth]: [u64; 3], is_across: bool) -> Pr
     Program::parse("product", &text).unwrap()
 }
 
+const GATED: &str = "input x: f16[72, 584]; input a: f16[72, 584]; input b: f16[72, 584]; output y: f16[72, 72]
+    kernel k(y: f16[5184], x: f16[42048], a: f16[42048], b: f16[42048]) {
+      k = range(584); l = range(584)
+      for i in 72, j in 72 {
+        gate = reduce<add>(cast<f32>(x[i * 584 + k]) * cast<f32>(a[j * 584 + k]), k)
+        y[i * 72 + j] = cast<f16>(max(gate, 0.0) * reduce<add>(cast<f32>(x[i * 584 + l]) * cast<f32>(b[j * 584 + l]), l))
+      }
+    }
+    k(y, x, a, b)";
+
 /// Each item adds up a column that its neighbours have loaded.
 const STAGED_SUMS: &str = "input x: f32[9, 64]; output y: f32[64]
     kernel k(y: f32[64], x: f32[9, 64]) {
@@ -64,6 +74,8 @@ fn cases() -> Vec<(&'static str, Program, &'static str, &'static str, [usize; 2]
         ("tma", product("f16", [72, 72, 584], false), "cuda:sm_90a", "matrix 128 128 64 4 2", [2, 4]),
         ("tma_across", product("f16", [72, 72, 584], true), "cuda:sm_90a", "matrix 128 128 64 4 3", [2, 3]),
         ("attention", crate::kernel("attention"), "cuda:sm_90a", "attend 64 64 64 2 1", [1, 4]),
+        ("attention_by_tma", crate::kernel("attention"), "cuda:sm_90a", "attend 128 64 64 2 1 boxes", [1, 5]),
+        ("twin", Program::parse("twin", GATED).unwrap(), "cuda:sm_90a", "matrix 128 128 64 4 2 twin", [2, 4]),
         ("attention_by_warps", crate::kernel("attention"), "cuda:sm_80", "attend 64 64 64 2 1", [1, 2]),
     ]
 }

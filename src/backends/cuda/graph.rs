@@ -66,7 +66,8 @@ impl Node {
             [LAUNCH, kernel, x, y, z, items_x, items_y, items_z, ref arguments @ ..] => {
                 // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
                 let kernel = unsafe { &*(kernel as *const Loaded) };
-                let items_x = items_x + if self.maps.is_empty() { 0 } else { Warps::ITEMS };
+                let more_warps = if self.maps.is_empty() { 0 } else { 1 + u64::from(kernel.needs.idle_warps) };
+                let items_x = items_x + more_warps * Warps::ITEMS;
                 let sizes = [x, y, z, items_x, items_y, items_z].map(|size| size as i64);
                 if sizes[0] > MOST_GROUPS && !kernel.needs.loops_over_groups {
                     return Err(INVALID_VALUE);

@@ -51,7 +51,8 @@ impl Limits {
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with(&[Op::Exp2], &[Scalar::F32]);
         let ops = ops.with_casts(Scalar::F16, Scalar::F32).with_casts(Scalar::BF16, Scalar::F32);
         let words = [Scalar::F32, Scalar::F64, Scalar::I32, Scalar::U32, Scalar::I64, Scalar::U64, Scalar::Index];
-        let ops = ops.with(&[Op::Atomic], &words);
+        let halves = &[Scalar::F16, Scalar::BF16][..1 + usize::from(architecture >= 90)];
+        let ops = ops.with(&[Op::Atomic], &words).with(&[Op::Add, Op::Sub, Op::Mul], halves);
         Ok(Target::new(&format!("cuda:sm_{architecture}{onward},{multiprocessors}"), Ptx(self))
             .with_work_groups(1024)
             .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())

@@ -142,16 +142,16 @@ impl Scan {
         draft.with(nest, self.reduce, value)
     }
 
-    /// The fold of all terms before a block. Adds the nests that compute it.
+    /// The fold of all terms before a block, from the totals of the first `count`. Adds the nests that compute it.
     fn carry(
         &self,
         draft: &mut Draft<'_>,
         term: Id,
-        [block, length]: [u64; 2],
+        [block, count]: [u64; 2],
         number: Id,
         parts: &mut Vec<Id>,
     ) -> Option<Id> {
-        let ([outside, inside], count) = (self.around(draft.graph), (length - 1) / block);
+        let [outside, inside] = self.around(draft.graph);
         if count == 0 {
             return Some(identity(draft.graph, self.fold, draft.graph.dtype(term)));
         }
@@ -176,7 +176,7 @@ impl Scan {
         let along = |range: Id| [&outside[..], &[range], &inside].concat();
         let (blocks, mut parts) = (length.div_ceil(SERIAL_BLOCK), Vec::new());
         let (number, block) = (draft.range(blocks), length.div_ceil(blocks));
-        let carry = self.carry(draft, self.term, [block, length], number, &mut parts)?;
+        let carry = self.carry(draft, self.term, [block, blocks - 1], number, &mut parts)?;
         let extents = along(self.source).iter().map(|&range| extent(draft.graph, range)).collect();
         let table = if is_direct { None } else { Some(draft.table(draft.graph.dtype(self.reduce), extents)?) };
         let graph = &mut *draft.graph;
@@ -218,7 +218,7 @@ impl Scan {
         }
         let [number, within, place] = [length.div_ceil(block), block, block].map(|count| draft.range(count));
         let (carry, has_groups) =
-            (self.carry(draft, term, [block, length], number, &mut parts)?, draft.has_work_groups());
+            (self.carry(draft, term, [block, length / block], number, &mut parts)?, draft.has_work_groups());
         let graph = &mut *draft.graph;
         let result = position(graph, number, block, place);
         // Where lanes run along the scan, each of its terms is then a shuffle of one vector.

@@ -25,6 +25,8 @@ const LARGEST_STAGE: usize = 1024;
 const SMALL_WORK: u64 = 1 << 16;
 /// Rows that are enough to share among threads.
 const ENOUGH_ROWS: u64 = 8;
+/// Keys from which even one query is worth flash attention.
+const MANY_KEYS: u64 = 256;
 /// Elements of a contraction's factor that each block of rows can afford to read again.
 const SHARED_FACTOR: u64 = 1 << 19;
 
@@ -129,7 +131,7 @@ impl Fuser<'_> {
         Some(link)
     }
 
-    /// Whether many rows end in a product on tensor cores, after a softmax. Their scores are then never stored.
+    /// Whether many rows, or long ones, end in a product on tensor cores, after a softmax. Their scores are then never stored.
     fn may_be_flash_attention(&mut self, group: &Group, last: usize) -> Option<bool> {
         let bodies: Vec<Id> = group.members.keys().filter_map(|&member| Some(self.call(member)?.body)).collect();
         let shapes: Vec<_> = bodies.into_iter().map(|body| self.shape(body)).collect();
@@ -139,7 +141,8 @@ impl Fuser<'_> {
         let rows: Sources = group.rows.iter().map(|&row| ranges[row]).collect();
         let has_queries = (0..2).any(|side| points(graph, &found.own_ranges(graph, side, &rows)) >= ENOUGH_ROWS);
         let mut nodes = shapes.iter().flat_map(|shape| &shape.nest).flat_map(|nest| &nest.nodes);
-        Some(has_queries && nodes.any(|&id| graph.op(id) == Op::Exp2))
+        let is_long = points(graph, &found.depth(graph)) >= MANY_KEYS;
+        Some((has_queries || is_long) && nodes.any(|&id| graph.op(id) == Op::Exp2))
     }
 
     fn pays(&mut self, group: &Group, last: usize) -> Option<bool> {
@@ -206,7 +209,7 @@ impl Fuser<'_> {
         let room = target.local_bytes() / if has_contraction { 16 } else { 2 };
         Some(
             (row_bytes <= room || is_flash)
-                && (points(graph, &rows) >= ENOUGH_ROWS || work <= SMALL_WORK)
+                && (points(graph, &rows) >= ENOUGH_ROWS || work <= SMALL_WORK || is_flash)
                 && !(has_contraction
                     && target.work_group_items() > 1
                     && !(are_halves && target.matrix_unit().is_some())),

@@ -90,7 +90,7 @@ fn element(graph: &mut Graph, view: Id, [row, column, copy]: [Id; 3]) -> Sources
                 [(row, matrix.rows), (column, matrix.columns)].map(is_below),
                 graph.apply_int(Op::Mul, row, matrix.pitch),
             );
-            (graph.apply(Op::Add, &[line, column]), conjunction(graph, inside.into_iter()))
+            (graph.apply(Op::Add, &[line, column]), conjunction(graph, inside))
         }
         _ => (sources[1], None),
     };

@@ -152,7 +152,8 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
                 let phase = phases[position].filter(|phase| loops.last() == Some(phase));
                 let count = phase.and_then(|phase| fixed_count(graph, steps[phase].node()));
                 let is_near = graph.const_bits(sources[2]).is_some_and(|mask| mask < Warps::ITEMS);
-                kept.registers &= is_own() && is_near && count.is_some_and(|count| count as u64 % Warps::ITEMS == 0);
+                kept.registers &=
+                    is_own() && is_near && count.is_some_and(|count| (count as u64).is_multiple_of(Warps::ITEMS));
             }
             (_, Op::Mma) => {
                 kept.registers &= target.matrix_unit().is_some_and(|unit| is_product(graph, unit, node, items));

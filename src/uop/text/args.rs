@@ -140,6 +140,7 @@ impl Lexer<'_> {
         while self.token == Token::Word {
             match self.word("what a launch needs")? {
                 "shared" => needs.shared_bytes = self.integer("a number of bytes")?,
+                "idle_warps" => needs.idle_warps = self.integer("a number of warps")?,
                 "starts_early" => needs.starts_early = true,
                 "loops_over_groups" => needs.loops_over_groups = true,
                 "aligned" => needs.aligned = self.numbers("an argument")?,
@@ -246,7 +247,8 @@ fn show_lines(source: &str) -> String {
 }
 
 fn show_needs(needs: &LaunchNeeds) -> String {
-    let LaunchNeeds { shared_bytes, starts_early, loops_over_groups, aligned, unaligned, tensor_maps } = needs;
+    let LaunchNeeds { shared_bytes, starts_early, loops_over_groups, aligned, unaligned, tensor_maps, idle_warps } =
+        needs;
     let maps = tensor_maps.iter().map(|&TensorMap { param, extents: [length, count, starts], pitch, lines }| {
         format!(" tensor_map {:?}", [param as u64, length, count, starts, pitch, lines])
     });
@@ -256,6 +258,7 @@ fn show_needs(needs: &LaunchNeeds) -> String {
         loops_over_groups.then(|| " loops_over_groups".into()),
         (!aligned.is_empty()).then(|| format!(" aligned {aligned:?}")),
         Some(maps.collect()),
+        (*idle_warps > 0).then(|| format!(" idle_warps {idle_warps}")),
         (!unaligned.is_empty()).then(|| format!(" unaligned{}\n  source", show_lines(unaligned))),
     ];
     parts.into_iter().flatten().collect()

@@ -10,6 +10,9 @@ use crate::lower::analysis::kind;
 use crate::lower::render::Kernel;
 use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, LaunchNeeds, NestStep, Op, Scalar, Space, StepKind, scalar};
 
+const LENDING: [&str; 3] =
+    ["  setmaxnreg.dec.sync.aligned.u32 40;\n", "  setmaxnreg.inc.sync.aligned.u32 232;\n", ".minnctapersm 1\n"];
+
 pub(super) struct Printer<'a> {
     pub kernel: &'a Kernel<'a>,
     pub graph: &'a Graph,
@@ -36,6 +39,11 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     let bytes = if has_producer { mbarriers + 128 } else { locals };
     ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
     (needs.shared_bytes, needs.starts_early) = (bytes as u32, limits.architecture >= 90);
+    // Registers change hands only between whole warp groups.
+    let lends = has_producer && kernel.items == 8 * Warps::ITEMS;
+    let [lend, borrow, alone] = if lends { LENDING } else { [""; 3] };
+    needs.idle_warps = if lends { 3 } else { 0 };
+    let items = kernel.items + u64::from(u32::from(has_producer) + needs.idle_warps) * Warps::ITEMS;
     let (out, values, counters, late, line, totals, loops, is_producer) = Default::default();
     let mut printer = Printer {
         kernel,
@@ -53,18 +61,21 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
         needs,
     };
     if has_producer {
-        let start = include_str!("producer.ptx").replace("{mbarriers}", &mbarriers.to_string());
+        let start = include_str!("producer.ptx").replace("{mbarriers}", &mbarriers.to_string()).replace("{lend}", lend);
         printer.out.text = start.replace("{warps}", &(kernel.items / Warps::ITEMS).to_string());
         let has_part = |step: &NestStep| {
             graph.declared(step.node()).is_some_and(|op| op.is_generic() && op.spelling.contains('|'))
         };
         printer.run(true, &kernel.slice(has_part))?;
-        printer.out.text += "  ret;\nconsumers:\n";
+        printer.out.text.extend(["  ret;\nconsumers:\n", borrow]);
     }
     printer.run(false, &vec![true; kernel.nest.steps().len()])?;
     let body = &printer.out.text;
-    let target =
-        if limits.architecture < 90 { "sm_80" } else { ["sm_90", "sm_90a"][usize::from(body.contains("wgmma."))] };
+    let target = if limits.architecture < 90 {
+        "sm_80"
+    } else {
+        ["sm_90", "sm_90a"][usize::from(lends || body.contains("wgmma."))]
+    };
     // Bytes of mixed signs need the later version, and all else runs on older drivers too.
     let version = if [".s8.u8", ".u8.s8"].iter().any(|types| body.contains(types)) { "8.4" } else { "8.1" };
     let mut text = format!(".version {version}\n.target {target}\n.address_size 64\n");
@@ -72,8 +83,7 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     let numbers = |letter: char, count: usize| (0..count).map(move |at| format!(".param .u64 {letter}{at}"));
     let params = numbers('p', kernel.params.len()).chain(numbers('v', kernel.vars.len()));
     let params: Vec<String> = params.chain((0..maps).map(|at| format!(".param .align 64 .b8 map{at}[128]"))).collect();
-    let items = kernel.items + if maps > 0 { Warps::ITEMS } else { 0 };
-    _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}\n{{", kernel.name, params.join(", "));
+    _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}\n{alone}{{", kernel.name, params.join(", "));
     let waits =
         if limits.architecture >= 90 { "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n" } else { "" };
     Ok([&text, &printer.out.declarations(), waits, body, "  ret;\n}\n"].concat())

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write};
 
+use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use crate::uop::Scalar;
@@ -28,7 +29,7 @@ pub(super) fn number_type(scalar: Scalar) -> &'static str {
     if scalar.is_float() { scalar.name() } else { integers[usize::from(scalar.is_signed())] }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Operand {
     Register(u8, u32),
     Integer(i64),
@@ -68,6 +69,8 @@ pub(super) fn list(text: &mut String, operands: &[Operand]) {
 pub(super) struct Registers {
     pub text: String,
     counts: [u32; 4],
+    /// The word that each run of bytes was taken from.
+    words: HashMap<Lanes, Operand>,
 }
 
 impl Registers {
@@ -117,8 +120,9 @@ impl Registers {
     pub fn pack(&mut self, scalar: Scalar, lanes: &[Operand]) -> Lanes {
         let mut words = Lanes::new();
         for group in lanes.chunks((4 / scalar.bytes()).max(1)) {
-            let (bits, mut word) = (8 * scalar.bytes(), None);
-            for (at, &lane) in group.iter().enumerate().filter(|_| class(scalar) != 1) {
+            let (bits, mut word) = (8 * scalar.bytes(), self.words.get(group).copied());
+            let is_spread = class(scalar) != 1 && word.is_none();
+            for (at, &lane) in group.iter().enumerate().filter(|_| is_spread) {
                 let lane = match (lane, scalar) {
                     (_, Scalar::Bool) => self.set(Scalar::U8, "selp.b32", format_args!("1, 0, {lane}")),
                     (Operand::Integer(_), _) => self.copy(scalar, &[lane]),
@@ -153,6 +157,8 @@ impl Registers {
             }
         }
         lanes.truncate(count);
+        let whole = lanes.chunks_exact(4).zip(words).filter(|_| bits == 8 && class(scalar) != 0);
+        self.words.extend(whole.map(|(bytes, &word)| (bytes.into(), word)));
         lanes
     }
 

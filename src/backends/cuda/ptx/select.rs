@@ -14,6 +14,7 @@ pub(super) struct Facts {
     pub params: Vec<(Id, Access)>,
     pub items: u64,
     pub uses_wgmma: bool,
+    adds_bf16: bool,
     pub needs: LaunchNeeds,
     assumes_alignment: bool,
     alignments: Alignments,
@@ -72,6 +73,7 @@ pub(super) fn select(selection: &mut Selection<'_>) -> Result<()> {
         params: selection.params.into(),
         items: selection.items,
         uses_wgmma: on(Engine::Matrix).next().is_some(),
+        adds_bf16: !selection.target.lacks(Op::Add, DType::BF16, DType::BF16),
         needs: LaunchNeeds::default(),
         assumes_alignment: selection.assumes_alignment,
         alignments: Alignments::under(selection.graph, selection.body),
@@ -137,6 +139,7 @@ pub(super) fn rules() -> Result<&'static Rules> {
                 run(found, nodes[0]);
                 Some(found.graph.constant(found.graph.dtype(nodes[0]), 0))
             })
+            .with_predicate("adds_bf16", |_, facts, _| facts.adds_bf16)
             .with_predicate("is_param", |graph, _, nodes| graph.op(graph.storage(nodes[0])) == Op::Param)
             .with_predicate("is_only_written", |graph, facts, nodes| {
                 facts.params.contains(&(graph.storage(nodes[0]), Access::Write))

@@ -1,217 +1,86 @@
 //! Flash attention: two products on tensor cores with an online softmax between them, so that no score is stored.
 
 use super::Launch;
-use super::group::{Group, Space};
+use super::attention::{Attention, Edge};
+use super::group::{Group, Point, Space};
 use super::matrix::{Fragment, Fragments};
-use super::panels::{Factor, LINE, Source};
-use super::plan::Tiling;
-use super::tiles::narrow_source;
+use super::panels::{Factor, LINE, Panel, Source};
+use super::plan::{Keys, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::analysis::{
-    Contraction, Linear, Masked, closed, count, is_uniform, minimum, outer_reductions, points,
-};
-use crate::lower::loops::substitute;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, Op, Sources, scalar};
-
-/// `sum(exp2(slope * (score - max(score))) * value) * factors` over the keys, where a score is made of a sum of products.
-pub(super) struct Attention {
-    /// The nest's store with its stages written out, in terms of `sum` and what else is listed here.
-    store: Id,
-    sum: Id,
-    factors: Sources,
-    maxima: Sources,
-    totals: Sources,
-    slope: f64,
-    score: Id,
-    dot: Id,
-    key: Id,
-    /// The query, the key and the value, as halves.
-    operands: [Id; 3],
-    pub queries: Sources,
-    pub batch: Sources,
-    pub depth: Sources,
-}
-
-fn without_casts(graph: &Graph, mut value: Id) -> Id {
-    while graph.op(value) == Op::Cast && graph.dtype(graph.sources(value)[0]).is_float() {
-        value = graph.sources(value)[0];
-    }
-    value
-}
-
-/// The value under all casts and all factors that do not vary with the range, and those factors.
-fn without_factors(graph: &Graph, mut value: Id, range: Id) -> (Id, Sources) {
-    let mut factors = Sources::new();
-    loop {
-        value = without_casts(graph, value);
-        match (graph.op(value), graph.sources(value)) {
-            (Op::Mul, &[a, b]) if !graph.depends_on(a, range) || !graph.depends_on(b, range) => {
-                let (varying, factor) = if graph.depends_on(a, range) { (a, b) } else { (b, a) };
-                factors.push(factor);
-                value = varying;
-            }
-            _ => return (value, factors),
-        }
-    }
-}
-
-/// The store with each load of a stage replaced by what the stage computes there.
-fn written_out(graph: &mut Graph, store: Id) -> Option<Id> {
-    let mut new = IdMap::<Id>::default();
-    for id in graph.postorder(store) {
-        let sources: Sources = graph.sources(id).iter().map(|source| new[source]).collect();
-        let node = if graph.op(id) == Op::Load && graph.op(graph.storage(sources[0])) == Op::Local {
-            let (&[_, index], fill) = (&sources[..], *graph.sources(sources[0]).get(1)?) else { return None };
-            let &[_, position, value] = graph.sources(graph.sources(fill)[0]) else { return None };
-            match closed(graph, fill)[..] {
-                [] if index == position => value,
-                [own]
-                    if own == position && graph.op(index) == Op::Range && count(graph, index) == count(graph, own) =>
-                {
-                    substitute(graph, value, &[(own, index)])?
-                }
-                _ => return None,
-            }
-        } else {
-            graph.with_sources(id, &sources)
-        };
-        new.insert(id, node);
-    }
-    Some(new[&store])
-}
-
-/// Whether a reduction folds `value` in this way over a range like `key`, casts aside.
-fn folds(graph: &mut Graph, reduce: Id, fold: Op, value: Id, key: Id) -> bool {
-    let (&[term, range], true) =
-        (graph.sources(reduce), graph.op(reduce) == Op::Reduce && graph.fold_op(reduce) == Some(fold))
-    else {
-        return false;
-    };
-    count(graph, range) == count(graph, key)
-        && substitute(graph, term, &[(range, key)])
-            .is_some_and(|term| without_casts(graph, term) == without_casts(graph, value))
-}
-
-/// The two factors that a reduction sums, as halves; the second is the one that varies with the range.
-fn halves(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
-    let found =
-        Contraction::of(graph, reduce).filter(|found| found.mask.is_none() && graph.dtype(reduce) == DType::F32)?;
-    let mut factors = found.factors;
-    factors.sort_by_key(|&factor| graph.depends_on(factor, range));
-    factors[1] = narrow_source(graph, factors[1]).filter(|_| !graph.depends_on(factors[0], range))?;
-    Some(factors)
-}
-
-impl Attention {
-    pub fn keys(&self, graph: &Graph) -> u64 {
-        points(graph, &[self.key])
-    }
-
-    pub fn of(graph: &mut Graph, nest: &Launch) -> Option<Self> {
-        let (store, &column) = (written_out(graph, nest.store)?, nest.ranges.last()?);
-        let sum = outer_reductions(graph, store).into_iter().find(|&reduce| graph.depends_on(reduce, column))?;
-        let ([weight, value], &[_, key]) = (halves(graph, sum, column)?, graph.sources(sum)) else { return None };
-        let (power, factors) = without_factors(graph, weight, key);
-        let (difference, slopes) =
-            without_factors(graph, *graph.sources(power).first().filter(|_| graph.op(power) == Op::Exp2)?, key);
-        let slope = slopes
-            .iter()
-            .map(|&slope| graph.const_float(slope))
-            .product::<Option<f64>>()
-            .filter(|slope| (1e-6..1e6).contains(slope))?;
-        let (Op::Sub, &[score, maximum]) = (graph.op(difference), graph.sources(difference)) else { return None };
-        let &[dot] = &outer_reductions(graph, score)[..] else { return None };
-        let [query, keys] = halves(graph, dot, key)?;
-        let operands = [narrow_source(graph, query)?, keys, value];
-        let (mut maxima, mut totals) = (Sources::new(), Sources::new());
-        for reduce in factors.iter().chain([&store]).flat_map(|&root| outer_reductions(graph, root)).collect::<Vec<_>>()
-        {
-            match reduce {
-                _ if reduce == sum => {}
-                _ if folds(graph, reduce, Op::Max, score, key) => maxima.push(reduce),
-                _ if folds(graph, reduce, Op::Add, power, key) => totals.push(reduce),
-                _ => return None,
-            }
-        }
-        let (batch, queries): (Sources, Sources) =
-            nest.rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
-        let is_apart = !queries.is_empty() && nest.ranges.iter().all(|&column| !graph.depends_on(weight, column));
-        let is_sound = is_apart
-            && closed(graph, dot).iter().chain([&key]).all(|&range| is_uniform(graph, range))
-            && graph.dtype(operands[0]) == graph.dtype(keys)
-            && folds(graph, without_casts(graph, maximum), Op::Max, score, key);
-        let depth = closed(graph, dot);
-        is_sound.then_some(Self {
-            store,
-            sum,
-            factors,
-            maxima,
-            totals,
-            slope,
-            score,
-            dot,
-            key,
-            operands,
-            queries,
-            batch,
-            depth,
-        })
-    }
-}
+use crate::lower::analysis::{Linear, conjunction, extent, minimum, points};
+use crate::lower::loops::row_major;
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// A side of a panel that holds this many halves.
 pub(super) fn padded(points: u64) -> u64 {
     points.next_power_of_two().max(LINE / 2)
 }
 
-/// The conditions on indices without which a score is minus infinity, whether a mask chooses that or adds it.
-fn mask(graph: &mut Graph, score: Id, depth: u32) -> Sources {
-    let score = without_casts(graph, score);
-    let is_positive = |id: Id| graph.const_float(id).is_some_and(|scale| scale > 0.0);
-    let parts = match (graph.op(score), graph.sources(score)) {
-        (Op::Add, &[a, b]) => vec![a, b],
-        (Op::Mul, &[a, b]) if is_positive(a) || is_positive(b) => vec![a, b],
-        _ => Vec::new(),
-    };
-    let mut found = Masked::of(graph, score, Op::Max).conditions;
-    found.extend(parts.into_iter().filter(|_| depth > 0).flat_map(|part| mask(graph, part, depth - 1)));
-    found
+fn lowest() -> u64 {
+    scalar::identity(Op::Max, DType::F32.scalar())
+}
+
+impl Edge {
+    /// The greatest or the least of its sum over a block of queries, but for the key.
+    fn over_block(&self, graph: &mut Graph, block: Id, rows: u64, pick: fn(i64, i64) -> i64) -> Id {
+        let (rest, first) = (self.rest.clone().index(graph), graph.apply_int(Op::Mul, block, self.rise * rows as i64));
+        let sum = graph.apply(Op::Add, &[rest, first]);
+        let sum = graph.apply_int(Op::Add, sum, pick(self.rise, 0) * (rows as i64 - 1));
+        Linear::of(graph, sum).index(graph)
+    }
+}
+
+/// What one group works on.
+struct Block {
+    found: Attention,
+    edges: Vec<Edge>,
+    tiling: Tiling,
+    /// Its number among the blocks of queries, and its point of the batch.
+    number: Id,
+    batch: Point,
+    key_count: Id,
+    /// Those of the queries, the keys and the values.
+    panels: Vec<Panel>,
+    scores: Fragments,
+    results: Fragments,
 }
 
 impl Group<'_, '_> {
     /// The first block of keys that the mask leaves to a block of queries, and the number of such blocks.
-    fn unmasked_steps(&mut self, found: &Attention, block: Id, tiling: Tiling, steps: Id) -> (Id, Id) {
+    fn unmasked_steps(&mut self, edges: &[Edge], block: Id, tiling: Tiling, steps: Id) -> (Id, Id) {
         let (mut first, mut end) = (self.number(0), steps);
-        let (&[query], key) = (&found.queries[..], found.key) else { return (first, end) };
-        for test in mask(self.graph(), found.score, 3) {
-            let graph = self.graph();
-            let (Op::Lt, &[a, b]) = (graph.op(test), graph.sources(test)) else { continue };
-            let sides = Linear::widened(graph, a).zip(Linear::widened(graph, b));
-            // A score counts where this is not negative.
-            let Some(slack) = sides.and_then(|(a, b)| b.plus(&a, -1)?.offset(-1)) else { continue };
-            let (rise, fall, rest) =
-                (slack.coefficient(query), slack.coefficient(key), slack.without(query).without(key));
-            let is_uniform = rest.terms.iter().all(|&(term, _)| graph.op(term) == Op::Var);
-            if !is_uniform || fall.abs() != 1 || rise.abs() > 1 << 16 || !rest.fits(graph, DType::I32) {
-                continue;
-            }
-            let rows = tiling.rows as i64;
-            let most =
-                rest.plus(&Linear::term(block), rise * rows).and_then(|most| most.offset(rise.max(0) * (rows - 1)));
-            let Some(edge) = most.and_then(|most| most.times(-fall)).map(|edge| edge.index(graph)) else { continue };
-            let step = self.by(Op::FloorDiv, edge, tiling.columns);
-            if fall > 0 {
+        for edge in edges {
+            let most = edge.over_block(self.graph(), block, tiling.rows, i64::max);
+            let key = self.graph().apply_int(Op::Mul, most, -edge.fall);
+            let step = self.by(Op::FloorDiv, key, tiling.columns);
+            if edge.fall > 0 {
                 first = self.apply(Op::Max, first, step);
             } else {
                 let past = self.by(Op::Add, step, 1);
                 end = minimum(self.graph(), end, past);
             }
         }
-        if end == steps && self.read().const_int(first) == Some(0) {
+        if edges.is_empty() {
             return (first, end);
         }
         let count = self.apply(Op::Sub, end, first);
         (first, self.by(Op::Max, count, 0))
+    }
+
+    /// Whether every key of a step is there, and no edge hides it from any query. `None` if that is always so.
+    fn is_inner(&mut self, block: &Block, step: Id) -> Option<Id> {
+        let Tiling { rows, columns, .. } = block.tiling;
+        let [first, last] = [0, columns - 1].map(|key| self.sum(&[(step, columns)], key));
+        let is_even = self.read().const_int(block.key_count).is_some_and(|count| count % i128::from(columns) == 0);
+        let mut tests = Sources::from_iter((!is_even).then(|| self.apply(Op::Lt, last, block.key_count)));
+        for edge in &block.edges {
+            let graph = self.graph();
+            let least = edge.over_block(graph, block.number, rows, i64::min);
+            let key = graph.apply_int(Op::Mul, if edge.fall > 0 { first } else { last }, edge.fall);
+            let sides = [graph.index(-1), graph.apply(Op::Add, &[least, key])];
+            tests.push(graph.apply(Op::Lt, &sides));
+        }
+        conjunction(self.graph(), tests)
     }
 
     /// An item's results folded into one lane for each of its rows.
@@ -225,145 +94,264 @@ impl Group<'_, '_> {
         graph.apply(Op::Concat, &folded)
     }
 
+    /// The weight of a score. As a square it needs no care for subnormal powers, which costs a GPU more than the product.
     fn power(&mut self, score: Id, shift: Id, slope: f64) -> Id {
         let (difference, graph) = (self.apply(Op::Sub, score, shift), self.graph());
-        let slope = graph.float(graph.dtype(score), slope);
+        let slope = graph.float(graph.dtype(score), slope / 2.0);
         let exponent = graph.apply(Op::Mul, &[difference, slope]);
-        graph.apply(Op::Exp2, &[exponent])
+        let root = graph.apply(Op::Exp2, &[exponent]);
+        graph.apply(Op::Mul, &[root, root])
     }
 
-    pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling) -> Result<Id> {
+    /// What to take from the scores. While all of a row's are minus infinity, their weights must still be zeros.
+    fn shift(&mut self, greatest: Id) -> Id {
+        let dtype = self.read().dtype(greatest);
+        let nothing = self.graph().constant(dtype, lowest());
+        let has_score = self.apply(Op::Ne, greatest, nothing);
+        self.or_else(greatest, &[has_score], 0)
+    }
+
+    fn query_at(&mut self, block: &Block, row: Id) -> Point {
+        let row = self.sum(&[(block.number, block.tiling.rows), (row, 1)], 0);
+        self.locate(&Space::new(&block.found.queries, 1), row, None).and(&block.batch)
+    }
+
+    /// Turns the dot products of a step into scores. Most steps lie inside the mask, and take a branch that tests nothing.
+    fn scores(&mut self, block: &Block, dots: Id, step: Id) -> Result<Id> {
+        let (found, truth) = (&block.found, self.graph().boolean(true));
+        let phase = |group: &mut Self, is_inner: bool| {
+            group.over_results(
+                &block.scores,
+                &[found.key],
+                step,
+                |group, Fragment { item, index, row, point: key, .. }| {
+                    let (dot, point) = (group.own_element(dots, item, index), group.query_at(block, row).and(&key));
+                    let known = block.edges.iter().filter(|_| is_inner).map(|edge| (edge.test, truth));
+                    let score =
+                        group.graph().replace(found.score, &known.chain([(found.dot, dot)]).collect::<Vec<_>>());
+                    let score = group.at(score, &point)?;
+                    let score = group.graph().cast(score, DType::F32);
+                    let score = if is_inner { score } else { group.or_else(score, &key.inside, lowest()) };
+                    let scores = group.of_item(dots, item);
+                    Ok(group.store(scores, index, score, &[]))
+                },
+            )
+        };
+        // Both are built in any case, so that later axes have the same numbers.
+        let (phases, is_inner) = ([phase(self, true)?, phase(self, false)?], self.is_inner(block, step));
+        let (inner, one) = (self.graph().cast(is_inner.unwrap_or(truth), DType::INDEX), self.number(1));
+        let branches = [inner, self.apply(Op::Sub, one, inner)].map(|count| self.range_to(count, AxisKind::Loop));
+        let filled =
+            [0, 1].map(|at| if is_inner.is_some() { self.end(&[phases[at]], &[branches[at]]) } else { phases[0] });
+        Ok(self.after(dots, &filled[..1 + usize::from(is_inner.is_some())]))
+    }
+
+    /// The two products of one step, which update the maxima, the totals and the results.
+    fn attend(&mut self, block: &Block, factors: [Id; 3], state: [Id; 3], step: Id) -> Result<[Id; 2]> {
+        let ([queries, keys, values], [maxima, totals, results], slope) = (factors, state, block.found.slope);
+        let dots = self.registers(DType::F32, block.scores.slots);
+        let weights = self.registers(self.read().dtype(values), block.scores.slots);
+        let dot_tile = self.fragment_tile(dots, &block.scores);
+        let first_product = self.multiply([dot_tile, queries, keys], false);
+        let dots = self.after(dots, &[first_product]);
+        let scores = self.scores(block, dots, step)?;
+        let greatest = self.keep(|group, item| {
+            let own = group.own(scores, item);
+            group.by_row(own, &block.scores, Op::Max)
+        });
+        let (greatest, item) = (self.butterfly(greatest, Op::Max, block.scores.row_mates()), self.item());
+        let [greatest, earlier, scores, total, sums] =
+            [greatest, maxima, scores, totals, results].map(|memory| self.own(memory, item));
+        let greatest = self.apply(Op::Max, earlier, greatest);
+        let shift = self.shift(greatest);
+        let (decay, shifts) = (self.power(earlier, shift, slope), self.graph().pick(shift, block.scores.rows()));
+        let (powers, decays) = (self.power(scores, shifts, slope), self.graph().pick(decay, block.results.rows()));
+        let (total, added) = (self.apply(Op::Mul, total, decay), self.by_row(powers, &block.scores, Op::Add));
+        let half = self.read().dtype(weights);
+        let updates = [
+            (maxima, greatest),
+            (totals, self.apply(Op::Add, total, added)),
+            (results, self.apply(Op::Mul, sums, decays)),
+            (weights, self.graph().cast(powers, half)),
+        ];
+        let stores = updates.map(|(memory, value)| self.set_own(memory, item, value));
+        let updated = self.end(&stores, &[item]);
+        let [weights, results] = [weights, results].map(|memory| self.after(memory, &[updated]));
+        let tiles = [self.fragment_tile(results, &block.results), self.fragment_tile(weights, &block.scores), values];
+        Ok([first_product, self.multiply(tiles, true)])
+    }
+
+    /// The maxima, the totals and the results after some steps.
+    fn over_keys(&mut self, block: &Block, first: Id, steps: Id, as_boxes: bool) -> Result<[Id; 3]> {
+        let source = |first: Id, moves_across: bool| Source { first, batch: block.batch.clone(), moves_across };
+        let (zero, panels) = (self.number(0), &block.panels);
+        let queries = self.filled(&panels[0], &source(block.number, false), zero, false)?;
+        let rows = DType::F32.with_lanes(block.scores.rows().into_iter().max().unwrap_or(0) + 1);
+        let maxima = self.keep(|group, _| group.graph().constant(rows, lowest()));
+        let ((totals, no_totals), (results, no_results)) =
+            (self.zeros(DType::F32, rows.lanes().into()), self.zeros(DType::F32, block.results.slots));
+        let (started, step) =
+            ([self.read().sources(maxima)[1], no_totals, no_results], self.range_to(steps, AxisKind::Serial));
+        let state = |group: &mut Self, last: Id| {
+            [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[last]].concat()))
+        };
+        let so_far = state(self, step);
+        self.scope.push(step);
+        let at = if first == zero { step } else { self.apply(Op::Add, first, step) };
+        let both = |group: &mut Self, as_box: bool| {
+            let [keys, values] =
+                [1, 2].map(|panel| group.filled(&panels[panel], &source(zero, panel == 1), at, as_box));
+            Ok([keys?, values?])
+        };
+        let [keys, values] = both(self, as_boxes).or_else(|_: Error| both(self, false))?;
+        let factors =
+            [(0, queries), (1, keys), (2, values)].map(|(panel, memory)| self.factor_tile(&panels[panel], memory));
+        let products = self.attend(block, factors, so_far, at)?;
+        self.scope.pop();
+        let steps = self.end(&products, &[step]);
+        let [maxima, totals, results] = state(self, steps);
+        Ok([maxima, self.butterfly(totals, Op::Add, block.scores.row_mates()), results])
+    }
+
+    /// What the nest's reductions are, given a row's maximum and total and one of its sums.
+    fn outcome(&mut self, block: &Block, [maximum, total, sum]: [Id; 3]) -> Vec<(Id, Id)> {
+        let (found, graph, mut known) = (&block.found, self.graph(), Vec::new());
+        let scale = graph.float(DType::F32, found.scale);
+        let maximum = graph.apply(Op::Mul, &[maximum, scale]);
+        for (reductions, value) in [(&found.maxima, maximum), (&found.totals, total)] {
+            known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
+        }
+        let scaled = found.factors.iter().fold(sum, |scaled, &factor| {
+            let factor = graph.replace(factor, &known);
+            let factor = graph.cast(factor, DType::F32);
+            graph.apply(Op::Mul, &[scaled, factor])
+        });
+        // A sum of nothing is 0, whatever the factors that have left it are.
+        let zero = self.number(0);
+        let has_keys = self.apply(Op::Lt, zero, block.key_count);
+        known.push((found.sum, self.or_else(scaled, &[has_keys], 0)));
+        known
+    }
+
+    /// Has the groups leave what they have of their part of the keys, and returns the nest that combines the parts.
+    fn in_parts(&mut self, nest: &Launch, block: &Block, part: Id, [maxima, totals, results]: [Id; 3]) -> Result<Id> {
+        let (parts, zero, pair) = (extent(self.read(), part), self.number(0), self.range(2, AxisKind::Loop));
+        let (rows, width) = (points(self.read(), &nest.rows), points(self.read(), &nest.ranges));
+        let param = self.scheduler.new_param(DType::F32, parts * rows * (width + 2))?;
+        let index = |group: &mut Self, part: Id, columns: &[Id], first: u64| {
+            let all = [&[part], &nest.rows[..], columns].concat();
+            let digits: Vec<(Id, u64)> = all.into_iter().map(|range| (range, extent(group.read(), range))).collect();
+            let index = row_major(group.graph(), &digits);
+            group.by(Op::Add, index, first)
+        };
+        let (narrow, first_pair) = (self.fragments([block.tiling.rows, 8]), parts * rows * width);
+        let phases =
+            [(&block.results, &nest.ranges[..], 0), (&narrow, &[pair], first_pair)].map(|(tile, columns, first)| {
+                self.over_results(
+                    tile,
+                    columns,
+                    zero,
+                    |group, Fragment { item, index: own, row, row_index, point, .. }| {
+                        let value = if first == 0 {
+                            group.own_element(results, item, own)
+                        } else {
+                            let [maximum, total] =
+                                [maxima, totals].map(|memory| group.own_element(memory, item, row_index));
+                            let is_maximum = group.by(Op::Lt, pair, 1);
+                            group.graph().apply(Op::Where, &[is_maximum, maximum, total])
+                        };
+                        let (index, point) =
+                            (index(group, part, columns, first), group.query_at(block, row).and(&point));
+                        let store = group.store(param, index, value, &[]);
+                        group.store_at(store, &point, &[])
+                    },
+                )
+            });
+        let [sums, pairs] = phases;
+        let both = self.graph().apply(Op::Group, &[sums?, pairs?]);
+        let fill = self.finish(both);
+        let left = self.after(param, &[fill]);
+        let of_row = |group: &mut Self, part: Id, which: u64| {
+            let (index, which) = (index(group, part, &[pair], first_pair), group.number(which));
+            let index = group.graph().replace(index, &[(pair, which)]);
+            group.load(left, index, 1)
+        };
+        let [a, b, c] = [(); 3].map(|()| self.range(parts, AxisKind::Loop));
+        let maximum = of_row(self, a, 0);
+        let maximum = self.graph().reduce(Op::Max, maximum, &[a]);
+        let (shift, sum) = (self.shift(maximum), index(self, c, &nest.ranges, 0));
+        let [total, sum] = [(b, of_row(self, b, 1)), (c, self.load(left, sum, 1))].map(|(part, value)| {
+            let own = of_row(self, part, 0);
+            let weight = self.power(own, shift, block.found.slope);
+            let term = self.apply(Op::Mul, value, weight);
+            self.graph().reduce(Op::Add, term, &[part])
+        });
+        let known = self.outcome(block, [maximum, total, sum]);
+        let store = self.graph().replace(block.found.store, &known);
+        Ok(self.end(&[store], &[&nest.rows[..], &nest.ranges].concat()))
+    }
+
+    pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
         let found = Attention::of(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
-        let Attention { operands, key, slope, .. } = found;
+        let Attention { operands, key, .. } = found;
         let are_listed = operands.iter().all(|&operand| self.scheduler.target().multiplies(self.read().dtype(operand)));
         ensure!(are_listed, Schedule, "the matrix units do not take these halves");
         let (width, keys) = (padded(points(self.read(), &nest.ranges)), tiling.columns);
-        ensure!(
-            points(self.read(), &found.depth) <= tiling.depth && width <= 256,
-            Schedule,
-            "a query or a value does not fit the tile"
-        );
+        let fits = points(self.read(), &found.depth) <= tiling.depth && width <= 256;
+        ensure!(fits, Schedule, "a query or a value does not fit the tile");
         let shapes: [(&[Id], &[Id], _); 3] = [
             (&found.queries, &found.depth, [tiling.rows, tiling.depth]),
             (&[key], &found.depth, [keys, tiling.depth]),
             (&nest.ranges, &[key], [width, keys]),
         ];
-        let (batches, queries, zero) = (Space::new(&found.batch, 1), Space::new(&found.queries, 1), self.number(0));
-        let totals = [&batches, &queries, &Space::new(&[key], 1)].map(|space| self.runs(space));
-        let (blocks, steps) = (self.rounded_up(totals[1], tiling.rows), self.rounded_up(totals[2], keys));
-        let key_count = totals[2];
-        let (batch, mut block) = (self.launch(totals[0]), self.launch(blocks));
-        if self.unmasked_steps(&found, block, tiling, steps).1 != steps {
+        let (batches, edges) = (Space::new(&found.batch, 1), found.edges(self.graph()));
+        let [batch, queries, key_count] =
+            [&found.batch[..], &found.queries, &[key]].map(|own| self.runs(&Space::new(own, 1)));
+        let (blocks, steps) = (self.rounded_up(queries, tiling.rows), self.rounded_up(key_count, keys));
+        let (batch, mut number) = (self.launch(batch), self.launch(blocks));
+        if edges.iter().any(|edge| edge.fall < 0) {
             // Under a causal mask the last queries take longest, so they start first.
-            let next = self.by(Op::Add, block, 1);
-            block = self.apply(Op::Sub, blocks, next);
+            let next = self.by(Op::Add, number, 1);
+            number = self.apply(Op::Sub, blocks, next);
         }
-        let (first_step, steps) = self.unmasked_steps(&found, block, tiling, steps);
+        let (mut first, mut steps) = self.unmasked_steps(&edges, number, tiling, steps);
+        let part = (parts > 1).then(|| {
+            let (count, each) = (self.number(parts), self.rounded_up(steps, parts));
+            let part = self.launch(count);
+            let skipped = self.apply(Op::Mul, part, each);
+            let left = self.apply(Op::Sub, steps, skipped);
+            let own = minimum(self.graph(), left, each);
+            (first, steps) = (self.apply(Op::Add, first, skipped), self.by(Op::Max, own, 0));
+            part
+        });
         let (batch, mut panels) = (self.locate(&batches, batch, None), Vec::new());
         for (value, (own, depth, sides)) in operands.into_iter().zip(shapes) {
             let factor = Factor::new(self.read(), value, own, depth);
-            let factor = if factor.lanes == 1 { self.packed(&factor, &found.batch)? } else { factor };
+            // Keys and values are read again by every block of queries.
+            let is_repeated =
+                !panels.is_empty() && self.read().op(value) != Op::Load && self.read().bounds(blocks).max() > 2;
+            let is_gathered = factor.lanes == 1 && !(panels.is_empty() && parts > 1);
+            let factor = if is_gathered || (is_repeated && as_boxes) {
+                self.packed(&factor, &found.batch, &[])?
+            } else {
+                factor
+            };
             panels.push(self.panel(factor, sides, true)?);
         }
-        let source = |first: Id, moves_across: bool| Source { first, batch: batch.clone(), moves_across };
-        let query_memory = self.filled(&panels[0], &source(block, false), zero, false)?;
-        let [score_tile, result_tile] = [keys, width].map(|columns| self.fragments([tiling.rows, columns]));
-        let rows = DType::F32.with_lanes(score_tile.rows().into_iter().max().unwrap_or(0) + 1);
-        let query_at = |group: &mut Self, row: Id| {
-            let row = group.sum(&[(block, tiling.rows), (row, 1)], 0);
-            group.locate(&queries, row, None).and(&batch)
-        };
-        let lowest = scalar::identity(Op::Max, DType::F32.scalar());
-        let maxima = self.keep(|group, _| group.graph().constant(rows, lowest));
-        let ((totals, no_totals), (results, no_results)) =
-            (self.zeros(DType::F32, rows.lanes().into()), self.zeros(DType::F32, result_tile.slots));
-        let started = [self.read().sources(maxima)[1], no_totals, no_results];
-        let step = self.range_to(steps, AxisKind::Serial);
-        let steps = {
-            let group = &mut *self;
-            let [maxima, totals, results] =
-                [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[step]].concat()));
-            group.scope.push(step);
-            let at = if first_step == zero { step } else { group.apply(Op::Add, first_step, step) };
-            let [keys, values] = [1, 2].map(|panel| group.filled(&panels[panel], &source(zero, panel == 1), at, false));
-            let [queries, keys, values] = [(0, query_memory), (1, keys?), (2, values?)]
-                .map(|(panel, memory)| group.factor_tile(&panels[panel], memory));
-            let [dots, scores] = [(); 2].map(|()| group.registers(DType::F32, score_tile.slots));
-            let weights = group.registers(group.read().dtype(operands[2]), score_tile.slots);
-            let dot_tile = group.fragment_tile(dots, &score_tile);
-            let first_product = group.multiply([dot_tile, queries, keys], false);
-            let dots = group.after(dots, &[first_product]);
-            let scored = group.over_results(
-                &score_tile,
-                &[key],
-                at,
-                |group, Fragment { item, index, row, point: column, .. }| {
-                    let (dot, point) = (group.own_element(dots, item, index), query_at(group, row).and(&column));
-                    let score = group.graph().replace(found.score, &[(found.dot, dot)]);
-                    let score = group.at(score, &point)?;
-                    let score = group.graph().cast(score, DType::F32);
-                    let score = group.or_else(score, &column.inside, lowest);
-                    let scores = group.of_item(scores, item);
-                    Ok(group.store(scores, index, score, &[]))
-                },
-            )?;
-            let scores = group.after(scores, &[scored]);
-            let greatest = group.keep(|group, item| {
-                let own = group.own(scores, item);
-                group.by_row(own, &score_tile, Op::Max)
-            });
-            let (greatest, item) = (group.butterfly(greatest, Op::Max, score_tile.row_mates()), group.item());
-            group.scope.pop();
-            let [greatest, earlier, scores, total, sums] =
-                [greatest, maxima, scores, totals, results].map(|memory| group.own(memory, item));
-            let (greatest, nothing) = (group.apply(Op::Max, earlier, greatest), group.graph().constant(rows, lowest));
-            // While all scores of a row are minus infinity, their weights must still be zeros.
-            let has_score = group.apply(Op::Ne, greatest, nothing);
-            let shift = group.or_else(greatest, &[has_score], 0);
-            let (decay, shifts) = (group.power(earlier, shift, slope), group.graph().pick(shift, score_tile.rows()));
-            let (powers, decays) = (group.power(scores, shifts, slope), group.graph().pick(decay, result_tile.rows()));
-            let (total, added) = (group.apply(Op::Mul, total, decay), group.by_row(powers, &score_tile, Op::Add));
-            let half = group.read().dtype(weights);
-            let updates = [
-                (maxima, greatest),
-                (totals, group.apply(Op::Add, total, added)),
-                (results, group.apply(Op::Mul, sums, decays)),
-                (weights, group.graph().cast(powers, half)),
-            ];
-            let stores = updates.map(|(memory, value)| group.set_own(memory, item, value));
-            let updated = group.end(&stores, &[item]);
-            let [weights, results] = [weights, results].map(|memory| group.after(memory, &[updated]));
-            let tiles = [group.fragment_tile(results, &result_tile), group.fragment_tile(weights, &score_tile), values];
-            let second_product = group.multiply(tiles, true);
-            group.end(&[first_product, second_product], &[step])
-        };
-        let [maxima, totals, results] =
-            [maxima, totals, results].map(|memory| self.after(memory, &[&started[..], &[steps]].concat()));
-        let totals = self.butterfly(totals, Op::Add, score_tile.row_mates());
-        let phase = self.over_results(
-            &result_tile,
-            &nest.ranges,
-            zero,
-            |group, Fragment { item, index, row, row_index, point: column, .. }| {
-                let mut known = Vec::new();
-                for (reductions, memory) in [(&found.maxima, maxima), (&found.totals, totals)] {
-                    let (value, graph) = (group.own_element(memory, item, row_index), group.graph());
-                    known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
-                }
-                let (sum, graph) = (group.own_element(results, item, index), group.graph());
-                let scaled = found.factors.iter().fold(sum, |scaled, &factor| {
-                    let factor = graph.replace(factor, &known);
-                    let factor = graph.cast(factor, DType::F32);
-                    graph.apply(Op::Mul, &[scaled, factor])
-                });
-                // A sum of nothing is 0, whatever the factors that have left it are.
-                let has_keys = group.apply(Op::Lt, zero, key_count);
-                known.push((found.sum, group.or_else(scaled, &[has_keys], 0)));
-                let point = query_at(group, row).and(&column);
-                group.store_at(found.store, &point, &known)
-            },
-        )?;
+        let [scores, results] = [keys, width].map(|columns| self.fragments([tiling.rows, columns]));
+        let block = Block { found, edges, tiling, number, batch, key_count, panels, scores, results };
+        let (state, zero) = (self.over_keys(&block, first, steps, as_boxes)?, self.number(0));
+        if let Some(part) = part {
+            return self.in_parts(nest, &block, part, state);
+        }
+        let phase = self.over_results(&block.results, &nest.ranges, zero, |group, fragment| {
+            let Fragment { item, index, row, row_index, point, .. } = fragment;
+            let own = [(0, row_index), (1, row_index), (2, index)]
+                .map(|(at, index)| group.own_element(state[at], item, index));
+            let (known, point) = (group.outcome(&block, own), group.query_at(&block, row).and(&point));
+            group.store_at(block.found.store, &point, &known)
+        })?;
         Ok(self.finish(phase))
     }
 }

@@ -2,17 +2,19 @@
 
 use super::super::{Dimension, Scheduler, Site, Step, Tail};
 use super::Launch;
-use super::flash_attention::{Attention, padded};
+use super::attention::Attention;
+use super::flash_attention::padded;
 use super::group::WARP;
-use super::panels::{CHUNK, LINE};
-use super::plan::{GroupPlan, Moves, Plan, Sharing, ThreadTile, Tiling};
+use super::panels::CHUNK;
+use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
+use super::product_plans::SMALLEST_CONTRACTION;
 use super::share::{Folding, result_space, transposed_axis};
-use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, NestKey, by_stride, closed, extent, fixed_count, is_uniform, number, outer_reductions, points,
+    Contraction, NestKey, by_stride, closed, divided_range, extent, fixed_count, is_uniform, kind, number,
+    outer_reductions, points,
 };
-use crate::uop::{AxisKind, Id, Op};
+use crate::uop::{AxisKind, Engine, Id, Op};
 
 const GROUP_ITEMS: u64 = 256;
 /// For a target that does not say.
@@ -20,35 +22,12 @@ const USUAL_MULTIPROCESSORS: u64 = 32;
 /// Items that keep a multiprocessor's loads under way.
 const BUSY_ITEMS: u64 = 1024;
 /// Points up to which a reduction is unrolled.
-const SHORT_REDUCTION: u64 = 32;
-/// Products below which tiles do not repay their code.
-const SMALLEST_CONTRACTION: u64 = 1 << 17;
-/// Terms that one accumulator of a tile takes; deeper sums are split (split-K).
-const DEEPEST_TILE: u64 = 1 << 14;
-/// Cycles that a group takes to start and finish a tile, and that one more launch takes.
-const TILE_CYCLES: u64 = 2000;
-const LAUNCH_CYCLES: u64 = 4000;
-
-/// Rows, columns, depth, an item's rows and columns, the slices of the depth, and multiply-adds a cycle of one multiprocessor.
-const TILES: [[u64; 7]; 7] = [
-    [128, 256, 32, 8, 16, 1, 100],
-    [128, 128, 32, 8, 8, 1, 88],
-    [64, 128, 32, 8, 8, 2, 80],
-    [64, 64, 32, 8, 4, 2, 70],
-    [32, 64, 32, 4, 4, 2, 52],
-    [32, 32, 32, 4, 4, 4, 45],
-    [16, 16, 64, 4, 4, 8, 20],
-];
-/// Those for targets that keep results in local memory.
-const PLAIN_TILES: [[u64; 7]; 2] = [[64, 32, 16, 4, 4, 1, 40], [16, 16, 16, 4, 4, 4, 15]];
-/// Rows, columns, stages, and multiply-adds of halves a cycle.
-const MATRIX_TILES: [[u64; 4]; 5] =
-    [[128, 256, 4, 3000], [128, 128, 3, 2500], [128, 64, 4, 1500], [64, 64, 4, 1100], [64, 16, 4, 400]];
+pub(super) const SHORT_REDUCTION: u64 = 32;
 
 /// An axis of a reduction, and the points of it that one partial result covers.
-type Part = (u32, u64);
+pub(super) type Part = (u32, u64);
 
-fn power_below(size: u64) -> u64 {
+pub(super) fn power_below(size: u64) -> u64 {
     1 << size.max(1).ilog2()
 }
 
@@ -60,13 +39,21 @@ impl Scheduler<'_> {
         // Planning a nest can hoist further ones.
         let mut slot = first_hoisted;
         while slot < self.next_slot {
-            self.plan_nest(slot, false)?;
+            let is_planned = |&id: &Id| {
+                let graph = &*self.graph;
+                matches!((graph.op(id), graph.sources(id)), (Op::After, &[param, fill]) if graph.op(param) == Op::Param
+                    && graph.slot(param) == Some(slot)
+                    && closed(graph, fill).iter().any(|&range| kind(graph, range) == AxisKind::Thread))
+            };
+            if !self.order.iter().any(is_planned) {
+                self.plan_nest(slot, false)?;
+            }
             slot += 1;
         }
         Ok(())
     }
 
-    fn multiprocessors(&self) -> u64 {
+    pub(super) fn multiprocessors(&self) -> u64 {
         self.target().warps().map_or(USUAL_MULTIPROCESSORS, |warps| warps.multiprocessors)
     }
 
@@ -83,16 +70,17 @@ impl Scheduler<'_> {
         self.nest_with(number(self.graph, *nest.ranges.first()?)).ok()
     }
 
-    fn try_plan(&mut self, slot: u32, plan: Plan) -> bool {
+    pub(super) fn try_plan(&mut self, slot: u32, plan: Plan) -> bool {
         self.apply(Step::Group(slot, GroupPlan(plan))).map_err(|error| self.refuse(error)).is_ok()
     }
 
     fn plan_nest(&mut self, slot: u32, may_split: bool) -> Result<()> {
         let nest = self.launch_of(slot)?;
-        if !nest.stages.is_empty() {
-            if self.plan_attention(slot, &nest) {
-                return Ok(());
-            }
+        let parts = if nest.stages.is_empty() { None } else { self.plan_attention(slot, &nest) };
+        if parts == Some(1) {
+            return Ok(());
+        }
+        if !nest.stages.is_empty() && parts.is_none() {
             let is_apart = self.has_shared_factor(&nest) && self.try_plan(slot, Plan::Unfuse);
             if !is_apart && self.plan_stages(slot, &nest) {
                 return Ok(());
@@ -180,21 +168,46 @@ impl Scheduler<'_> {
         }
     }
 
-    fn plan_attention(&mut self, slot: u32, nest: &Launch) -> bool {
-        let Some(found) = self.target().matrix_unit().is_some().then(|| Attention::of(self.graph, nest)).flatten()
-        else {
-            return false;
+    /// Returns the parts that the keys are in, if the nest has become flash attention.
+    fn plan_attention(&mut self, slot: u32, nest: &Launch) -> Option<u64> {
+        self.target().matrix_unit()?;
+        let (mut found, start) = (Attention::of(self.graph, nest)?, self.checkpoint());
+        // Heads that share their keys count as queries, where there are few others.
+        let has_few = points(self.graph, &found.queries) < 64;
+        for _ in 0..2 {
+            let is_wanted = |range: Id| has_few && (found.batch.contains(&range) || found.depth.contains(&range));
+            let Some((range, factor)) = divided_range(self.graph, &self.order, is_wanted) else { break };
+            let before = self.checkpoint();
+            let nest = self.split(number(self.graph, range), factor, Tail::Mask).and_then(|_| self.launch_of(slot));
+            match nest.ok().and_then(|nest| Attention::of(self.graph, &nest)) {
+                Some(split) => found = split,
+                None => self.restore(before),
+            }
+        }
+        let [queries, batch, depth, width] =
+            [&found.queries, &found.batch, &found.depth, &nest.ranges].map(|ranges| points(self.graph, ranges));
+        let (keys, cores) = (found.keys(self.graph), self.multiprocessors());
+        let as_boxes = self.target().has_engine(Engine::Box) && keys >= 1024;
+        let has_many = queries > 64 && batch * queries >= 256 * cores;
+        // With TMA two groups fit a multiprocessor if heads are small, and one's softmax runs under the other's products.
+        let [rows, columns] = match (has_many, as_boxes) {
+            (true, true) if depth.max(width) > 64 => [128, 128],
+            (true, false) => [128, 64],
+            _ => [64, 64],
         };
-        let [queries, batch, depth] =
-            [&found.queries, &found.batch, &found.depth].map(|ranges| points(self.graph, ranges));
-        let rows = if queries > 64 && batch * queries >= 256 * self.multiprocessors() { 128 } else { 64 };
-        let is_long = found.keys(self.graph) >= 1024 && depth.max(points(self.graph, &nest.ranges)) <= 64;
-        let [usual, other] = if is_long { [(128, 2), (64, 3)] } else { [(64, 3), (128, 2)] };
-        let (rows, (columns, stages)) = (self.choose(rows, &[192 - rows]), self.choose(usual, &[(64, 2), other]));
-        self.try_plan(
-            slot,
-            Plan::FlashAttention(Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 }),
-        )
+        let (rows, usual) =
+            (self.choose(rows, &[192 - rows]), self.choose((columns, 3), &[(64, 2), (192 - columns, 3), (128, 2)]));
+        // Two groups on each multiprocessor keep its loads under way.
+        let parts = (2 * cores / (batch * queries.div_ceil(rows))).min(keys / (2 * columns)).max(1);
+        let parts = self.choose(parts, &[parts.div_ceil(2), 2 * parts]);
+        for (columns, stages) in [usual, (64, 3), (64, 2)] {
+            let tiling = Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 };
+            if self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts })) {
+                return Some(parts);
+            }
+        }
+        self.restore(start);
+        None
     }
 
     /// Whether the rows of a large fused kernel all multiply by one matrix, which a group for each would read again.
@@ -248,7 +261,7 @@ impl Scheduler<'_> {
     }
 
     /// Has a kernel of its own compute a reduction. With `part`, that kernel leaves a result for each such part of an axis.
-    fn hoist_reduction(&mut self, nest: &Launch, reduce: Id, part: Option<Part>) -> Result<()> {
+    pub(super) fn hoist_reduction(&mut self, nest: &Launch, reduce: Id, part: Option<Part>) -> Result<()> {
         let mut axes = self.numbers(
             &nest.ranges.iter().copied().filter(|&range| self.graph.depends_on(reduce, range)).collect::<Vec<_>>(),
         );
@@ -293,119 +306,5 @@ impl Scheduler<'_> {
         let parts = (depth * side / LONG).min(64 * self.multiprocessors() / groups);
         let size = extent(graph, longest).div_ceil(parts).next_power_of_two();
         self.hoist_reduction(&nest, folding.reduce, Some((number(graph, longest), size)))
-    }
-
-    /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
-    fn tilings(&self, found: &Matmul, may_split: bool) -> Vec<(u64, Plan, Option<Part>)> {
-        let (graph, warps) = (&*self.graph, self.target().warps());
-        let [rows, columns, depth, batch] =
-            [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
-        let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
-        let on_matrix_units =
-            found.matrix_factors(graph, self.target()).map(|[factor, _]| graph.dtype(factor).bytes() as u64);
-        // Each with its tiling, its speed, and the cycles that come before it.
-        let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
-        if let Some(bytes) = on_matrix_units {
-            // TF32 runs at half the speed, from rounded copies of the factors.
-            let copying =
-                LAUNCH_CYCLES.saturating_add(batch.saturating_mul(depth).saturating_mul(rows + columns) / 256);
-            let (slowness, before) = if bytes == 4 { (2, copying) } else { (1, 0) };
-            plans.extend(MATRIX_TILES.map(|[rows, columns, stages, speed]| {
-                let stages = stages.min(room / ((rows + columns) * LINE)).max(2);
-                let ahead = if stages > 3 { stages - 2 } else { stages - 1 };
-                let tiling = Tiling { rows, columns, depth: LINE / bytes, stages, ahead };
-                (Plan::TensorCores(tiling, Moves::default()), tiling, speed / slowness, before)
-            }));
-        }
-        if on_matrix_units.is_none_or(|bytes| bytes == 4) {
-            let is_wide = graph.dtype(found.reduce).bytes() > 4;
-            let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
-            plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, slices, speed]| {
-                let stages = if warps.is_some() { 3 } else { 2 };
-                let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
-                (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
-            }));
-        }
-        let mut costed = Vec::new();
-        for (plan, tiling, speed, before) in plans {
-            let tiles = batch.saturating_mul(rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
-            for parts in [1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64].into_iter().filter(|&parts| parts == 1 || may_split) {
-                let divides = |&&range: &&Id| {
-                    let whole = if found.depth.last() == Some(&range) { tiling.depth } else { 1 };
-                    fixed_count(graph, range).is_some_and(|count| (count as u64).is_multiple_of(parts * whole))
-                };
-                let part = found
-                    .depth
-                    .iter()
-                    .rev()
-                    .find(divides)
-                    .map(|&range| (number(graph, range), extent(graph, range) / parts));
-                let (work, summing) = (
-                    tiling.rows * tiling.columns * (depth / parts).next_multiple_of(tiling.depth),
-                    (batch * rows * columns).saturating_mul(parts) / 256,
-                );
-                let cycles = (tiles.saturating_mul(parts))
-                    .div_ceil(self.multiprocessors())
-                    .saturating_mul(work / speed + TILE_CYCLES)
-                    .saturating_add(before);
-                match part {
-                    _ if parts == 1 => costed.push((cycles, plan, None)),
-                    Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
-                    None => {}
-                }
-            }
-        }
-        costed.sort_by_key(|&(cycles, ..)| cycles);
-        costed
-    }
-
-    /// How to split a float sum that is too deep for a tile, whose accumulators no later pass can put in blocks.
-    fn part_of_deep_sum(&self, found: &Matmul) -> Option<Part> {
-        let (graph, mut room) = (&*self.graph, DEEPEST_TILE);
-        let is_too_long = |&&range: &&Id| {
-            room /= extent(graph, range).max(1);
-            room == 0
-        };
-        let &range = found.depth.iter().rev().find(is_too_long).filter(|_| graph.dtype(found.reduce).is_float())?;
-        let inside = found.depth.iter().rev().take_while(|&&other| other != range).copied().collect::<Vec<_>>();
-        let (most, count) = (DEEPEST_TILE / points(graph, &inside), fixed_count(graph, range));
-        let even =
-            count.and_then(|count| (most.div_ceil(16)..=most).rfind(|&size| (count as u64).is_multiple_of(size)));
-        // A tail that keeps its mask would take the product off its tiles.
-        let is_load = |&factor: &Id| {
-            graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range)
-        };
-        let size = even.or(found.factors.iter().all(is_load).then(|| power_below(most)))?;
-        Some((number(graph, range), size))
-    }
-
-    /// Returns whether the nest has its plan.
-    fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
-        let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
-        let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
-        let [rows, columns, depth] =
-            [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
-        let fewest =
-            if found.matrix_factors(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
-        if rows.min(columns) < fewest
-            || depth < 8
-            || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION
-        {
-            return Ok(false);
-        }
-        let is_long = |&other: &Id| other != found.reduce && points(graph, &closed(graph, other)) > SHORT_REDUCTION;
-        if let Some(other) = outer_reductions(graph, nest.store).into_iter().find(is_long) {
-            return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_contraction(slot, may_split));
-        }
-        let mut tilings = self.tilings(&found, may_split);
-        let first = self.choose(0, &[1, 2, 3, 4, 5, 6, 7]).min(tilings.len() - 1);
-        tilings.swap(0, first);
-        if let Some(&(_, _, part @ Some(_))) = tilings.first() {
-            return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
-        }
-        if let Some(part) = self.part_of_deep_sum(&found) {
-            return self.hoist_reduction(&nest, found.reduce, Some(part)).map(|()| false);
-        }
-        Ok(tilings.into_iter().filter(|(.., part)| part.is_none()).any(|(_, plan, _)| self.try_plan(slot, plan)))
     }
 }

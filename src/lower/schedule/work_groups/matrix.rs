@@ -8,7 +8,7 @@ use super::tiles::{Matmul, no_contraction};
 use super::{Launch, MatrixUnit};
 use crate::error::{Result, bail, ensure};
 use crate::uop::scalar::TF32_BITS;
-use crate::uop::{AxisKind, DType, Id, Layout, Op};
+use crate::uop::{AxisKind, DType, Id, Layout, Op, Sources};
 
 /// The shared memory that is left for the box engine's own barriers.
 const ENGINE_BYTES: u64 = 128;
@@ -40,28 +40,44 @@ impl Fragments {
         (0..count.ilog2()).map(|bit| self.layout.coordinates((first << bit) as u32)[axis] as u32).collect()
     }
 
-    /// For each bit of a result's index, what it adds to the number of its row among the item's rows.
-    fn own_rows(&self) -> Vec<u32> {
+    /// For each bit of a result's index, what it adds to the number of its row or column among the item's own.
+    fn own_bits(&self, axis: usize) -> Vec<u32> {
         let mut bits = 0..;
-        self.bases(0, 1, self.slots)
-            .into_iter()
-            .map(|row| if row > 0 { 1 << bits.next().unwrap_or(0) } else { 0 })
-            .collect()
+        let own = |base: u32| if base > 0 { 1 << bits.next().unwrap_or(0) } else { 0 };
+        self.bases(axis, 1, self.slots).into_iter().map(own).collect()
     }
 
-    /// The number of each result's row among the item's rows.
-    pub fn rows(&self) -> Vec<u16> {
-        let bases = Layout::new(&self.own_rows(), &[], &[]);
+    /// The number of each result's row (axis 0) or column among the item's own.
+    pub fn places(&self, axis: usize) -> Vec<u16> {
+        let bases = Layout::new(&self.own_bits(axis), &[], &[]);
         (0..self.slots).map(|slot| bases.position(slot, 0) as u16).collect()
+    }
+
+    pub fn rows(&self) -> Vec<u16> {
+        self.places(0)
+    }
+
+    /// What the bits of a row's number among an item's rows add to its row in the tile, and those of the item's number.
+    pub fn row_bases(&self) -> [Vec<u32>; 2] {
+        [
+            self.bases(0, 1, self.slots).into_iter().filter(|&row| row > 0).collect(),
+            self.bases(0, self.slots, self.items),
+        ]
+    }
+
+    /// What each bit of an item's number adds to its columns.
+    pub fn item_columns(&self) -> Vec<u32> {
+        self.bases(1, self.slots, self.items)
+    }
+
+    /// The bits in which an item's own columns differ, and those in which the items of a row do.
+    pub fn columns(&self) -> [Vec<u32>; 2] {
+        [self.bases(1, 1, self.slots), self.item_columns()].map(|all| all.into_iter().filter(|&bit| bit > 0).collect())
     }
 
     /// The bits in which the items that share a row differ.
     pub fn row_mates(&self) -> u64 {
-        self.bases(1, self.slots, self.items)
-            .into_iter()
-            .zip(0..)
-            .map(|(column, bit)| u64::from(column > 0) << bit)
-            .sum()
+        self.item_columns().into_iter().zip(0..).map(|(column, bit)| u64::from(column > 0) << bit).sum()
     }
 }
 
@@ -104,7 +120,7 @@ impl<'s, 'a> Group<'s, 'a> {
                 [fragments.bases(axis, slots, self.items), fragments.bases(axis, space.lanes, slots / space.lanes)];
             self.graph().flipped(&[(item, &bases[0]), (run, &bases[1])])
         });
-        let row_index = self.graph().flipped(&[(run, &fragments.own_rows()[space.lanes.ilog2() as usize..])]);
+        let row_index = self.graph().flipped(&[(run, &fragments.own_bits(0)[space.lanes.ilog2() as usize..])]);
         let first_run = self.by(Op::FloorDiv, first, space.lanes);
         let position = self.sum(&[(block, fragments.layout.sides()[1] / space.lanes), (first_run, 1)], 0);
         let point = self.locate(&space, position, Some(lane));
@@ -138,42 +154,69 @@ impl<'s, 'a> Group<'s, 'a> {
 
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling, mut moves: Moves) -> Result<Id> {
         let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let tile = self.start_tile(
-            &found,
-            found.matrix_factors(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?,
-            tiling,
-            true,
-        )?;
+        let values = found.matrix_factors(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?;
+        let tile = match moves.unpacks {
+            true => self.start_unpacking(&found, values, tiling)?,
+            false => self.start_tile(&found, values, tiling, true)?,
+        };
+        let mut twin = None;
+        if moves.has_twin {
+            let Some(other) = found.twin(self.graph(), nest).filter(|_| !moves.unpacks) else {
+                bail!(Schedule, "no second product shares a factor")
+            };
+            let factor = self.fit_factor(&found, other.value, other.side, tiling, true)?;
+            twin = Some((other, self.panel(factor, [tile.panels[other.side].width, tiling.depth], true)?));
+        }
         let fragments = self.fragments([tiling.rows, tiling.columns]);
-        let (results, cleared) = self.zeros(self.read().dtype(found.reduce), fragments.slots);
+        let reductions: Sources =
+            [found.reduce].into_iter().chain(twin.as_ref().map(|(other, _)| other.reduce)).collect();
+        let totals: Vec<(Id, Id)> =
+            reductions.iter().map(|&reduce| self.zeros(self.read().dtype(reduce), fragments.slots)).collect();
         let (stored, pitch) = (self.read().sources(nest.store)[2], tiling.columns + CHUNK / 2);
         if tiling.stages > 0 {
             // With room for two groups on a multiprocessor, the warps that start boxes cost more than they save.
             let room = self.scheduler.target().warps().map_or(0, |warps| warps.shared_bytes);
-            let [left, right] = [0, 1].map(|side| tiling.stages * tile.panels[side].bytes());
-            moves.as_boxes = (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&(left + right));
+            let panels = tile.panels.iter().chain(twin.as_ref().map(|(_, panel)| panel));
+            let rings: Vec<u64> = panels.map(|panel| tiling.stages * panel.bytes()).collect();
+            moves.as_boxes = (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&rings.iter().sum());
             // Staging is free where it can take the place of a ring.
             let dtype = self.read().dtype(tile.panels[1].factor.value);
-            moves.is_staged = self.read().dtype(stored) == dtype && right >= tiling.rows * pitch * dtype.bytes() as u64;
+            moves.is_staged =
+                self.read().dtype(stored) == dtype && rings[1] >= tiling.rows * pitch * dtype.bytes() as u64;
         }
-        let (step, memories) = self.start_steps(&tile, moves.as_boxes)?;
-        let [left, right] = [0, 1].map(|side| self.factor_tile(&tile.panels[side], memories[side]));
-        let earlier = self.after(results, &[cleared, step]);
-        let earlier = self.fragment_tile(earlier, &fragments);
-        let product = self.multiply([earlier, left, right], true);
-        let steps = self.end(&[product], &[step]);
-        let (results, is_staged) = (self.after(results, &[cleared, steps]), moves.is_staged);
+        let (step, factors) = if moves.unpacks {
+            self.unpacking_steps(&tile).map(|(step, factors)| (step, vec![factors]))?
+        } else {
+            let (step, memories) =
+                self.start_steps(&tile, twin.as_ref().map(|(other, panel)| (panel, other.side)), moves.as_boxes)?;
+            let mut factors = vec![[0, 1].map(|side| self.factor_tile(&tile.panels[side], memories[side]))];
+            if let Some((other, panel)) = &twin {
+                factors.push(factors[0]);
+                factors[1][other.side] = self.factor_tile(panel, memories[2]);
+            }
+            (step, factors)
+        };
+        let cleared: Sources = totals.iter().map(|total| total.1).collect();
+        let product = |(&(results, _), [left, right]): (&(Id, Id), [Id; 2])| {
+            let earlier = self.after(results, &[&cleared[..], &[step]].concat());
+            let earlier = self.fragment_tile(earlier, &fragments);
+            self.multiply([earlier, left, right], true)
+        };
+        let products: Sources = totals.iter().zip(factors).map(product).collect();
+        let (steps, is_staged) = (self.end(&products, &[step]), moves.is_staged);
+        let results: Sources =
+            totals.iter().map(|total| self.after(total.0, &[&cleared[..], &[steps]].concat())).collect();
         let staging = self.shared(self.read().dtype(stored), tiling.rows * pitch);
         let phase = self.over_results(&fragments, &found.sides[1], tile.position[1], |group, fragment| {
-            let (value, row) = (
-                group.own_element(results, fragment.item, fragment.index),
-                group.sum(&[(tile.position[0], tiling.rows), (fragment.row, 1)], 0),
-            );
+            let own =
+                |(&reduce, &results): (&Id, &Id)| (reduce, group.own_element(results, fragment.item, fragment.index));
+            let known: Vec<(Id, Id)> = reductions.iter().zip(&results).map(own).collect();
+            let row = group.sum(&[(tile.position[0], tiling.rows), (fragment.row, 1)], 0);
             let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&tile.batch);
             if !is_staged {
-                return group.store_at(nest.store, &point, &[(found.reduce, value)]);
+                return group.store_at(nest.store, &point, &known);
             }
-            let value = group.graph().replace(stored, &[(found.reduce, value)]);
+            let value = group.graph().replace(stored, &known);
             let (value, index) =
                 (group.at(value, &point)?, group.sum(&[(fragment.row, pitch), (fragment.column, 1)], 0));
             Ok(group.store(staging, index, value, &[]))

@@ -1,5 +1,6 @@
 //! Schedules for devices with work groups: the step that lays a nest over them, and the heuristic that plans it.
 
+mod attention;
 mod flash_attention;
 mod group;
 mod heuristic;
@@ -7,9 +8,11 @@ mod matrix;
 mod panels;
 mod pipeline;
 mod plan;
+mod product_plans;
 mod share;
 mod tiles;
 mod unfuse;
+mod unpacking;
 mod warps;
 
 pub use plan::GroupPlan;
@@ -79,11 +82,13 @@ impl Scheduler<'_> {
             Plan::TensorCores(tiling, moves) => {
                 Group::on_matrix_unit(self, tiling)?.tile_on_matrix_units(&nest, tiling, moves)
             }
-            Plan::FlashAttention(tiling) => Group::on_matrix_unit(self, tiling)?.flash_attention(&nest, tiling),
+            Plan::FlashAttention(tiling, keys) => {
+                Group::on_matrix_unit(self, tiling)?.flash_attention(&nest, tiling, keys)
+            }
             Plan::Unfuse => self.unfuse(&nest),
         }?;
         let body = self.rebuild(nest.statement, |_, id, _| (id == nest.statement).then_some(statement));
-        let (Plan::Tile(tiling, _) | Plan::TensorCores(tiling, _) | Plan::FlashAttention(tiling)) = plan else {
+        let (Plan::Tile(tiling, _) | Plan::TensorCores(tiling, _) | Plan::FlashAttention(tiling, _)) = plan else {
             return Ok(body);
         };
         if tiling.stages == 0 {
@@ -94,9 +99,10 @@ impl Scheduler<'_> {
         // Stored tuning files name the axes of later steps by number, so a plan takes as many numbers as in version 1.
         let has_boxes =
             order.iter().any(|&id| self.graph.op(id) == Op::TileCopy && self.graph.open_ranges(id).iter().any(is_new));
-        let products =
-            if let Plan::FlashAttention(_) = plan { 2 } else { u64::from(matches!(plan, Plan::TensorCores(..))) };
+        let products = u64::from(!matches!(plan, Plan::Tile(..)));
         self.next_axis += (6 * (tiling.ahead + u64::from(has_boxes)) + 5 * products) as u32;
+        let slot =
+            if matches!(plan, Plan::FlashAttention(_, keys) if keys.parts > 1) { self.next_slot - 1 } else { slot };
         let before = (std::mem::replace(&mut self.body, body), std::mem::replace(&mut self.order, order));
         let pipelined = self.pipeline_loop(slot, tiling.stages, tiling.ahead);
         (self.body, self.order) = before;
@@ -118,7 +124,8 @@ impl Scheduler<'_> {
                 own.iter().filter(is_counted).map(|&id| graph.size(id) * graph.dtype(id).bytes() as u64).sum::<u64>()
             });
             let all = shared + registers * items;
-            let fits = all <= target.local_bytes() && target.warps().is_none_or(|warps| shared <= warps.shared_bytes);
+            let fits = target.holds(shared, registers * items)
+                && target.warps().is_none_or(|warps| shared <= warps.shared_bytes);
             ensure!(fits, Schedule, "{all} bytes of local memory are too many");
         }
         Ok(())

@@ -95,7 +95,8 @@ pub(super) struct Source {
 
 impl Group<'_, '_> {
     /// The factor as a copy that a kernel of its own makes, along a depth that is padded with zeros to whole chunks.
-    pub fn packed(&mut self, factor: &Factor, batch: &[Id]) -> Result<Factor> {
+    /// `order` has what each of the low bits of a position along the depth adds to its place in the copy.
+    pub fn packed(&mut self, factor: &Factor, batch: &[Id], order: &[u32]) -> Result<Factor> {
         let (graph, dtype) = (self.read(), self.read().dtype(factor.value));
         let own: Sources = batch
             .iter()
@@ -114,14 +115,21 @@ impl Group<'_, '_> {
             read.push((range, extent(self.read(), range)));
         }
         let [position, depth] = [(); 2].map(|()| self.range(length, AxisKind::Loop));
+        let bit = |place: usize| order.iter().position(|&base| base == 1 << place).map_or(0, |bit| 1 << bit);
+        let mut source = position;
+        if !order.is_empty() {
+            let (high, low) = self.divide(position, 1 << order.len());
+            let low = self.graph().flipped(&[(low, &(0..order.len()).map(bit).collect::<Vec<u32>>())]);
+            source = self.sum(&[(high, 1 << order.len()), (low, 1)], 0);
+        }
         let value = if let [only] = factor.depth[..] {
             // Left unclamped, a load keeps its stride, and is gated instead.
-            point.pairs.push((only, position));
-            let inside = self.apply(Op::Lt, position, self.read().sources(only)[0]);
+            point.pairs.push((only, source));
+            let inside = self.apply(Op::Lt, source, self.read().sources(only)[0]);
             let value = self.at(factor.value, &point)?;
             self.or_else(value, &[inside], 0)
         } else {
-            let point = point.and(&self.locate(&Space::new(&factor.depth, 1), position, None));
+            let point = point.and(&self.locate(&Space::new(&factor.depth, 1), source, None));
             let value = self.at(factor.value, &point)?;
             self.or_else(value, &point.inside, 0)
         };
@@ -231,7 +239,9 @@ impl Group<'_, '_> {
             }
             Some((total as u64, u64::try_from(stride).ok()?))
         };
-        let mut sides = [(side(width)?, source.first, panel.width), (side(depth)?, step, panel.depth)];
+        let sides = [side(width)?, side(depth)?];
+        let blocks = if source.moves_across { [step, self.number(0)] } else { [source.first, step] };
+        let mut sides = [(sides[0], blocks[0], panel.width), (sides[1], blocks[1], panel.depth)];
         sides.rotate_left(usize::from(!is_k_major));
         let [((rows, pitch), ..), ((columns, 1), ..)] = sides else { return None };
         let [row, column] = sides.map(|(_, block, length)| self.by(Op::Mul, block, length));

@@ -89,9 +89,14 @@ impl Pipeline {
 
     /// What a step waits for, and the fills that it must still start.
     fn head(&self, graph: &mut Graph, ahead: u64, mut earlier: Vec<Id>) -> Option<(Id, Option<Id>)> {
+        let has_copies = !earlier.is_empty();
         for step in 0..ahead {
             let step = graph.index(step as i64);
             earlier = vec![self.batch(graph, step, &earlier)?];
+        }
+        if has_copies && self.engine == Engine::Box {
+            let arrived = graph.wait(Engine::Copy, 0, &earlier);
+            earlier = vec![graph.apply(Op::Barrier, &[arrived])];
         }
         earlier.push(self.step);
         let later = graph.apply_int(Op::Add, self.step, ahead);
@@ -159,15 +164,22 @@ impl Scheduler<'_> {
             graph.op(id) == Op::Store && graph.depends_on(id, step) && all.iter().all(|staged| staged.writer != id)
         };
         let body = graph.sources(end)[0];
-        // A lone product may run on into the next step, if no stage that it reads is filled there.
-        let overlaps = graph.op(body) == Op::Mma && stages > ahead + 1 && !inside.iter().any(stores_else);
+        // Products that are all of a step may run on into the next, if no stage that they read is filled there.
+        let own = members(graph, body);
+        let products: Sources = own.iter().copied().filter(|&id| graph.op(id) == Op::Mma).collect();
+        let are_apart = match products[..] {
+            [first, second] => !graph.postorder_where(second, |id| graph.depends_on(id, step)).contains(&first),
+            _ => products.len() == 1,
+        };
+        let is_lone = are_apart && products == own;
+        let overlaps = is_lone && stages > ahead + 1 && !inside.iter().any(stores_else);
 
         let graph = &mut *self.graph;
         let shared = |graph: &mut Graph, local: Id, stages: u64| {
             let scope: Sources = graph.sources(local).iter().copied().filter(|&range| range != step).collect();
             graph.local_in(Some(Space::Shared), graph.dtype(local), stages * graph.size(local), &scope)
         };
-        let are_boxes = once.is_empty() && each_step.iter().all(|staged| staged.writer == staged.fill);
+        let are_boxes = each_step.iter().all(|staged| staged.writer == staged.fill);
         let rings = each_step.into_iter().map(|staged| (staged, shared(graph, staged.local, stages))).collect();
         let pipeline = Pipeline { step, stages, engine: if are_boxes { Engine::Box } else { Engine::Copy }, rings };
         let (zero, stage) = (graph.index(0), graph.apply_int(Op::FloorMod, step, stages));
@@ -198,7 +210,7 @@ impl Scheduler<'_> {
         let reused = later
             .iter()
             .find_map(|staged| Some((*staged, pipeline.rings.iter().rfind(|ring| holds(staged, ring.1))?.1)));
-        let products: IdSet = members(graph, body).into_iter().filter(|&id| graph.op(id) == Op::Mma).collect();
+        let products = if is_lone { Sources::from_slice(&[body]) } else { products };
         let oldest =
             pipeline.rings.iter().chain(&once).chain(&reused).map(|(staged, _)| staged.local).chain([step]).min();
         let mut finished = None;
@@ -212,7 +224,7 @@ impl Scheduler<'_> {
                 sources[1] = graph.apply(Op::Add, &[first, sources[1]]);
                 Some(graph.with_sources(id, &sources))
             }
-            (Op::Mma, _) if products.contains(&id) => {
+            (Op::Mma | Op::Group, _) if products.contains(&id) => {
                 let product = graph.with_sources(id, sources);
                 let product = graph.start(Engine::Matrix, &[product]);
                 Some(graph.wait(Engine::Matrix, overlaps.into(), &[product]))

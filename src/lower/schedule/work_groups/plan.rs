@@ -41,6 +41,19 @@ pub(super) struct Moves {
     pub as_boxes: bool,
     /// Results go through shared memory, since an item's own are too few in a row for wide stores.
     pub is_staged: bool,
+    /// The items compute the left factor in their registers, as for weights that are unpacked.
+    pub unpacks: bool,
+    /// A second product that shares a factor has a tile beside the first, as in a gated layer.
+    pub has_twin: bool,
+}
+
+/// How flash attention meets its keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Keys {
+    /// Their panels and those of the values are filled by `tile.copy`, if both are boxes.
+    pub as_boxes: bool,
+    /// The groups that each take a run of them (split-KV). Past 1, the nest that is left combines their results.
+    pub parts: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,7 +63,7 @@ pub(super) enum Plan {
     /// A tile on tensor cores.
     TensorCores(Tiling, Moves),
     /// The columns are the keys that are taken at once.
-    FlashAttention(Tiling),
+    FlashAttention(Tiling, Keys),
     /// Every stage becomes a nest that is launched.
     Unfuse,
 }
@@ -59,8 +72,8 @@ pub(super) enum Plan {
 ///
 /// - `share ITEMS SLICES UNROLL`
 /// - `tile ROWS COLUMNS DEPTH [STAGES AHEAD] ITEM_ROWS ITEM_COLUMNS SLICES`
-/// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD`, or `matrix ROWS COLUMNS DEPTH [boxes] [staged]`
-/// - `attend ROWS KEYS DEPTH [STAGES AHEAD]`
+/// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD [unpacking] [twin]`, or `matrix ROWS COLUMNS DEPTH [boxes] [staged] [unpacking] [twin]`
+/// - `attend ROWS KEYS DEPTH [STAGES AHEAD] [boxes] [parts PARTS]`
 /// - `apart`
 ///
 /// With `STAGES` and `AHEAD`, a plan is short for itself without them and a [`crate::lower::Step::Pipeline`].
@@ -70,11 +83,17 @@ pub struct GroupPlan(pub(super) Plan);
 impl GroupPlan {
     pub(crate) fn parse(words: &[&str]) -> Option<Self> {
         let (name, mut sizes) = words.split_first()?;
-        let mut has = |flag: &'static str| {
-            sizes.strip_suffix(&[flag]).filter(|_| *name == "matrix").map(|rest| sizes = rest).is_some()
-        };
-        let (is_staged, as_boxes) = (has("staged"), has("boxes"));
         let size = |word: &&str| word.parse().ok().filter(|size| (1..=1024).contains(size));
+        let mut parts = 1;
+        if let ("attend", [rest @ .., "parts", count]) = (*name, sizes) {
+            (sizes, parts) = (rest, size(count)?);
+        }
+        let mut has = |flag: &'static str, names: &[&str]| {
+            sizes.strip_suffix(&[flag]).filter(|_| names.contains(name)).map(|rest| sizes = rest).is_some()
+        };
+        let has_twin = has("twin", &["matrix"]);
+        let (unpacks, is_staged) = (has("unpacking", &["matrix"]), has("staged", &["matrix"]));
+        let as_boxes = has("boxes", &["matrix", "attend"]);
         let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
         match (*name, &sizes[..]) {
             ("share", &[items, slices, unroll]) => return Some(Self(Plan::Share(Sharing { items, slices, unroll }))),
@@ -82,13 +101,13 @@ impl GroupPlan {
             _ => {}
         }
         let (&[rows, columns, depth], rest) = sizes.split_first_chunk()?;
-        let is_pipelined = matches!(rest.len(), 2 | 5) && !is_staged && !as_boxes;
+        let is_pipelined = matches!(rest.len(), 2 | 5) && !is_staged && (!as_boxes || *name == "attend");
         let (&[stages, ahead], rest) = if is_pipelined { rest.split_first_chunk()? } else { (&[0; 2], rest) };
         let tiling = Tiling { rows, columns, depth, stages, ahead };
         match (*name, rest) {
             ("tile", &[rows, columns, slices]) => Some(Self(Plan::Tile(tiling, ThreadTile { rows, columns, slices }))),
-            ("matrix", []) => Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged }))),
-            ("attend", []) => Some(Self(Plan::FlashAttention(tiling))),
+            ("matrix", []) => Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin }))),
+            ("attend", []) => Some(Self(Plan::FlashAttention(tiling, Keys { as_boxes, parts }))),
             _ => None,
         }
     }
@@ -115,20 +134,20 @@ impl fmt::Display for Tiling {
 
 impl fmt::Display for GroupPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let flag = |is_set: bool, word: &'static str| if is_set { word } else { "" };
         match self.0 {
             Plan::Share(Sharing { items, slices, unroll }) => write!(f, "share {items} {slices} {unroll}"),
             Plan::Tile(tiling, ThreadTile { rows, columns, slices }) => {
                 write!(f, "tile {tiling} {rows} {columns} {slices}")
             }
-            Plan::TensorCores(tiling, Moves { as_boxes, is_staged }) => {
-                write!(
-                    f,
-                    "matrix {tiling}{}{}",
-                    if as_boxes { " boxes" } else { "" },
-                    if is_staged { " staged" } else { "" }
-                )
+            Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin }) => {
+                let flags = [flag(as_boxes, " boxes"), flag(is_staged, " staged"), flag(unpacks, " unpacking")];
+                write!(f, "matrix {tiling}{}{}", flags.concat(), flag(has_twin, " twin"))
             }
-            Plan::FlashAttention(tiling) => write!(f, "attend {tiling}"),
+            Plan::FlashAttention(tiling, Keys { as_boxes, parts }) => {
+                write!(f, "attend {tiling}{}", flag(as_boxes, " boxes"))?;
+                if parts > 1 { write!(f, " parts {parts}") } else { Ok(()) }
+            }
             Plan::Unfuse => f.write_str("apart"),
         }
     }

@@ -36,6 +36,8 @@ fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
 pub(super) struct Folding {
     pub reduce: Id,
     pub depth: Space,
+    /// Its other ranges, which each item unrolls.
+    picking: Sources,
     pub results: Space,
     /// Whether neighbours in memory belong to one result, rather than to neighbouring results.
     pub is_along: bool,
@@ -69,6 +71,12 @@ impl Folding {
         let (value, mut ranges) = (graph.sources(reduce)[0], closed(graph, reduce));
         let heaviest =
             loads_under(graph, value).max_by_key(|&load| points(graph, graph.open_ranges(load))).unwrap_or(value);
+        // What an item loads once serves all points of a short range that only picks a part of it.
+        let picks =
+            |range: Id| fixed_count(graph, range).is_some_and(|count| count <= 8) && !graph.depends_on(heaviest, range);
+        let (picking, others): (Sources, Sources) = ranges.iter().copied().partition(|&range| picks(range));
+        let picking = if others.is_empty() || points(graph, &picking) > 8 { Sources::new() } else { picking };
+        ranges.retain(|range| !picking.contains(range));
         ranges.sort_by_key(|&range| std::cmp::Reverse(read_stride(graph, heaviest, range)));
         let (last, beside) = (*ranges.last()?, results.last().copied());
         let is_along =
@@ -77,9 +85,14 @@ impl Folding {
         let lanes = |range: Option<Id>| {
             range.filter(|range| !is_ragged(range)).map_or(1, |range| lanes_along(graph, target, value, range))
         };
+        let deep_lanes = match lanes(is_along.then_some(last)) {
+            1 => 1,
+            some => some.max(lanes_along(graph, target, heaviest, last)),
+        };
         Some(Self {
             reduce,
-            depth: Space::widest(graph, &ranges, lanes(is_along.then_some(last))),
+            depth: Space::widest(graph, &ranges, deep_lanes),
+            picking,
             results: Space::widest(graph, results, lanes(beside.filter(|_| !is_along))),
             is_along,
         })
@@ -201,7 +214,7 @@ impl Group<'_, '_> {
     /// Has the items fold the results of block `block`. Returns the memory of the partial results, and how many of them
     /// each result has left: if that is 1, every item has the whole in its registers.
     fn partial_results(&mut self, folding: &Folding, block: Id, slices: u64, most_unrolled: u64) -> Result<(Id, u64)> {
-        let Folding { reduce, depth, results, is_along } = folding;
+        let Folding { reduce, depth, picking, results, is_along } = folding;
         let (fold, dtype) = (self.read().fold_op(*reduce).unwrap_or(Op::Add), self.read().dtype(*reduce));
         let dtype = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
         let (results_at_once, lanes, turns) =
@@ -221,11 +234,14 @@ impl Group<'_, '_> {
             self.sum(&[(block, results_at_once), (run, 1)], 0),
             self.sum(&[(turn, unroll * slices), (copy, slices), (slice, 1)], 0),
         );
-        let deep = self.locate(depth, position, Some(deep_lane));
+        let mut deep = self.locate(depth, position, Some(deep_lane));
+        let parts: Sources =
+            picking.iter().map(|&range| self.range(extent(self.read(), range), AxisKind::Unroll)).collect();
+        deep.pairs.extend(picking.iter().copied().zip(parts.iter().copied()));
         let term = self.at(self.read().sources(*reduce)[0], &deep)?;
         let term = self.graph().cast(term, dtype);
         let term = self.or_else(term, &deep.inside, scalar::identity(fold, dtype.scalar()));
-        let partial = self.graph().reduce(fold, term, &[turn, copy, deep_lane]);
+        let partial = self.graph().reduce(fold, term, &[&[turn, copy], &parts[..], &[deep_lane]].concat());
         // The count of a ragged reduction depends on the result too.
         let result = self.locate(results, run, Some(lane));
         let partial = self.at(partial, &result)?;

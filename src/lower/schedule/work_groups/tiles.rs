@@ -6,7 +6,10 @@ use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{ThreadTile, Tiling};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::Target;
-use crate::lower::analysis::{Contraction, expands, extent, is_uniform, kind, points, read_stride, stride};
+use crate::lower::analysis::{
+    Contraction, count, expands, extent, is_uniform, kind, loads_under, points, read_stride, stride,
+};
+use crate::lower::loops::substitute;
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
 
 /// Elements that an item reads from a panel at once.
@@ -28,12 +31,25 @@ pub(super) struct Matmul {
     pub depth: Sources,
 }
 
+/// A second product beside a [`Matmul`], and its own factor on one side.
+#[derive(Clone, Copy)]
+pub(super) struct Twin {
+    pub reduce: Id,
+    pub side: usize,
+    pub value: Id,
+}
+
 /// What a factor is widened from, if a matrix unit can take that.
 pub(super) fn narrow_source(graph: &Graph, factor: Id) -> Option<Id> {
     let source = *graph.sources(factor).first().filter(|_| graph.op(factor) == Op::Cast)?;
     let scalars = (graph.dtype(source).scalar(), graph.dtype(factor).scalar());
     matches!(scalars, (Scalar::F16 | Scalar::BF16, Scalar::F32) | (Scalar::I8 | Scalar::U8, Scalar::I32))
         .then_some(source)
+}
+
+/// Whether a value changes along the range, and none of its loads does.
+fn picks(graph: &Graph, value: Id, range: Id) -> bool {
+    graph.depends_on(value, range) && !loads_under(graph, value).any(|load| graph.depends_on(load, range))
 }
 
 impl Matmul {
@@ -53,7 +69,8 @@ impl Matmul {
         let [is_thin, is_other_thin] =
             [0, 1].map(|side| points(graph, &sides[side]) <= THIN && points(graph, &sides[1 - side]) >= 4 * THIN);
         // Tiles have more rows than columns. Otherwise results are stored along the columns.
-        if (step(&sides[0])? < step(&sides[1])? && !is_other_thin) || is_thin {
+        let is_turned = step(&sides[0]).zip(step(&sides[1])).map(|(rows, columns)| rows < columns);
+        if (is_turned.or((is_thin || is_other_thin).then_some(false))? && !is_other_thin) || is_thin {
             factors.reverse();
             sides.reverse();
         }
@@ -62,11 +79,30 @@ impl Matmul {
             extent(graph, range) >= 8 && factors.iter().all(|&factor| read_stride(graph, factor, range) == 1)
         };
         depth.sort_by_key(|&range| (is_near(range), extent(graph, range)));
+        // A range that only picks a part of each packed byte comes just before the last, so that one step has both.
+        if let Some((_, others)) = depth.split_last_mut() {
+            others.sort_by_key(|&range| factors.iter().any(|&factor| picks(graph, factor, range)));
+        }
         let batch =
             nest.ranges.iter().copied().filter(|range| sides.iter().all(|side| !side.contains(range))).collect();
         let is_plain = !depth.is_empty()
             && depth.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_uniform(graph, range));
         (is_plain && nest.stages.is_empty()).then_some(Self { reduce, factors, batch, sides, depth })
+    }
+
+    /// Another product of halves in the nest that has one of this one's factors.
+    pub fn twin(&self, graph: &mut Graph, nest: &Launch) -> Option<Twin> {
+        let others: Vec<Self> =
+            Contraction::under(graph, nest.store).filter_map(|found| Self::at(graph, nest, found)).collect();
+        others.into_iter().filter(|other| other.reduce != self.reduce && other.sides == self.sides).find_map(|other| {
+            let counts = |ranges: &[Id]| ranges.iter().map(|&range| count(graph, range)).collect::<Sources>();
+            (counts(&other.depth) == counts(&self.depth)).then_some(())?;
+            let pairs: Vec<(Id, Id)> = other.depth.iter().copied().zip(self.depth.iter().copied()).collect();
+            let factors = other.factors.map(|factor| substitute(graph, factor, &pairs));
+            let side = (0..2).find(|&side| factors[1 - side] == Some(self.factors[1 - side]))?;
+            let (value, own) = (narrow_source(graph, factors[side]?)?, narrow_source(graph, self.factors[side])?);
+            (graph.dtype(value) == graph.dtype(own)).then_some(Twin { reduce: other.reduce, side, value })
+        })
     }
 
     /// The factors as matrix units take them.
@@ -102,25 +138,46 @@ impl Group<'_, '_> {
         tiling: Tiling,
         on_matrix_units: bool,
     ) -> Result<Tile> {
-        let mut factors = [0, 1].map(|side| Factor::new(self.read(), values[side], &found.sides[side], &found.depth));
-        let widths = [tiling.rows, tiling.columns];
-        for (side, (factor, width)) in factors.iter_mut().zip(widths).enumerate() {
-            let bytes = self.read().dtype(factor.value).bytes() as u64;
-            factor.rounds_to_tf32 = on_matrix_units && bytes == 4;
-            let is_repeated = self.read().op(factor.value) != Op::Load
-                && points(self.read(), &found.sides[1 - side]).div_ceil(widths[1 - side]) >= MOST_REPEATS
-                && !(expands(self.read(), factor.value) && self.scheduler.is_fixed(factor.value));
-            let is_unfit = factor.rounds_to_tf32
-                || (on_matrix_units && is_repeated)
-                || (on_matrix_units && !factor.is_k_major && (bytes == 1 || width * bytes < LINE));
-            let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
-            let is_kept = self.scheduler.is_fixed(factor.value) && !expands(self.read(), factor.value);
-            if let Some(window) = may_slide.then(|| self.windowed(factor, found.reduce)).flatten() {
-                *factor = window?;
-            } else if is_unfit || (factor.lanes == 1 && (on_matrix_units || is_kept)) {
-                *factor = self.packed(factor, &found.batch)?;
+        let [left, right] = [0, 1].map(|side| self.fit_factor(found, values[side], side, tiling, on_matrix_units));
+        self.open_tile(found, [left?, right?], tiling, on_matrix_units)
+    }
+
+    pub fn fit_factor(
+        &mut self,
+        found: &Matmul,
+        value: Id,
+        side: usize,
+        tiling: Tiling,
+        on_matrix_units: bool,
+    ) -> Result<Factor> {
+        let (mut factor, widths) =
+            (Factor::new(self.read(), value, &found.sides[side], &found.depth), [tiling.rows, tiling.columns]);
+        let (bytes, is_fixed) = (self.read().dtype(value).bytes() as u64, self.scheduler.is_fixed(value));
+        factor.rounds_to_tf32 = on_matrix_units && bytes == 4;
+        let is_repeated = self.read().op(value) != Op::Load
+            && points(self.read(), &found.sides[1 - side]).div_ceil(widths[1 - side]) >= MOST_REPEATS
+            && !(is_fixed && expands(self.read(), value));
+        let is_narrow = !factor.is_k_major && (bytes == 1 || widths[side] * bytes < LINE);
+        let is_unfit = factor.rounds_to_tf32 || (on_matrix_units && (is_repeated || is_narrow));
+        let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
+        let is_kept = is_fixed && !expands(self.read(), value);
+        match may_slide.then(|| self.windowed(&factor, found.reduce)).flatten() {
+            Some(window) => window,
+            None if is_unfit || (factor.lanes == 1 && (on_matrix_units || is_kept)) => {
+                self.packed(&factor, &found.batch, &[])
             }
+            None => Ok(factor),
         }
+    }
+
+    /// The same for factors that are fit as they are.
+    pub fn open_tile(
+        &mut self,
+        found: &Matmul,
+        factors: [Factor; 2],
+        tiling: Tiling,
+        on_matrix_units: bool,
+    ) -> Result<Tile> {
         let batches = Space::new(&found.batch, 1);
         let [rows, columns, steps] =
             [(&found.sides[0], tiling.rows), (&found.sides[1], tiling.columns), (&found.depth, tiling.depth)].map(
@@ -166,16 +223,16 @@ impl Group<'_, '_> {
     }
 
     /// Opens the loop along the depth, and returns its range and the panels that each of its steps fills:
-    /// as boxes if that is asked for and both are.
-    pub fn start_steps(&mut self, tile: &Tile, as_boxes: bool) -> Result<(Id, [Id; 2])> {
+    /// as boxes if that is asked for and all are. A twin's panel comes with its side.
+    pub fn start_steps(&mut self, tile: &Tile, twin: Option<(&Panel, usize)>, as_boxes: bool) -> Result<(Id, Sources)> {
         let step = self.range_to(tile.steps, AxisKind::Serial);
         self.scope.push(step);
         let both = |group: &mut Self, as_box: bool| {
-            let [left, right] = [0, 1].map(|side| {
+            let fill = |(panel, side): (&Panel, usize)| {
                 let source = Source { first: tile.position[side], batch: tile.batch.clone(), moves_across: false };
-                group.filled(&tile.panels[side], &source, step, as_box)
-            });
-            Ok([left?, right?])
+                group.filled(panel, &source, step, as_box)
+            };
+            tile.panels.iter().zip(0..).chain(twin).map(fill).collect::<Result<Sources>>()
         };
         let panels = both(self, as_boxes).or_else(|_: Error| both(self, false));
         self.scope.pop();
@@ -251,7 +308,7 @@ impl Group<'_, '_> {
         );
         let (results, cleared) = self.zeros(dtype, slots);
         let fuses = dtype.is_float() && !self.scheduler.target().lacks(Op::Fma, dtype, dtype);
-        let (step, memories) = self.start_steps(&tile, false)?;
+        let (step, memories) = self.start_steps(&tile, None, false)?;
         let (earlier, item) = (self.after(results, &[cleared, step]), self.item());
         let ((slice, places), mut sums) = (self.seat(item, counts), self.own(earlier, item));
         for quad in (0..own_depth).step_by(QUAD as usize) {

@@ -1,0 +1,212 @@
+//! Picks the tiles for a sum of products, by a model of their cycles.
+
+use super::super::Scheduler;
+use super::Launch;
+use super::heuristic::{Part, SHORT_REDUCTION, power_below};
+use super::panels::LINE;
+use super::plan::{Moves, Plan, ThreadTile, Tiling};
+use super::tiles::{Matmul, narrow_source};
+use crate::error::Result;
+use crate::lower::analysis::{closed, expands, extent, fixed_count, number, outer_reductions, points};
+use crate::uop::{Id, Op};
+
+/// Products below which tiles do not repay their code.
+pub(super) const SMALLEST_CONTRACTION: u64 = 1 << 17;
+/// Terms that one accumulator of a tile takes; deeper sums are split (split-K).
+const DEEPEST_TILE: u64 = 1 << 14;
+/// Cycles that a group takes to start and finish a tile, and that one more launch takes.
+const TILE_CYCLES: u64 = 2000;
+const LAUNCH_CYCLES: u64 = 4000;
+
+/// Rows, columns, depth, an item's rows and columns, the slices of the depth, and multiply-adds a cycle of one multiprocessor.
+const TILES: [[u64; 7]; 7] = [
+    [128, 256, 32, 8, 16, 1, 100],
+    [128, 128, 32, 8, 8, 1, 88],
+    [64, 128, 32, 8, 8, 2, 80],
+    [64, 64, 32, 8, 4, 2, 70],
+    [32, 64, 32, 4, 4, 2, 52],
+    [32, 32, 32, 4, 4, 4, 45],
+    [16, 16, 64, 4, 4, 8, 20],
+];
+/// Those for targets that keep results in local memory.
+const PLAIN_TILES: [[u64; 7]; 2] = [[64, 32, 16, 4, 4, 1, 40], [16, 16, 16, 4, 4, 4, 15]];
+/// Rows, columns, lines of depth, stages, and multiply-adds of halves a cycle. Thin tiles wait for memory, so they
+/// need many bytes under way.
+const MATRIX_TILES: [[u64; 5]; 8] = [
+    [128, 256, 1, 4, 3000],
+    [128, 128, 1, 3, 2500],
+    [128, 64, 1, 4, 1500],
+    [64, 64, 1, 4, 1100],
+    [64, 16, 1, 4, 200],
+    [64, 16, 4, 5, 450],
+    [64, 32, 4, 4, 750],
+    [64, 64, 2, 6, 1150],
+];
+/// Those for two products that share a factor, with the multiply-adds of one.
+const TWIN_TILES: [[u64; 5]; 4] =
+    [[128, 128, 1, 4, 1500], [64, 16, 2, 5, 225], [64, 32, 2, 5, 400], [64, 64, 2, 4, 650]];
+
+impl Scheduler<'_> {
+    /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
+    fn tilings(&self, found: &Matmul, may_split: bool, has_twin: bool) -> Vec<(u64, Plan, Option<Part>)> {
+        let (graph, warps) = (&*self.graph, self.target().warps());
+        let [rows, columns, depth, batch] =
+            [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
+        let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
+        let on_matrix_units =
+            found.matrix_factors(graph, self.target()).map(|[factor, _]| graph.dtype(factor).bytes() as u64);
+        // Each with its tiling, its speed, and the cycles that come before it.
+        let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
+        if self.unpacks(found) {
+            let (own, stages) = (if depth >= 1024 { 256 } else { 64 }, 3);
+            let tiling = Tiling {
+                rows: 64,
+                columns: columns.next_power_of_two().clamp(16, 64),
+                depth: own,
+                stages,
+                ahead: stages - 1,
+            };
+            // Only other groups hide the time that one waits for its weights.
+            let (first, tiles) =
+                (found.depth[0], batch * rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
+            let most = (16 * self.multiprocessors() / tiles).min(depth / (4 * own));
+            let divides =
+                |parts: &u64| fixed_count(graph, first).is_some_and(|count| (count as u64).is_multiple_of(*parts));
+            let parts = (2..=most).rev().filter(|_| may_split).find(divides);
+            let plan = Plan::TensorCores(tiling, Moves { unpacks: true, ..Moves::default() });
+            return vec![(0, plan, parts.map(|parts| (number(graph, first), extent(graph, first) / parts)))];
+        }
+        if let Some(bytes) = on_matrix_units {
+            // TF32 runs at half the speed, from rounded copies of the factors.
+            let copying =
+                LAUNCH_CYCLES.saturating_add(batch.saturating_mul(depth).saturating_mul(rows + columns) / 256);
+            let (slowness, before) = if bytes == 4 { (2, copying) } else { (1, 0) };
+            let fits = |&&[rows, columns, lines, stages, _]: &&[u64; 5]| {
+                lines == 1
+                    || (bytes == 2 && stages * lines * LINE * (rows + columns + u64::from(has_twin) * rows) < room)
+            };
+            let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
+            plans.extend(tiles.iter().filter(fits).map(|&[rows, columns, lines, stages, speed]| {
+                let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE)).max(2);
+                let ahead = if stages > 3 && lines == 1 { stages - 2 } else { stages - 1 };
+                let tiling = Tiling { rows, columns, depth: lines * LINE / bytes, stages, ahead };
+                (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed / slowness, before)
+            }));
+        }
+        if on_matrix_units.is_none_or(|bytes| bytes == 4) {
+            let is_wide = graph.dtype(found.reduce).bytes() > 4;
+            let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
+            plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, slices, speed]| {
+                let stages = if warps.is_some() { 3 } else { 2 };
+                let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
+                (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
+            }));
+        }
+        let mut costed = Vec::new();
+        for (plan, tiling, speed, before) in plans {
+            let tiles = batch.saturating_mul(rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
+            for parts in [1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64].into_iter().filter(|&parts| parts == 1 || may_split) {
+                let divides = |&&range: &&Id| {
+                    let whole = if found.depth.last() == Some(&range) { tiling.depth } else { 1 };
+                    fixed_count(graph, range).is_some_and(|count| (count as u64).is_multiple_of(parts * whole))
+                };
+                let part = found
+                    .depth
+                    .iter()
+                    .rev()
+                    .find(divides)
+                    .map(|&range| (number(graph, range), extent(graph, range) / parts));
+                let (work, summing) = (
+                    tiling.rows * tiling.columns * (depth / parts).next_multiple_of(tiling.depth),
+                    (batch * rows * columns).saturating_mul(parts) / 256,
+                );
+                let cycles = (tiles.saturating_mul(parts))
+                    .div_ceil(self.multiprocessors())
+                    .saturating_mul(work / speed + TILE_CYCLES)
+                    .saturating_add(before);
+                match part {
+                    _ if parts == 1 => costed.push((cycles, plan, None)),
+                    Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
+                    None => {}
+                }
+            }
+        }
+        costed.sort_by_key(|&(cycles, ..)| cycles);
+        costed
+    }
+
+    /// How to split a float sum that is too deep for a tile, whose accumulators no later pass can put in blocks.
+    fn part_of_deep_sum(&self, found: &Matmul) -> Option<Part> {
+        let (graph, mut room) = (&*self.graph, DEEPEST_TILE);
+        let is_too_long = |&&range: &&Id| {
+            room /= extent(graph, range).max(1);
+            room == 0
+        };
+        let &range = found.depth.iter().rev().find(is_too_long).filter(|_| graph.dtype(found.reduce).is_float())?;
+        let inside = found.depth.iter().rev().take_while(|&&other| other != range).copied().collect::<Vec<_>>();
+        let (most, count) = (DEEPEST_TILE / points(graph, &inside), fixed_count(graph, range));
+        let even =
+            count.and_then(|count| (most.div_ceil(16)..=most).rfind(|&size| (count as u64).is_multiple_of(size)));
+        // A tail that keeps its mask would take the product off its tiles.
+        let is_load = |&factor: &Id| {
+            graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range)
+        };
+        let size = even.or(found.factors.iter().all(is_load).then(|| power_below(most)))?;
+        Some((number(graph, range), size))
+    }
+
+    /// Whether the left factor is weights that are stored packed.
+    fn unpacks(&self, found: &Matmul) -> bool {
+        let graph = &*self.graph;
+        let is_packed = |left: Id| self.is_fixed(left) && expands(graph, left) && graph.dtype(left).bytes() == 2;
+        found.matrix_factors(graph, self.target()).is_some_and(|[left, _]| is_packed(left))
+    }
+
+    /// Returns whether the nest's only two long sums are products of halves that share a factor, and have one plan.
+    fn plan_twins(&mut self, slot: u32, nest: &Launch, found: &Matmul) -> bool {
+        let is_long = |&reduce: &Id| points(self.graph, &closed(self.graph, reduce)) > SHORT_REDUCTION;
+        let are_two = outer_reductions(self.graph, nest.store).into_iter().filter(is_long).count() == 2;
+        let is_half = found
+            .matrix_factors(self.graph, self.target())
+            .is_some_and(|[left, _]| self.graph.dtype(left).bytes() == 2);
+        are_two
+            && is_half
+            && found.twin(self.graph, nest).is_some()
+            && self.tilings(found, false, true).into_iter().any(|(_, plan, _)| self.try_plan(slot, plan))
+    }
+
+    /// Returns whether the nest has its plan.
+    pub(super) fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
+        let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
+        let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
+        let [rows, columns, depth] =
+            [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
+        let fewest =
+            if found.matrix_factors(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
+        if (rows.min(columns) < fewest && !self.unpacks(&found))
+            || depth < 8
+            || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION
+        {
+            return Ok(false);
+        }
+        let is_busy = points(graph, &nest.ranges) >= self.multiprocessors() / 2 * 64 * columns.min(64);
+        if is_busy && depth <= DEEPEST_TILE && !self.unpacks(&found) && self.plan_twins(slot, &nest, &found) {
+            return Ok(true);
+        }
+        let graph = &*self.graph;
+        let is_long = |&other: &Id| other != found.reduce && points(graph, &closed(graph, other)) > SHORT_REDUCTION;
+        if let Some(other) = outer_reductions(graph, nest.store).into_iter().find(is_long) {
+            return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_contraction(slot, may_split));
+        }
+        let mut tilings = self.tilings(&found, may_split, false);
+        let first = self.choose(0, &[1, 2, 3, 4, 5, 6, 7]).min(tilings.len() - 1);
+        tilings.swap(0, first);
+        if let Some(&(_, _, part @ Some(_))) = tilings.first() {
+            return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
+        }
+        if let Some(part) = self.part_of_deep_sum(&found) {
+            return self.hoist_reduction(&nest, found.reduce, Some(part)).map(|()| false);
+        }
+        Ok(tilings.into_iter().filter(|(.., part)| part.is_none()).any(|(_, plan, _)| self.try_plan(slot, plan)))
+    }
+}
