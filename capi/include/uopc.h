@@ -90,8 +90,8 @@ void uopc_device_free(struct UopcDevice *device);
 // Makes the default options.
 enum UopcStatus uopc_options_new(struct UopcOptions **result);
 
-// Sets "threads" (0 is one for each core), or a switch: "fuse" and "cache", which start on, or "fast_math", "tf32"
-// and "allow_code", which start off.
+// Sets "threads" (0 is one for each core), or a switch: "fuse" and "cache", which start on, or "fast_math", "tf32",
+// "deterministic" and "allow_code", which start off.
 enum UopcStatus uopc_options_set(struct UopcOptions *options, const char *name, uint64_t value);
 
 // Frees options. Null is allowed.

@@ -112,6 +112,26 @@ fn shapes() -> Vec<Batch> {
             "for i in 5, j in 131 { OUT[i * 131 + j] = a[i] - b[j] }",
         ),
         shape("lookup", &[(U8, 300), (F32, 200)], (F32, 300), "for i in 300 { OUT[i] = b[cast<index>(a[i]) - 20] }"),
+        shape(
+            "permuted",
+            &[(F32, 256), (U8, 8)],
+            (F32, 256),
+            "for i in range<vector>(8) { OUT[i * 37 % 256] = a[cast<index>(b[i])] }",
+        ),
+        shape(
+            "nibbles",
+            &[(U8, 16)],
+            (Scalar::BF16, 16),
+            "for i in range<vector>(16) { OUT[i] = cast<bf16>(cast<f32>(a[i] & 15)) }",
+        ),
+        shape(
+            "registers",
+            &[(I32, 64)],
+            (I32, 32),
+            "own = local<i32, size 1 registers>()\nfirst = for i in range<item>(32) { store(after(own, i), 0, a[i]) }\n\
+             odd = for i in range<item>(32) { store(after(after(own, first), i), 0, a[i + 32], (a[i] & 1) == 1) }\n\
+             for i in range<item>(32) { OUT[i] = load(after(after(own, odd), i), 0, a[i + 32] < 0) }",
+        ),
         shape("in_place", &[(I32, 300)], (I32, 300), "for i in 300 { OUT[i] = OUT[i] + a[i] }"),
         shape(
             "saturate",
@@ -148,12 +168,21 @@ fn shapes() -> Vec<Batch> {
 }
 
 /// Stores that meet, and loads beside stores.
-fn meetings() -> [Batch; 8] {
+fn meetings() -> impl Iterator<Item = Batch> {
     let case = |name: &str, size: usize, body: &str| {
         let inputs = &[(Scalar::I32, 6000), (Scalar::U8, 6000)];
         Kernel { group: "meeting", name: name.into(), inputs, result: (Scalar::I32, size) }.with_body(body)
     };
     let bin = "cast<index>(b[i])";
+    let atomics = [(Scalar::F32, "f32(0.25)"), (Scalar::I64, "cast<i64>(i) << 30")].map(|(dtype, term)| {
+        Kernel {
+            group: "meeting",
+            name: format!("atomic_{dtype}"),
+            inputs: &[(Scalar::U8, 6000)],
+            result: (dtype, 200),
+        }
+        .with_body(&format!("for i in 6000 {{ atomic.fold<add>(OUT, cast<index>(a[i]), {term}) }}"))
+    });
     [
         case("total", 1, "for i in 6000 { OUT[0] = OUT[0] + a[i] }"),
         case("bins", 4, "for i in 6000 { OUT[i % 4] = OUT[i % 4] + a[i] }"),
@@ -168,6 +197,8 @@ fn meetings() -> [Batch; 8] {
         case("in_turn", 200, "for i in 100 { OUT[i] = OUT[i] + a[i]; OUT[i + 100] = OUT[i] * 3 }"),
         case("swap", 200, "for i in 100 { OUT[i] = a[i]; old = OUT[i]; OUT[i] = OUT[i + 100]; OUT[i + 100] = old }"),
     ]
+    .into_iter()
+    .chain(atomics)
 }
 
 /// Choices that compilers have got wrong.

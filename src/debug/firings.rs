@@ -58,7 +58,7 @@ fn lower_samples(target: &Target, records: &mut Records) -> Result<()> {
     for text in kernel_programs(target.vector_bytes()).chain(products) {
         records.0.values_mut().for_each(|record| record.room = MOST_FIRINGS);
         let (program, options) = (Program::parse("sample", &text)?, Options::default().with_tf32(true));
-        match lower_observed(&program, target, &options, Stage::Select, records) {
+        match lower_observed(&program, target, &options, Stage::Source, records) {
             Err(error) if !matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Limit) => return Err(error),
             _ => {}
         }

@@ -82,7 +82,7 @@ impl Job<'_> {
                 if last == Stage::Source {
                     let own = |&(param, _): &(Id, Access)| Some(slots[self.graph.slot(param)? as usize]);
                     slots = guarded.params.iter().filter_map(own).collect();
-                    node = self.code(&name, &guarded, selected)?;
+                    node = self.code(&name, &guarded, selected, observer)?;
                 }
             }
             pieces.push(Piece { node, slots, fills, fingerprint: self.graph.fingerprint(body) });
@@ -227,11 +227,11 @@ impl Job<'_> {
     }
 
     /// The `code` node of a selected kernel.
-    fn code(&mut self, name: &str, kernel: &Guarded, selected: Selected) -> Result<Id> {
+    fn code(&mut self, name: &str, kernel: &Guarded, selected: Selected, observer: &mut dyn Observer) -> Result<Id> {
         let (name, aligned) = (format!("uop_{name}"), selected.body);
         let (source, mut needs) = self.render(&name, kernel, selected)?;
         if !needs.aligned.is_empty() {
-            let unaligned = self.select(kernel, Some(aligned), &mut ())?;
+            let unaligned = self.select(kernel, Some(aligned), observer)?;
             let (source, own) = self.render(&name, kernel, unaligned)?;
             (needs.unaligned, needs.shared_bytes) = (source, needs.shared_bytes.max(own.shared_bytes));
         }

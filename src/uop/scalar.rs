@@ -168,7 +168,8 @@ fn apply_float(op: Op, scalar: Scalar, lanes: [u64; 3]) -> Option<u64> {
         Op::Fma => sum_to_odd(a * b, to_float(scalar, lanes[2])),
         Op::Exp2 => a.exp2(),
         Op::Log2 => a.log2(),
-        Op::Sin => a.sin(),
+        // Some builds of glibc are 9 ulp off for huge arguments.
+        Op::Sin => libm::sin(a),
         // A C library may give NaN here for a signalling NaN.
         Op::Pow if a == 1.0 || b == 0.0 => 1.0,
         Op::Pow => a.powf(b),

@@ -1,4 +1,4 @@
-//! Code for other processors than the host's: NEON runs under an emulator, and AVX-512 is compiled. And device `llvm`.
+//! Code for other processors than the host's: NEON runs under an emulator, and AVX2 and AVX-512 are compiled. And device `llvm`.
 
 // Only a part of each shared module is used here.
 #[allow(dead_code)]
@@ -111,22 +111,27 @@ fn neon_agrees_with_the_evaluator((compiler, emulator): (PathBuf, PathBuf)) {
     }
 }
 
-fn avx512_compiles_to_wide_multiply_adds(compiler: PathBuf) {
-    let (folder, mut assembly) = (tempfile::tempdir().unwrap(), String::new());
-    for seed in seeds(0..9) {
-        let lowered = lower::lower(&harness::parse(&text(seed)), &cpu::variant("avx512").unwrap(), &Options::default());
-        for kernel in write_kernels(&lowered.unwrap(), folder.path()) {
-            succeed(
-                Command::new(&compiler)
-                    .current_dir(&folder)
-                    .args(FLAGS)
-                    .args(["-march=skylake-avx512", "-S"])
-                    .arg(&kernel),
-            );
-            assembly += &std::fs::read_to_string(kernel.with_extension("s")).unwrap();
-        }
+/// The assembly of a program for a variant of x86-64, whichever the host is.
+fn assembly(compiler: &Path, text: &str, [variant, processor]: [&str; 2]) -> String {
+    let (folder, target) = (tempfile::tempdir().unwrap(), cpu::variant(variant).unwrap());
+    let lowered = lower::lower(&harness::parse(text), &target, &Options::default()).unwrap();
+    let compile = |kernel: PathBuf| {
+        let march = format!("-march={processor}");
+        succeed(Command::new(compiler).current_dir(&folder).args(FLAGS).args([&march, "-S"]).arg(&kernel));
+        std::fs::read_to_string(kernel.with_extension("s")).unwrap()
+    };
+    write_kernels(&lowered, folder.path()).into_iter().map(compile).collect()
+}
+
+fn vectors_compile_to_wide_instructions(compiler: PathBuf) {
+    let variants = [["avx512", "skylake-avx512"], ["avx2", "haswell"]];
+    let wide: String = seeds(0..9).into_iter().map(|seed| assembly(&compiler, &text(seed), variants[0])).collect();
+    assert!(wide.lines().any(|line| line.contains("vfmadd") && line.contains("zmm")));
+    for (dtype, instruction) in [("u8", "vpmovzxbd"), ("i8", "vpmovsxbd"), ("u16", "vpmovzxwd"), ("i16", "vpmovsxwd")] {
+        let kernel = format!("kernel k(y: f32[256], x: {dtype}[256]) {{ for i in 256 {{ y[i] = cast<f32>(x[i]) }} }}");
+        let text = format!("output y: f32[256]; input x: {dtype}[256]; {kernel}; k(y, x)");
+        assert!(variants.iter().all(|&variant| assembly(&compiler, &text, variant).contains(instruction)), "{dtype}");
     }
-    assert!(assembly.lines().any(|line| line.contains("vfmadd") && line.contains("zmm")));
 }
 
 fn main() -> ExitCode {
@@ -136,7 +141,7 @@ fn main() -> ExitCode {
         if cfg!(target_arch = "x86_64") { support::program(&[name]) } else { Err("the host is not x86-64".into()) }
     };
     let wide = ["gcc", "clang"].map(|name| {
-        support::test_with(format!("avx512_compiles_with_{name}"), x86(name), avx512_compiles_to_wide_multiply_adds)
+        support::test_with(format!("vectors_compile_with_{name}"), x86(name), vectors_compile_to_wide_instructions)
     });
     let neon = support::test_with("neon_agrees_with_the_evaluator", arm.clone(), neon_agrees_with_the_evaluator);
     let trials = wide.into_iter().chain([neon]);

@@ -49,6 +49,12 @@ pub fn trials() -> Vec<Trial> {
                 }
             }
         }),
+        test("layouts::the_passes_over_a_row_load_it_once", || {
+            let program = Program::parse("softmax.uop", include_str!("kernels/softmax.uop")).unwrap();
+            let source = listing(&program, &target("cuda:sm_80"), &Options::default(), Stage::Source).unwrap();
+            let aligned = source.split("\n}\n").find(|module| module.contains(".entry")).unwrap();
+            assert_eq!(aligned.matches("ld.global").count(), aligned.matches("st.global").count());
+        }),
         on_card("a_product_in_another_layout_is_right".into(), "cuda", |device| {
             for program in off_the_tensor_cores() {
                 crate::assert_agrees_with_evaluator(&program, &device.compile(&program).unwrap());

@@ -107,7 +107,7 @@ fn ln() {
 
 #[test]
 fn cos() {
-    hold(|x| x.cos(), f64::cos, |_| 6.0);
+    hold(|x| x.cos(), libm::cos, |_| 6.0);
 }
 
 #[test]
@@ -130,10 +130,25 @@ fn gelu() {
 }
 
 #[test]
+fn a_huge_angle_beside_a_zero_keeps_its_digits() {
+    let program = "output y: f64[1]; input x: f64[1]; kernel k(y: f64[1], x: f64[1]) { y[0] = sin(x[0]) }; k(y, x)";
+    for name in ["interp", "cpu", "cc"] {
+        let compiled =
+            Device::open(name).unwrap().compile(&uopc::uop::Program::parse("sine.uop", program).unwrap()).unwrap();
+        let mut instance = compiled.instantiate().unwrap();
+        instance.write("x", &[1.241672507613542e308]).unwrap();
+        instance.run().unwrap();
+        // From 2,000 bits of precision.
+        let (got, want) = (instance.read::<f64>("y").unwrap()[0], -2.586287505210448e-17);
+        assert!(error(DType::F64, got, want, want) <= 1.0, "{name} gives {got:e}");
+    }
+}
+
+#[test]
 fn the_functions_that_are_ops() {
     hold(|x| x.exp2(), f64::exp2, |_| 4.0);
     hold(|x| x.log2(), f64::log2, |_| 4.0);
-    hold(|x| x.sin(), f64::sin, |_| 4.0);
+    hold(|x| x.sin(), libm::sin, |_| 4.0);
     hold(|x| x.abs().pow(x), |x| x.abs().powf(x), |_| 16.0);
     hold(|x| x.sqrt(), f64::sqrt, |_| 0.5);
     hold(|x| x.recip(), f64::recip, |_| 0.5);

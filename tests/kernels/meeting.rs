@@ -95,6 +95,12 @@ fn a_load_does_not_see_the_stores_that_are_written_below_it() {
 }
 
 #[test]
+fn a_load_that_is_gated_off_meets_nothing() {
+    let body = "for i in 2 { for t in range<serial>(3) { p[i * 3 + t] = p[i * 3 + t] + p[i * 3 + t - 1 if t > 0] } }";
+    assert_gives(body, &[0, 1, 3, 3, 7, 12]);
+}
+
+#[test]
 fn a_conflict_that_shows_is_refused_with_its_line() {
     for body in [
         "for i in 63 { p[i] = p[i + 1] }",

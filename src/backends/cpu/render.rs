@@ -152,7 +152,11 @@ impl HostC {
                 let (sign, size) =
                     (if from.is_unsigned() { 'z' } else { 's' }, if from.bytes() == 1 { 'b' } else { 'w' });
                 let feature = if dtype.lanes() == 16 { "__AVX512F__" } else { "__AVX2__" };
-                let widen = format!(r#"__asm__("vpmov{sign}x{size}d %1, %0" : "=v"(w) : "v"(a));"#);
+                // Clang has no register for a vector of 8 bytes.
+                let held = if dtype.with_scalar(from).bytes() == 8 { "double" } else { &source };
+                let widen = format!(
+                    r#"{held} h; __builtin_memcpy(&h, &a, sizeof a); __asm__("vpmov{sign}x{size}d %1, %0" : "=v"(w) : "v"(h));"#
+                );
                 let text = format!(
                     "{words} w;\n  #ifdef {feature}\n  {widen}\n  #else\n  w = __builtin_convertvector(a, {words});\n  #endif\n  \
                      return __builtin_convertvector(w, {vector});"

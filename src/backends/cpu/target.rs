@@ -3,7 +3,7 @@
 use super::render::HostC;
 use crate::error::{Result, bail};
 use crate::lower::render::CLike;
-use crate::lower::{OpSet, Stage, Target, zero_test_rules};
+use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
 use crate::uop::{Op, Scalar};
 
 /// Locals live on the stack of whichever thread runs the kernel.
@@ -36,7 +36,7 @@ impl Variant {
     fn target(&self) -> Target {
         let (floats, vector_bytes) = ([Scalar::F32, Scalar::F64], self.vector_bytes);
         // The C library has these, lane by lane. A formula on vectors is faster for `f32`.
-        let mut ops = OpSet::basic().with(&[Op::Exp2, Op::Log2, Op::Sin], &[Scalar::F64]).with(&[Op::Pow], &floats);
+        let mut ops = OpSet::basic().with(&[Op::Exp2, Op::Log2], &[Scalar::F64]).with(&[Op::Pow], &floats);
         ops = if self.has_fma { ops.with(&[Op::Fma], &floats) } else { ops.with_emulated(&[Op::Fma], &floats) };
         if self.has_f16c {
             ops = ops.with_casts(Scalar::F16, Scalar::F32).with_half_cast_lanes(&[8, vector_bytes as u16 / 4]);
@@ -48,6 +48,12 @@ impl Variant {
             .with_cache_bytes(self.cache_bytes)
             .with_ops(ops)
     }
+}
+
+/// With its own `sin` of `f64`, as some builds of glibc are 9 ulp off for huge arguments.
+fn for_compilers(target: Target) -> Target {
+    let sine = library_rules().expect("the built-in rules parse").filter(|rule| rule.name() == "sin_f64");
+    target.with_rules(Stage::Decompose, sine + zero_test_rules())
 }
 
 /// The CPU that this process runs on.
@@ -66,12 +72,12 @@ pub fn target() -> Target {
     };
     #[cfg(not(target_arch = "x86_64"))]
     let position = if cfg!(target_arch = "aarch64") { 2 } else { 3 };
-    VARIANTS[position].target().with_rules(Stage::Decompose, zero_test_rules())
+    for_compilers(VARIANTS[position].target())
 }
 
 /// One of `avx512`, `avx2`, `neon` and `generic`, whatever the host is.
 pub fn variant(name: &str) -> Result<Target> {
-    Ok(processor(name)?.with_rules(Stage::Decompose, zero_test_rules()))
+    processor(name).map(for_compilers)
 }
 
 /// A variant without the rules that a compiler needs.

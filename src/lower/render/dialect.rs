@@ -36,7 +36,7 @@ impl Prelude {
 pub enum Intrinsic {
     /// A lanewise op other than a cast or a comparison, on its sources.
     Op(Op),
-    /// A cast from this type that involves a half.
+    /// A cast from this type: one that involves a half, or any of vectors.
     CastFrom(Scalar),
     /// `a > b ? a : b` on floats.
     Greater,

@@ -1,8 +1,10 @@
 //! What printers share in laying a kernel out.
 
+use hashbrown::HashMap;
+
 use super::Kernel;
 use crate::lower::analysis::kind;
-use crate::uop::{Access, AxisKind, Id, IdMap, IdSet, NestStep, Op, Space, StepKind};
+use crate::uop::{Access, AxisKind, Id, IdMap, IdSet, NestStep, Op, Sources, Space, StepKind};
 
 impl Kernel<'_> {
     /// The byte at which each local in [`Space::Shared`] starts, and the bytes of all. One that holds tiles starts at a
@@ -22,10 +24,12 @@ impl Kernel<'_> {
     }
 
     /// For each step, an earlier one that has its value already, if each item runs a loop over all items as straight code.
-    /// So what a pipeline's first fills have loaded or computed is not done again in its loop.
+    /// So what one phase has loaded or computed, such as a row or a pipeline's first fills, is not done again in the next.
     pub fn repeated_steps(&self) -> Vec<Option<usize>> {
         let (graph, steps) = (self.graph, self.nest.steps());
-        let (mut known, mut scopes, mut in_phase) = (IdMap::default(), Vec::<Option<Vec<Id>>>::new(), 0);
+        let (mut known, mut scopes, mut in_phase) = (HashMap::new(), Vec::<Option<Vec<_>>>::new(), 0);
+        // For each step, the first node that has its value.
+        let (mut same, mut item) = (steps.iter().map(NestStep::node).collect::<Vec<_>>(), None);
         let (mut is_pure, mut repeated) = (vec![false; steps.len()], vec![None; steps.len()]);
         for (position, step) in steps.iter().enumerate() {
             let (node, op) = (step.node(), graph.op(step.node()));
@@ -35,10 +39,11 @@ impl Kernel<'_> {
                 StepKind::Open => {
                     let is_straight = is_item > in_phase && self.points(node).value() == Some(self.items.into());
                     scopes.push((!is_straight).then(Vec::new));
+                    same[position] = if is_straight { *item.get_or_insert(node) } else { node };
                     (is_pure[position], in_phase) = (true, in_phase + is_item);
                 }
                 StepKind::Close => {
-                    scopes.pop().flatten().into_iter().flatten().for_each(|node| _ = known.remove(&node));
+                    scopes.pop().flatten().into_iter().flatten().for_each(|key| _ = known.remove(&key));
                     in_phase -= is_item;
                 }
                 StepKind::Compute if op == Op::Local => is_pure[position] = graph.space(node) == Some(Space::Shared),
@@ -46,15 +51,18 @@ impl Kernel<'_> {
                     is_pure[position] = step.inputs().iter().all(|&input| is_pure[input as usize])
                         && graph.accesses(node).iter().all(is_fixed);
                     if is_pure[position] {
-                        repeated[position] =
-                            Some(*known.entry(node).or_insert(position)).filter(|&first| first < position);
-                        scopes
-                            .iter_mut()
-                            .flatten()
-                            .last()
-                            .into_iter()
-                            .filter(|_| repeated[position].is_none())
-                            .for_each(|scope| scope.push(node));
+                        let inputs = || step.inputs().iter().map(|&input| input as usize);
+                        let first_of = |&id| inputs().find(|&at| steps[at].node() == id).map_or(id, |at| same[at]);
+                        let sources: Sources = graph.sources(node).iter().map(first_of).collect();
+                        let key = (op, graph.dtype(node), graph.arg(node), sources);
+                        if let Some(&first) = known.get(&key) {
+                            (repeated[position], same[position]) = (Some(first), same[first]);
+                        } else {
+                            if let Some(scope) = scopes.iter_mut().flatten().last() {
+                                scope.push(key.clone());
+                            }
+                            known.insert(key, position);
+                        }
                     }
                 }
                 _ => {}

@@ -151,8 +151,8 @@ impl Evaluator {
                     let elements = memories.open(memory, agent, engine)?;
                     let touches =
                         access((op, fold), elements, [part * memory.size, memory.size], registers, *output, inputs)?;
-                    if let Some(races) = races.as_mut().filter(|_| touches) {
-                        races.touch(next - 1, registers[inputs[1].first] as usize)?;
+                    if let Some(races) = races.as_mut() {
+                        races.touch(next - 1, touches.then(|| registers[inputs[1].first] as usize))?;
                     }
                 }
                 Action::Copy(views) => tiles::copy(&mut memories, registers, views)?,

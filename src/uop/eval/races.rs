@@ -123,8 +123,8 @@ impl Races {
         *self.watched.get(slot)?
     }
 
-    /// A load or a store has touched this element.
-    pub fn touch(&mut self, step: usize, element: usize) -> Result<()> {
+    /// A load or a store has run, and has touched this element unless it is gated off.
+    pub fn touch(&mut self, step: usize, element: Option<usize>) -> Result<()> {
         let Facts { access, updated, end, .. } = self.steps[step];
         if let Some((slot, false)) = access {
             let (point, is_update) =
@@ -135,11 +135,11 @@ impl Races {
                     reads.elements.clear();
                     (reads.point, reads.uses) = (point, 0);
                 }
-                reads.elements.push(element);
+                reads.elements.extend(element);
             }
             return Ok(());
         }
-        let Some((slot, _)) = access else { return Ok(()) };
+        let Some(((slot, _), element)) = access.zip(element) else { return Ok(()) };
         let needed = self.needs.remove(&step).unwrap_or_else(|| self.loads_under(step));
         for &load in &needed {
             // What is hoisted out of a loop is still read by each of its points, unless it belongs to an outer loop.
