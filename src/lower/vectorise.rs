@@ -80,10 +80,7 @@ fn widen(graph: &mut Graph, root: Id, range: Id, lanes: u16) -> Id {
             _ if id == range => iota,
             _ if graph.dtype(id).is_vector() => refuse(graph, range, "it is used in vector code"),
             Op::Load => wide.load(graph, id, sources),
-            Op::Store => {
-                let (index, value) = (wide.address(graph, id, sources[1]), graph.splat(sources[2], lanes));
-                graph.apply(Op::Store, &[&[sources[0], index, value], &sources[3..]].concat())
-            }
+            Op::Store => wide.store(graph, id, sources),
             Op::Prefetch => {
                 let zero = graph.index(0);
                 let first = substitute(graph, graph.sources(id)[2], &[(range, zero)]).unwrap_or(zero);
@@ -143,6 +140,24 @@ impl Widening {
         let is_early = graph.apply(Op::Lt, &[dividend, edge]);
         let value = graph.apply(Op::Where, &[is_early, early, late]);
         Some(graph.gate(load).map_or(value, |gate| graph.apply(Op::Where, &[gate, value, nothing])))
+    }
+
+    /// Lanes that go backwards through memory are turned round, and stored as one run.
+    fn store(&self, graph: &mut Graph, store: Id, sources: &[Id]) -> Id {
+        let (index, mut wide) = (Linear::of(graph, graph.sources(store)[1]), Sources::from_slice(sources));
+        wide[2] = graph.splat(wide[2], self.lanes);
+        if index.stride(graph, self.range) == Some(-1) {
+            let last = index.without(self.range).index(graph);
+            wide[1] = graph.apply_int(Op::Add, last, 1 - i64::from(self.lanes));
+            for source in &mut wide[2..] {
+                if graph.dtype(*source).is_vector() {
+                    *source = graph.apply_with(Op::Pick, &[*source], Arg::Lanes((0..self.lanes).rev().collect()));
+                }
+            }
+        } else {
+            wide[1] = self.address(graph, store, sources[1]);
+        }
+        graph.apply(Op::Store, &wide)
     }
 
     fn load(&self, graph: &mut Graph, load: Id, sources: &[Id]) -> Id {

@@ -167,6 +167,7 @@ pub(super) fn of_node(graph: &Graph, op: Op, dtype: DType, sources: &[Id], arg: 
         (Op::Splat | Op::Pick | Op::Prefetch, _) | (Op::Across, Arg::Fold(Op::Max)) => of(0),
         (Op::Concat, _) => (1..sources.len()).map(of).fold(of(0), Bounds::hull),
         (Op::Reduce, Arg::Fold(fold)) => of_reduce(graph, *fold, result, sources),
+        (Op::Where, _) if graph.op(sources[0]) == Op::Lt && of(0).value().is_none() => of_choice(graph, sources),
         _ if op.lanewise_arity().is_none() && op != Op::Bitcast => all,
         _ => {
             let operand = graph.dtype(sources[sources.len() - 1]);
@@ -178,6 +179,33 @@ pub(super) fn of_node(graph: &Graph, op: Op, dtype: DType, sources: &[Id], arg: 
             Bounds::of_op(op, result, &bounds[..sources.len()])
         }
     }
+}
+
+/// Each arm of a `where` on a comparison counts only for the operands that choose it, as in a clamp.
+fn of_choice(graph: &Graph, sources: &[Id]) -> Bounds {
+    let &[a, b] = graph.sources(sources[0]) else { return graph.bounds(sources[1]).hull(graph.bounds(sources[2])) };
+    let (x, y) = (graph.bounds(a), graph.bounds(b));
+    let (less, other) = (
+        [(a, Bounds::new(x.min, x.max.min(y.max - 1))), (b, Bounds::new(y.min.max(x.min + 1), y.max))],
+        [(a, Bounds::new(x.min.max(y.min), x.max)), (b, Bounds::new(y.min, y.max.min(x.max)))],
+    );
+    let known = usize::from(graph.dtype(a).scalar().is_int()) * 2;
+    given(graph, sources[1], &less[..known], 3).hull(given(graph, sources[2], &other[..known], 3))
+}
+
+/// The bounds of a value if some nodes, at most `depth` affine steps under it, have these.
+fn given(graph: &Graph, id: Id, known: &[(Id, Bounds)], depth: u32) -> Bounds {
+    let (own, op, sources) = (graph.bounds(id), graph.op(id), graph.sources(id));
+    let narrower = match known.iter().find(|&&(node, _)| node == id) {
+        Some(&(_, bounds)) => bounds,
+        None if depth > 0 && matches!(op, Op::Add | Op::Mul | Op::Cast) && !graph.dtype(sources[0]).is_float() => {
+            let of = |position: usize| given(graph, sources[position], known, depth - 1);
+            let operands = [of(0), if op == Op::Cast { own } else { of(1) }];
+            Bounds::of_op(op, graph.dtype(id).scalar(), &operands[..sources.len()])
+        }
+        None => own,
+    };
+    if narrower.min <= narrower.max && narrower.within(own) { narrower } else { own }
 }
 
 fn of_reduce(graph: &Graph, fold: Op, result: Scalar, sources: &[Id]) -> Bounds {

@@ -78,11 +78,65 @@ fn scans_that_lie_side_by_side_take_one_pass() {
 }
 
 #[test]
+fn attention_on_cores_leaves_out_the_keys_that_a_mask_hides() {
+    let attention = |queries: u32, keys: u32, is_seen: &str| {
+        let (scores, rows, columns) = (queries * keys, queries * 8, keys * 8);
+        format!(
+            "input q: f32[{rows}]; input k: f32[{columns}]; input v: f32[{columns}]; output y: f32[{rows}]
+             temp s: f32[{scores}]; temp m: f32[{queries}]; temp t: f32[{queries}]
+             kernel score(s: f32[{scores}], q: f32[{rows}], k: f32[{columns}]) {{
+               d = range(8)
+               for i in {queries}, j in {keys} {{
+                 s[i * {keys} + j] = where({is_seen}, reduce<add>(q[i * 8 + d] * k[j * 8 + d], d), -inf)
+               }}
+             }}
+             kernel greatest(m: f32[{queries}], s: f32[{scores}]) {{
+               j = range({keys}); for i in {queries} {{ m[i] = reduce<max>(s[i * {keys} + j], j) }}
+             }}
+             kernel total(t: f32[{queries}], s: f32[{scores}], m: f32[{queries}]) {{
+               j = range({keys}); for i in {queries} {{ t[i] = reduce<add>(exp2(s[i * {keys} + j] - m[i]), j) }}
+             }}
+             kernel mix(y: f32[{rows}], s: f32[{scores}], m: f32[{queries}], t: f32[{queries}], v: f32[{columns}]) {{
+               j = range({keys})
+               for i in {queries}, d in 8 {{
+                 y[i * 8 + d] = reduce<add>(exp2(s[i * {keys} + j] - m[i]) * v[j * 8 + d], j) * recip(t[i])
+               }}
+             }}
+             score(s, q, k); greatest(m, s); total(t, s, m); mix(y, s, m, t, v)"
+        )
+    };
+    // In the last, the first queries see no key.
+    for (queries, keys, is_seen) in
+        [(290, 290, "j < i + 1"), (200, 301, "(j < i + 102) & (i + 40 < j)"), (250, 70, "j < i - 150")]
+    {
+        let (text, whole) = (attention(queries, keys, is_seen), attention(queries, keys, "(i + j) % 5 < 3"));
+        checked(&text);
+        assert!(operations(&text) < operations(&whole) * 4 / 5, "{is_seen}");
+    }
+}
+
+#[test]
+fn a_scan_gathers_nothing_on_any_width() {
+    for term in ["x[j if j < i + 1]", "x[j if i < j + 1]"] {
+        let body = format!("j = range(4001); for i in 4001 {{ y[i] = reduce<add>({term}, j) }}");
+        let text = program(&["output y: f32[4001]", "input x: f32[4001]"], &body);
+        for target in ["avx2", "avx512"].map(|name| cpu::variant(name).unwrap()) {
+            let lowered = lower::lower_to(&parse(&text), &target, &Options::default(), Stage::Guard).unwrap();
+            let graph = lowered.graph();
+            let mut nodes = lowered.steps().iter().flat_map(|&step| graph.postorder(step));
+            let is_access = |&id: &_| matches!(graph.op(id), Op::Load | Op::Store);
+            assert!(!nodes.any(|id| is_access(&id) && graph.dtype(graph.sources(id)[1]).is_vector()), "{term}");
+        }
+    }
+}
+
+#[test]
 fn lanes_are_contiguous_wherever_a_small_change_allows_it() {
     let buffers = ["state y: f32[9000]", "input a: f32[9000]", "input b: f32[9000]"];
     for body in [
         "k = range(40); for i in 90, j in 100 { d = a[i * 40 + k] - b[j * 40 + k]; y[i * 100 + j] = reduce<max>(d, k) }",
         "for i in 9000 { y[i] = a[i] + b[(i + 60) // 37 - 2 if i > 20] }",
+        "for i in 8995 { y[8999 - i] = a[i] }",
         "for i in 2999, j in 3 { y[i * 3 + j] = a[i] }",
         "for i in 30 { for t in range<serial>(9) { y[t * 30 + i + 30] = y[t * 30 + i] + a[t * 30 + i] } }",
     ] {

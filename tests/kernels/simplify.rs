@@ -16,6 +16,28 @@ fn simplified(text: &str) -> (Graph, Id, Id) {
 }
 
 #[test]
+fn a_choice_is_bounded_by_the_operands_that_choose_each_arm() {
+    let bounds = |text: &str| {
+        let (graph, root) = Graph::parse("test.uop", &format!("var a in 0..=149\nvar b: i8\n{text}")).unwrap();
+        let values = (0..=149).flat_map(|a| (0..256).map(move |b| [a, b]));
+        let mut evaluator = Evaluator::new(&graph, root).unwrap();
+        for point in values {
+            let lane = evaluator.run(&mut [], &[], |id| Some(vec![lane(&graph, id, point)])).unwrap()[0];
+            assert!(graph.bounds(root).contains((lane as i64).into()), "{text} at {point:?}");
+        }
+        (graph.bounds(root).min(), graph.bounds(root).max())
+    };
+    fn lane(graph: &Graph, var: Id, [a, b]: [u64; 2]) -> u64 {
+        if graph.name(var) == Some("a") { a } else { b as i8 as u64 }
+    }
+    assert_eq!(bounds("where(a < 1, 0, a * 200 + -50)"), (0, 29750));
+    assert_eq!(bounds("where(99 < a, 99, a)"), (0, 99));
+    assert_eq!(bounds("where(b < 0, 0, b)"), (0, 127));
+    assert_eq!(bounds("where(b < 100, i8(0), b + 100)"), (-56, 0));
+    assert_eq!(bounds("where(cast<index>(b) < a, cast<index>(b), a)"), (-128, 127));
+}
+
+#[test]
 fn random_index_expressions_keep_every_value_within_their_bounds() {
     for seed in seeds(0..3000) {
         let mut writer = Writer::new(seed);

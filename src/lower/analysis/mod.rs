@@ -30,6 +30,7 @@
 
 mod accesses;
 mod alignment;
+mod attention;
 mod contraction;
 mod dependences;
 mod facts;
@@ -41,6 +42,7 @@ mod ranges;
 pub(crate) use accesses::{Uses, divided_range, expands};
 pub use accesses::{by_stride, contiguous_pair, read_stride, stride};
 pub use alignment::{Alignments, displaced};
+pub(crate) use attention::{Attention, Edge};
 pub use contraction::Contraction;
 pub use dependences::distinct_ranges;
 pub(crate) use facts::{Facts, conjunction, conjuncts, minimum};

@@ -247,7 +247,8 @@ pub(super) fn scan(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
         let graph = &*draft.graph;
         let (length, dtype) = (extent(graph, found.source), graph.dtype(reduce));
         let inside = &found.around(graph)[1];
-        let (is_across, row) = (points(graph, inside) >= 8, inside.last().copied());
+        let (is_across, row) =
+            (points(graph, inside) >= if draft.has_work_groups() { 8 } else { 2 }, inside.last().copied());
         let block = BLOCK[usize::from(is_across)];
         let work = points(graph, graph.open_ranges(reduce)).saturating_mul(length);
         let is_wide = !dtype.is_float() || dtype.bytes() >= 4 || found.fold == Op::Max;

@@ -1,5 +1,6 @@
 //! Fusion across calls. It knows targets only by their description.
 
+mod bands;
 mod inline;
 mod layout;
 mod precompute;
@@ -33,6 +34,7 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     fuser.precompute_from_weights();
     fuser.choose_layouts();
     fuser.fuse_rows()?;
+    fuser.split_into_bands()?;
     fuser.calls.graph.take_error()
 }
 

@@ -4,7 +4,7 @@ use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
     Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, kind, number, outer_reductions, points,
-    read_stride, stride,
+    read_stride, reads_memory, stride,
 };
 use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 
@@ -59,6 +59,15 @@ impl Scheduler<'_> {
         candidates.iter().copied().find(is_contiguous).filter(|_| far >= lanes.count && lanes.count <= 16)
     }
 
+    /// Whether one vector holds the whole axis, and a load takes its lanes in an order that indices alone decide.
+    fn is_shuffle(&self, load: Id, Lanes { range, count }: Lanes) -> bool {
+        let graph = &*self.graph;
+        graph.op(load) == Op::Load
+            && extent(graph, range) == count
+            && stride(graph, load, range).is_none()
+            && !reads_memory(graph, graph.sources(load)[1])
+    }
+
     /// The instructions that the nest runs with these lanes, roughly.
     fn instructions(&self, nest: &LoopNest, choice: &[Lanes], candidates: &[Id]) -> f64 {
         let graph = &*self.graph;
@@ -73,8 +82,10 @@ impl Scheduler<'_> {
             };
             let each = match matches!(graph.op(id), Op::Load | Op::Store).then(|| stride(graph, id, lanes.range)) {
                 None | Some(Some(0 | 1)) => 1,
-                Some(Some(-1 | 2)) if graph.op(id) == Op::Load => 3,
+                Some(Some(-1)) => 3,
+                Some(Some(2)) if graph.op(id) == Op::Load => 3,
                 Some(Some(3 | 4)) if graph.op(id) == Op::Load && lanes.count >= 8 => 7,
+                _ if self.is_shuffle(id, lanes) => 2,
                 _ if self.transposed_by(id, lanes, candidates).is_some() => 5,
                 _ => 2 * lanes.count,
             };
@@ -226,7 +237,12 @@ impl Scheduler<'_> {
     fn vectorise_folds(&mut self, key: NestKey, axes: &[u32], axis: u32, lanes: u64, is_small: bool) -> Result<()> {
         self.pad_windows(key, axes, axis)?;
         self.turn_reused_factors(key, axis)?;
+        let own = Lanes { range: self.range(axis)?, count: lanes };
+        let are_shuffles = self.nest(key)?.nodes.iter().any(|&id| self.is_shuffle(id, own));
         self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?;
+        if are_shuffles {
+            return self.unroll_folds(key, axis);
+        }
         if !is_small || self.unroll_evenly(axis, 2 * ACCUMULATORS, 1)? > 1 {
             return Ok(());
         }

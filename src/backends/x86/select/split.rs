@@ -18,7 +18,10 @@ const MASK: Scalar = Scalar::I32;
 
 /// The new body.
 pub(super) fn split(selection: &mut Selection<'_>) -> Result<Id> {
-    let order = with_only_assembly(selection.graph, selection.body)?;
+    let mut order = with_only_assembly(selection.graph, selection.body)?;
+    if let Some(body) = with_whole_loads(selection.graph, selection.params, &order) {
+        order = selection.graph.postorder(body);
+    }
     let parts = IdMap::with_capacity_and_hasher(order.len(), Default::default());
     let mut splitter = Splitter { params: selection.params, graph: selection.graph, parts, folds: 0 };
     for &id in &order {
@@ -45,6 +48,33 @@ fn with_only_assembly(graph: &mut Graph, mut body: Id) -> Result<Vec<Id>> {
         body = graph.transform(body, |_, _| true, expand);
         graph.take_error()?;
     }
+}
+
+/// AVX2 masks no load of bytes or halves, but one that lies inside a constant buffer can read all and drop some.
+fn with_whole_loads(graph: &mut Graph, params: &[(Id, Access)], order: &[Id]) -> Option<Id> {
+    let is_partial = |graph: &Graph, id: Id| match (graph.op(id), graph.sources(id)) {
+        (Op::Load, &[memory, index, gate]) => {
+            graph.dtype(id).scalar().bytes() < 4
+                && graph.dtype(gate).is_vector()
+                && !graph.dtype(index).is_vector()
+                && params.contains(&(memory, Access::Read))
+        }
+        _ => false,
+    };
+    let whole = |graph: &mut Graph, id: Id, sources: &[Id]| {
+        let (&[memory, index, gate], true) = (sources, is_partial(graph, id)) else {
+            return graph.with_sources(id, sources);
+        };
+        let (dtype, before) = (graph.dtype(id), graph.index(-1));
+        let end = graph.size(memory) as i64 - i64::from(dtype.lanes()) + 1;
+        let tests = [graph.apply(Op::Lt, &[before, index]), graph.apply_int(Op::Lt, index, end)];
+        let is_inside = graph.apply(Op::And, &tests);
+        let is_inside = graph.splat(is_inside, dtype.lanes());
+        let wider = graph.apply(Op::Or, &[gate, is_inside]);
+        let (load, zero) = (graph.with_sources(id, &[memory, index, wider]), graph.constant(dtype, 0));
+        graph.apply(Op::Where, &[gate, load, zero])
+    };
+    order.iter().any(|&id| is_partial(graph, id)).then(|| graph.transform(order[order.len() - 1], |_, _| true, whole))
 }
 
 struct Splitter<'a> {
@@ -298,17 +328,22 @@ impl Splitter<'_> {
     }
 
     /// The pieces of an access: whole parts, or single lanes where each has its own index.
-    fn places(&mut self, access: Id, lanes: u16, stored: Scalar) -> SmallVec<[Place; 2]> {
+    /// With `is_redirected`, a lane that is gated off goes to element 0 and no piece has a gate.
+    fn places(&mut self, access: Id, lanes: u16, stored: Scalar, is_redirected: bool) -> SmallVec<[Place; 2]> {
         let (old, mut index) = (&*self.graph, self.graph.sources(access)[1]);
         let is_scattered = old.dtype(index).is_vector();
         if is_scattered && old.op(index) == Op::Cast && old.dtype(old.sources(index)[0]).is_int() {
             index = old.sources(index)[0];
         }
-        let gate = old.gate(access).map(|gate| match (self.graph.dtype(gate).is_vector(), self.of(gate)) {
+        let (mut gate, mut index) = (old.gate(access), self.of(index));
+        if let Some(gate) = gate.take_if(|_| is_redirected) {
+            index = self.unless_off(gate, index);
+        }
+        let gate = gate.map(|gate| match (self.graph.dtype(gate).is_vector(), self.of(gate)) {
             (true, mask) if !is_scattered => (true, converted(self.graph, &mask, stored.to_int(true))),
             gate => gate,
         });
-        let (graph, index) = (&mut *self.graph, &self.parts[&index]);
+        let (graph, index) = (&mut *self.graph, &index);
         let place = |lanes: Range<u16>| {
             let (first, offset) =
                 if is_scattered { (slice(graph, index, lanes.clone()), 0) } else { (index[0], lanes.start) };
@@ -325,10 +360,23 @@ impl Splitter<'_> {
         chunks(lanes, if is_scattered { super::REGISTER_BYTES } else { stored.bytes() }).map(place).collect()
     }
 
+    /// The lanes whose gate is true, and zeros.
+    fn unless_off(&mut self, gate: Id, parts: Parts) -> Parts {
+        let zero = self.graph.constant(scalar_of(self.graph, &parts).into(), 0);
+        let zeros = self.splat(zero, lanes_of(self.graph, &parts));
+        self.lanewise(Op::Where, false, &[self.of(gate), parts, zeros])
+    }
+
     fn load(&mut self, id: Id) -> Parts {
         let (dtype, old_memory) = (self.graph.dtype(id), self.graph.sources(id)[0]);
         let (memory, mut parts) = (self.whole(old_memory), Parts::new());
-        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar()) {
+        let is_constant = self.params.contains(&(self.graph.storage(old_memory), Access::Read));
+        // A gather masks all its lanes at once, where reading the first element does no harm.
+        let mask = self.graph.gate(id).filter(|&gate| {
+            let are_vectors = [gate, self.graph.sources(id)[1]].iter().all(|&id| self.graph.dtype(id).is_vector());
+            are_vectors && is_constant && self.graph.size(old_memory) > 0
+        });
+        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar(), mask.is_some()) {
             let (dtype, sources) = (dtype.with_lanes(lanes.len() as u16), [memory, address].into_iter().chain(gate));
             let load = self.graph.node(Op::Load, dtype, &sources.collect::<Sources>(), Arg::None);
             parts.push(match dtype.is_bool() {
@@ -337,9 +385,12 @@ impl Splitter<'_> {
             });
         }
         // No store may come between the parts of one load.
-        if parts.len() > 1 && !self.params.contains(&(self.graph.storage(old_memory), Access::Read)) {
+        if parts.len() > 1 && !is_constant {
             let all = self.after(parts[0], &parts);
             parts = parts.iter().map(|&part| self.after(part, &[all])).collect();
+        }
+        if let Some(mask) = mask {
+            parts = self.unless_off(mask, parts);
         }
         match dtype {
             DType::BOOL => smallvec![self.graph.cast(parts[0], DType::BOOL)],
@@ -357,7 +408,7 @@ impl Splitter<'_> {
             _ => self.of(value),
         };
         let mut pieces: SmallVec<[Sources; 2]> = SmallVec::new();
-        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar()) {
+        for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar(), false) {
             pieces.push([memory, address, slice(self.graph, &parts, lanes)].into_iter().chain(gate).collect());
         }
         // All that the store reads is read before its first piece is written.

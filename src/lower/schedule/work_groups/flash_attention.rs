@@ -1,13 +1,13 @@
 //! Flash attention: two products on tensor cores with an online softmax between them, so that no score is stored.
 
 use super::Launch;
-use super::attention::{Attention, Edge};
 use super::group::{Group, Point, Space};
 use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{Keys, Tiling};
+use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::analysis::{Linear, conjunction, extent, minimum, points};
+use crate::lower::analysis::{Attention, Edge, Linear, conjunction, extent, minimum, points};
 use crate::lower::loops::row_major;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
@@ -292,7 +292,7 @@ impl Group<'_, '_> {
     }
 
     pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
-        let found = Attention::of(self.graph(), nest)
+        let found = attention_of_halves(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
         let Attention { operands, key, .. } = found;
         let are_listed = operands.iter().all(|&operand| self.scheduler.target().multiplies(self.read().dtype(operand)));
@@ -354,4 +354,13 @@ impl Group<'_, '_> {
         })?;
         Ok(self.finish(phase))
     }
+}
+
+/// The attention of a nest with its operands as they are before they are widened, if tensor cores can take them.
+pub(super) fn attention_of_halves(graph: &mut Graph, nest: &Launch) -> Option<Attention> {
+    let found = Attention::of(graph, nest.store, &nest.rows, &nest.ranges)?;
+    let [query, keys, value] = found.operands.map(|operand| narrow_source(graph, operand));
+    let operands = [query?, keys?, value?];
+    let are_wide = [found.sum, found.dot].iter().all(|&sum| graph.dtype(sum) == DType::F32);
+    (are_wide && graph.dtype(operands[0]) == graph.dtype(operands[1])).then_some(Attention { operands, ..found })
 }

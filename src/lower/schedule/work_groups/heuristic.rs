@@ -2,8 +2,7 @@
 
 use super::super::{Dimension, Scheduler, Site, Step, Tail};
 use super::Launch;
-use super::attention::Attention;
-use super::flash_attention::padded;
+use super::flash_attention::{attention_of_halves, padded};
 use super::group::WARP;
 use super::panels::CHUNK;
 use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
@@ -171,7 +170,7 @@ impl Scheduler<'_> {
     /// Returns the parts that the keys are in, if the nest has become flash attention.
     fn plan_attention(&mut self, slot: u32, nest: &Launch) -> Option<u64> {
         self.target().matrix_unit()?;
-        let (mut found, start) = (Attention::of(self.graph, nest)?, self.checkpoint());
+        let (mut found, start) = (attention_of_halves(self.graph, nest)?, self.checkpoint());
         // Heads that share their keys count as queries, where there are few others.
         let has_few = points(self.graph, &found.queries) < 64;
         for _ in 0..2 {
@@ -179,7 +178,7 @@ impl Scheduler<'_> {
             let Some((range, factor)) = divided_range(self.graph, &self.order, is_wanted) else { break };
             let before = self.checkpoint();
             let nest = self.split(number(self.graph, range), factor, Tail::Mask).and_then(|_| self.launch_of(slot));
-            match nest.ok().and_then(|nest| Attention::of(self.graph, &nest)) {
+            match nest.ok().and_then(|nest| attention_of_halves(self.graph, &nest)) {
                 Some(split) => found = split,
                 None => self.restore(before),
             }

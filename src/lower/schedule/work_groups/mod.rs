@@ -1,6 +1,5 @@
 //! Schedules for devices with work groups: the step that lays a nest over them, and the heuristic that plans it.
 
-mod attention;
 mod flash_attention;
 mod group;
 mod heuristic;

@@ -1,15 +1,13 @@
-//! Finds attention in a fused kernel: a softmax between two products of halves.
+//! Finds attention in a fused kernel: a softmax between two products.
 
-use super::Launch;
-use super::tiles::narrow_source;
-use crate::lower::analysis::{
+use super::{
     Contraction, Linear, Masked, closed, count, fixed_count, is_uniform, outer_reductions, points, reads_memory,
 };
 use crate::lower::loops::substitute;
 use crate::uop::{Bounds, DType, Graph, Id, IdMap, Op, Sources};
 
 /// `sum(exp2(slope * (score - max(score))) * value) * factors` over the keys, where a score is made of a sum of products.
-pub(super) struct Attention {
+pub(crate) struct Attention {
     /// The nest's store with its stages written out, in terms of `sum` and what else is listed here.
     pub store: Id,
     pub sum: Id,
@@ -22,7 +20,7 @@ pub(super) struct Attention {
     pub score: Id,
     pub dot: Id,
     pub key: Id,
-    /// The query, the key and the value, as halves.
+    /// The query, the key and the value.
     pub operands: [Id; 3],
     pub queries: Sources,
     pub batch: Sources,
@@ -92,14 +90,11 @@ fn folds(graph: &mut Graph, reduce: Id, fold: Op, value: Id, key: Id) -> bool {
             .is_some_and(|term| without_casts(graph, term) == without_casts(graph, value))
 }
 
-/// The two factors that a reduction sums, as halves; the second is the one that varies with the range.
-fn halves(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
-    let found =
-        Contraction::of(graph, reduce).filter(|found| found.mask.is_none() && graph.dtype(reduce) == DType::F32)?;
-    let mut factors = found.factors;
+/// The two factors that a reduction sums; only the second varies with the range.
+fn factors_along(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
+    let mut factors = Contraction::of(graph, reduce).filter(|found| found.mask.is_none())?.factors;
     factors.sort_by_key(|&factor| graph.depends_on(factor, range));
-    factors[1] = narrow_source(graph, factors[1]).filter(|_| !graph.depends_on(factors[0], range))?;
-    Some(factors)
+    (!graph.depends_on(factors[0], range)).then_some(factors)
 }
 
 impl Attention {
@@ -107,10 +102,13 @@ impl Attention {
         points(graph, &[self.key])
     }
 
-    pub fn of(graph: &mut Graph, nest: &Launch) -> Option<Self> {
-        let (store, &column) = (written_out(graph, nest.store)?, nest.ranges.last()?);
+    /// `rows` are the ranges that the store's stages are redone for, and `columns` the others.
+    pub fn of(graph: &mut Graph, store: Id, rows: &[Id], columns: &[Id]) -> Option<Self> {
+        let (&column, store) = (columns.last()?, written_out(graph, store)?);
         let sum = outer_reductions(graph, store).into_iter().find(|&reduce| graph.depends_on(reduce, column))?;
-        let ([weight, value], &[_, key]) = (halves(graph, sum, column)?, graph.sources(sum)) else { return None };
+        let ([weight, value], &[_, key]) = (factors_along(graph, sum, column)?, graph.sources(sum)) else {
+            return None;
+        };
         let (power, factors) = without_factors(graph, weight, key);
         let (difference, slopes) =
             without_factors(graph, *graph.sources(power).first().filter(|_| graph.op(power) == Op::Exp2)?, key);
@@ -121,8 +119,8 @@ impl Attention {
             .filter(|slope| (1e-6..1e6).contains(slope))?;
         let (Op::Sub, &[score, maximum]) = (graph.op(difference), graph.sources(difference)) else { return None };
         let &[dot] = &outer_reductions(graph, score)[..] else { return None };
-        let [query, keys] = halves(graph, dot, key)?;
-        let operands = [narrow_source(graph, query)?, keys, value];
+        let [query, keys] = factors_along(graph, dot, key)?;
+        let operands = [query, keys, value];
         let (mut maxima, mut totals) = (Sources::new(), Sources::new());
         for reduce in factors.iter().chain([&store]).flat_map(|&root| outer_reductions(graph, root)).collect::<Vec<_>>()
         {
@@ -134,11 +132,10 @@ impl Attention {
             }
         }
         let (batch, queries): (Sources, Sources) =
-            nest.rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
-        let is_apart = nest.ranges.iter().all(|&column| !graph.depends_on(weight, column));
+            rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
+        let is_apart = columns.iter().all(|&column| !graph.depends_on(weight, column));
         let is_sound = is_apart
             && closed(graph, dot).iter().chain([&key]).all(|&range| is_uniform(graph, range))
-            && graph.dtype(operands[0]) == graph.dtype(keys)
             && folds(graph, without_casts(graph, maximum), Op::Max, score, key);
         let depth = closed(graph, dot);
         // Fusion has removed the temporary that the scores were rounded for.
@@ -208,7 +205,7 @@ fn mask(graph: &mut Graph, score: Id, depth: u32) -> Sources {
 }
 
 /// A condition of the mask, which holds where `rest + rise * query + fall * key` is not negative. `fall` is 1 or -1.
-pub(super) struct Edge {
+pub(crate) struct Edge {
     pub test: Id,
     pub rest: Linear,
     pub rise: i64,
