@@ -136,6 +136,7 @@ fn lanes_are_contiguous_wherever_a_small_change_allows_it() {
     for body in [
         "k = range(40); for i in 90, j in 100 { d = a[i * 40 + k] - b[j * 40 + k]; y[i * 100 + j] = reduce<max>(d, k) }",
         "for i in 9000 { y[i] = a[i] + b[(i + 60) // 37 - 2 if i > 20] }",
+        "for i in 150, j in 58 { y[i * 58 + j] = a[i * 56 + j - 1 if (0 < j) & (j < 57)] }",
         "for i in 8995 { y[8999 - i] = a[i] }",
         "for i in 2999, j in 3 { y[i * 3 + j] = a[i] }",
         "for i in 30 { for t in range<serial>(9) { y[t * 30 + i + 30] = y[t * 30 + i] + a[t * 30 + i] } }",

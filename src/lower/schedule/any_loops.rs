@@ -4,14 +4,15 @@
 use super::{Scheduler, Step, Tail};
 use crate::error::{Result, bail, ensure};
 use crate::lower::analysis::{
-    Linear, closed, count, extent, fixed_count, identity, is_marked, is_uniform, kind, number, points, stride,
+    Linear, closed, contiguous_pair, count, extent, fixed_count, identity, is_marked, is_uniform, kind, number, points,
+    stride,
 };
 use crate::lower::loops::{numbered_range, substitute};
 use crate::uop::updates::updates;
 use crate::uop::{Arg, AxisKind, Id, Op, Sources};
 
 const GROUP_ITEMS: u64 = 256;
-/// The fewest and the most points of a row that one task takes through a serial loop.
+/// The fewest and the most points of a row that one task takes through a serial loop; more if other axes make tasks.
 const STRIP: [u64; 2] = [64, 256];
 /// Updates below which one item does them as fast as many.
 const FEWEST_ATOMICS: u64 = 64;
@@ -55,12 +56,23 @@ impl Scheduler<'_> {
         let widest = stores.iter().map(|&store| graph.dtype(graph.sources(store)[0]).bytes() as u64).fold(4, u64::max);
         let lanes = (self.target().vector_bytes() / widest).min(self.target().most_lanes());
         let lanes = lanes.min(self.extent(last).next_power_of_two());
+        let (mut axes, mut last) = (axes, last);
+        if let &[store] = &stores[..] {
+            while let [.., outer, inner] = axes[..]
+                && contiguous_pair(self.graph, store, &[self.range(outer)?, self.range(inner)?]).is_some()
+                && self.attempt(|scheduler| scheduler.apply(Step::Merge(outer, inner)))
+            {
+                (_, last) = (axes.pop(), outer);
+            }
+        }
+        let others: u64 = axes.iter().rev().skip(1).map(|&axis| self.extent(axis)).fold(1, u64::saturating_mul);
+        let longest = STRIP[1] * others.clamp(1, 4);
         let mut along = last;
         // Each point of a serial loop then updates whole cache lines, which no other thread has.
         _ = !serial.is_empty()
             && self.attempt(|scheduler| {
                 let length = scheduler.extent(last);
-                let each = length.div_ceil(length.div_ceil(STRIP[1]).next_multiple_of(2)).next_multiple_of(STRIP[0]);
+                let each = length.div_ceil(length.div_ceil(longest).next_multiple_of(2)).next_multiple_of(STRIP[0]);
                 let strip = if length > each { scheduler.split(last, each, Tail::Shrink)? } else { last };
                 scheduler.apply(Step::Sink(strip)).map(|()| along = strip)
             });

@@ -189,7 +189,8 @@ impl Scheduler<'_> {
                 && !matches!(graph.op(id), Op::Load | Op::Where | Op::Const | Op::Add)
         };
         let each = 1 + nest.nodes.iter().filter(is_work).count();
-        (arms >= 2).then(|| points(graph, &nest.ranges) as f64 * each as f64)
+        (arms >= 2 && nest.with_op(graph, Op::Load).count() >= 2)
+            .then(|| points(graph, &nest.ranges) as f64 * each as f64)
     }
 
     /// Whether neighbouring points of the range read the same values in a long vectorised reduction.
