@@ -11,8 +11,9 @@ import random
 import sys
 from collections.abc import Callable
 
-import uopc
 from tinygrad import Tensor
+
+import uopc
 
 # The shapes of its inputs, its function, and the products that it sums into each result.
 Layer = tuple[list[tuple[int, ...]], Callable[..., Tensor], int]
@@ -31,7 +32,8 @@ def image() -> tuple[int, int, int, int]:
 
 def linear() -> Layer:
     rows, depth, columns = size(16, 768), size(64, 1024), size(32, 1024)
-    finish = random.choice([Tensor.relu, Tensor.gelu, Tensor.silu, Tensor.log_softmax])
+    finishes: list[Callable[[Tensor], Tensor]] = [Tensor.relu, Tensor.gelu, Tensor.silu, Tensor.log_softmax]
+    finish = random.choice(finishes)
     return [(rows, depth), (columns, depth), (columns,)], lambda x, w, b: finish(x @ w.T / depth**0.5 + b), depth
 
 
@@ -46,12 +48,16 @@ def conv() -> Layer:
 def conv_transposed() -> Layer:
     shape, taps = image(), random.choice([2, 3, 4])
     weight = (shape[1], size(3, 48), taps, taps)
-    return [shape, weight], lambda x, w: x.conv_transpose2d(w, stride=2, padding=(taps - 1) // 2), shape[1] * taps**2 // 4
+    return (
+        [shape, weight],
+        lambda x, w: x.conv_transpose2d(w, stride=2, padding=(taps - 1) // 2),
+        shape[1] * taps**2 // 4,
+    )
 
 
 def pool() -> Layer:
-    fold, taps = random.choice([Tensor.max_pool2d, Tensor.avg_pool2d]), random.choice([2, 3])
-    return [image()], lambda x: fold(x, (taps, taps), stride=2, padding=taps - 2), 0
+    fold, taps = random.choice(["max_pool2d", "avg_pool2d"]), random.choice([2, 3])
+    return [image()], lambda x: getattr(x, fold)((taps, taps), stride=2, padding=taps - 2), 0
 
 
 def attention() -> Layer:

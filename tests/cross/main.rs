@@ -125,7 +125,7 @@ fn assembly(compiler: &Path, text: &str, [variant, processor]: [&str; 2]) -> Str
 
 fn vectors_compile_to_wide_instructions(compiler: PathBuf) {
     let variants = [["avx512", "skylake-avx512"], ["avx2", "haswell"]];
-    let wide: String = seeds(0..9).into_iter().map(|seed| assembly(&compiler, &text(seed), variants[0])).collect();
+    let wide: String = seeds(0..9).map(|seed| assembly(&compiler, &text(seed), variants[0])).collect();
     assert!(wide.lines().any(|line| line.contains("vfmadd") && line.contains("zmm")));
     for (dtype, instruction) in [("u8", "vpmovzxbd"), ("i8", "vpmovsxbd"), ("u16", "vpmovzxwd"), ("i16", "vpmovsxwd")] {
         let kernel = format!("kernel k(y: f32[256], x: {dtype}[256]) {{ for i in 256 {{ y[i] = cast<f32>(x[i]) }} }}");

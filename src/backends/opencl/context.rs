@@ -14,7 +14,6 @@ use super::target::{Limits, Style};
 use crate::error::{Error, Result, bail, ensure};
 use crate::exec::Compiler;
 use crate::exec::kit::{Library, StatusCodes};
-use crate::sort::Sort;
 use crate::uop::Code;
 
 const LOADER_NAME: &str = match () {
@@ -63,7 +62,7 @@ pub(super) fn devices() -> Result<Vec<Device>> {
         let handles =
             platforms.iter().flat_map(|platform| platform.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default());
         let mut devices: Vec<Device> = handles.map(Device::new).collect();
-        devices.order_by_key(|device| !device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0));
+        devices.sort_by_key(|device| !device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0));
         devices
     });
     LOADER.as_ref().map_err(Clone::clone)?;

@@ -4,7 +4,6 @@ use super::Planner;
 use crate::error::Result;
 use crate::lower::analysis::{Contraction, LoopNest, extent, fixed_count, loads_under, number, stride};
 use crate::lower::{Scheduler, Site, Step};
-use crate::sort::Sort;
 use crate::uop::{AxisKind, Bounds, Graph, Id, Op, Scalar};
 
 /// The products that `vrmpy` adds to each word.
@@ -62,7 +61,7 @@ impl Product {
         let (vector, scalar) = vector_side.map_or((factors[0], factors[1]), |side| (factors[side], factors[1 - side]));
         let mut summed = graph.sources(reduce)[1..].to_vec();
         let is_contiguous = |range: Id| loads_under(graph, scalar).all(|load| stride(graph, load, range) == Some(1));
-        summed.order_by_key(|&range| (extent(graph, range) > 2 && is_contiguous(range), extent(graph, range)));
+        summed.sort_by_key(|&range| (extent(graph, range) > 2 && is_contiguous(range), extent(graph, range)));
         let others: Vec<Id> = nest.ranges.iter().copied().filter(|&range| range != along).collect();
         let sharing = || others.iter().copied().filter(|&range| !graph.depends_on(vector, range));
         let uses = sharing().map(|range| extent(graph, range)).fold(1, u64::saturating_mul);

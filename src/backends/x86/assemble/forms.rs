@@ -8,7 +8,6 @@ use iced_x86::{Code, InstructionInfoFactory, InstructionInfoOptions, OpAccess, R
 use smallvec::SmallVec;
 
 use super::instruction::{Effect, Instruction, Operand, Placed, Width, in_memory, placed};
-use crate::sort::Sort;
 
 /// What may stand in one position. `memory_bits` is 0 for memory of any size.
 #[derive(Clone, Copy, Default)]
@@ -75,7 +74,7 @@ static FORMS: LazyLock<HashMap<String, Vec<Form>>> = LazyLock::new(|| {
             forms.entry_ref(mnemonic).or_default().push(Form { code, is_vex: name.starts_with("vex_"), kinds });
         }
     }
-    forms.values_mut().for_each(|forms| forms.order_by_key(|form| form.kinds.last().and_then(|kind| kind.number_bits)));
+    forms.values_mut().for_each(|forms| forms.sort_by_key(|form| form.kinds.last().and_then(|kind| kind.number_bits)));
     forms
 });
 
