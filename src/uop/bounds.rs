@@ -167,7 +167,7 @@ pub(super) fn of_node(graph: &Graph, op: Op, dtype: DType, sources: &[Id], arg: 
         (Op::Splat | Op::Pick | Op::Prefetch, _) | (Op::Across, Arg::Fold(Op::Max)) => of(0),
         (Op::Concat, _) => (1..sources.len()).map(of).fold(of(0), Bounds::hull),
         (Op::Reduce, Arg::Fold(fold)) => of_reduce(graph, *fold, result, sources),
-        (Op::Where, _) if graph.op(sources[0]) == Op::Lt && of(0).value().is_none() => of_choice(graph, sources),
+        (Op::Where, _) if is_open_comparison(graph, sources[0]) => of_choice(graph, sources),
         _ if op.lanewise_arity().is_none() && op != Op::Bitcast => all,
         _ => {
             let operand = graph.dtype(sources[sources.len() - 1]);
@@ -181,16 +181,20 @@ pub(super) fn of_node(graph: &Graph, op: Op, dtype: DType, sources: &[Id], arg: 
     }
 }
 
+/// Whether it is a `<` of integers that their bounds do not decide.
+fn is_open_comparison(graph: &Graph, test: Id) -> bool {
+    graph.op(test) == Op::Lt && graph.dtype(graph.sources(test)[0]).is_int() && graph.bounds(test).value().is_none()
+}
+
 /// Each arm of a `where` on a comparison counts only for the operands that choose it, as in a clamp.
 fn of_choice(graph: &Graph, sources: &[Id]) -> Bounds {
-    let &[a, b] = graph.sources(sources[0]) else { return graph.bounds(sources[1]).hull(graph.bounds(sources[2])) };
+    let [a, b] = [0, 1].map(|side| graph.sources(sources[0])[side]);
     let (x, y) = (graph.bounds(a), graph.bounds(b));
     let (less, other) = (
         [(a, Bounds::new(x.min, x.max.min(y.max - 1))), (b, Bounds::new(y.min.max(x.min + 1), y.max))],
         [(a, Bounds::new(x.min.max(y.min), x.max)), (b, Bounds::new(y.min, y.max.min(x.max)))],
     );
-    let known = usize::from(graph.dtype(a).scalar().is_int()) * 2;
-    given(graph, sources[1], &less[..known], 3).hull(given(graph, sources[2], &other[..known], 3))
+    given(graph, sources[1], &less, 3).hull(given(graph, sources[2], &other, 3))
 }
 
 /// The bounds of a value if some nodes, at most `depth` affine steps under it, have these.

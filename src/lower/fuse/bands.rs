@@ -15,14 +15,21 @@ const FEWEST_QUERIES: i64 = 96;
 /// Bands start at whole register tiles and vectors.
 const STEP: [i64; 2] = [48, 16];
 
+fn round_up(value: i64, step: i64) -> i64 {
+    (value + step - 1) / step * step
+}
+
+fn has_reduction(graph: &Graph, root: Id) -> bool {
+    graph.postorder(root).into_iter().any(|id| graph.op(id) == Op::Reduce)
+}
+
 /// The ranges of a fused kernel that go over keys, and the locals that hold something for each key.
 fn along_keys(graph: &Graph, body: Id, key: Id) -> Option<IdSet> {
-    let holds_scores = |filled: Id| graph.postorder(filled).into_iter().any(|id| graph.op(id) == Op::Reduce);
     let mut accesses = Vec::new();
     for load in graph.postorder(body).into_iter().filter(|&id| graph.op(id) == Op::Load) {
         let &[filled, index, ..] = graph.sources(load) else { continue };
         if let (Op::After, &[local, fill]) = (graph.op(filled), graph.sources(filled))
-            && holds_scores(filled)
+            && has_reduction(graph, filled)
         {
             accesses.extend([(local, index), (local, graph.sources(graph.sources(fill)[0])[1])]);
         }
@@ -73,12 +80,11 @@ fn bands(graph: &mut Graph, body: Id) -> Option<Vec<Id>> {
     let (rows, columns): (Sources, Sources) =
         nest.ranges.iter().copied().partition(|range| stages.iter().any(|&local| graph.sources(local).contains(range)));
     let found = (!rows.is_empty()).then(|| Attention::of(graph, nest.store, &rows, &columns))??;
-    let is_plain = |operand: &Id| graph.postorder(*operand).into_iter().all(|id| graph.op(id) != Op::Reduce);
+    let is_plain = |&operand: &Id| !has_reduction(graph, operand);
     let (&[query], true) = (&found.queries[..], found.operands.iter().all(is_plain)) else { return None };
     let (queries, keys) = (fixed_count(graph, query)?, fixed_count(graph, found.key)?);
     let edges = found.edges(graph);
-    let height = ((queries + MOST_BANDS - 1) / MOST_BANDS).max(FEWEST_QUERIES);
-    let height = (height + STEP[0] - 1) / STEP[0] * STEP[0];
+    let height = round_up(((queries + MOST_BANDS - 1) / MOST_BANDS).max(FEWEST_QUERIES), STEP[0]);
     let band = |first: i64| {
         let (own, mut seen) = (first..queries.min(first + height), 0..keys);
         for edge in edges.iter().filter(|edge| edge.rest.terms.is_empty()) {
@@ -87,7 +93,7 @@ fn bands(graph: &mut Graph, body: Id) -> Option<Vec<Id>> {
         }
         // A query that sees no key keeps one, which makes its result NaN as all of them would.
         let start = seen.start.min(keys - 1) / STEP[1] * STEP[1];
-        [own, start..keys.min((seen.end.max(start + 1) + STEP[1] - 1) / STEP[1] * STEP[1])]
+        [own, start..keys.min(round_up(seen.end.max(start + 1), STEP[1]))]
     };
     (queries < 1 << 30 && (1..1 << 30).contains(&keys) && !edges.is_empty()).then_some(())?;
     let parts: Vec<_> = (0..queries).step_by(height as usize).map(band).collect();

@@ -1,7 +1,7 @@
 //! Loads and stores. No lane whose gate is false touches memory.
 
 use super::{ADDRESS, Place, Pointer, Register, Writer, emit, spelling};
-use crate::uop::{DType, Op};
+use crate::uop::DType;
 
 /// Whether `vmaskmov` moves it.
 fn has_masked_move(dtype: DType) -> bool {
@@ -72,11 +72,12 @@ impl Writer<'_> {
             // Masked stores are slow on some cores, and a tail's mask is nearly always full.
             let bits = self.if_partial(gate, dtype);
             if has_masked_move(dtype) {
-                let (mask, is_local) = (gate.named(value.0), self.graph.op(self.node(inputs[0])) == Op::Local);
-                // An empty mask often points past a buffer, where suppressing the fault takes hundreds of cycles.
-                let (test, end) =
-                    if is_local { Default::default() } else { (format!("test {bits}, {bits}\n.if ne\n"), "\n.end") };
-                emit!(self, "{test}vmaskmovps {pointer}, {mask}, {value}{end}");
+                // An empty mask often points past the buffer, where suppressing the fault takes hundreds of cycles.
+                emit!(
+                    self,
+                    "test {bits}, {bits}\n.if ne\nvmaskmovps {pointer}, {}, {value}\n.end",
+                    gate.named(value.0)
+                );
             } else {
                 let (to, scratch) = (self.fresh(b'q'), self.fresh(b'q'));
                 emit!(self, "lea {to}, {pointer}\nlea {scratch}, [frame]\nvmovups [{scratch}], {value}");
