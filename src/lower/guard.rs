@@ -2,7 +2,7 @@
 
 use super::analysis::{Facts, Linear, minimum};
 use super::symbolic::also_gated;
-use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Scalar};
+use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Scalar, Sources};
 
 pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
     graph.transform(
@@ -76,21 +76,26 @@ fn proven(graph: &mut Graph, access: Id, lanes: u16, size: i64) -> Option<(bool,
     ))
 }
 
-/// Lane `lane` of a vector that is computed lane by lane from scalars.
+/// Lane `lane` of a vector. Nothing is known of a loaded vector, so its first lane can stand for that one.
 fn one_lane(graph: &mut Graph, vector: Id, lane: Id) -> Option<Id> {
     const REACH: usize = 256;
     let (mut reach, mut is_lanewise) = (0..REACH, true);
-    let enter = |graph: &Graph, id: Id| graph.dtype(id).is_vector() && reach.next().is_some();
+    let is_computed = |op: Op| matches!(op, Op::Iota | Op::Splat | Op::Const) || op.lanewise_arity().is_some();
+    let enter =
+        |graph: &Graph, id: Id| graph.dtype(id).is_vector() && is_computed(graph.op(id)) && reach.next().is_some();
     let scalar = graph.transform(vector, enter, |graph, id, sources| {
         let (op, dtype) = (graph.op(id), graph.dtype(id).with_lanes(1));
-        is_lanewise &= sources.iter().all(|&source| !graph.dtype(source).is_vector());
-        is_lanewise &= matches!(op, Op::Iota | Op::Splat | Op::Const) || op.lanewise_arity().is_some();
+        let mut own = |&source: &Id| {
+            is_lanewise &= !graph.dtype(source).is_vector() || graph.op(source) == Op::Load;
+            if graph.dtype(source).is_vector() { graph.pick(source, [0]) } else { source }
+        };
+        let sources: Sources = sources.iter().map(&mut own).collect();
         match op {
             _ if !is_lanewise => id,
             Op::Iota => graph.cast(lane, dtype),
             Op::Splat => sources[0],
-            _ => graph.node(op, dtype, sources, graph.arg(id).clone()),
+            _ => graph.node(op, dtype, &sources, graph.arg(id).clone()),
         }
     });
-    is_lanewise.then_some(scalar)
+    (is_lanewise && !graph.dtype(scalar).is_vector()).then_some(scalar)
 }

@@ -9,8 +9,8 @@ use super::estimate::{Estimate, operations};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::{
-    Scheduled, Selection, Stage, Tuning, groups, guard, launch, long_sums, narrow, render, rounding, side_by_side,
-    strided, vectorise, widths,
+    Scheduled, Selection, Stage, Tuning, groups, guard, launch, long_sums, narrow, partition, permutations, render,
+    rounding, side_by_side, strided, vectorise, widths,
 };
 use crate::error::Result;
 use crate::rewrite::Observer;
@@ -160,10 +160,16 @@ impl Job<'_> {
         match stage {
             Stage::Vectorise => {
                 let blocked = long_sums::in_blocks(graph, body);
-                let expanded = vectorise::expand(graph, blocked)?;
+                let parted = if target.partitions_loops() { partition::loops(graph, blocked) } else { blocked };
+                let expanded = vectorise::expand(graph, parted)?;
                 let shuffled = strided::shuffle_strided_loads(graph, expanded, target.work_group_items() == 1);
                 graph.take_error()?;
-                passes.rewrite(stage, graph, shuffled, observer)
+                let simple = passes.rewrite(stage, graph, shuffled, observer)?;
+                if !target.partitions_loops() {
+                    return Ok(simple);
+                }
+                let shared = permutations::delay(graph, simple);
+                Ok(partition::constant_masks(graph, shared))
             }
             Stage::Decompose => {
                 let fenced = rounding::fence(graph, body, *recomputes, &target);

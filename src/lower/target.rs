@@ -36,6 +36,7 @@ pub struct Target {
     local_bytes: u64,
     cache_bytes: u64,
     narrow_indices: bool,
+    partitions_loops: bool,
     ops: Arc<OpSet>,
     lacks: Option<Arc<Lacks>>,
     heuristic: Option<Arc<Heuristic>>,
@@ -64,6 +65,7 @@ impl Target {
             local_bytes: 32 << 10,
             cache_bytes: 256 << 10,
             narrow_indices: false,
+            partitions_loops: false,
             ops: Arc::new(OpSet::standard()),
             lacks: None,
             heuristic: None,
@@ -154,6 +156,12 @@ impl Target {
     #[must_use]
     pub fn with_narrow_indices(self) -> Self {
         Self { narrow_indices: true, ..self }
+    }
+
+    /// A masked access costs more than a few short ones, so the points of a loop that need masks get code of their own.
+    #[must_use]
+    pub fn with_partitioned_loops(self) -> Self {
+        Self { partitions_loops: true, ..self }
     }
 
     /// It has these ops. Of the others, lowering can rewrite `floordiv` and `floormod`, `exp2`, `log2` and `sin` on `f32`,
@@ -291,6 +299,10 @@ impl Target {
 
     pub(super) fn under(self, options: &Options) -> Self {
         Self { allows_tf32: options.tf32, is_deterministic: options.deterministic, ..self }
+    }
+
+    pub(super) fn partitions_loops(&self) -> bool {
+        self.partitions_loops
     }
 
     pub(super) fn narrows_indices(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Lowering against the evaluator. `UOPC_SEEDS=first..end` replaces each random test's own seeds.
 
 mod barriers;
+mod edges;
 mod floats;
 mod forms;
 mod fusion;

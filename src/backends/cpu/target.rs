@@ -44,6 +44,7 @@ impl Variant {
         Target::new(&format!("cpu:{}", self.name), CLike::new(HostC))
             .with_vectors(vector_bytes, self.registers)
             .with_threads()
+            .with_partitioned_loops()
             .with_local_bytes(LOCAL_BYTES)
             .with_cache_bytes(self.cache_bytes)
             .with_ops(ops)

@@ -103,6 +103,31 @@ impl Scan {
         graph.reduce(self.fold, term, &[range])
     }
 
+    /// The fold of a block's terms through `place`: its own, and each half that comes before its half. Where lanes run
+    /// along the block, the total of such a half is one shuffle of the totals of its own halves.
+    fn by_halves(
+        &self,
+        graph: &mut Graph,
+        place: Id,
+        block: u64,
+        term_at: &mut impl FnMut(&mut Graph, Id) -> Option<Id>,
+    ) -> Option<Id> {
+        let neighbour = |flip: u64| {
+            let other = graph.apply_int(Op::Xor, place, flip);
+            term_at(graph, other)
+        };
+        let mut totals = (0..block).map(neighbour).collect::<Option<Vec<Id>>>()?;
+        let mut own = totals[0];
+        for half in (0..block.ilog2()).map(|power| 1 << power) {
+            let bit = graph.apply_int(Op::And, place, half);
+            let conditions = Sources::from_slice(&[graph.apply_int(Op::Ne, bit, 0)]);
+            let before = Masked { conditions, value: totals[1] }.build(graph, self.fold);
+            own = graph.apply(self.fold, &[own, before]);
+            totals = totals.chunks(2).map(|pair| graph.apply(self.fold, pair)).collect();
+        }
+        Some(own)
+    }
+
     /// The value of a scan at a position, before whose start it has no terms.
     fn unless_negative(&self, graph: &mut Graph, position: Id, value: Id) -> Id {
         let before = graph.index(-1);
@@ -221,11 +246,16 @@ impl Scan {
             (self.carry(draft, term, [block, length / block], number, &mut parts)?, draft.has_work_groups());
         let graph = &mut *draft.graph;
         let result = position(graph, number, block, place);
-        // Where lanes run along the scan, each of its terms is then a shuffle of one vector.
-        let other = if has_groups { within } else { graph.apply(Op::Xor, &[place, within]) };
-        let earlier = position(graph, number, block, other);
-        let term = substitute(graph, term, &[(self.source, earlier)])?;
-        let own = self.fold_where(graph, term, within, [other, place]);
+        let mut term_at = |graph: &mut Graph, within: Id| {
+            let earlier = position(graph, number, block, within);
+            substitute(graph, term, &[(self.source, earlier)])
+        };
+        let own = if has_groups {
+            let term = term_at(graph, within)?;
+            self.fold_where(graph, term, within, [within, place])
+        } else {
+            self.by_halves(graph, place, block, &mut term_at)?
+        };
         let value = graph.apply(self.fold, &[carry, own]);
         let is_real = graph.apply_int(Op::Lt, result, length);
         let result = if self.is_reversed { mirrored(graph, result, length) } else { result };

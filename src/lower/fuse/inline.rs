@@ -57,8 +57,9 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bo
         .ranges
         .iter()
         .chain(consumer.reductions.iter().filter(encloses).flat_map(|&reduce| &graph.sources(reduce)[1..]));
-    let only_moves = |nest: &LoopNest| nest.nodes.iter().all(|&id| moves(graph, id));
-    let is_choice = only_moves(made) && only_moves(used);
+    // A long concatenation may come as a sum of shorter ones that are padded.
+    let joins = |&id: &Id| moves(graph, id) || graph.op(id) == Op::Add;
+    let is_choice = made.nodes.iter().all(|&id| moves(graph, id)) && used.nodes.iter().all(joins);
     // An arm of a choice is also computed past its own end, which costs little.
     let is_arm =
         used.with_op(graph, Op::Where).next().is_some() && consumer.reductions.is_empty() && is_cheap(graph, made);

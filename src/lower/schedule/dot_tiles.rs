@@ -1,6 +1,7 @@
 //! Sums of products whose factors are read where they lie, with lanes along the depth. That suits a matrix which too few
 //! rows use to repay packing it, and weights that are unpacked in registers.
 
+use super::register_tiles::is_widened_load;
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
@@ -15,6 +16,8 @@ const SLOWNESS: f64 = 1.3;
 
 /// Columns that repay a copy of the rows in the order in which tiles read them.
 const MANY_COLUMNS: u64 = 96;
+/// Rows that repay unpacking a tile's columns into a local, which all of them then read.
+const MANY_ROWS: u64 = 10;
 
 /// One of the sums that share the tiles.
 struct Dot {
@@ -22,6 +25,7 @@ struct Dot {
     depth: u32,
     summed: Vec<u32>,
     by_row: Site,
+    by_column: Site,
 }
 
 pub(super) struct DotTiling {
@@ -32,6 +36,8 @@ pub(super) struct DotTiling {
     lanes: u64,
     /// Whether the larger factor takes arithmetic, which taller tiles share better.
     is_computed: bool,
+    /// Whether that is more than a cast.
+    is_unpacked: bool,
     row_bytes: u64,
     /// For each result.
     pub cycles: f64,
@@ -55,7 +61,8 @@ impl Scheduler<'_> {
             let picks = |range: Id| !loads_under(graph, found.factors[large]).any(|load| graph.depends_on(load, range));
             summed.sort_by_key(|&range| (picks(range), range == depth));
             let depth = number(graph, depth);
-            Some(Dot { depth, summed: self.numbers(&summed), by_row: [Site::Right, Site::Left][large](depth) })
+            let [by_row, by_column] = [1 - large, large].map(|side| [Site::Left, Site::Right][side](depth));
+            Some(Dot { depth, summed: self.numbers(&summed), by_row, by_column })
         };
         let (terms, length, matrix) =
             (points(graph, &found.depth(graph)), self.extent(dot(found)?.depth), found.factors[large]);
@@ -67,6 +74,7 @@ impl Scheduler<'_> {
             sums: outer_reductions(graph, nest.store).into_iter().map(sum).collect::<Option<_>>()?,
             lanes: lanes.min(length.next_power_of_two()),
             is_computed: graph.op(matrix) != Op::Load,
+            is_unpacked: graph.op(matrix) != Op::Load && !is_widened_load(graph, matrix),
             row_bytes: terms.saturating_mul(4),
             cycles: SLOWNESS * vectors / 2.0 + FOLD_CYCLES,
         })
@@ -74,9 +82,12 @@ impl Scheduler<'_> {
 
     pub(super) fn tile_dots(&mut self, free: &[u32], tiling: &DotTiling) -> Result<()> {
         let (registers, rows) = (self.target().vector_registers(), self.extent(tiling.row));
-        let tallest = if tiling.is_computed { registers / 4 } else { registers / 8 + 2 };
+        let fits = tiling.row_bytes.saturating_mul(4 * tiling.sums.len() as u64) <= self.local_room() / 2;
+        let stages_columns = tiling.is_unpacked && rows >= MANY_ROWS && fits;
+        let is_computed = tiling.is_computed && !stages_columns;
+        let tallest = if is_computed { registers / 4 } else { registers / 8 + 2 };
         let height = rows.div_ceil(rows.div_ceil(tallest.max(1)));
-        let spare = if tiling.is_computed { 4 } else { 1 };
+        let spare = if is_computed { 4 } else { 1 };
         let width = (registers.saturating_sub(spare) / (height + 1)).clamp(1, 4).min(self.extent(tiling.column));
         let copies_rows = self.extent(tiling.column) >= MANY_COLUMNS && rows > 2;
         // A block of rows stays in the cache while the columns pass.
@@ -88,7 +99,7 @@ impl Scheduler<'_> {
         order.extend([tiling.column, in_block]);
         self.reorder(&order)?;
         let copies = [self.split(tiling.column, width, Tail::Clamp)?, self.split(in_block, height, Tail::Clamp)?];
-        for Dot { depth, summed, by_row } in &tiling.sums {
+        for Dot { depth, summed, by_row, by_column } in &tiling.sums {
             self.reorder(summed)?;
             let lanes = self.split(*depth, tiling.lanes, Tail::Mask)?;
             let (graph, value) = (&*self.graph, self.site(*by_row)?.1);
@@ -97,6 +108,11 @@ impl Scheduler<'_> {
                 let axes = order.iter().chain(summed).chain([&copies[1], &lanes]).filter(|axis| open.contains(axis));
                 let dimensions = axes.map(|&axis| Dimension::Axis(axis)).collect();
                 self.attempt(|scheduler| scheduler.stage_if_room(*by_row, dimensions, true));
+            }
+            if stages_columns {
+                let axes = [&copies[0]].into_iter().chain(summed).chain([&lanes]);
+                let dimensions = axes.map(|&axis| Dimension::Axis(axis)).collect();
+                self.attempt(|scheduler| scheduler.stage_if_room(*by_column, dimensions, false));
             }
             self.apply(Step::Mark(lanes, AxisKind::Vector))?;
         }

@@ -78,7 +78,8 @@ impl Scheduler<'_> {
             let Some(&lanes) = choice.iter().find(|lanes| graph.depends_on(id, lanes.range)) else {
                 let is_folded_across =
                     graph.op(id) == Op::Reduce && choice.iter().any(|lanes| graph.sources(id).contains(&lanes.range));
-                return if is_folded_across { 8.0 * runs } else { runs };
+                let is_gated = graph.op(id) == Op::Load && graph.gate(id).is_some();
+                return runs * if is_folded_across { 8.0 } else { 1.0 + 2.0 * f64::from(is_gated) };
             };
             let each = match matches!(graph.op(id), Op::Load | Op::Store).then(|| stride(graph, id, lanes.range)) {
                 None | Some(Some(0 | 1)) => 1,
@@ -157,10 +158,11 @@ impl Scheduler<'_> {
         let Some((lanes, rest)) = beside else {
             let sharing = ranges.last().filter(|&&range| is_small && self.shares_loads(&nest, range, &inside));
             let sharing = sharing.map(|&range| number(self.graph, range));
-            self.vectorise_reductions(
-                &numbered(&inside),
-                if sharing.is_some() || !is_small { 1 } else { ACCUMULATORS },
-            )?;
+            let chosen = numbered(&inside);
+            self.vectorise_reductions(&chosen, if sharing.is_some() || !is_small { 1 } else { ACCUMULATORS })?;
+            for &(axis, _) in &chosen {
+                self.axes_of(self.closer(axis)?).into_iter().try_for_each(|own| self.unroll_choice(key, own, 2))?;
+            }
             return sharing
                 .map_or(Ok(()), |axis| self.split_as(axis, ACCUMULATORS, Tail::Clamp, AxisKind::Unroll).map(drop));
         };
@@ -170,7 +172,10 @@ impl Scheduler<'_> {
         match across.filter(|_| !folds) {
             Some(across) => self.transpose(axis, number(self.graph, across), lanes.count)?,
             None if folds => self.vectorise_folds(key, axes, axis, lanes.count, is_small)?,
-            None => drop(self.split_as(axis, lanes.count, Tail::Mask, AxisKind::Vector)?),
+            None => {
+                self.split_as(axis, lanes.count, Tail::Mask, AxisKind::Vector)?;
+                self.unroll_choice(key, axis, 16)?;
+            }
         }
         self.vectorise_reductions(&rest, 1)
     }
@@ -189,8 +194,25 @@ impl Scheduler<'_> {
                 && !matches!(graph.op(id), Op::Load | Op::Where | Op::Const | Op::Add)
         };
         let each = 1 + nest.nodes.iter().filter(is_work).count();
-        (arms >= 2 && nest.with_op(graph, Op::Load).count() >= 2)
-            .then(|| points(graph, &nest.ranges) as f64 * each as f64)
+        let shuffles = nest.with_op(graph, Op::Load).any(|load| stride(graph, load, range).is_none());
+        (arms >= 2 && nest.with_op(graph, Op::Load).count() >= 2 && !shuffles)
+            .then(|| points(graph, graph.open_ranges(nest.store)) as f64 * each as f64)
+    }
+
+    /// Unrolls a loop of at most this many points if it and the lanes alone make a choice, as between the halves of a byte.
+    fn unroll_choice(&mut self, key: NestKey, axis: u32, most: i64) -> Result<()> {
+        let (nest, range, graph) = (self.nest(key)?, self.range(axis)?, &*self.graph);
+        let decides = |choice: Id| {
+            let open = graph.open_ranges(graph.sources(choice)[0]);
+            open.contains(&range)
+                && open.iter().all(|&own| own == range || kind(graph, own) == AxisKind::Vector)
+                && !reads_memory(graph, graph.sources(choice)[0])
+        };
+        let is_short = kind(graph, range) == AxisKind::Loop && fixed_count(graph, range).is_some_and(|own| own <= most);
+        if is_short && nest.nodes.len() <= SMALL_NEST && nest.with_op(graph, Op::Where).any(decides) {
+            self.attempt(|scheduler| scheduler.apply(Step::Mark(axis, AxisKind::Unroll)));
+        }
+        Ok(())
     }
 
     /// Whether neighbouring points of the range read the same values in a long vectorised reduction.
@@ -284,7 +306,10 @@ impl Scheduler<'_> {
     fn pad_windows(&mut self, key: NestKey, axes: &[u32], lanes_axis: u32) -> Result<()> {
         let nest = self.nest(key)?;
         let &[reduce] = outer_reductions(self.graph, nest.store).as_slice() else { return Ok(()) };
-        let is_gated = |&factor: &Id| self.graph.op(factor) == Op::Load && self.graph.gate(factor).is_some();
+        let is_gated = |&factor: &Id| {
+            let load = if self.graph.op(factor) == Op::Cast { self.graph.sources(factor)[0] } else { factor };
+            self.graph.op(load) == Op::Load && self.graph.gate(load).is_some()
+        };
         let Some((factors, side)) = Contraction::proper(self.graph, reduce)
             .and_then(|Contraction { factors, .. }| Some((factors, factors.iter().position(is_gated)?)))
         else {

@@ -67,7 +67,7 @@ fn boxed_products<'a>(graph: &'a Graph, nest: &LoopNest) -> impl Iterator<Item =
         .filter(|found| found.depth(graph).iter().all(|&range| is_uniform(graph, range)))
 }
 
-fn is_widened_load(graph: &Graph, value: Id) -> bool {
+pub(super) fn is_widened_load(graph: &Graph, value: Id) -> bool {
     graph.op(value) == Op::Cast && graph.op(graph.sources(value)[0]) == Op::Load
 }
 

@@ -192,6 +192,11 @@ impl Divider<'_> {
                 return Some(joined);
             }
             sum.terms.iter().filter(|&&(_, outer)| outer.checked_neg() == Some(carried)).find_map(|&(high, _)| {
+                // A remainder may have lost the multiples of its divisor that the quotient still has.
+                if let Some((whole, _)) = self.parts(high, Op::FloorDiv).filter(|(_, by)| *by == divisor) {
+                    (self.remainder(&whole, divisor)? == Linear::term(term)).then_some(())?;
+                    return sum.without(term).without(high).plus(&whole, scale);
+                }
                 let (_, count) = self.parts(high, Op::FloorMod)?;
                 if self.remainder(&quotient, count)? != Linear::term(high) {
                     return None;
