@@ -16,6 +16,9 @@ use crate::error::Result;
 use crate::rewrite::Observer;
 use crate::uop::{Access, Arg, Bounds, Code, DType, Graph, Id, LaunchNeeds, Nest, Op, Role, Space, verify_kernel};
 
+/// The bytes below which a copy of weights is kept, however much larger than them it is.
+const SMALL_COPY: u64 = 1 << 20;
+
 /// A kernel to lower, in a graph of its own.
 pub(super) struct Job<'a> {
     pub graph: Graph,
@@ -129,6 +132,10 @@ impl Job<'_> {
             Op::Param => id == param || matches!(role(id), Some(Role::Weight | Role::Derived)),
             _ => true,
         });
+        // Keeping a much larger copy of large weights would take more memory than the model does.
+        let bytes = |&param: &Id| graph.size(param).saturating_mul(graph.dtype(param).bytes() as u64);
+        let read: u64 = order.iter().filter(|&&id| graph.op(id) == Op::Param && id != param).map(bytes).sum();
+        let is_fixed = is_fixed && (read == 0 || bytes(&param) < SMALL_COPY.max(read + read / 2));
         let at = position(param)?;
         scratch.resize_with(scratch.len().max(at + 1), || Scratch { dtype: DType::U8, size: 0, role: Role::Temp });
         scratch[at] = Scratch {

@@ -183,22 +183,64 @@ fn lower_kernels(
     for Lowered { graph, pieces, .. } in &mut lowered {
         pieces.iter_mut().for_each(|piece| piece.node = calls.graph.import(graph, piece.node));
     }
-    let mut derived = HashMap::new();
+    let mut copies = Copies::default();
     for (entry, position) in entries.into_iter().zip(positions) {
         match entry {
             Entry::Call(call) => {
                 let scheduled = &mut lowered[position].scheduled;
                 (scheduled.calls, scheduled.parts) = (scheduled.calls + 1, call.name.parts.clone());
-                call_pieces(calls, &call, &lowered[position], &mut derived)
+                call_pieces(calls, &call, &lowered[position], &mut copies)
             }
-            fixed => calls.entries.push(fixed),
+            fixed => {
+                copies.recent.clear();
+                calls.entries.push(fixed);
+            }
         }
     }
     Ok(lowered.into_iter().map(|lowered| lowered.scheduled).collect())
 }
 
-/// Appends the calls that stand for `call`. `derived` has the buffers that earlier calls made of weights.
-fn call_pieces(calls: &mut Calls, call: &Call, lowered: &Lowered, derived: &mut HashMap<(u64, Sources), Id>) {
+/// A stage's fingerprint, and the buffers that it reads.
+type Recipe = (u64, Sources);
+
+/// The buffers that the stages of earlier calls have filled, which a later call can read in place of its own.
+#[derive(Default)]
+struct Copies {
+    of_weights: HashMap<Recipe, Id>,
+    /// The last few others whose sources are unchanged, such as the input of a query's, a key's and a value's product.
+    recent: Vec<(Recipe, Id)>,
+}
+
+impl Copies {
+    const RECENT: usize = 4;
+
+    fn find(&self, recipe: &Recipe) -> Option<Id> {
+        self.of_weights.get(recipe).or_else(|| Some(&self.recent.iter().find(|known| known.0 == *recipe)?.1)).copied()
+    }
+
+    fn add(&mut self, recipe: Recipe, buffer: Id, role: Role) {
+        if role == Role::Derived {
+            self.of_weights.insert(recipe, buffer);
+        } else {
+            self.recent.truncate(Self::RECENT - 1);
+            self.recent.insert(0, (recipe, buffer));
+        }
+    }
+
+    fn forget_written(&mut self, graph: &Graph, call: &Call) {
+        if self.recent.is_empty() {
+            return;
+        }
+        let written = graph.postorder(call.body).into_iter().flat_map(|id| graph.written(id));
+        for param in written.filter(|&memory| graph.op(memory) == Op::Param) {
+            let buffer = graph.slot(param).map(|slot| graph.storage(call.args[slot as usize]));
+            self.recent.retain(|((_, read), _)| read.iter().all(|&source| Some(graph.storage(source)) != buffer));
+        }
+    }
+}
+
+/// Appends the calls that stand for `call`.
+fn call_pieces(calls: &mut Calls, call: &Call, lowered: &Lowered, copies: &mut Copies) {
     let device = Calls::device(&calls.graph, call).map(String::from);
     let mut buffers = call.args.clone();
     buffers.extend(lowered.scratch.iter().map(|_| call.body));
@@ -207,14 +249,14 @@ fn call_pieces(calls: &mut Calls, call: &Call, lowered: &Lowered, derived: &mut 
             let scratch = &lowered.scratch[filled as usize - call.args.len()];
             let inputs = piece.slots.iter().filter(|&&slot| slot != filled).map(|&slot| buffers[slot as usize]);
             let key = (piece.fingerprint, inputs.collect());
-            if let Some(&known) = derived.get(&key) {
+            if let Some(known) = copies.find(&key) {
                 buffers[filled as usize] = known;
                 continue;
             }
             let stem = if scratch.role == Role::Derived { "packed" } else { "staged" };
             buffers[filled as usize] =
                 calls.add_buffer(stem, scratch.dtype, scratch.size, scratch.role, device.as_deref());
-            derived.extend((scratch.role == Role::Derived).then_some((key, buffers[filled as usize])));
+            copies.add(key, buffers[filled as usize], scratch.role);
         }
         let sources: Sources =
             [piece.node].into_iter().chain(piece.slots.iter().map(|&slot| buffers[slot as usize])).collect();
@@ -222,4 +264,5 @@ fn call_pieces(calls: &mut Calls, call: &Call, lowered: &Lowered, derived: &mut 
         calls.origins.insert_call(&calls.graph, step, &call.name.origin);
         calls.entries.push(Entry::Fixed(step));
     }
+    copies.forget_written(&calls.graph, call);
 }

@@ -63,12 +63,20 @@ pub fn verify_kernel(graph: &Graph, kernel: Id) -> Result<Vec<(Id, Access)>> {
 fn count_sources(graph: &Graph, range: Id) -> Result<Vec<u32>> {
     let count = graph.sources(range)[0];
     let cause = "the count of a range is read from memory, and has no bound below 2^31 - 1; give it one, as in";
-    ensure!(graph.bounds(count).max() < i32::MAX.into(), Invalid, "{cause} `-max(-count, -1000)`");
+    // An instruction has no bounds of its own. Lowering puts its meaning in its place, and checks that.
+    let is_selected = graph.declared(count).is_some_and(|op| op.is_generic());
+    ensure!(is_selected || graph.bounds(count).max() < i32::MAX.into(), Invalid, "{cause} `-max(-count, -1000)`");
     let launches = graph.axis(range).is_some_and(|(_, kind)| matches!(kind, AxisKind::Thread | AxisKind::Item));
     ensure!(!launches, Invalid, "the count of a thread or item axis cannot be read from memory");
-    let under = graph.postorder_where(count, |id| graph.op(id) != Op::Range);
+    // A loop inside a phase holds no barrier, so each item can have a count of its own.
+    let is_item = |&open: &Id| graph.axis(open).is_some_and(|(_, kind)| kind == AxisKind::Item);
+    let is_own = |id: Id| {
+        let is_local = graph.op(id) == Op::Load && graph.op(graph.storage(graph.sources(id)[0])) == Op::Local;
+        is_local && graph.open_ranges(id).iter().any(is_item)
+    };
+    let under = graph.postorder_where(count, |id| graph.op(id) != Op::Range && !is_own(id));
     let is_plain = under.iter().all(|&id| !matches!(graph.op(id), Op::Local | Op::After | Op::Reduce));
-    ensure!(is_plain, Invalid, "the count of a range can read params, but no local and no reduction");
+    ensure!(is_plain, Invalid, "the count of a range can read params, but no reduction, and a local only in a phase");
     Ok(under.into_iter().filter_map(|id| graph.slot(id)).collect())
 }
 

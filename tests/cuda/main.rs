@@ -7,6 +7,7 @@ mod formulas;
 mod layouts;
 mod requirements;
 mod schedules;
+mod split;
 #[path = "../support/mod.rs"]
 mod support;
 mod tf32;
@@ -68,6 +69,7 @@ fn main() -> std::process::ExitCode {
             formulas::trials(),
             requirements::trials(),
             assembler::trials(),
+            split::trials(),
             tf32::trials(),
             waits::trials(),
             card::trials(),

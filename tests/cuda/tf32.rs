@@ -72,7 +72,7 @@ fn the_heuristic_asks_first() {
     let (large, target) = (product(2048), target("cuda"));
     for allows_tf32 in [true, false] {
         let schedule = listing(&large, &target, &Options::default().with_tf32(allows_tf32), Stage::Schedule).unwrap();
-        assert_eq!(schedule.contains(" matrix "), allows_tf32);
+        assert!(schedule.contains(" matrix ") && schedule.contains(" split;") != allows_tf32);
     }
 }
 

@@ -9,7 +9,7 @@ use crate::schedules::{evaluated, target};
 use crate::support::{Trial, test};
 
 /// `c = a b`, with the depth of `b` first or last.
-fn product(dtype: &str, [rows, columns, depth]: [u64; 3], is_across: bool) -> Program {
+pub fn product(dtype: &str, [rows, columns, depth]: [u64; 3], is_across: bool) -> Program {
     let (right, result) =
         (if is_across { format!("k * {columns} + j") } else { format!("j * {depth} + k") }, rows * columns);
     let buffers = [
@@ -54,7 +54,7 @@ const STAGED_SUMS: &str = "input x: f32[9, 64]; output y: f32[64]
     }
     k(y, x)";
 
-fn with_plan(program: &Program, target: &Target, plan: &str) -> Options {
+pub fn with_plan(program: &Program, target: &Target, plan: &str) -> Options {
     let mut tuning = Tuning::default();
     let key = schedules(program, target, &Options::default()).unwrap()[0].key;
     let steps = if plan.starts_with("pipeline") { plan.into() } else { format!("group p0 {plan}") };
@@ -76,6 +76,7 @@ fn cases() -> Vec<(&'static str, Program, &'static str, &'static str, [usize; 2]
         ("attention", crate::kernel("attention"), "cuda:sm_90a", "attend 64 64 64 2 1", [1, 4]),
         ("attention_by_tma", crate::kernel("attention"), "cuda:sm_90a", "attend 128 64 64 2 1 boxes", [1, 5]),
         ("twin", Program::parse("twin", GATED).unwrap(), "cuda:sm_90a", "matrix 128 128 64 4 2 twin", [2, 4]),
+        ("split", product("f32", [72, 72, 200], true), "cuda:sm_90a", "matrix 128 128 64 2 1 split", [0, 4]),
         ("attention_by_warps", crate::kernel("attention"), "cuda:sm_80", "attend 64 64 64 2 1", [1, 2]),
     ]
 }

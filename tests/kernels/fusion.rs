@@ -103,3 +103,22 @@ fn a_norm_over_long_rows_is_one_kernel_that_asks_for_rows_ahead() {
     let lowered = Case::new(text, 0).check(&cpu::variant("avx2").unwrap(), Stage::Schedule);
     assert_eq!((lowered.steps().len(), count(&lowered, Op::Prefetch)), (1, 2), "{lowered}");
 }
+
+#[test]
+fn products_share_a_staged_factor_until_its_source_changes() {
+    let program = |between: &str| {
+        format!(
+            "state x: f32[2048]; weight a: f32[2048]; weight b: f32[2048]; output y: f32[1024]; output z: f32[1024]
+            kernel product(y: f32[1024], x: f32[2048], w: f32[2048]) {{
+              k = range(64)
+              for i in 32, j in 32 {{ y[i * 32 + j] = reduce<add>(max(x[i * 64 + k], 0.0) * w[k * 32 + j], k) }}
+            }}
+            kernel negate(x: f32[2048]) {{ for i in 2048 {{ x[i] = -x[i] }} }}
+            product(y, x, a); {between} product(z, x, b)"
+        )
+    };
+    for (between, copies) in [("", 1), ("negate(x);", 2)] {
+        let lowered = Case::new(&program(between), 1).check(&cpu::variant("avx2").unwrap(), Stage::Schedule);
+        assert_eq!(lowered.to_string().matches("temp staged").count(), copies, "{lowered}");
+    }
+}

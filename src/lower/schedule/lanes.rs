@@ -160,11 +160,18 @@ impl Scheduler<'_> {
             let sharing = sharing.map(|&range| number(self.graph, range));
             let chosen = numbered(&inside);
             self.vectorise_reductions(&chosen, if sharing.is_some() || !is_small { 1 } else { ACCUMULATORS })?;
+            // Each copy has an accumulator, so those of choices take the place of those of rows.
+            let mut rows = ACCUMULATORS;
             for &(axis, _) in &chosen {
-                self.axes_of(self.closer(axis)?).into_iter().try_for_each(|own| self.unroll_choice(key, own, 2))?;
+                let mut room = 2 * ACCUMULATORS;
+                for summed in self.axes_of(self.closer(axis)?) {
+                    room /= self.unroll_choice(key, summed, room)?;
+                }
+                rows = rows.min(room);
             }
             return sharing
-                .map_or(Ok(()), |axis| self.split_as(axis, ACCUMULATORS, Tail::Clamp, AxisKind::Unroll).map(drop));
+                .filter(|_| rows > 1)
+                .map_or(Ok(()), |axis| self.split_as(axis, rows, Tail::Clamp, AxisKind::Unroll).map(drop));
         };
         let (axis, rest) = (number(self.graph, lanes.range), numbered(&rest));
         let across = nest.nodes.iter().filter(|_| is_small).find_map(|&load| self.transposed_by(load, lanes, &ranges));
@@ -200,7 +207,8 @@ impl Scheduler<'_> {
     }
 
     /// Unrolls a loop of at most this many points if it and the lanes alone make a choice, as between the halves of a byte.
-    fn unroll_choice(&mut self, key: NestKey, axis: u32, most: i64) -> Result<()> {
+    /// Returns the copies.
+    fn unroll_choice(&mut self, key: NestKey, axis: u32, most: u64) -> Result<u64> {
         let (nest, range, graph) = (self.nest(key)?, self.range(axis)?, &*self.graph);
         let decides = |choice: Id| {
             let open = graph.open_ranges(graph.sources(choice)[0]);
@@ -208,11 +216,11 @@ impl Scheduler<'_> {
                 && open.iter().all(|&own| own == range || kind(graph, own) == AxisKind::Vector)
                 && !reads_memory(graph, graph.sources(choice)[0])
         };
-        let is_short = kind(graph, range) == AxisKind::Loop && fixed_count(graph, range).is_some_and(|own| own <= most);
-        if is_short && nest.nodes.len() <= SMALL_NEST && nest.with_op(graph, Op::Where).any(decides) {
-            self.attempt(|scheduler| scheduler.apply(Step::Mark(axis, AxisKind::Unroll)));
-        }
-        Ok(())
+        let is_short =
+            kind(graph, range) == AxisKind::Loop && fixed_count(graph, range).is_some_and(|own| own as u64 <= most);
+        let is_wanted = is_short && nest.nodes.len() <= SMALL_NEST && nest.with_op(graph, Op::Where).any(decides);
+        let is_unrolled = is_wanted && self.attempt(|scheduler| scheduler.apply(Step::Mark(axis, AxisKind::Unroll)));
+        Ok(if is_unrolled { self.extent(axis) } else { 1 })
     }
 
     /// Whether neighbouring points of the range read the same values in a long vectorised reduction.

@@ -2,7 +2,7 @@
 
 use super::super::Scheduler;
 use super::group::{Group, Point, Space};
-use super::panels::CHUNK;
+use super::panels::{CHUNK, Panel};
 use super::plan::{Moves, Tiling};
 use super::tiles::{Matmul, no_contraction};
 use super::{Launch, MatrixUnit};
@@ -110,10 +110,23 @@ impl<'s, 'a> Group<'s, 'a> {
         block: Id,
         statement: impl FnOnce(&mut Self, Fragment) -> Result<Id>,
     ) -> Result<Id> {
+        self.over_runs(fragments, columns, block, |group, _, count| group.range(count, AxisKind::Unroll), statement)
+    }
+
+    /// The same, where `runs` makes the range over an item's runs of neighbouring results from the item and their count.
+    pub fn over_runs(
+        &mut self,
+        fragments: &Fragments,
+        columns: &[Id],
+        block: Id,
+        runs: impl FnOnce(&mut Self, Id, u64) -> Id,
+        statement: impl FnOnce(&mut Self, Fragment) -> Result<Id>,
+    ) -> Result<Id> {
         let (slots, own_columns) = (fragments.slots, fragments.bases(1, 1, fragments.slots));
         let neighbours = own_columns.iter().zip(0..).take_while(|&(&column, bit)| column == 1 << bit).count();
         let space = Space::widest(self.read(), columns, 1 << neighbours);
-        let (run, item) = (self.range(slots / space.lanes, AxisKind::Unroll), self.item());
+        let item = self.item();
+        let run = runs(self, item, slots / space.lanes);
         let lane = self.range(space.lanes, AxisKind::Vector);
         let [row, first] = [0, 1].map(|axis| {
             let bases =
@@ -152,6 +165,12 @@ impl<'s, 'a> Group<'s, 'a> {
         self.graph().apply(Op::Mma, &[&tiles[..], &[adds]].concat())
     }
 
+    /// With room for two groups on a multiprocessor, the warps that start boxes cost more than they save.
+    pub fn suits_boxes(&self, panels: &[&Panel], stages: u64) -> bool {
+        let room = self.scheduler.target().warps().map_or(0, |warps| warps.shared_bytes);
+        (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&panels.iter().map(|panel| stages * panel.bytes()).sum())
+    }
+
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling, mut moves: Moves) -> Result<Id> {
         let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
         let values = found.matrix_factors(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?;
@@ -174,21 +193,18 @@ impl<'s, 'a> Group<'s, 'a> {
             reductions.iter().map(|&reduce| self.zeros(self.read().dtype(reduce), fragments.slots)).collect();
         let (stored, pitch) = (self.read().sources(nest.store)[2], tiling.columns + CHUNK / 2);
         if tiling.stages > 0 {
-            // With room for two groups on a multiprocessor, the warps that start boxes cost more than they save.
-            let room = self.scheduler.target().warps().map_or(0, |warps| warps.shared_bytes);
-            let panels = tile.panels.iter().chain(twin.as_ref().map(|(_, panel)| panel));
-            let rings: Vec<u64> = panels.map(|panel| tiling.stages * panel.bytes()).collect();
-            moves.as_boxes = (room / 2..room.saturating_sub(ENGINE_BYTES)).contains(&rings.iter().sum());
+            let panels: Vec<&Panel> = tile.panels.iter().chain(twin.as_ref().map(|(_, panel)| panel)).collect();
+            moves.as_boxes = self.suits_boxes(&panels, tiling.stages);
             // Staging is free where it can take the place of a ring.
             let dtype = self.read().dtype(tile.panels[1].factor.value);
-            moves.is_staged =
-                self.read().dtype(stored) == dtype && rings[1] >= tiling.rows * pitch * dtype.bytes() as u64;
+            moves.is_staged = self.read().dtype(stored) == dtype
+                && tiling.stages * panels[1].bytes() >= tiling.rows * pitch * dtype.bytes() as u64;
         }
         let (step, factors) = if moves.unpacks {
             self.unpacking_steps(&tile).map(|(step, factors)| (step, vec![factors]))?
         } else {
-            let (step, memories) =
-                self.start_steps(&tile, twin.as_ref().map(|(other, panel)| (panel, other.side)), moves.as_boxes)?;
+            let others = Vec::from_iter(twin.as_ref().map(|(other, panel)| (panel.clone(), other.side)));
+            let (step, memories) = self.start_steps(&tile, &others, moves.as_boxes)?;
             let mut factors = vec![[0, 1].map(|side| self.factor_tile(&tile.panels[side], memories[side]))];
             if let Some((other, panel)) = &twin {
                 factors.push(factors[0]);

@@ -9,6 +9,7 @@ mod pipeline;
 mod plan;
 mod product_plans;
 mod share;
+mod split;
 mod tiles;
 mod unfuse;
 mod unpacking;
@@ -77,6 +78,9 @@ impl Scheduler<'_> {
                 let items =
                     tiling.rows / thread_tile.rows * (tiling.columns / thread_tile.columns) * thread_tile.slices;
                 tiling.check().and_then(|()| Group::new(self, items))?.tile(&nest, tiling, thread_tile)
+            }
+            Plan::TensorCores(tiling, moves) if moves.splits => {
+                Group::on_matrix_unit(self, tiling)?.tile_in_parts(&nest, tiling, moves)
             }
             Plan::TensorCores(tiling, moves) => {
                 Group::on_matrix_unit(self, tiling)?.tile_on_matrix_units(&nest, tiling, moves)

@@ -3,6 +3,7 @@
 use super::super::Dimension;
 use super::super::staging::as_window;
 use super::group::{Group, Point, Space};
+use super::split::{PARTS, part_of};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{Linear, extent, fixed_count, number, points, read_stride};
 use crate::lower::groups::is_box_copy;
@@ -39,6 +40,8 @@ pub(super) struct Factor {
     pub lanes: u64,
     /// Whether a copy of it is to be rounded.
     pub rounds_to_tf32: bool,
+    /// The range over its `bf16` parts, if a copy of it is to hold those.
+    pub part: Option<Id>,
 }
 
 impl Factor {
@@ -50,7 +53,16 @@ impl Factor {
             [width, depth].map(|ranges| ranges.last().map_or(u64::MAX, |&last| read_stride(graph, value, last)));
         let is_k_major = deep || (!across && near_deep < near_across);
         let lanes = if deep || across { lanes } else { 1 };
-        Self { value, width: width.into(), depth: depth.into(), is_k_major, lanes, rounds_to_tf32: false }
+        Self { value, width: width.into(), depth: depth.into(), is_k_major, lanes, rounds_to_tf32: false, part: None }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { width: self.depth, depth: self.width, is_k_major: !self.is_k_major, ..self }
+    }
+
+    /// The bytes of an element of its copy.
+    fn copied_bytes(&self, graph: &Graph) -> u64 {
+        if self.part.is_some() { 2 } else { graph.dtype(self.value).bytes() as u64 }
     }
 }
 
@@ -97,14 +109,14 @@ impl Group<'_, '_> {
     /// The factor as a copy that a kernel of its own makes, along a depth that is padded with zeros to whole chunks.
     /// `order` has what each of the low bits of a position along the depth adds to its place in the copy.
     pub fn packed(&mut self, factor: &Factor, batch: &[Id], order: &[u32]) -> Result<Factor> {
-        let (graph, dtype) = (self.read(), self.read().dtype(factor.value));
+        let graph = self.read();
         let own: Sources = batch
             .iter()
             .filter(|&&range| graph.depends_on(factor.value, range))
             .chain(&factor.width)
             .copied()
             .collect();
-        let length = points(graph, &factor.depth).next_multiple_of(LINE / dtype.bytes() as u64);
+        let length = points(graph, &factor.depth).next_multiple_of(LINE / factor.copied_bytes(graph));
         let size = points(graph, &own).saturating_mul(length);
         ensure!(size <= LARGEST_COPY, Schedule, "a packed factor would have {size} elements");
         let (mut point, mut written, mut read) = (Point::default(), Vec::new(), Vec::new());
@@ -135,31 +147,47 @@ impl Group<'_, '_> {
         };
         written.push((position, length));
         read.push((depth, length));
-        let value = self.copied(factor, value, &written, &read)?;
+        let value = self.copied(factor, value, written, read)?;
         Ok(Factor::new(self.read(), value, &factor.width, &[depth]))
     }
 
     /// Has a kernel of its own store a value at every point of `written`, and loads it at `read`.
-    fn copied(&mut self, factor: &Factor, value: Id, written: &[(Id, u64)], read: &[(Id, u64)]) -> Result<Id> {
-        let value = if factor.rounds_to_tf32 { self.rounded_to_tf32(value) } else { value };
+    fn copied(
+        &mut self,
+        factor: &Factor,
+        value: Id,
+        mut written: Vec<(Id, u64)>,
+        mut read: Vec<(Id, u64)>,
+    ) -> Result<Id> {
+        let mut value = if factor.rounds_to_tf32 { self.rounded_to_tf32(value) } else { value };
+        if let Some(part) = factor.part {
+            // The parts of a line lie together, so that all are made while it is in the cache.
+            let (own, place) = (self.range(PARTS, AxisKind::Loop), written.len() - 1);
+            value = part_of(self.graph(), value, own);
+            written.insert(place, (own, PARTS));
+            read.insert(place, (part, PARTS));
+        }
         let ranges: Sources = written.iter().map(|&(range, _)| range).collect();
         let param = self.scheduler.new_param(self.read().dtype(value), points(self.read(), &ranges))?;
-        let index = row_major(self.graph(), written);
+        let index = row_major(self.graph(), &written);
         let store = self.store(param, index, value, &[]);
         let fill = self.end(&[store], &ranges);
-        let (memory, index) = (self.after(param, &[fill]), row_major(self.graph(), read));
+        let (memory, index) = (self.after(param, &[fill]), row_major(self.graph(), &read));
         Ok(self.load(memory, index, 1))
     }
 
-    /// A factor that slides, as in a convolution, as a padded copy with no element twice and a consecutive depth.
+    /// A factor that slides, as in a convolution, as a padded copy with no element twice and consecutive channels.
     pub fn windowed(&mut self, factor: &Factor, reduce: Id) -> Option<Result<Factor>> {
-        let (last, lanes) = (*factor.depth.last()?, CHUNK / self.read().dtype(factor.value).bytes() as u64);
-        let (mut dimensions, deepest) =
-            (self.scheduler.footprint(reduce, factor.value), Dimension::Axis(number(self.read(), last)));
-        let slides = dimensions.iter().any(|dimension| matches!(dimension, Dimension::Window(..)));
-        if !slides || !dimensions.contains(&deepest) || fixed_count(self.read(), last)? % lanes as i64 != 0 {
-            return None;
-        }
+        let (bytes, mut dimensions) =
+            (factor.copied_bytes(self.read()), self.scheduler.footprint(reduce, factor.value));
+        dimensions.iter().find(|dimension| matches!(dimension, Dimension::Window(..)))?;
+        let whole = |&range: &Id| {
+            let is_even = (fixed_count(self.read(), range)? as u64).is_multiple_of(CHUNK / bytes);
+            Some(Dimension::Axis(number(self.read(), range))).filter(|own| is_even && dimensions.contains(own))
+        };
+        // Only halves can lie across the depth.
+        let deepest =
+            factor.depth.last().into_iter().chain(factor.width.last().filter(|_| bytes == 2)).find_map(whole)?;
         dimensions.sort_by_key(|&dimension| dimension == deepest);
         let (mut value, mut point, mut written, mut read) = (factor.value, Point::default(), Vec::new(), Vec::new());
         for dimension in dimensions {
@@ -179,7 +207,7 @@ impl Group<'_, '_> {
             read.push((position, extent(self.read(), fresh)));
         }
         Some(self.at(value, &point).and_then(|value| {
-            let value = self.copied(factor, value, &written, &read)?;
+            let value = self.copied(factor, value, written, read)?;
             Ok(Factor::new(self.read(), value, &factor.width, &factor.depth))
         }))
     }

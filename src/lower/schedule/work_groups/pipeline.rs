@@ -166,7 +166,8 @@ impl Scheduler<'_> {
         let body = graph.sources(end)[0];
         // Products that are all of a step may run on into the next, if no stage that they read is filled there.
         let own = members(graph, body);
-        let products: Sources = own.iter().copied().filter(|&id| graph.op(id) == Op::Mma).collect();
+        let is_batch = |&id: &Id| members(graph, id).iter().all(|&member| graph.op(member) == Op::Mma);
+        let products: Sources = own.iter().copied().filter(is_batch).collect();
         let are_apart = match products[..] {
             [first, second] => !graph.postorder_where(second, |id| graph.depends_on(id, step)).contains(&first),
             _ => products.len() == 1,

@@ -45,6 +45,8 @@ pub(super) struct Moves {
     pub unpacks: bool,
     /// A second product that shares a factor has a tile beside the first, as in a gated layer.
     pub has_twin: bool,
+    /// Factors of `f32` go as three parts of `bf16`.
+    pub splits: bool,
 }
 
 /// How flash attention meets its keys.
@@ -73,6 +75,7 @@ pub(super) enum Plan {
 /// - `share ITEMS SLICES UNROLL`
 /// - `tile ROWS COLUMNS DEPTH [STAGES AHEAD] ITEM_ROWS ITEM_COLUMNS SLICES`
 /// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD [unpacking] [twin]`, or `matrix ROWS COLUMNS DEPTH [boxes] [staged] [unpacking] [twin]`
+/// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD split`, or `matrix ROWS COLUMNS DEPTH [boxes] split`
 /// - `attend ROWS KEYS DEPTH [STAGES AHEAD] [boxes] [parts PARTS]`
 /// - `apart`
 ///
@@ -91,7 +94,7 @@ impl GroupPlan {
         let mut has = |flag: &'static str, names: &[&str]| {
             sizes.strip_suffix(&[flag]).filter(|_| names.contains(name)).map(|rest| sizes = rest).is_some()
         };
-        let has_twin = has("twin", &["matrix"]);
+        let (splits, has_twin) = (has("split", &["matrix"]), has("twin", &["matrix"]));
         let (unpacks, is_staged) = (has("unpacking", &["matrix"]), has("staged", &["matrix"]));
         let as_boxes = has("boxes", &["matrix", "attend"]);
         let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
@@ -106,7 +109,9 @@ impl GroupPlan {
         let tiling = Tiling { rows, columns, depth, stages, ahead };
         match (*name, rest) {
             ("tile", &[rows, columns, slices]) => Some(Self(Plan::Tile(tiling, ThreadTile { rows, columns, slices }))),
-            ("matrix", []) => Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin }))),
+            ("matrix", []) if !(splits && (is_staged || unpacks || has_twin)) => {
+                Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin, splits })))
+            }
             ("attend", []) => Some(Self(Plan::FlashAttention(tiling, Keys { as_boxes, parts }))),
             _ => None,
         }
@@ -140,9 +145,9 @@ impl fmt::Display for GroupPlan {
             Plan::Tile(tiling, ThreadTile { rows, columns, slices }) => {
                 write!(f, "tile {tiling} {rows} {columns} {slices}")
             }
-            Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin }) => {
+            Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin, splits }) => {
                 let flags = [flag(as_boxes, " boxes"), flag(is_staged, " staged"), flag(unpacks, " unpacking")];
-                write!(f, "matrix {tiling}{}{}", flags.concat(), flag(has_twin, " twin"))
+                write!(f, "matrix {tiling}{}{}{}", flags.concat(), flag(has_twin, " twin"), flag(splits, " split"))
             }
             Plan::FlashAttention(tiling, Keys { as_boxes, parts }) => {
                 write!(f, "attend {tiling}{}", flag(as_boxes, " boxes"))?;

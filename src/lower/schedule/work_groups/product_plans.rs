@@ -1,14 +1,15 @@
 //! Picks the tiles for a sum of products, by a model of their cycles.
 
-use super::super::Scheduler;
+use super::super::{Dimension, Scheduler, Step, Tail};
 use super::Launch;
 use super::heuristic::{Part, SHORT_REDUCTION, power_below};
-use super::panels::LINE;
+use super::panels::{CHUNK, LINE};
 use super::plan::{Moves, Plan, ThreadTile, Tiling};
+use super::split::can_split;
 use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
-use crate::lower::analysis::{closed, expands, extent, fixed_count, number, outer_reductions, points};
-use crate::uop::{Id, Op};
+use crate::lower::analysis::{closed, expands, extent, fixed_count, loads_under, number, outer_reductions, points};
+use crate::uop::{Engine, Id, Op};
 
 /// Products below which tiles do not repay their code.
 pub(super) const SMALLEST_CONTRACTION: u64 = 1 << 17;
@@ -32,10 +33,11 @@ const TILES: [[u64; 7]; 7] = [
 const PLAIN_TILES: [[u64; 7]; 2] = [[64, 32, 16, 4, 4, 1, 40], [16, 16, 16, 4, 4, 4, 15]];
 /// Rows, columns, lines of depth, stages, and multiply-adds of halves a cycle. Thin tiles wait for memory, so they
 /// need many bytes under way.
-const MATRIX_TILES: [[u64; 5]; 8] = [
+const MATRIX_TILES: [[u64; 5]; 9] = [
     [128, 256, 1, 4, 3000],
     [128, 128, 1, 3, 2500],
     [128, 64, 1, 4, 1500],
+    [64, 128, 1, 4, 1450],
     [64, 64, 1, 4, 1100],
     [64, 16, 1, 4, 200],
     [64, 16, 4, 5, 450],
@@ -45,8 +47,31 @@ const MATRIX_TILES: [[u64; 5]; 8] = [
 /// Those for two products that share a factor, with the multiply-adds of one.
 const TWIN_TILES: [[u64; 5]; 4] =
     [[128, 128, 1, 4, 1500], [64, 16, 2, 5, 225], [64, 32, 2, 5, 400], [64, 64, 2, 4, 650]];
+/// Rows, columns, stages, and multiply-adds a cycle for `f32` in parts.
+const SPLIT_TILES: [[u64; 4]; 3] = [[128, 128, 2, 275], [128, 64, 3, 240], [64, 64, 2, 215]];
+/// The elements that a device splits into parts in a cycle.
+const SPLIT_RATE: u64 = 192;
+
+/// The cycles that a tile takes to start and finish. Where two groups fit a multiprocessor, one works meanwhile.
+fn ends(plan: Plan, tiling: Tiling, waves: u64, room: u64) -> u64 {
+    let Plan::TensorCores(_, Moves { splits, has_twin, .. }) = plan else { return TILE_CYCLES };
+    let bytes = 2 * tiling.stages * tiling.depth * (tiling.rows + tiling.columns);
+    let is_hidden = !splits && !has_twin && 2 * bytes <= room && waves > 1;
+    (TILE_CYCLES + tiling.rows * tiling.columns / 8) >> u32::from(is_hidden)
+}
 
 impl Scheduler<'_> {
+    /// The elements that copies of both factors have. One that slides has no more than what it reads.
+    fn copied_elements(&self, found: &Matmul) -> u64 {
+        let graph = &*self.graph;
+        let may_slide = found.depth.last().is_some_and(|&last| extent(graph, last).is_multiple_of(8));
+        let elements = |&factor: &Id| {
+            let read = loads_under(graph, factor).map(|load| graph.size(graph.sources(load)[0])).max();
+            points(graph, graph.open_ranges(factor)).min(read.filter(|_| may_slide).unwrap_or(u64::MAX))
+        };
+        found.factors.iter().map(elements).fold(0, u64::saturating_add)
+    }
+
     /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
     fn tilings(&self, found: &Matmul, may_split: bool, has_twin: bool) -> Vec<(u64, Plan, Option<Part>)> {
         let (graph, warps) = (&*self.graph, self.target().warps());
@@ -93,6 +118,17 @@ impl Scheduler<'_> {
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed / slowness, before)
             }));
         }
+        // Six products of parts are faster than one of `f32` only where they run beside the items' own work.
+        if on_matrix_units.is_none()
+            && self.target().has_engine(Engine::Matrix)
+            && can_split(graph, found, self.target())
+        {
+            let before = 2 * LAUNCH_CYCLES + self.copied_elements(found) / SPLIT_RATE;
+            plans.extend(SPLIT_TILES.map(|[rows, columns, stages, speed]| {
+                let tiling = Tiling { rows, columns, depth: LINE / 2, stages, ahead: stages - 1 };
+                (Plan::TensorCores(tiling, Moves { splits: true, ..Moves::default() }), tiling, speed, before)
+            }));
+        }
         if on_matrix_units.is_none_or(|bytes| bytes == 4) {
             let is_wide = graph.dtype(found.reduce).bytes() > 4;
             let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
@@ -120,10 +156,9 @@ impl Scheduler<'_> {
                     tiling.rows * tiling.columns * (depth / parts).next_multiple_of(tiling.depth),
                     (batch * rows * columns).saturating_mul(parts) / 256,
                 );
-                let cycles = (tiles.saturating_mul(parts))
-                    .div_ceil(self.multiprocessors())
-                    .saturating_mul(work / speed + TILE_CYCLES)
-                    .saturating_add(before);
+                let waves = tiles.saturating_mul(parts).div_ceil(self.multiprocessors());
+                let cycles =
+                    waves.saturating_mul(work / speed + ends(plan, tiling, waves, room)).saturating_add(before);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
                     Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
@@ -175,6 +210,31 @@ impl Scheduler<'_> {
             && self.tilings(found, false, true).into_iter().any(|(_, plan, _)| self.try_plan(slot, plan))
     }
 
+    /// Pads the channels of a convolution of halves with zeros to whole chunks. Its input is then copied once, where it
+    /// would be copied for each tap. Returns whether it has.
+    fn pad_channels(&mut self, found: &Matmul) -> bool {
+        let is_half = |[left, _]: [Id; 2]| self.graph.dtype(left).bytes() == 2;
+        if !found.matrix_factors(self.graph, self.target()).is_some_and(is_half) || found.depth.len() < 2 {
+            return false;
+        }
+        let (summed, lanes) = (self.numbers(&found.depth), CHUNK / 2);
+        let longest = summed.iter().map(|&axis| self.extent(axis)).max().unwrap_or(0);
+        let channels = found.factors.into_iter().find_map(|factor| {
+            let dimensions = self.footprint(found.reduce, factor);
+            let is_channel = |&axis: &u32| dimensions.contains(&Dimension::Axis(axis));
+            let slides = dimensions.iter().any(|dimension| matches!(dimension, Dimension::Window(..)));
+            summed.iter().copied().rfind(is_channel).filter(|_| slides)
+        });
+        let Some((axis, count)) = channels.map(|axis| (axis, self.extent(axis))) else { return false };
+        let padded = count.next_multiple_of(lanes);
+        (count + 1..=3 * count).contains(&padded)
+            && padded >= longest
+            && self.attempt(|scheduler| {
+                scheduler.split(axis, padded, Tail::Mask)?;
+                scheduler.apply(Step::Unmask(axis))
+            })
+    }
+
     /// Returns whether the nest has its plan.
     pub(super) fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
@@ -189,6 +249,10 @@ impl Scheduler<'_> {
         {
             return Ok(false);
         }
+        if self.pad_channels(&found) {
+            return self.plan_contraction(slot, may_split);
+        }
+        let graph = &*self.graph;
         let is_busy = points(graph, &nest.ranges) >= self.multiprocessors() / 2 * 64 * columns.min(64);
         if is_busy && depth <= DEEPEST_TILE && !self.unpacks(&found) && self.plan_twins(slot, &nest, &found) {
             return Ok(true);

@@ -83,6 +83,15 @@ impl Matmul {
         if let Some((_, others)) = depth.split_last_mut() {
             others.sort_by_key(|&range| factors.iter().any(|&factor| picks(graph, factor, range)));
         }
+        // Where the depth slides over a few taps, as for the gradient of a filter, the channels come last.
+        for (side, factor) in sides.iter_mut().zip(factors) {
+            let slides = |&range: &Id| read_stride(graph, factor, range) == 1;
+            let is_tap = |range: &Id| slides(range) && extent(graph, *range) < 8;
+            let is_half = narrow_source(graph, factor).is_some_and(|source| graph.dtype(source).bytes() == 2);
+            if is_half && side.iter().any(is_tap) && depth.last().is_some_and(|last| slides(last) && !is_tap(last)) {
+                side.sort_by_key(|&range| extent(graph, range).is_multiple_of(8));
+            }
+        }
         let batch =
             nest.ranges.iter().copied().filter(|range| sides.iter().all(|side| !side.contains(range))).collect();
         let is_plain = !depth.is_empty()
@@ -223,8 +232,8 @@ impl Group<'_, '_> {
     }
 
     /// Opens the loop along the depth, and returns its range and the panels that each of its steps fills:
-    /// as boxes if that is asked for and all are. A twin's panel comes with its side.
-    pub fn start_steps(&mut self, tile: &Tile, twin: Option<(&Panel, usize)>, as_boxes: bool) -> Result<(Id, Sources)> {
+    /// as boxes if that is asked for and all are. Further panels come with their sides.
+    pub fn start_steps(&mut self, tile: &Tile, others: &[(Panel, usize)], as_boxes: bool) -> Result<(Id, Sources)> {
         let step = self.range_to(tile.steps, AxisKind::Serial);
         self.scope.push(step);
         let both = |group: &mut Self, as_box: bool| {
@@ -232,7 +241,12 @@ impl Group<'_, '_> {
                 let source = Source { first: tile.position[side], batch: tile.batch.clone(), moves_across: false };
                 group.filled(panel, &source, step, as_box)
             };
-            tile.panels.iter().zip(0..).chain(twin).map(fill).collect::<Result<Sources>>()
+            tile.panels
+                .iter()
+                .zip(0..)
+                .chain(others.iter().map(|(panel, side)| (panel, *side)))
+                .map(fill)
+                .collect::<Result<Sources>>()
         };
         let panels = both(self, as_boxes).or_else(|_: Error| both(self, false));
         self.scope.pop();
@@ -308,7 +322,7 @@ impl Group<'_, '_> {
         );
         let (results, cleared) = self.zeros(dtype, slots);
         let fuses = dtype.is_float() && !self.scheduler.target().lacks(Op::Fma, dtype, dtype);
-        let (step, memories) = self.start_steps(&tile, None, false)?;
+        let (step, memories) = self.start_steps(&tile, &[], false)?;
         let (earlier, item) = (self.after(results, &[cleared, step]), self.item());
         let ((slice, places), mut sums) = (self.seat(item, counts), self.own(earlier, item));
         for quad in (0..own_depth).step_by(QUAD as usize) {
