@@ -8,14 +8,17 @@ use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, Op, Sources, eval};
 
 /// Nodes, with all their unrolled copies, past which a loop is not worth writing three times.
 const LARGEST_BODY: u64 = 800;
-/// Points of a kernel's masked lanes below which it is quick anyway.
-const FEWEST_LANES: u64 = 1 << 13;
+/// The points, and the share of its kernel's points, below which a loop is quick anyway.
+const FEWEST_POINTS: u64 = 1 << 13;
+const LEAST_SHARE: u64 = 64;
 /// Bounds within which no arithmetic on counts wraps.
 const SAFE: Bounds = Bounds::new(-(1 << 50), 1 << 50);
 
 pub(super) fn loops(graph: &mut Graph, body: Id) -> Id {
     let order = graph.postorder(body);
     let Some(oldest) = order.iter().copied().filter(|&id| is_lane_test(graph, id)).min() else { return body };
+    let most = order.iter().map(|&id| points(graph, graph.open_ranges(id))).max().unwrap_or(0);
+    let fewest = FEWEST_POINTS.max(most / LEAST_SHARE);
     graph.transform(
         body,
         |_, id| id >= oldest,
@@ -23,7 +26,7 @@ pub(super) fn loops(graph: &mut Graph, body: Id) -> Id {
             let node = graph.with_sources(id, sources);
             let changed = match graph.op(node) {
                 Op::Where => gated_by_choice(graph, node),
-                op => op.closes_ranges().then(|| partitioned(graph, node)).flatten(),
+                op => op.closes_ranges().then(|| partitioned(graph, node, fewest)).flatten(),
             };
             changed.unwrap_or(node)
         },
@@ -87,7 +90,7 @@ fn folded(graph: &mut Graph, value: Id) -> Id {
     graph.bounds(value).value().map_or(value, |value| graph.index(value as i64))
 }
 
-fn partitioned(graph: &mut Graph, closer: Id) -> Option<Id> {
+fn partitioned(graph: &mut Graph, closer: Id, fewest: u64) -> Option<Id> {
     let (body, ranges) = (graph.sources(closer)[0], closed(graph, closer));
     let at = ranges.iter().rposition(|&range| !is_expanded(graph, range))?;
     let (range, total) = (ranges[at], count(graph, ranges[at]));
@@ -101,7 +104,7 @@ fn partitioned(graph: &mut Graph, closer: Id) -> Option<Id> {
     };
     let lanes = nodes.iter().map(|&id| points(graph, graph.open_ranges(id))).max()?;
     let is_staged = nodes.iter().any(|&id| graph.op(id).is_memory());
-    (!is_staged && lanes >= FEWEST_LANES && nodes.iter().map(copies).sum::<u64>() <= LARGEST_BODY).then_some(())?;
+    (!is_staged && lanes >= fewest && nodes.iter().map(copies).sum::<u64>() <= LARGEST_BODY).then_some(())?;
     let around = graph.open_ranges(closer).iter().chain(&ranges[..at]);
     let outside: Sources = around.copied().filter(|&open| !is_expanded(graph, open)).collect();
     nodes.retain(|&id| is_lane_test(graph, id));
@@ -121,9 +124,8 @@ fn partitioned(graph: &mut Graph, closer: Id) -> Option<Id> {
 
     // The copies of a reduction keep their lanes apart until all parts are done.
     let fold = graph.fold_op(closer);
-    let (own, mut rest): (Sources, Sources) =
+    let (own, rest): (Sources, Sources) =
         ranges.iter().copied().partition(|&other| other == range || (fold.is_none() && is_expanded(graph, other)));
-    rest.retain(|other| *other != range);
     let mut parts = Sources::new();
     for (body, first, past) in [(body, zero, start), (steady, start, end), (body, end, total)] {
         let length = graph.apply(Op::Sub, &[past, first]);
@@ -161,6 +163,9 @@ fn partitioned(graph: &mut Graph, closer: Id) -> Option<Id> {
 /// Accesses whose masks keep one fixed run of lanes, as accesses of that run in powers of two. A mask that is the
 /// same in every lane becomes a scalar gate.
 pub(super) fn constant_masks(graph: &mut Graph, body: Id) -> Id {
+    if !graph.may_have(&[Op::Iota]) {
+        return body;
+    }
     let is_masked = |graph: &Graph, id: Id| {
         matches!(graph.op(id), Op::Load | Op::Store)
             && graph.gate(id).is_some_and(|gate| graph.dtype(gate).is_vector())

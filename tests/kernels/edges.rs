@@ -6,7 +6,7 @@ use uopc::uop::{Op, Program};
 
 use crate::harness::{Case, Dice, parse, routes, seeds};
 
-const BODIES: [&str; 7] = [
+const BODIES: [&str; 8] = [
     "for r in ROWS, i in COUNT { y[r * WIDTH + i] = x[r * WIDTH + i] + x[i] }",
     "for r in ROWS, i in COUNT { y[r * WIDTH + i] = y[r * WIDTH + i] + x[r * WIDTH + WIDTH - 1 - i] }",
     "k = range(COUNT); for r in ROWS { y[r] = reduce<max>(x[r * WIDTH + k], k) }",
@@ -14,6 +14,7 @@ const BODIES: [&str; 7] = [
     "for r in ROWS, i in COUNT { y[r * WIDTH + i] = x[r * WIDTH + i - 3 if (2 < i) & (i < WIDTH - 2)] }",
     "t = range(3); for r in ROWS, i in COUNT {
        y[r * WIDTH + i] = reduce<max>(where((0 < i + t) & (i + t < WIDTH + 1), x[r * WIDTH + i + t - 1], 1), t) }",
+    "for r in ROWS, i in COUNT { y[r * WIDTH + i] = x[r * WIDTH + i % 2 * (WIDTH // 2) + i // 2] }",
     "for r in ROWS, i in COUNT { y[r * WIDTH + i] = x[r * WIDTH + cast<index>(at[i]) if at[i] < WIDTH] }",
 ];
 
@@ -32,7 +33,7 @@ fn text(body: &str, dtype: &str, width: i64, count: &str) -> String {
 
 #[test]
 fn every_point_of_a_partitioned_loop_runs_once() {
-    for seed in seeds(0..42) {
+    for seed in seeds(0..48) {
         let (mut dice, body) = (Dice::new(seed), BODIES[seed as usize % BODIES.len()]);
         let (dtype, width) = (dice.pick(&["f32", "f16", "bf16", "u8", "i64"]), dice.between(5, 150));
         let case = Case::new(&text(body, dtype, width, dice.pick(&["WIDTH", "WIDTH", "n"])), seed);

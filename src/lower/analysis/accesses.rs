@@ -50,13 +50,18 @@ pub fn contiguous_pair(graph: &Graph, root: Id, ranges: &[Id]) -> Option<(Id, Id
 
 /// A range that one of the nodes divides by a factor of its count, and that factor. Split by it, indices are affine.
 pub(crate) fn divided_range(graph: &Graph, nodes: &[Id], is_wanted: impl Fn(Id) -> bool) -> Option<(Id, u64)> {
+    divided_by(graph, nodes, |range, factor| extent(graph, range).is_multiple_of(factor) && is_wanted(range))
+}
+
+/// The same for any divisor below the count.
+pub(crate) fn divided_by(graph: &Graph, nodes: &[Id], is_wanted: impl Fn(Id, u64) -> bool) -> Option<(Id, u64)> {
     let with_op = |op: Op| nodes.iter().filter(move |&&id| graph.op(id) == op);
     with_op(Op::FloorDiv).chain(with_op(Op::FloorMod)).find_map(|&division| {
         let divisor = i64::try_from(graph.const_int(graph.sources(division)[1])?).ok()?;
         Linear::of(graph, graph.sources(division)[0]).terms.into_iter().find_map(|(range, scale)| {
             let (factor, is_plain) = (divisor.checked_div(scale)?, graph.axis(range)?.1 == AxisKind::Loop);
             let count = fixed_count(graph, range).filter(|_| is_plain && factor > 1 && divisor % scale == 0)?;
-            (factor < count && count % factor == 0 && is_wanted(range)).then_some((range, factor as u64))
+            (factor < count && is_wanted(range, factor as u64)).then_some((range, factor as u64))
         })
     })
 }

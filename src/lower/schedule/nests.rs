@@ -3,8 +3,8 @@
 use super::staging::as_window;
 use super::{Dimension, Scheduler, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lower::analysis::{LoopNest, NestKey, by_stride, contiguous_pair, is_unscheduled, read_stride};
-use crate::lower::analysis::{Uses, divided_range, extent, kind, number};
+use crate::lower::analysis::{LoopNest, NestKey, by_stride, contiguous_pair, is_unscheduled, read_stride, stride};
+use crate::lower::analysis::{Uses, divided_by, divided_range, extent, kind, number};
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
 /// Each step rebuilds the kernel, so one with more reductions and stages than this gets only a few.
@@ -66,7 +66,15 @@ impl Scheduler<'_> {
     pub(super) fn split_divided_axes(&mut self, key: NestKey) -> Result<()> {
         const SPLITS: usize = 6;
         for _ in 0..SPLITS {
-            let Some((range, factor)) = divided_range(self.graph, &self.nest(key)?.nodes, |_| true) else { break };
+            let (nest, graph) = (self.nest(key)?, &*self.graph);
+            // A few rows that are interleaved repay a mask for the last of them.
+            let interleaves = |range: Id, factor: u64| {
+                factor <= 4 && extent(graph, range) >= 16 * factor && stride(graph, nest.store, range) == Some(1)
+            };
+            let is_map = nest.with_op(graph, Op::Reduce).next().is_none() && self.target().work_group_items() == 1;
+            let found = divided_range(graph, &nest.nodes, |_| true)
+                .or_else(|| divided_by(graph, &nest.nodes, interleaves).filter(|_| is_map));
+            let Some((range, factor)) = found else { break };
             self.split(number(self.graph, range), factor, Tail::Mask)?;
         }
         Ok(())
