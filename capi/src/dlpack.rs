@@ -66,6 +66,8 @@ fn type_code(dtype: Scalar) -> u8 {
     match dtype {
         Scalar::Bool => 6,
         Scalar::BF16 => 4,
+        Scalar::F8E4M3 => 10,
+        Scalar::F8E5M2 => 12,
         _ if dtype.is_float() => 2,
         _ => dtype.is_unsigned().into(),
     }

@@ -53,9 +53,10 @@ fn reductions(dtype: Scalar) -> [Batch; 2] {
 
 /// Matrix products whose sides are whole tiles, and ones whose sides are odd.
 fn products() -> Vec<Batch> {
-    use Scalar::{BF16, F16, F32, I8, I32, U8};
+    use Scalar::{BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8};
     let mut batches = Vec::new();
-    for (left, right, sum) in [(F32, F32, F32), (F16, F16, F32), (BF16, BF16, F32), (U8, U8, I32), (U8, I8, I32)] {
+    let floats = [(F32, F32), (F16, F16), (BF16, BF16), (F8E5M2, F8E4M3), (BF16, F8E4M3)].map(|(a, b)| (a, b, F32));
+    for (left, right, sum) in floats.into_iter().chain([(U8, U8, I32), (U8, I8, I32)]) {
         for (kind, [rows, columns, depth]) in [("even", [64, 128, 64]), ("odd", [19, 133, 37]), ("packed", [9, 70, 50])]
         {
             let (name, inputs) = (format!("{left}_{right}_{kind}"), [(left, rows * depth), (right, depth * columns)]);

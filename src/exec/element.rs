@@ -8,7 +8,7 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A Rust type with the layout of a dtype. `i64` also stands for `index`.
+/// A Rust type with the layout of a dtype. `i64` also stands for `index`, and `u8` for the bits of fp8.
 pub trait Element: Copy + Default + sealed::Sealed {
     /// That dtype.
     const DTYPE: DType;

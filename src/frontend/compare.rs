@@ -23,7 +23,7 @@ impl Tolerance {
     pub fn for_program(program: &Program) -> Self {
         let graph = program.graph();
         let limit = |id| match graph.dtype(id).scalar() {
-            Scalar::BF16 => 2e-2,
+            Scalar::BF16 | Scalar::F8E4M3 | Scalar::F8E5M2 => 2e-2,
             Scalar::F16 => 3e-3,
             _ => 1e-4,
         };

@@ -9,8 +9,8 @@ use crate::error::{Result, ensure};
 use crate::rewrite::{Helpers, Match, PatternMatcher};
 use crate::uop::{Bounds, DType, Graph, Id, Op, Scalar, Sources};
 
-fn is_half(dtype: DType) -> bool {
-    matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16)
+fn is_narrow(dtype: DType) -> bool {
+    dtype.scalar().is_narrow_float()
 }
 
 /// A node's op, with the dtypes of its result and of its operand.
@@ -39,7 +39,7 @@ pub(super) fn check_listed(graph: &Graph, target: &Target, id: Id) -> Result<()>
     Ok(())
 }
 
-/// Arithmetic on halves in a wider type, rounded once: `f32` has digits enough for that, except for `fma`.
+/// Arithmetic on narrow floats in a wider type, rounded once: `f32` has digits enough for that, except for `fma`.
 fn half_arithmetic(found: &mut Match<Target>, sum_to_odd: &Formula) -> Option<Id> {
     let (id, graph) = (found.root(), &mut *found.graph);
     let (op, dtype) = (graph.op(id), graph.dtype(id));
@@ -49,7 +49,7 @@ fn half_arithmetic(found: &mut Match<Target>, sum_to_odd: &Formula) -> Option<Id
     let wide = if op == Op::Fma { DType::F64 } else { DType::F32 };
     let mut sources = Sources::from_slice(graph.sources(id));
     for source in &mut sources {
-        *source = if is_half(graph.dtype(*source)) { graph.cast(*source, wide) } else { *source };
+        *source = if is_narrow(graph.dtype(*source)) { graph.cast(*source, wide) } else { *source };
     }
     let result = match sources[..] {
         [a, b, c] if op == Op::Fma => {
@@ -61,11 +61,11 @@ fn half_arithmetic(found: &mut Match<Target>, sum_to_odd: &Formula) -> Option<Id
     Some(graph.cast(result, dtype))
 }
 
-/// A cast to or from a half by way of `f32`, still rounding only once.
+/// A cast to or from a narrow float by way of `f32`, still rounding only once.
 fn half_cast(found: &mut Match<Target>, to_odd: &Formula) -> Option<Id> {
     let (id, mut value, graph) = (found.root(), found.get("x"), &mut *found.graph);
     let (from, to) = (graph.dtype(value), graph.dtype(id));
-    if !(is_half(from) || is_half(to))
+    if !(is_narrow(from) || is_narrow(to))
         || [from, to].iter().any(|side| side.scalar() == Scalar::F32)
         || !lacks(graph, found.context, id)
     {
@@ -73,7 +73,7 @@ fn half_cast(found: &mut Match<Target>, to_odd: &Formula) -> Option<Id> {
     }
     let is_within =
         |graph: &Graph, bits: u32| !from.is_int() || graph.bounds(value).within(Bounds::new(-(1 << bits), 1 << bits));
-    // An integer that f32 would round is past the largest f16 anyway.
+    // An integer that f32 would round is past the largest f16 or fp8 anyway.
     if from.scalar() == Scalar::F64 || (to.scalar() == Scalar::BF16 && !is_within(graph, 24)) {
         if !is_within(graph, 53) {
             value = fit_in_f64(graph, value);
@@ -132,7 +132,7 @@ fn helpers() -> Helpers<Target> {
             !target.lacks(Op::Fma, graph.dtype(nodes[0]), graph.dtype(nodes[0]))
         })
         .with_predicate("varies_like", |graph, _, nodes| graph.open_ranges(nodes[0]) == graph.open_ranges(nodes[1]));
-    for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16") {
+    for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16" "from_e4m3" "to_e4m3" "from_e5m2" "to_e5m2") {
         let formula = Formula::new(name, &[text]);
         helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes)));
     }
@@ -161,7 +161,7 @@ pub(super) fn decompositions() -> Result<&'static Decompositions> {
             })?
             .with_rule(
                 "half_arithmetic",
-                &format!("{arithmetic} if x: f16|bf16 using reorder within 1 ulp"),
+                &format!("{arithmetic} if x: f16|bf16|f8e4m3|f8e5m2 using reorder within 1 ulp"),
                 move |found| half_arithmetic(found, &sum_to_odd),
             )?
             .with_rule("half_cast", "cast(x)", move |found| half_cast(found, &to_odd))?

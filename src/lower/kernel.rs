@@ -9,7 +9,7 @@ use super::estimate::{Estimate, operations};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::{
-    Scheduled, Selection, Stage, Tuning, groups, guard, launch, long_sums, narrow, partition, permutations, render,
+    Scheduled, Selection, Stage, Tuning, bytes, groups, guard, launch, long_sums, narrow, partition, permutations, render,
     rounding, side_by_side, strided, vectorise, widths,
 };
 use crate::error::Result;
@@ -192,7 +192,8 @@ impl Job<'_> {
                 let flat = launch::flatten(graph, guarded)?;
                 let placed = self.place(flat, observer)?;
                 let graph = &mut self.graph;
-                let narrow = narrow::narrow_indices(graph, placed, target.narrows_indices());
+                let held = bytes::for_fp8(graph, placed, &target);
+                let narrow = narrow::narrow_indices(graph, held, target.narrows_indices());
                 graph.take_error()?;
                 decompositions()?.floor.bottom_up(graph, narrow, &mut target, observer)
             }

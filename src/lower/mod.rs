@@ -3,6 +3,7 @@
 mod accumulate;
 pub mod analysis;
 mod arguments;
+mod bytes;
 mod calls;
 mod decompose;
 mod estimate;

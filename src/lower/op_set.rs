@@ -53,8 +53,8 @@ pub struct OpSet {
 }
 
 impl OpSet {
-    /// What every C compiler has: memory and choices on all dtypes, and casts, comparisons and arithmetic on all but the
-    /// halves. That leaves out `fma`, `floordiv`, `floormod`, `exp2`, `log2`, `sin` and `pow`.
+    /// What every C compiler has: memory and choices on all dtypes but fp8, and casts, comparisons and arithmetic on those
+    /// but the halves. That leaves out `fma`, `floordiv`, `floormod`, `exp2`, `log2`, `sin` and `pow`.
     pub fn basic() -> Self {
         let (nothing, mut casts) = ([0; Op::COUNT], [0; Scalar::ALL.len()]);
         NATIVE.iter().for_each(|&from| casts[from as usize] = bits(&NATIVE));
@@ -62,7 +62,7 @@ impl OpSet {
         empty.with(&MOVES, &NATIVE).with(&MOVES, &HALVES).with(&MOVES, &[Scalar::Void]).with(&ARITHMETIC, &NATIVE)
     }
 
-    /// Every op of a capture, and `fma`, on every dtype of a capture.
+    /// Every op of a capture, and `fma`, on every dtype but fp8.
     pub fn standard() -> Self {
         let all = [&NATIVE[..], &HALVES].concat();
         let rest = [Op::Fma, Op::FloorDiv, Op::FloorMod, Op::Exp2, Op::Log2, Op::Sin, Op::Pow];
@@ -84,6 +84,12 @@ impl OpSet {
     pub fn with_emulated(mut self, ops: &[Op], scalars: &[Scalar]) -> Self {
         ops.iter().for_each(|op| self.emulated[op.position()] |= bits(scalars));
         self
+    }
+
+    /// It also holds, moves and chooses values of these dtypes. One that does not hold fp8 gets its bits as `u8`.
+    #[must_use]
+    pub fn with_storage(self, scalars: &[Scalar]) -> Self {
+        self.with(&MOVES, scalars)
     }
 
     /// It also casts between these two, in both directions.

@@ -114,6 +114,8 @@ impl Class {
 pub(super) fn is_lossless(from: Scalar, to: Scalar) -> bool {
     // The digits of the significand and of the exponent.
     let format = |kind| match kind {
+        Scalar::F8E4M3 => (4, 4),
+        Scalar::F8E5M2 => (3, 5),
         Scalar::F16 => (11, 5),
         Scalar::BF16 => (8, 8),
         Scalar::F32 => (24, 8),

@@ -101,6 +101,8 @@ pub(crate) fn ulp_distance(kind: Scalar, a: u64, b: u64) -> u64 {
 /// The relative error that two stages or devices may differ by.
 pub(crate) fn tolerance(kind: Scalar) -> f64 {
     match kind {
+        Scalar::F8E4M3 => 0.3,
+        Scalar::F8E5M2 => 0.6,
         Scalar::BF16 => 2e-2,
         Scalar::F16 => 3e-3,
         Scalar::F32 | Scalar::F64 => 1e-4,

@@ -59,7 +59,7 @@ impl Choices {
 /// The common types first, so that a counterexample is in one of those.
 const SCALARS: &[Scalar] = {
     use Scalar::*;
-    &[I32, F32, U8, Index, Bool, I8, I16, I64, U16, U32, U64, F16, BF16, F64]
+    &[I32, F32, U8, Index, Bool, I8, I16, I64, U16, U32, U64, F16, BF16, F64, F8E4M3, F8E5M2]
 };
 
 /// Visits each instance whose dtypes the guard admits, until `visit` returns `false`. Lanes that the rule leaves open

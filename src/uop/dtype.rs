@@ -56,12 +56,24 @@ scalars! {
     F32 F32 "f32" 32,
     F64 F64 "f64" 64,
     Index INDEX "index" 64,
+    F8E4M3 F8E4M3 "f8e4m3" 8,
+    F8E5M2 F8E5M2 "f8e5m2" 8,
 }
 
 impl Scalar {
-    /// `f16`, `bf16`, `f32` or `f64`.
+    /// A float of any width.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        self.is_narrow_float() || matches!(self, Self::F32 | Self::F64)
+    }
+
+    /// A float of 8 or 16 bits, which most devices compute with as `f32`.
+    pub const fn is_narrow_float(self) -> bool {
+        self.is_fp8() || matches!(self, Self::F16 | Self::BF16)
+    }
+
+    /// `f8e4m3` or `f8e5m2`.
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 
     /// A signed integer; `index` is one.

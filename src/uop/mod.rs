@@ -10,6 +10,7 @@ pub(crate) mod declared;
 mod dtype;
 mod effects;
 pub mod eval;
+mod fp8;
 mod graph;
 mod launch;
 mod layout;

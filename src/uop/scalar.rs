@@ -5,7 +5,7 @@
 
 use half::{bf16, f16};
 
-use super::{Op, Scalar};
+use super::{Op, Scalar, fp8};
 use crate::float_mode::with_standard_floats;
 
 /// The bits of an `f32` that TF32 keeps.
@@ -33,6 +33,8 @@ pub fn to_float(scalar: Scalar, lane: u64) -> f64 {
     match scalar {
         Scalar::F16 => f16::from_bits(lane as u16).to_f64(),
         Scalar::BF16 => bf16::from_bits(lane as u16).to_f64(),
+        Scalar::F8E4M3 => fp8::from_e4m3(lane as u8),
+        Scalar::F8E5M2 => fp8::from_e5m2(lane as u8),
         Scalar::F32 => f32::from_bits(lane as u32).into(),
         Scalar::F64 => f64::from_bits(lane),
         _ => to_int(scalar, lane) as f64,
@@ -45,7 +47,7 @@ pub fn from_int(scalar: Scalar, value: i128) -> u64 {
         Scalar::Bool => u64::from(value != 0),
         Scalar::F64 => (value as f64).to_bits(),
         Scalar::F32 => (value as f32).to_bits().into(),
-        Scalar::F16 | Scalar::BF16 => {
+        _ if scalar.is_narrow_float() => {
             let nearest = value as f32;
             narrow(scalar, round_to_odd(nearest, (nearest as i128).unsigned_abs().cmp(&value.unsigned_abs())))
         }
@@ -60,7 +62,7 @@ pub fn from_float(scalar: Scalar, value: f64) -> u64 {
         Scalar::Bool => u64::from(value != 0.0),
         Scalar::F64 => value.to_bits(),
         Scalar::F32 => (value as f32).to_bits().into(),
-        Scalar::F16 | Scalar::BF16 => {
+        _ if scalar.is_narrow_float() => {
             let nearest = value as f32;
             let order = f64::from(nearest).abs().partial_cmp(&value.abs());
             narrow(scalar, order.map_or(nearest, |order| round_to_odd(nearest, order)))
@@ -82,7 +84,12 @@ fn round_to_odd(nearest: f32, magnitude_to_exact: std::cmp::Ordering) -> f32 {
 }
 
 fn narrow(scalar: Scalar, value: f32) -> u64 {
-    if scalar == Scalar::F16 { f16::from_f32(value).to_bits() } else { bf16::from_f32(value).to_bits() }.into()
+    match scalar {
+        Scalar::F16 => f16::from_f32(value).to_bits().into(),
+        Scalar::BF16 => bf16::from_f32(value).to_bits().into(),
+        Scalar::F8E4M3 => fp8::to_e4m3(value).into(),
+        _ => fp8::to_e5m2(value).into(),
+    }
 }
 
 /// A lane cast from one type to another.

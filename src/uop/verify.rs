@@ -144,8 +144,9 @@ fn verify_call(graph: &Graph, callee: Id, args: &[Id], signatures: &IdMap<Vec<(I
         let slot = graph.slot(param).unwrap_or(0);
         let Some(arg) = filled(param) else { bail!(Invalid, "no buffer fills slot {slot}") };
         let (wanted, given) = ((graph.dtype(param), graph.size(param)), (graph.dtype(arg), graph.size(arg)));
+        let takes_bits = given.0.scalar().is_fp8() && wanted == (DType::U8, given.1);
         ensure!(
-            wanted == given,
+            wanted == given || takes_bits,
             Invalid,
             "slot {slot} takes {}[{}], but buffer {:?} is {}[{}]",
             wanted.0,

@@ -2,7 +2,7 @@
 
 use super::ptx::Ptx;
 use crate::error::Result;
-use crate::lower::{OpSet, Stage, Target, Warps, library_rules};
+use crate::lower::{MatrixUnit, OpSet, Stage, Target, Warps, library_rules};
 use crate::uop::{Engine, Op, Scalar, Space};
 
 /// The first architecture with asynchronous copies.
@@ -53,9 +53,14 @@ impl Limits {
         let words = [Scalar::F32, Scalar::F64, Scalar::I32, Scalar::U32, Scalar::I64, Scalar::U64, Scalar::Index];
         let halves = &[Scalar::F16, Scalar::BF16][..1 + usize::from(architecture >= 90)];
         let ops = ops.with(&[Op::Atomic], &words).with(&[Op::Add, Op::Sub, Op::Mul], halves);
+        let fp8 = [Scalar::F8E4M3, Scalar::F8E5M2];
+        // The hardware's cast to `f8e5m2` gives no infinities.
+        let ops = if architecture >= 90 { ops.with_storage(&fp8).with_casts(fp8[0], Scalar::F32) } else { ops };
+        let mut unit = MatrixUnit::default();
+        unit.factors.extend(fp8.into_iter().filter(|_| self.has_wgmma()));
         Ok(Target::new(&format!("cuda:sm_{architecture}{onward},{multiprocessors}"), Ptx(self))
             .with_work_groups(1024)
-            .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_units())
+            .with_warps(Warps::new(multiprocessors, shared_bytes).with_matrix_unit(unit))
             .with_spaces(&[Space::Shared, Space::Registers])
             .with_engines(if self.has_wgmma() { &[Engine::Copy, Engine::Box, Engine::Matrix] } else { &[Engine::Copy] })
             .with_vectors(16, 64)

@@ -7,7 +7,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::{Tensor, Value};
 use crate::error::ensure;
-use crate::uop::{DType, Scalar};
+use crate::uop::DType;
 
 /// What the formulas know of the type that they compute in.
 pub(super) struct Format {
@@ -67,9 +67,9 @@ impl Format {
     }
 }
 
-/// What a dtype is computed in: `f32` for a half, and itself for any other.
+/// What a dtype is computed in: `f32` for a narrower float, and itself for any other.
 pub(super) fn working(dtype: DType) -> DType {
-    if matches!(dtype.scalar(), Scalar::F16 | Scalar::BF16) { DType::F32 } else { dtype }
+    if dtype.scalar().is_narrow_float() { DType::F32 } else { dtype }
 }
 
 /// What a sum over axes of at most these sizes is computed in, and the dtype of its result.

@@ -16,7 +16,7 @@ use crate::frontend::formats::SAFETENSORS_HEADER_BYTES;
 use crate::sort::Sort;
 use crate::uop::Scalar;
 
-const DTYPES: [(Scalar, Dtype); 13] = [
+const DTYPES: [(Scalar, Dtype); 15] = [
     (Scalar::Bool, Dtype::BOOL),
     (Scalar::I8, Dtype::I8),
     (Scalar::I16, Dtype::I16),
@@ -26,6 +26,8 @@ const DTYPES: [(Scalar, Dtype); 13] = [
     (Scalar::U16, Dtype::U16),
     (Scalar::U32, Dtype::U32),
     (Scalar::U64, Dtype::U64),
+    (Scalar::F8E4M3, Dtype::F8_E4M3),
+    (Scalar::F8E5M2, Dtype::F8_E5M2),
     (Scalar::F16, Dtype::F16),
     (Scalar::BF16, Dtype::BF16),
     (Scalar::F32, Dtype::F32),

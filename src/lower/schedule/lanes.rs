@@ -27,8 +27,8 @@ impl Scheduler<'_> {
     fn full_lanes(&self, nest: &LoopNest, range: Id) -> Option<u64> {
         let graph = &*self.graph;
         let width = |&id: &Id| match graph.dtype(id).scalar() {
-            // Halves are computed as f32, and index lanes are narrowed to 32 bits.
-            Scalar::F16 | Scalar::BF16 => 4,
+            // These are computed as f32, and index lanes are narrowed to 32 bits.
+            scalar if scalar.is_narrow_float() => 4,
             Scalar::Index => 0,
             _ if graph.op(id).lanewise_arity().is_some()
                 && graph.dtype(graph.sources(id)[0]).scalar() == Scalar::Index =>

@@ -131,6 +131,8 @@ pub struct Prover {
 struct Evidence {
     proved: usize,
     open: usize,
+    /// Those with fp8, which z3 has no sort for. They are tested, and leave a proof of the others as it is.
+    with_fp8: usize,
     has_timed_out: bool,
     /// The counts that were chosen where the rule leaves lanes open.
     lanes: BTreeSet<u16>,
@@ -194,7 +196,8 @@ impl Prover {
                     counts if counts.is_empty() => ", only for the lanes that it states".into(),
                     counts => format!(", only for lanes {counts:?}"),
                 };
-                (verdict, format!(" in {proved} {}{limit}", if *proved == 1 { "case" } else { "cases" }))
+                let (cases, fp8) = (if *proved == 1 { "case" } else { "cases" }, evidence.with_fp8 > 0);
+                (verdict, format!(" in {proved} {cases}{limit}{}", if fp8 { "; tested for fp8" } else { "" }))
             }
             _ if tally.fired == 0 && tally.gave_no_meaning => {
                 (Verdict::Unchecked, ": what it gives has no meaning to compare".into())
@@ -237,7 +240,13 @@ impl Prover {
         let mut trial = Trial::new(&instance, &readings, entry, context);
         trial.sample(QUICK_SAMPLES)?;
         evidence.lanes.extend(&instance.open_lanes);
-        let problems = encodings(&instance).into_iter().filter_map(|encoding| {
+        let has_fp8 = (0..instance.graph.len()).any(|at| instance.graph.dtype(Id::from_index(at)).scalar().is_fp8());
+        if has_fp8 && evidence.proved + evidence.open > 0 {
+            evidence.with_fp8 += 1;
+            evidence.is_sampled = true;
+            return trial.sample(THOROUGH_SAMPLES / (8 + evidence.with_fp8));
+        }
+        let problems = encodings(&instance).into_iter().filter(|_| !has_fp8).filter_map(|encoding| {
             claim.as_ref().and_then(|(forms, result)| Problem::new(&instance, forms, *result, encoding))
         });
         // Once the verdict cannot be "proved", z3 is asked only in case it finds a counterexample at once.

@@ -98,10 +98,11 @@ impl Candidate<'_> {
         require!(left[0] == rows && right == [columns, left[1]], "its tiles must be M by N, M by K and N by K");
         let fits = match [0, 1, 2].map(|position| self.of(position).scalar()) {
             [Scalar::F32, a @ (Scalar::F16 | Scalar::BF16 | Scalar::F32), b] => a == b,
+            [Scalar::F32, a, b] => a.is_fp8() && b.is_fp8(),
             [Scalar::I32, Scalar::I8 | Scalar::U8, Scalar::I8 | Scalar::U8] => true,
             _ => false,
         };
-        require!(fits, "it multiplies f16, bf16 or f32 into f32, or bytes into i32");
+        require!(fits, "it multiplies fp8, f16, bf16 or f32 into f32, or bytes into i32");
         let storage = [0, 1, 2].map(|position| self.graph.storage(self.sources[position]));
         require!(!storage[1..].contains(&storage[0]), "the results lie in the local of a factor");
         require!(

@@ -114,7 +114,7 @@ impl Printer<'_> {
             }
             ("t", _) => *text += number_type(scalar),
             ("b", _) => *text += bits_type(scalar),
-            ("m", _) => *text += &scalar.name().replace('i', "s").replace("f32", "tf32"),
+            ("m", _) => *text += &scalar.name().replace('i', "s").replace("f32", "tf32").replace("f8", ""),
             ("v", _) => *text += ["b8", "b16", "b32", "v2.b32", "v4.b32"].get(bytes.checked_ilog2()? as usize)?,
             ("y" | "z", _) => list(text, &number(if flag == "y" { bytes } else { scalar.bytes() } as i64)),
             ("k", _) => list(text, &number(graph.layout(node)?.sides()[1] as i64)),

@@ -173,17 +173,19 @@ impl<'s, 'a> Group<'s, 'a> {
 
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling, mut moves: Moves) -> Result<Id> {
         let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
-        let values = found.matrix_factors(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?;
+        let dtypes = found.matrix_dtypes(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?;
+        let values = found.matrix_factors(self.graph(), dtypes);
         let tile = match moves.unpacks {
             true => self.start_unpacking(&found, values, tiling)?,
             false => self.start_tile(&found, values, tiling, true)?,
         };
         let mut twin = None;
         if moves.has_twin {
-            let Some(other) = found.twin(self.graph(), nest).filter(|_| !moves.unpacks) else {
+            let Some(other) = found.twin(self.graph(), nest).filter(|_| !moves.unpacks && !dtypes[0].scalar().is_fp8()) else {
                 bail!(Schedule, "no second product shares a factor")
             };
-            let factor = self.fit_factor(&found, other.value, other.side, tiling, true)?;
+            let value = self.graph().cast(other.value, dtypes[other.side]);
+            let factor = self.fit_factor(&found, value, other.side, tiling, true)?;
             twin = Some((other, self.panel(factor, [tile.panels[other.side].width, tiling.depth], true)?));
         }
         let fragments = self.fragments([tiling.rows, tiling.columns]);
@@ -213,12 +215,16 @@ impl<'s, 'a> Group<'s, 'a> {
             (step, factors)
         };
         let cleared: Sources = totals.iter().map(|total| total.1).collect();
-        let product = |(&(results, _), [left, right]): (&(Id, Id), [Id; 2])| {
-            let earlier = self.after(results, &[&cleared[..], &[step]].concat());
+        let (mut products, before) = (Sources::new(), [&cleared[..], &[step]].concat());
+        for (&(results, _), [left, right]) in totals.iter().zip(factors) {
+            if dtypes[0].scalar().is_fp8() {
+                products.extend(self.promoted(results, &before, [left, right], tiling)?);
+                continue;
+            }
+            let earlier = self.after(results, &before);
             let earlier = self.fragment_tile(earlier, &fragments);
-            self.multiply([earlier, left, right], true)
-        };
-        let products: Sources = totals.iter().zip(factors).map(product).collect();
+            products.push(self.multiply([earlier, left, right], true));
+        }
         let (steps, is_staged) = (self.end(&products, &[step]), moves.is_staged);
         let results: Sources =
             totals.iter().map(|total| self.after(total.0, &[&cleared[..], &[steps]].concat())).collect();

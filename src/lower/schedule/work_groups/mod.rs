@@ -8,6 +8,7 @@ mod panels;
 mod pipeline;
 mod plan;
 mod product_plans;
+mod promotion;
 mod share;
 mod split;
 mod tiles;

@@ -53,9 +53,9 @@ const SPLIT_TILES: [[u64; 4]; 3] = [[128, 128, 2, 275], [128, 64, 3, 240], [64, 
 const SPLIT_RATE: u64 = 192;
 
 /// The cycles that a tile takes to start and finish. Where two groups fit a multiprocessor, one works meanwhile.
-fn ends(plan: Plan, tiling: Tiling, waves: u64, room: u64) -> u64 {
+fn ends(plan: Plan, tiling: Tiling, bytes: u64, waves: u64, room: u64) -> u64 {
     let Plan::TensorCores(_, Moves { splits, has_twin, .. }) = plan else { return TILE_CYCLES };
-    let bytes = 2 * tiling.stages * tiling.depth * (tiling.rows + tiling.columns);
+    let bytes = bytes * tiling.stages * tiling.depth * (tiling.rows + tiling.columns);
     let is_hidden = !splits && !has_twin && 2 * bytes <= room && waves > 1;
     (TILE_CYCLES + tiling.rows * tiling.columns / 8) >> u32::from(is_hidden)
 }
@@ -78,8 +78,8 @@ impl Scheduler<'_> {
         let [rows, columns, depth, batch] =
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
         let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
-        let on_matrix_units =
-            found.matrix_factors(graph, self.target()).map(|[factor, _]| graph.dtype(factor).bytes() as u64);
+        let dtype = found.matrix_dtypes(graph, self.target()).map(|[left, _]| left);
+        let (on_matrix_units, is_fp8) = (dtype.map(|own| own.bytes() as u64), dtype.is_some_and(|own| own.scalar().is_fp8()));
         // Each with its tiling, its speed, and the cycles that come before it.
         let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
         if self.unpacks(found) {
@@ -102,10 +102,10 @@ impl Scheduler<'_> {
             return vec![(0, plan, parts.map(|parts| (number(graph, first), extent(graph, first) / parts)))];
         }
         if let Some(bytes) = on_matrix_units {
-            // TF32 runs at half the speed, from rounded copies of the factors.
+            // TF32 runs from rounded copies of the factors.
             let copying =
                 LAUNCH_CYCLES.saturating_add(batch.saturating_mul(depth).saturating_mul(rows + columns) / 256);
-            let (slowness, before) = if bytes == 4 { (2, copying) } else { (1, 0) };
+            let before = if bytes == 4 { copying } else { 0 };
             let fits = |&&[rows, columns, lines, stages, _]: &&[u64; 5]| {
                 lines == 1
                     || (bytes == 2 && stages * lines * LINE * (rows + columns + u64::from(has_twin) * rows) < room)
@@ -113,9 +113,9 @@ impl Scheduler<'_> {
             let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
             plans.extend(tiles.iter().filter(fits).map(|&[rows, columns, lines, stages, speed]| {
                 let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE)).max(2);
-                let ahead = if stages > 3 && lines == 1 { stages - 2 } else { stages - 1 };
+                let ahead = if stages > 3 && lines == 1 && !is_fp8 { stages - 2 } else { stages - 1 };
                 let tiling = Tiling { rows, columns, depth: lines * LINE / bytes, stages, ahead };
-                (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed / slowness, before)
+                (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
             }));
         }
         // Six products of parts are faster than one of `f32` only where they run beside the items' own work.
@@ -158,7 +158,7 @@ impl Scheduler<'_> {
                 );
                 let waves = tiles.saturating_mul(parts).div_ceil(self.multiprocessors());
                 let cycles =
-                    waves.saturating_mul(work / speed + ends(plan, tiling, waves, room)).saturating_add(before);
+                    waves.saturating_mul(work / speed + ends(plan, tiling, on_matrix_units.unwrap_or(2), waves, room)).saturating_add(before);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
                     Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
@@ -193,19 +193,20 @@ impl Scheduler<'_> {
     /// Whether the left factor is weights that are stored packed.
     fn unpacks(&self, found: &Matmul) -> bool {
         let graph = &*self.graph;
-        let is_packed = |left: Id| self.is_fixed(left) && expands(graph, left) && graph.dtype(left).bytes() == 2;
-        found.matrix_factors(graph, self.target()).is_some_and(|[left, _]| is_packed(left))
+        let is_packed = |left: Id| self.is_fixed(left) && (expands(graph, left) || graph.dtype(left).bytes() == 1);
+        self.multiplies_halves(found) && narrow_source(graph, found.factors[0]).is_some_and(is_packed)
+    }
+
+    fn multiplies_halves(&self, found: &Matmul) -> bool {
+        found.matrix_dtypes(self.graph, self.target()).is_some_and(|[left, _]| left.bytes() == 2)
     }
 
     /// Returns whether the nest's only two long sums are products of halves that share a factor, and have one plan.
     fn plan_twins(&mut self, slot: u32, nest: &Launch, found: &Matmul) -> bool {
         let is_long = |&reduce: &Id| points(self.graph, &closed(self.graph, reduce)) > SHORT_REDUCTION;
         let are_two = outer_reductions(self.graph, nest.store).into_iter().filter(is_long).count() == 2;
-        let is_half = found
-            .matrix_factors(self.graph, self.target())
-            .is_some_and(|[left, _]| self.graph.dtype(left).bytes() == 2);
         are_two
-            && is_half
+            && self.multiplies_halves(found)
             && found.twin(self.graph, nest).is_some()
             && self.tilings(found, false, true).into_iter().any(|(_, plan, _)| self.try_plan(slot, plan))
     }
@@ -213,8 +214,7 @@ impl Scheduler<'_> {
     /// Pads the channels of a convolution of halves with zeros to whole chunks. Its input is then copied once, where it
     /// would be copied for each tap. Returns whether it has.
     fn pad_channels(&mut self, found: &Matmul) -> bool {
-        let is_half = |[left, _]: [Id; 2]| self.graph.dtype(left).bytes() == 2;
-        if !found.matrix_factors(self.graph, self.target()).is_some_and(is_half) || found.depth.len() < 2 {
+        if !self.multiplies_halves(found) || found.depth.len() < 2 {
             return false;
         }
         let (summed, lanes) = (self.numbers(&found.depth), CHUNK / 2);
@@ -242,7 +242,7 @@ impl Scheduler<'_> {
         let [rows, columns, depth] =
             [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
         let fewest =
-            if found.matrix_factors(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
+            if found.matrix_dtypes(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
         if (rows.min(columns) < fewest && !self.unpacks(&found))
             || depth < 8
             || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION

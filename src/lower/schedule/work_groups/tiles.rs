@@ -42,9 +42,11 @@ pub(super) struct Twin {
 /// What a factor is widened from, if a matrix unit can take that.
 pub(super) fn narrow_source(graph: &Graph, factor: Id) -> Option<Id> {
     let source = *graph.sources(factor).first().filter(|_| graph.op(factor) == Op::Cast)?;
-    let scalars = (graph.dtype(source).scalar(), graph.dtype(factor).scalar());
-    matches!(scalars, (Scalar::F16 | Scalar::BF16, Scalar::F32) | (Scalar::I8 | Scalar::U8, Scalar::I32))
-        .then_some(source)
+    let is_narrow = match (graph.dtype(source).scalar(), graph.dtype(factor).scalar()) {
+        (from, Scalar::F32) => from.is_narrow_float(),
+        scalars => matches!(scalars, (Scalar::I8 | Scalar::U8, Scalar::I32)),
+    };
+    is_narrow.then_some(source)
 }
 
 /// Whether a value changes along the range, and none of its loads does.
@@ -114,13 +116,24 @@ impl Matmul {
         })
     }
 
-    /// The factors as matrix units take them.
-    pub fn matrix_factors(&self, graph: &Graph, target: &Target) -> Option<[Id; 2]> {
-        let factors = match self.factors.map(|factor| narrow_source(graph, factor)) {
-            [Some(a), Some(b)] if graph.dtype(a) == graph.dtype(b) || graph.dtype(a).is_int() => [a, b],
-            _ => Some(self.factors).filter(|_| graph.dtype(self.reduce) == DType::F32)?,
+    /// The dtypes in which matrix units take the factors. Either half holds every fp8.
+    pub fn matrix_dtypes(&self, graph: &Graph, target: &Target) -> Option<[DType; 2]> {
+        let is_fp8 = |dtype: DType| dtype.scalar().is_fp8();
+        let dtypes = match self.factors.map(|factor| Some(graph.dtype(narrow_source(graph, factor)?))) {
+            [Some(a), Some(b)] if is_fp8(a) && is_fp8(b) && !target.multiplies(a) => [DType::F16; 2],
+            [Some(a), Some(b)] if a == b || a.bytes() + b.bytes() == 2 => [a, b],
+            [Some(a), Some(b)] if is_fp8(a) || is_fp8(b) => [if is_fp8(a) { b } else { a }; 2],
+            _ => Some([DType::F32; 2]).filter(|_| graph.dtype(self.reduce) == DType::F32)?,
         };
-        factors.iter().all(|&factor| target.multiplies(graph.dtype(factor))).then_some(factors)
+        dtypes.iter().all(|&dtype| target.multiplies(dtype)).then_some(dtypes)
+    }
+
+    /// The factors in those dtypes.
+    pub fn matrix_factors(&self, graph: &mut Graph, dtypes: [DType; 2]) -> [Id; 2] {
+        [0, 1].map(|side| {
+            let source = narrow_source(graph, self.factors[side]).filter(|_| dtypes[side] != DType::F32);
+            source.map_or(self.factors[side], |source| graph.cast(source, dtypes[side]))
+        })
     }
 }
 
