@@ -152,7 +152,7 @@ enum UopcStatus uopc_write(struct UopcInstance *instance, const char *name, cons
 // Copies all of a buffer out, once the replays in flight have finished.
 enum UopcStatus uopc_read(struct UopcInstance *instance, const char *name, void *data, size_t bytes);
 
-// Fills each input, weight and state buffer whose name a safetensors file has.
+// Fills each input, weight and state buffer whose name a safetensors, GGUF or .npz file has.
 enum UopcStatus uopc_load_tensors(struct UopcInstance *instance, const char *path);
 
 // Sets a variable from the next replay on.

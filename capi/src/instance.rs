@@ -99,7 +99,7 @@ pub unsafe extern "C" fn uopc_read(
     }
 }
 
-/// Fills each input, weight and state buffer whose name a safetensors file has.
+/// Fills each input, weight and state buffer whose name a safetensors, GGUF or .npz file has.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uopc_load_tensors(instance: Option<&mut UopcInstance>, path: *const c_char) -> UopcStatus {
     guard(|| {

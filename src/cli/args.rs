@@ -151,7 +151,7 @@ impl LowerArgs {
 
 #[derive(clap::Args)]
 pub(super) struct DataArgs {
-    /// Tensors, found by the names of buffers: FILE.safetensors, FILE.npz, a sharded model's index.json or folder, or NAME=FILE.npy
+    /// Tensors, found by the names of buffers: FILE.safetensors, FILE.gguf, FILE.npz, a sharded model's index.json or folder, or NAME=FILE.npy
     #[arg(long, value_name = "FILE")]
     data: Vec<PathBuf>,
     /// Round floats to their buffer's dtype where that is narrower

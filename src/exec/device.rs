@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -109,6 +110,12 @@ impl Device {
             self.name()
         );
         Ok(self.adopt(Box::new(MappedFile::open(path.as_ref())?), Origin::ReadOnly))
+    }
+
+    /// Like [`Device::map`], over a part of an open file; `None` where the device or the file does not allow that.
+    pub(crate) fn map_part(&self, file: &File, offset: u64, bytes: u64) -> Option<Buffer> {
+        let mapped = self.description().queues.host_memory.then(|| MappedFile::part(file, offset, bytes))??;
+        Some(self.adopt(Box::new(mapped), Origin::ReadOnly))
     }
 
     /// A buffer of `u8` over the caller's own memory, which is dropped when no buffer or replay needs it any more.

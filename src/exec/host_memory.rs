@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::Path;
 use std::ptr::NonNull;
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::{Mmap, MmapMut, MmapOptions};
 
 use super::Memory;
 use crate::error::{Error, ErrorKind, Result};
@@ -86,7 +86,7 @@ unsafe impl Memory for HostMemory {
     }
 }
 
-/// A whole file, which must never be written through.
+/// A file or a part of one, which must never be written through.
 pub(super) struct MappedFile(Mmap);
 
 impl MappedFile {
@@ -94,6 +94,14 @@ impl MappedFile {
         // SAFETY: a file that changes under its mapping is the caller's to rule out, as `Device::map` says.
         let mapping = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
         mapping.map(Self).map_err(|error| Error::new(ErrorKind::Io, format!("cannot map {}: {error}", path.display())))
+    }
+
+    pub fn part(file: &File, offset: u64, bytes: u64) -> Option<Self> {
+        // A page past the file's end would fault when it is read.
+        let is_inside = bytes > 0 && offset.checked_add(bytes)? <= file.metadata().ok()?.len();
+        let length = usize::try_from(bytes).ok().filter(|_| is_inside)?;
+        // SAFETY: as above.
+        unsafe { MmapOptions::new().offset(offset).len(length).map(file) }.ok().map(Self)
     }
 }
 

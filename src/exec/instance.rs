@@ -9,7 +9,7 @@ use super::allocation::Origin;
 use super::buffer::{check_bytes, check_elements};
 use super::interface::{Interface, Port};
 use super::replayer::Replayer;
-use super::{Buffer, Compiled, Element, Profile, element};
+use super::{Buffer, Compiled, Device, Element, Profile, element};
 use crate::error::{Error, Result, bail, ensure};
 use crate::uop::Role;
 
@@ -94,6 +94,11 @@ impl Instance {
 
     fn interface(&self) -> &Interface {
         &self.compiled.0.interface
+    }
+
+    /// The device on which a buffer lives.
+    pub(crate) fn holder(&self, name: &str) -> Result<&Device> {
+        Ok(&self.interface().ports[self.interface().port(name)?].device)
     }
 
     fn keep(&mut self, port: usize, buffer: Buffer) {

@@ -10,6 +10,7 @@ pub(crate) const SAFETENSORS_HEADER_BYTES: u64 = 100_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
     Safetensors,
+    Gguf,
     Npy,
     Zip,
     Other(&'static str),
@@ -27,7 +28,7 @@ impl Format {
         Some(Self::Other(match start {
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => return Some(Self::Npy),
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Some(Self::Zip),
-            [b'G', b'G', b'U', b'F', 0..=8, ..] => "a GGUF model",
+            [b'G', b'G', b'U', b'F', 0..=8, ..] => return Some(Self::Gguf),
             [0x80, 2..=5, ..] => "a Python pickle, such as an old PyTorch checkpoint",
             [0x89, b'H', b'D', b'F', ..] => "an HDF5 file",
             [0x89, b'U', b'O', b'P', b'C', ..] => "a saved executable",
@@ -46,6 +47,7 @@ impl Format {
     pub fn name(self) -> &'static str {
         match self {
             Self::Safetensors => "a safetensors file",
+            Self::Gguf => "a GGUF model",
             Self::Npy => "a .npy file",
             Self::Zip => "a zip archive, such as a .npz file or a PyTorch checkpoint",
             Self::Other(name) => name,

@@ -86,7 +86,8 @@ impl Inputs {
         self.verify_buffers(interface, needed)
     }
 
-    /// Gives these values to an instance of the program. A tensor goes from its file straight into the buffer.
+    /// Gives these values to an instance of the program. A tensor goes from its file straight into the buffer. On the
+    /// host, a weight in a GGUF file is [mapped](StoredTensor::to_buffer), so that file must not change meanwhile.
     /// What is not here is left as it is, to be given in another way.
     pub fn bind(&self, interface: &Interface, instance: &mut Instance) -> Result<()> {
         self.bind_timed(interface, instance).map(drop)

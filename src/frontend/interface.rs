@@ -125,6 +125,10 @@ impl Port {
 
     pub(super) fn write(&self, instance: &mut Instance, tensor: &StoredTensor, narrow: bool) -> Result<()> {
         self.admit(tensor, narrow)?;
+        let is_as_stored = self.decl.role == Role::Weight && tensor.dtype()? == self.dtype;
+        if is_as_stored && tensor.bind_mapped(instance, &self.decl.name)? {
+            return Ok(());
+        }
         tensor.load(instance, &self.decl.name, self.dtype)
     }
 }

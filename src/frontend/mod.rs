@@ -1,5 +1,6 @@
 //! Ways in: builders, captures and tensor files, and the checks of a capture.
 
+mod block_format;
 mod builder;
 mod capture;
 mod checks;
@@ -12,6 +13,7 @@ mod interface;
 mod json;
 mod saved;
 
+pub use block_format::BlockFormat;
 pub use builder::{Buffer, Builder, Operand, Operands, Tensor, Value, Window};
 pub use capture::{Capture, Check};
 pub use checks::{CheckResult, compare};

@@ -170,12 +170,6 @@ macro_rules! arithmetic {
                 if dtype == self.dtype() { self } else { self.apply(Op::Cast, Some(dtype), &[self.into()]) }
             }
 
-            /// The same bits as another dtype of the same width.
-            #[track_caller]
-            pub fn bitcast(self, dtype: DType) -> Self {
-                self.apply(Op::Bitcast, Some(dtype), &[self.into()])
-            }
-
             /// `max(x, 0)`.
             #[track_caller]
             pub fn relu(self) -> Self {

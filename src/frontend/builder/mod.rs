@@ -1,6 +1,7 @@
 //! Building programs in Rust, from loops or from whole tensors.
 
 mod arithmetic;
+mod bits;
 mod buffer;
 mod cut;
 mod functions;
@@ -10,6 +11,7 @@ mod kernel;
 mod layers;
 mod movement;
 mod operand;
+mod quantised;
 mod random;
 mod rules;
 mod sorting;

@@ -243,7 +243,7 @@ fn on_axis(graph: &mut Graph, rank: usize, axis: usize, value: Id, elsewhere: i6
 }
 
 /// The size that, with `known`, has as many elements as `whole`, if there is one.
-fn quotient(graph: &mut Graph, whole: &[Id], known: &[Id]) -> Id {
+pub(super) fn quotient(graph: &mut Graph, whole: &[Id], known: &[Id]) -> Id {
     let ((total, mut rest), (divisor, used)) = (factors(graph, whole), factors(graph, known));
     for factor in used {
         if let Some(position) = rest.iter().position(|&other| other == factor) {

@@ -16,6 +16,12 @@ pub struct Value<'b> {
 }
 
 impl<'b> Value<'b> {
+    /// The same bits as another dtype of the same width.
+    #[track_caller]
+    pub fn bitcast(self, dtype: DType) -> Self {
+        self.apply(Op::Bitcast, Some(dtype), &[self.into()])
+    }
+
     /// The sum over these ranges. That of `bool` is the count, as for [`super::Tensor::sum`].
     #[track_caller]
     pub fn sum(self, ranges: impl Operands<'b>) -> Self {

@@ -2,8 +2,10 @@
 
 #[cfg(feature = "hub")]
 mod download;
+mod gguf;
 mod host;
 mod hub;
+mod metadata;
 mod npy;
 mod random;
 #[cfg(feature = "hub")]

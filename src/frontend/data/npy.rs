@@ -70,6 +70,7 @@ fn read_header(start: &[u8], length: u64, place: Place) -> Result<StoredTensor> 
         place: Place { offset, ..place },
         dtype: dtype.ok_or_else(|| header.dtype().descr()),
         shape,
+        blocks: None,
         big_endian,
         column_major: header.order() == Order::Fortran,
     })

@@ -61,6 +61,7 @@ pub(super) fn read_tensors(source: &Arc<Source>) -> Result<BTreeMap<String, Stor
         place: Place { source: source.clone(), member: None, offset: start + info.data_offsets.0 as u64 },
         dtype: DTYPES.iter().find(|pair| pair.1 == info.dtype).map(|pair| pair.0).ok_or_else(|| info.dtype.to_string()),
         shape: info.shape.iter().map(|&side| side as u64).collect(),
+        blocks: None,
         big_endian: false,
         column_major: false,
     };

@@ -1,12 +1,12 @@
-//! Models in several files: an `index.json` that says which shard holds each tensor, or a folder.
+//! Models in several files: an `index.json` that says which shard holds each tensor, a folder, or numbered parts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::TensorFiles;
 use super::source::Source;
+use super::{TensorFiles, gguf};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::files::{descends, io_error, read_text};
 use crate::frontend::json;
@@ -56,6 +56,9 @@ impl Layout {
                 (Some(index), _) => Self::of(&index),
                 (None, files) => Ok(Self::Plain(files)),
             };
+        }
+        if let Some(parts) = gguf::parts(path) {
+            return Ok(Self::Plain(parts.into_iter().collect()));
         }
         let is_text = || Source::open(path).and_then(|source| source.format()).is_ok_and(|format| format.is_none());
         if !(path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) && is_text()) {

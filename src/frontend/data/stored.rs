@@ -2,25 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use serde::Deserialize;
+
+use super::metadata::Metadatum;
 use super::shards::Layout;
 use super::source::{Place, Source};
-use super::{HostTensor, element_count, npy, safetensors, zeroed};
+use super::{HostTensor, element_count, gguf, npy, safetensors, zeroed};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::exec::{Instance, lock};
+use crate::exec::{Buffer, Device, Instance, lock};
+use crate::frontend::BlockFormat;
 use crate::frontend::formats::Format;
 use crate::uop::{Scalar, scalar};
 
 /// Named tensors in files. A tensor that is added later hides one of the same name.
 #[derive(Clone, Debug, Default)]
 pub struct TensorFiles {
-    tensors: BTreeMap<String, StoredTensor>,
+    pub(super) tensors: BTreeMap<String, StoredTensor>,
+    pub(super) metadata: BTreeMap<String, Arc<Metadatum>>,
 }
 
 impl TensorFiles {
-    /// The tensors of a safetensors file, a NumPy `.npz` archive, a sharded model's `index.json`, or a folder.
+    /// The tensors of a safetensors or GGUF file, a NumPy `.npz` archive, a sharded model's `index.json`, or a folder.
     ///
-    /// A folder stands for its `*.safetensors.index.json`, or else for all its `*.safetensors` files.
+    /// A folder stands for its `*.safetensors.index.json`, or else for all its `*.safetensors` files. The first
+    /// part of a split GGUF model stands for all parts.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Layout::of(path.as_ref())?.open()
     }
@@ -31,15 +38,17 @@ impl TensorFiles {
     }
 
     pub(super) fn open_file(path: &Path) -> Result<Self> {
-        let tensors = Source::open(path).and_then(|source| match source.format()? {
-            Some(Format::Safetensors) | None => safetensors::read_tensors(&source),
-            Some(Format::Zip) => npy::read_npz(&source),
+        let only = |tensors| Self { tensors, ..Self::default() };
+        let file = Source::open(path).and_then(|source| match source.format()? {
+            Some(Format::Safetensors) | None => safetensors::read_tensors(&source).map(only),
+            Some(Format::Gguf) => gguf::read(&source),
+            Some(Format::Zip) => npy::read_npz(&source).map(only),
             Some(Format::Npy) => bail!(Parse, "this is a .npy file, whose tensor needs a name: NAME=FILE.npy"),
             Some(Format::Other(name)) => {
-                bail!(Parse, "this is {name}; tensors are read from safetensors, .npz and .npy")
+                bail!(Parse, "this is {name}; tensors are read from safetensors, GGUF, .npz and .npy")
             }
         });
-        Ok(Self { tensors: tensors.map_err(|error| error.context(path.display()))? })
+        file.map_err(|error| error.context(path.display()))
     }
 
     /// Adds one tensor.
@@ -47,9 +56,10 @@ impl TensorFiles {
         self.tensors.insert(name.into(), tensor);
     }
 
-    /// Adds all of another set's tensors.
+    /// Adds all of another set's tensors and metadata.
     pub fn extend(&mut self, other: Self) {
         self.tensors.extend(other.tensors);
+        self.metadata.extend(other.metadata);
     }
 
     /// The tensor of this name.
@@ -61,6 +71,18 @@ impl TensorFiles {
     pub fn iter(&self) -> impl Iterator<Item = (&str, &StoredTensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
+
+    /// The value of a key in a GGUF file's metadata, if it is there. Ask for any type that holds it: `u32` for an
+    /// integer of whatever width that fits, `f64` for any number, `&str`, `bool`, or a `Vec` of one.
+    pub fn metadata<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        let value = self.metadata.get(key).map(|value| T::deserialize(&**value)).transpose();
+        value.map_err(|cause| Error::new(ErrorKind::Parse, format!("metadata {key:?}: {:.200}", cause.to_string())))
+    }
+
+    /// The keys of the metadata, rising.
+    pub fn metadata_keys(&self) -> impl Iterator<Item = &str> {
+        self.metadata.keys().map(String::as_str)
+    }
 }
 
 /// A tensor in an open file.
@@ -70,6 +92,7 @@ pub struct StoredTensor {
     /// The file's own word for a type that programs lack. A file may hold such tensors if nothing asks for them.
     pub(super) dtype: Result<Scalar, String>,
     pub(super) shape: Vec<u64>,
+    pub(super) blocks: Option<BlockFormat>,
     pub(super) big_endian: bool,
     pub(super) column_major: bool,
 }
@@ -98,6 +121,12 @@ impl StoredTensor {
         &self.shape
     }
 
+    /// The format of its blocks, if it is quantised. Its elements are then their bytes, as `u8`, and its last axis
+    /// counts the bytes of a row.
+    pub fn blocks(&self) -> Option<BlockFormat> {
+        self.blocks
+    }
+
     /// The number of elements.
     pub fn size(&self) -> u64 {
         element_count(&self.shape)
@@ -111,6 +140,48 @@ impl StoredTensor {
         HostTensor::new(dtype, &self.shape, bytes)
     }
 
+    /// A buffer of it, to [bind](Instance::bind) as a weight or an input of any number of programs.
+    ///
+    /// Where the device works in the host's memory and the elements lie in the file as they would in a buffer, this
+    /// maps the file, which must then not be changed or cut short while the buffer lasts. Otherwise it is a copy.
+    pub fn to_buffer(&self, device: &Device) -> Result<Buffer> {
+        if let Some(mapped) = self.map(device)? {
+            return Ok(mapped);
+        }
+        let (buffer, Place { source, offset, .. }) = (device.allocate(self.dtype()?.into(), self.size())?, &self.place);
+        if self.is_plain() {
+            buffer.load(&lock(&source.file), *offset).map_err(|error| error.context(self.path().display()))?;
+        } else {
+            buffer.write_with(|memory| self.read_into(memory))?;
+        }
+        Ok(buffer)
+    }
+
+    /// Whether the file has its elements as a buffer would.
+    fn is_plain(&self) -> bool {
+        !self.big_endian && !self.column_major && self.place.member.is_none()
+    }
+
+    fn map(&self, device: &Device) -> Result<Option<Buffer>> {
+        let (dtype, Place { source, offset, .. }) = (self.dtype()?, &self.place);
+        let width = dtype.bytes() as u64;
+        // A file's bools may be any byte.
+        if !self.is_plain() || dtype == Scalar::Bool || !offset.is_multiple_of(width) {
+            return Ok(None);
+        }
+        let bytes = device.map_part(&lock(&source.file), *offset, self.size() * width);
+        bytes.map(|bytes| bytes.bitcast(dtype.into())).transpose()
+    }
+
+    /// Binds it in place, if it is in a GGUF file, which is laid out for that, and the instance can use it there.
+    pub(crate) fn bind_mapped(&self, instance: &mut Instance, name: &str) -> Result<bool> {
+        if self.place.source.format()? != Some(Format::Gguf) {
+            return Ok(false);
+        }
+        let Some(mapped) = self.map(instance.holder(name)?)? else { return Ok(false) };
+        instance.bind(name, &mapped).map(|()| true)
+    }
+
     /// Reads it into a buffer of an instance, which has its size. Floats of another dtype are cast.
     pub(crate) fn load(&self, instance: &mut Instance, name: &str, dtype: Scalar) -> Result<()> {
         let own = self.dtype()?;
@@ -121,8 +192,8 @@ impl StoredTensor {
                 Ok(())
             });
         }
-        let Place { source, member, offset } = &self.place;
-        if self.big_endian || self.column_major || member.is_some() {
+        let Place { source, offset, .. } = &self.place;
+        if !self.is_plain() {
             return instance.write_with(name, |memory| self.read_into(memory));
         }
         instance.load(name, &lock(&source.file), *offset).map_err(|error| error.context(self.path().display()))
