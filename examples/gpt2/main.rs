@@ -2,14 +2,12 @@
 //!
 //! `cargo run --release --example gpt2 -- "a prompt" [TOKENS] [DEVICE]`
 
-mod tokenizer;
-
 use std::error::Error;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use tokenizer::Tokenizer;
+use tokenizers::Tokenizer;
 use uopc::Device;
 use uopc::frontend::{Builder, HubFile, Inputs, Interface, Tensor, TensorFiles, Value};
 use uopc::uop::{DType, Program};
@@ -20,7 +18,7 @@ const WIDTH: u64 = 768;
 const HEAD_WIDTH: u64 = WIDTH / HEADS;
 const CONTEXT: u64 = 1024;
 const VOCABULARY: u64 = 50257;
-const END_OF_TEXT: i32 = 50256;
+const END_OF_TEXT: u32 = 50256;
 
 /// One step of the model: from the token at `position` to the likeliest next one.
 struct Gpt2<'b> {
@@ -85,14 +83,15 @@ fn fetch(file: &str) -> uopc::Result<PathBuf> {
     })
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let mut args = std::env::args().skip(1);
     let prompt = args.next().ok_or("usage: gpt2 PROMPT [TOKENS] [DEVICE]")?;
     let count: usize = args.next().map_or(Ok(64), |count| count.parse()).map_err(|_| "TOKENS must be a number")?;
     let device = Device::open(args.next().as_deref().unwrap_or("cpu"))?;
 
-    let tokenizer = Tokenizer::new(&std::fs::read_to_string(fetch("merges.txt")?)?)?;
-    let mut tokens = if prompt.is_empty() { vec![END_OF_TEXT] } else { tokenizer.encode(&prompt) };
+    let tokenizer = Tokenizer::from_file(fetch("tokenizer.json")?)?;
+    let mut tokens =
+        if prompt.is_empty() { vec![END_OF_TEXT] } else { tokenizer.encode(&*prompt, false)?.get_ids().to_vec() };
     if tokens.len() > CONTEXT as usize {
         return Err(format!("the prompt has {} tokens, and GPT-2 sees at most {CONTEXT}", tokens.len()).into());
     }
@@ -101,14 +100,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut instance = device.compile(&program)?.instantiate()?;
     let weights = TensorFiles::open(fetch("model.safetensors")?)?;
     Inputs::default().with_tensors(weights).bind(&Interface::of(&program), &mut instance)?;
-    let mut step = |position: usize, token: i32| {
+    let mut step = |position: usize, token: u32| {
         instance.set_var("position", position as i64)?;
-        instance.write("token", &[token])?;
+        instance.write("token", &[token as i32])?;
         instance.run()?;
-        instance.read::<i32>("next").map(|next| next[0])
+        instance.read::<i32>("next").map(|next| next[0] as u32)
     };
 
-    let mut out = std::io::stdout();
+    let (mut out, mut text) = (std::io::stdout(), tokenizer.decode_stream(false));
     out.write_all(prompt.as_bytes())?;
     let mut next = END_OF_TEXT;
     for (position, &token) in tokens.iter().enumerate() {
@@ -116,7 +115,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let (start, given) = (Instant::now(), tokens.len());
     while next != END_OF_TEXT && tokens.len() - given < count && tokens.len() < CONTEXT as usize {
-        out.write_all(tokenizer.bytes(next))?;
+        out.write_all(text.step(next)?.unwrap_or_default().as_bytes())?;
         out.flush()?;
         tokens.push(next);
         next = step(tokens.len() - 1, next)?;
