@@ -152,8 +152,7 @@ fn floats_widen_exactly_and_narrow_only_when_asked() {
 fn a_file_of_another_format_is_named() {
     let folder = Folder::new();
     for (name, contents, what) in [
-        ("m.gguf", &b"GGUF\x03\0\0\0\0\0\0\0"[..], "a GGUF model"),
-        ("m.pt", &zip(&[("m/data.pkl", b"")]), "a PyTorch checkpoint"),
+        ("m.pt", &zip(&[("m/data.pkl", b"")])[..], "a PyTorch checkpoint"),
         ("m.bin", b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j", "a Python pickle"),
         ("m.onnx", b"\x08\x07\x12\x07pytorch", "an ONNX model"),
         ("m.h5", b"\x89HDF\r\n\x1a\n\0", "an HDF5 file"),
@@ -164,6 +163,9 @@ fn a_file_of_another_format_is_named() {
             folder.uopc(&line).fails(1, what);
         }
     }
+    folder.write("m.gguf", b"GGUF\x03\0\0\0\0\0\0\0");
+    folder.uopc("run m.gguf").fails(1, "a GGUF model");
+    folder.uopc(&format!("{RUN} --data m.gguf")).fails(1, "m.gguf: the file is cut short");
     folder.uopc("run in.safetensors").fails(1, "in.safetensors: this is a safetensors file");
     folder.uopc(&format!("{RUN} --data x=in.safetensors")).fails(1, "this is a safetensors file, not a .npy file");
     folder.uopc(&format!("{RUN} --data accumulate.json")).fails(1, "this is JSON, but no index of shards");

@@ -6,7 +6,7 @@ use uopc::uop::{DType, Scalar};
 
 use crate::{assert_fails, interpret};
 
-fn file(bytes: &[u8]) -> NamedTempFile {
+pub fn file(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     file

@@ -1,8 +1,10 @@
 //! The ways in: captures, tensor files and the builder.
 
+mod bits;
 mod captures;
 mod comparing;
 mod files;
+mod gguf;
 mod indexing;
 mod loops;
 mod mathematics;
