@@ -100,8 +100,7 @@ impl<'b> Model<'b> {
     /// Some rows of a weight, as `f32`. The buffer holds it as the file does, and kernels widen it as they read.
     fn weight(&self, name: &str, rows: impl FnOnce(Tensor<'b>) -> Tensor<'b>) -> Result<Tensor<'b>> {
         let stored = self.checkpoint.tensors.get(name).ok_or_else(|| format!("the model has no tensor {name:?}"))?;
-        let rows =
-            rows(self.builder.weight(name, stored.dtype()?.into(), stored.shape()).tensor());
+        let rows = rows(self.builder.weight(name, stored.dtype()?.into(), stored.shape()).tensor());
         match stored.blocks() {
             Some(format) => Ok(rows.unpack(format)),
             None if rows.dtype().is_float() => Ok(rows.cast(DType::F32)),
