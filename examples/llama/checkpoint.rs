@@ -22,7 +22,7 @@ pub struct Checkpoint {
     /// Whether the embeddings also give the logits.
     pub is_tied: bool,
     /// The angle by which each pair of a head's elements turns from one token to the next.
-    pub frequencies: Vec<f64>,
+    frequencies: Vec<f64>,
     /// GGUF orders the rows of queries and keys so that a pair is neighbours, not half a head apart.
     pub pairs_are_adjacent: bool,
     pub tokenizer: Option<Tokenizer>,
@@ -68,6 +68,15 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// A frequency for each element of a head, which is negative for the first of a pair.
+    pub fn signed_frequencies(&self) -> Vec<f32> {
+        let pairs = self.frequencies.iter().map(|&frequency| frequency as f32);
+        match self.pairs_are_adjacent {
+            true => pairs.flat_map(|frequency| [-frequency, frequency]).collect(),
+            false => pairs.clone().map(|frequency| -frequency).chain(pairs).collect(),
+        }
+    }
+
     fn from_folder(locate: impl Fn(&str) -> Result<PathBuf>) -> Result<Self> {
         let json = |file: &str| -> Result<Value> {
             let read = |path| -> Result<Value> { Ok(serde_json::from_slice(&std::fs::read(path)?)?) };
@@ -107,10 +116,8 @@ impl Checkpoint {
         let (mut tensors, is_tied) = (TensorFiles::default(), config["tie_word_embeddings"] == true);
         for (name, tensor) in TensorFiles::open(weights)?.iter() {
             if !(name.ends_with("rotary_emb.inv_freq") || is_tied && name == "lm_head.weight") {
-                tensors.insert(
-                    NAMES.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new)),
-                    tensor.clone(),
-                );
+                let name = NAMES.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new));
+                tensors.insert(name, tensor.clone());
             }
         }
         let ends =
@@ -162,11 +169,8 @@ impl Checkpoint {
                 continue;
             }
             // Llama 3's scaling comes worked out, as a divisor for each pair.
-            require(
-                name,
-                Some(format!("{}{:?}", tensor.dtype()?, tensor.shape())),
-                &[format!("f32[{}]", head_width / 2)],
-            )?;
+            let kind = format!("{}{:?}", tensor.dtype()?, tensor.shape());
+            require(name, Some(kind), &[format!("f32[{}]", head_width / 2)])?;
             for (frequency, bits) in frequencies.iter_mut().zip(tensor.read()?.lanes()) {
                 *frequency /= f64::from(f32::from_bits(bits as u32));
             }

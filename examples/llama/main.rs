@@ -6,6 +6,7 @@ mod checkpoint;
 mod model;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod vocabulary;
 
 use std::io::Write;
@@ -88,12 +89,7 @@ impl Llama {
         for cache in interface.buffers().iter().filter(|port| port.decl.role == Role::State) {
             prefill.bind(&cache.decl.name, &decode.buffer(&cache.decl.name)?)?;
         }
-        let (pairs, mut signed) = (checkpoint.frequencies.len(), vec![0.0f32; checkpoint.head_width as usize]);
-        for (pair, &frequency) in checkpoint.frequencies.iter().enumerate() {
-            let (first, second) =
-                if checkpoint.pairs_are_adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
-            (signed[first], signed[second]) = (-frequency as f32, frequency as f32);
-        }
+        let signed = checkpoint.signed_frequencies();
         prefill.write("frequencies", &signed).and_then(|()| decode.write("frequencies", &signed))?;
         Ok(Self { prefill, decode, length: 0 })
     }
@@ -116,12 +112,9 @@ impl Llama {
 
 /// Room for a prompt and as many of the new tokens as the model can see.
 fn context_for(checkpoint: &Checkpoint, options: &Options, prompt: u64) -> Result<u64> {
-    if !(1..checkpoint.context).contains(&prompt) {
-        return Err(format!(
-            "the prompt has {prompt} tokens, and needs from 1 to {}",
-            checkpoint.context.saturating_sub(1)
-        )
-        .into());
+    let most = checkpoint.context.saturating_sub(1);
+    if !(1..=most).contains(&prompt) {
+        return Err(format!("the prompt has {prompt} tokens, and needs from 1 to {most}").into());
     }
     Ok(prompt.saturating_add(options.tokens).min(checkpoint.context))
 }
@@ -154,37 +147,12 @@ fn generate(checkpoint: &Checkpoint, options: &Options, out: &mut impl Write) ->
     Ok(())
 }
 
-/// The median times of a prompt, and of each token after it.
-fn time(checkpoint: &Checkpoint, options: &Options, out: &mut impl Write) -> Result<()> {
-    let given: u64 = options.prompt.parse().map_err(|_| "with --time, the prompt is a number of tokens")?;
-    let (start, context) = (Instant::now(), context_for(checkpoint, options, given)?);
-    let mut llama = Llama::new(checkpoint, options, context)?;
-    writeln!(out, "start    {:.0} ms", start.elapsed().as_secs_f64() * 1e3)?;
-    let mut median = |runs: u64, tokens: &[u32], restarts: bool| -> Result<f64> {
-        let mut times = Vec::new();
-        for _ in 0..runs {
-            llama.length = if restarts { 0 } else { llama.length };
-            let start = Instant::now();
-            times.push(llama.feed(tokens).map(|_| start.elapsed())?);
-        }
-        times.sort();
-        Ok(times[times.len() / 2].as_secs_f64() * 1e3)
-    };
-    writeln!(out, "prefill  {:.1} ms for {given} tokens", median(5, &Vec::from_iter(0..given as u32), true)?)?;
-    writeln!(out, "decode   {:.2} ms a token", median(context - given, &[0], false)?)?;
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    if let Some(peak) = status.lines().find_map(|line| line.strip_prefix("VmHWM:")) {
-        writeln!(out, "memory   {} at most", peak.trim())?;
-    }
-    Ok(())
-}
-
 fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     if !(options.temperature >= 0.0 && (0.0..=1.0).contains(&options.top_p)) {
         return Err("--temperature must be 0 or more, and --top-p from 0 to 1".into());
     }
     let checkpoint = Checkpoint::open(&options.model)?;
-    if options.time { time(&checkpoint, options, out) } else { generate(&checkpoint, options, out) }
+    if options.time { timing::time(&checkpoint, options, out) } else { generate(&checkpoint, options, out) }
 }
 
 fn main() -> ExitCode {

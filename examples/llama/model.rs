@@ -86,11 +86,8 @@ impl<'b> Model<'b> {
     fn linear(&self, x: Tensor<'b>, name: &str) -> Result<Tensor<'b>> {
         let product = x.matmul(self.weight(&format!("{name}.weight"), |all| all)?.transpose(0, 1));
         let bias = format!("{name}.bias");
-        Ok(if self.checkpoint.tensors.get(&bias).is_some() {
-            product + self.weight(&bias, |all| all)?
-        } else {
-            product
-        })
+        let has_bias = self.checkpoint.tensors.get(&bias).is_some();
+        Ok(if has_bias { product + self.weight(&bias, |all| all)? } else { product })
     }
 
     fn norm(&self, x: Tensor<'b>, name: &str) -> Result<Tensor<'b>> {
