@@ -1,6 +1,6 @@
 # What users install and depend on, built outside the checkout from the last commit. Only with --full.
 ((FULL)) || exit 0
-checkout=$PWD gpt2="$CARGO_TARGET_DIR/debug/examples/gpt2"
+checkout=$PWD examples="$CARGO_TARGET_DIR/debug/examples"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -30,6 +30,7 @@ bytes=$(stat -c %s "$CARGO_TARGET_DIR/release/user")
 echo "a program that only replays takes $bytes bytes"
 ((bytes < 1500000))
 
-# What transformers gives for this prompt with greedy decoding.
-"$gpt2" "Alan Turing theorized that computers would one day become" 8 |
+# What transformers gives for these prompts with greedy decoding.
+"$examples/gpt2" "Alan Turing theorized that computers would one day become" 8 |
   grep -F "the most powerful machines on the planet."
+"$examples/llama" "The capital of France is" --tokens 9 | grep -F "Paris. Paris is the largest city in France"
