@@ -9,8 +9,8 @@ use super::estimate::{Estimate, operations};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::{
-    Scheduled, Selection, Stage, Tuning, bytes, groups, guard, launch, long_sums, narrow, partition, permutations, render,
-    rounding, side_by_side, strided, vectorise, widths,
+    Scheduled, Selection, Stage, Tuning, bytes, groups, guard, launch, long_sums, narrow, partition, permutations,
+    render, rounding, side_by_side, strided, vectorise, widths,
 };
 use crate::error::Result;
 use crate::rewrite::Observer;

@@ -139,6 +139,7 @@ pub(super) fn rules() -> Result<&'static Rules> {
                 run(found, nodes[0]);
                 Some(found.graph.constant(found.graph.dtype(nodes[0]), 0))
             })
+            .with_predicate("is_whole", |graph, _, nodes| graph.const_float(nodes[0]).is_some_and(|c| c.fract() == 0.0))
             .with_predicate("adds_bf16", |_, facts, _| facts.adds_bf16)
             .with_predicate("is_param", |graph, _, nodes| graph.op(graph.storage(nodes[0])) == Op::Param)
             .with_predicate("is_only_written", |graph, facts, nodes| {

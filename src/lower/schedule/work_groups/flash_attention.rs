@@ -11,6 +11,10 @@ use crate::lower::analysis::{Attention, Edge, Linear, conjunction, extent, minim
 use crate::lower::loops::row_major;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
+/// Weights are two to this power too large. Then all that a half can hold are normal in `f32`, and the subnormal powers,
+/// which cost a GPU more than the product, can be left out.
+const LIFT: f64 = 8.0;
+
 /// A side of a panel that holds this many halves.
 pub(super) fn padded(points: u64) -> u64 {
     points.next_power_of_two().max(LINE / 2)
@@ -94,13 +98,23 @@ impl Group<'_, '_> {
         graph.apply(Op::Concat, &folded)
     }
 
-    /// The weight of a score. As a square it needs no care for subnormal powers, which costs a GPU more than the product.
+    /// The weight of a score, times two to the [`LIFT`].
     fn power(&mut self, score: Id, shift: Id, slope: f64) -> Id {
         let (difference, graph) = (self.apply(Op::Sub, score, shift), self.graph());
-        let slope = graph.float(graph.dtype(score), slope / 2.0);
+        let [slope, lift, least, zero] =
+            [slope, LIFT, f32::MIN_POSITIVE.into(), 0.0].map(|value| graph.float(graph.dtype(score), value));
+        let exponent = graph.apply(Op::Fma, &[difference, slope, lift]);
+        let power = graph.apply(Op::Exp2, &[exponent]);
+        let is_subnormal = graph.apply(Op::Lt, &[power, least]);
+        graph.apply(Op::Where, &[is_subnormal, zero, power])
+    }
+
+    /// What is left of sums with an earlier maximum.
+    fn decay(&mut self, earlier: Id, shift: Id, slope: f64) -> Id {
+        let (difference, graph) = (self.apply(Op::Sub, earlier, shift), self.graph());
+        let slope = graph.float(graph.dtype(earlier), slope);
         let exponent = graph.apply(Op::Mul, &[difference, slope]);
-        let root = graph.apply(Op::Exp2, &[exponent]);
-        graph.apply(Op::Mul, &[root, root])
+        graph.apply(Op::Exp2, &[exponent])
     }
 
     /// What to take from the scores. While all of a row's are minus infinity, their weights must still be zeros.
@@ -164,7 +178,7 @@ impl Group<'_, '_> {
             [greatest, maxima, scores, totals, results].map(|memory| self.own(memory, item));
         let greatest = self.apply(Op::Max, earlier, greatest);
         let shift = self.shift(greatest);
-        let (decay, shifts) = (self.power(earlier, shift, slope), self.graph().pick(shift, block.scores.rows()));
+        let (decay, shifts) = (self.decay(earlier, shift, slope), self.graph().pick(shift, block.scores.rows()));
         let (powers, decays) = (self.power(scores, shifts, slope), self.graph().pick(decay, block.results.rows()));
         let (total, added) = (self.apply(Op::Mul, total, decay), self.by_row(powers, &block.scores, Op::Add));
         let half = self.read().dtype(weights);
@@ -216,8 +230,11 @@ impl Group<'_, '_> {
     /// What the nest's reductions are, given a row's maximum and total and one of its sums.
     fn outcome(&mut self, block: &Block, [maximum, total, sum]: [Id; 3]) -> Vec<(Id, Id)> {
         let (found, graph, mut known) = (&block.found, self.graph(), Vec::new());
-        let scale = graph.float(DType::F32, found.scale);
-        let maximum = graph.apply(Op::Mul, &[maximum, scale]);
+        let [maximum, total, sum] =
+            [(maximum, found.scale), (total, (-LIFT).exp2()), (sum, (-LIFT).exp2())].map(|(value, scale)| {
+                let scale = graph.float(DType::F32, scale);
+                graph.apply(Op::Mul, &[value, scale])
+            });
         for (reductions, value) in [(&found.maxima, maximum), (&found.totals, total)] {
             known.extend(reductions.iter().map(|&reduce| (reduce, graph.cast(value, graph.dtype(reduce)))));
         }
@@ -282,7 +299,7 @@ impl Group<'_, '_> {
         let (shift, sum) = (self.shift(maximum), index(self, c, &nest.ranges, 0));
         let [total, sum] = [(b, of_row(self, b, 1)), (c, self.load(left, sum, 1))].map(|(part, value)| {
             let own = of_row(self, part, 0);
-            let weight = self.power(own, shift, block.found.slope);
+            let weight = self.decay(own, shift, block.found.slope);
             let term = self.apply(Op::Mul, value, weight);
             self.graph().reduce(Op::Add, term, &[part])
         });

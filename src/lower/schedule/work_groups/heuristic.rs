@@ -191,7 +191,7 @@ impl Scheduler<'_> {
         // With TMA two groups fit a multiprocessor if heads are small, and one's softmax runs under the other's products.
         let [rows, columns] = match (has_many, as_boxes) {
             (true, true) if depth.max(width) > 64 => [128, 128],
-            (true, false) => [128, 64],
+            (true, _) => [128, 64],
             _ => [64, 64],
         };
         let (rows, usual) =

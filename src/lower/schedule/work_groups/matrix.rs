@@ -181,7 +181,8 @@ impl<'s, 'a> Group<'s, 'a> {
         };
         let mut twin = None;
         if moves.has_twin {
-            let Some(other) = found.twin(self.graph(), nest).filter(|_| !moves.unpacks && !dtypes[0].scalar().is_fp8()) else {
+            let Some(other) = found.twin(self.graph(), nest).filter(|_| !moves.unpacks && !dtypes[0].scalar().is_fp8())
+            else {
                 bail!(Schedule, "no second product shares a factor")
             };
             let value = self.graph().cast(other.value, dtypes[other.side]);

@@ -79,7 +79,8 @@ impl Scheduler<'_> {
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
         let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
         let dtype = found.matrix_dtypes(graph, self.target()).map(|[left, _]| left);
-        let (on_matrix_units, is_fp8) = (dtype.map(|own| own.bytes() as u64), dtype.is_some_and(|own| own.scalar().is_fp8()));
+        let (on_matrix_units, is_fp8) =
+            (dtype.map(|own| own.bytes() as u64), dtype.is_some_and(|own| own.scalar().is_fp8()));
         // Each with its tiling, its speed, and the cycles that come before it.
         let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
         if self.unpacks(found) {
@@ -112,7 +113,8 @@ impl Scheduler<'_> {
             };
             let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
             plans.extend(tiles.iter().filter(fits).map(|&[rows, columns, lines, stages, speed]| {
-                let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE)).max(2);
+                let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE));
+                let stages = stages.min(depth.div_ceil(lines * LINE / bytes)).max(2);
                 let ahead = if stages > 3 && lines == 1 && !is_fp8 { stages - 2 } else { stages - 1 };
                 let tiling = Tiling { rows, columns, depth: lines * LINE / bytes, stages, ahead };
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
@@ -157,8 +159,9 @@ impl Scheduler<'_> {
                     (batch * rows * columns).saturating_mul(parts) / 256,
                 );
                 let waves = tiles.saturating_mul(parts).div_ceil(self.multiprocessors());
-                let cycles =
-                    waves.saturating_mul(work / speed + ends(plan, tiling, on_matrix_units.unwrap_or(2), waves, room)).saturating_add(before);
+                let cycles = waves
+                    .saturating_mul(work / speed + ends(plan, tiling, on_matrix_units.unwrap_or(2), waves, room))
+                    .saturating_add(before);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
                     Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
@@ -241,8 +244,7 @@ impl Scheduler<'_> {
         let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
         let [rows, columns, depth] =
             [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
-        let fewest =
-            if found.matrix_dtypes(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
+        let fewest = if found.matrix_dtypes(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
         if (rows.min(columns) < fewest && !self.unpacks(&found))
             || depth < 8
             || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION

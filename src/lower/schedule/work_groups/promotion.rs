@@ -16,7 +16,8 @@ impl Group<'_, '_> {
         ensure!(tiling.depth == LINE, Schedule, "a step takes {LINE} terms of fp8");
         let columns = tiling.columns.min(MOST_COLUMNS);
         let (fragments, panel) = (self.fragments([tiling.rows, columns]), self.read().sources(right)[0]);
-        let lines = self.scheduler.target().matrix_unit().map(|unit| unit.panel([columns, LINE], 1)).unwrap_or_default();
+        let lines =
+            self.scheduler.target().matrix_unit().map(|unit| unit.panel([columns, LINE], 1)).unwrap_or_default();
         let (sums, mut statements) = (self.registers(DType::F32, fragments.slots), Sources::new());
         for block in 0..tiling.columns / columns {
             let earlier = [before, statements.last().copied().as_slice()].concat();
