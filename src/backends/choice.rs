@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cpu::{self, Route, ThroughC};
+use super::cpu::{Route, ThroughC};
 use crate::error::Result;
 use crate::exec::Kernel;
 
@@ -13,11 +13,10 @@ enum Way {
     Llvm,
 }
 
-/// The best way that is there for vectors of this width. With none it is C, whose error says what to install.
-fn choose(vector_bytes: u64, is_present: impl Fn(Way) -> bool) -> Way {
-    // The rules' code is as fast as a compiler's and far quicker to make, but its vectors are AVX2's and no others.
-    let order = if vector_bytes == 32 { [Way::Rules, Way::C, Way::Llvm] } else { [Way::C, Way::Llvm, Way::Rules] };
-    order.into_iter().find(|&way| is_present(way)).unwrap_or(Way::C)
+/// The best way that is there. With none it is C, whose error says what to install.
+fn choose(is_present: impl Fn(Way) -> bool) -> Way {
+    // The rules' code is as fast as a compiler's and far quicker to make.
+    [Way::Rules, Way::C, Way::Llvm].into_iter().find(|&way| is_present(way)).unwrap_or(Way::C)
 }
 
 /// The route, if this host has what it needs.
@@ -35,7 +34,7 @@ fn present(way: Way) -> Option<Arc<dyn Route>> {
 
 /// The route of device `cpu`. A variant lowers the same on every host, so it is always C.
 pub(super) fn best_route(variant: Option<&str>) -> Arc<dyn Route> {
-    let best = variant.is_none().then(|| choose(cpu::target().vector_bytes(), |way| present(way).is_some()));
+    let best = variant.is_none().then(|| choose(|way| present(way).is_some()));
     best.and_then(present).unwrap_or_else(|| Arc::new(ThroughC { command: None }))
 }
 
@@ -61,35 +60,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_width_takes_the_best_way_that_is_there() {
-        let widths = ["neon", "avx2", "avx512"].map(|name| cpu::variant(name).unwrap().vector_bytes());
-        assert_eq!(widths, [16, 32, 64]);
-        // A processor with 16-byte vectors cannot run the rules' code.
-        let cases: [(&[Way], [Option<Way>; 3]); 8] = [
-            (&[Rules, C, Llvm], [None, Some(Rules), Some(C)]),
-            (&[Rules, C], [None, Some(Rules), Some(C)]),
-            (&[Rules, Llvm], [None, Some(Rules), Some(Llvm)]),
-            (&[Rules], [None, Some(Rules), Some(Rules)]),
-            (&[C, Llvm], [Some(C); 3]),
-            (&[C], [Some(C); 3]),
-            (&[Llvm], [Some(Llvm); 3]),
-            (&[], [Some(C); 3]),
-        ];
-        for (there, best) in cases {
-            for (width, best) in widths.into_iter().zip(best).filter_map(|(width, best)| Some((width, best?))) {
-                assert_eq!(choose(width, |way| there.contains(&way)), best, "{width} bytes with {there:?}");
-            }
+    fn the_best_way_that_is_there_is_taken() {
+        for (there, best) in [(&[Llvm, C, Rules][..], Rules), (&[Llvm, C], C), (&[Llvm], Llvm), (&[], C)] {
+            assert_eq!(choose(|way| there.contains(&way)), best, "with {there:?}");
         }
     }
 
     #[test]
     fn llvm_is_not_opened_where_a_better_way_is_there() {
-        for width in [16, 32, 64] {
-            choose(width, |way| {
-                assert_ne!(way, Llvm);
-                way == C
-            });
-        }
+        choose(|way| {
+            assert_ne!(way, Llvm);
+            way == C
+        });
     }
 
     #[test]

@@ -51,7 +51,13 @@ fn product(factor: &str, sum: &str, [rows, columns, depth]: [u32; 3], right: &st
 }
 
 fn lower_samples(target: &Target, records: &mut Records) -> Result<()> {
-    let kinds = [("f16", "f32", "across"), ("f16", "f32", "along"), ("f32", "f32", "along"), ("i8", "i32", "along"), ("f8e4m3", "f32", "along")];
+    let kinds = [
+        ("f16", "f32", "across"),
+        ("f16", "f32", "along"),
+        ("f32", "f32", "along"),
+        ("i8", "i32", "along"),
+        ("f8e4m3", "f32", "along"),
+    ];
     let sizes = [[2048, 2048, 512], [1024, 1024, 256], [200, 136, 72]];
     let products =
         sizes.into_iter().flat_map(|size| kinds.map(|(factor, sum, right)| product(factor, sum, size, right)));

@@ -166,7 +166,13 @@ impl Buffer {
     /// All its elements.
     pub fn read<T: Element>(&self) -> Result<Vec<T>> {
         let are_bits = self.dtype.scalar().is_fp8() && T::DTYPE == DType::U8;
-        ensure!(are_bits || element::same_layout(self.dtype, T::DTYPE), Binding, "it holds {}, not {}", self.dtype, T::DTYPE);
+        ensure!(
+            are_bits || element::same_layout(self.dtype, T::DTYPE),
+            Binding,
+            "it holds {}, not {}",
+            self.dtype,
+            T::DTYPE
+        );
         element::collect(self.size() as usize, |bytes| self.read_into(bytes))
     }
 

@@ -5,7 +5,9 @@ use crate::uop::{DType, Graph, Id, Op, Scalar};
 
 pub(super) fn for_fp8(graph: &mut Graph, body: Id, target: &Target) -> Id {
     let is_lacking = |dtype: DType| dtype.scalar().is_fp8() && !target.ops().has(Op::Load, dtype, dtype);
-    let Some(oldest) = (0..graph.len()).map(Id::from_index).find(|&id| is_lacking(graph.dtype(id))) else { return body };
+    let Some(oldest) = (0..graph.len()).map(Id::from_index).find(|&id| is_lacking(graph.dtype(id))) else {
+        return body;
+    };
     graph.transform(
         body,
         |_, id| id >= oldest,

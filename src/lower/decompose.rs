@@ -132,7 +132,8 @@ fn helpers() -> Helpers<Target> {
             !target.lacks(Op::Fma, graph.dtype(nodes[0]), graph.dtype(nodes[0]))
         })
         .with_predicate("varies_like", |graph, _, nodes| graph.open_ranges(nodes[0]) == graph.open_ranges(nodes[1]));
-    for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16" "from_e4m3" "to_e4m3" "from_e5m2" "to_e5m2") {
+    for (name, text) in formulas!("exp2" "log2" "sin" "from_f16" "to_f16" "from_bf16" "to_bf16" "from_e4m3" "to_e4m3" "from_e5m2" "to_e5m2")
+    {
         let formula = Formula::new(name, &[text]);
         helpers = helpers.with_function(name, move |found, nodes| Some(formula.apply(found.graph, nodes)));
     }

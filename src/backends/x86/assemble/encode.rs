@@ -9,7 +9,7 @@ use super::instruction::{Base, Instruction, Operand, Placed, Width, in_memory, p
 use super::parse::Listed;
 use super::{SAVED, fault};
 use crate::backends::cpu::pages;
-use crate::backends::x86::REGISTER_BYTES;
+use crate::backends::x86::isa::Isa;
 use crate::error::Result;
 
 const PAGE_BYTES: i64 = 4096;
@@ -35,12 +35,14 @@ pub(super) struct Encoded {
     /// Each with its offset as its address. Padding is left out.
     pub instructions: Vec<iced_x86::Instruction>,
     constants: usize,
+    pub isa: Isa,
 }
 
 impl Encoded {
     /// Each constant with its offset.
     pub fn data(&self) -> impl Iterator<Item = (usize, &[u8])> {
-        (DATA..).step_by(REGISTER_BYTES).zip(self.bytes[DATA..].chunks(REGISTER_BYTES)).take(self.constants)
+        let size = self.isa.register_bytes();
+        (DATA..).step_by(size).zip(self.bytes[DATA..].chunks(size)).take(self.constants)
     }
 }
 
@@ -56,14 +58,19 @@ struct Coder {
 type Coded = Result<(), IcedError>;
 
 pub(super) fn encode(listed: &Listed, flow: &Flow, allocated: &Output) -> Result<Encoded> {
-    let entry = (DATA + REGISTER_BYTES * listed.data.len()).next_multiple_of(LINE_BYTES);
+    let entry = (DATA + listed.isa.register_bytes() * listed.data.len()).next_multiple_of(LINE_BYTES);
     let mut bytes = pages::header(entry as u32);
     bytes.resize(DATA, 0);
     bytes.extend(listed.data.iter().flatten());
     bytes.resize(entry, 0);
     let mut coder = Coder {
         encoder: Encoder::new(64),
-        code: Encoded { bytes, instructions: Vec::with_capacity(2 * flow.steps.len()), constants: listed.data.len() },
+        code: Encoded {
+            bytes,
+            instructions: Vec::with_capacity(2 * flow.steps.len()),
+            constants: listed.data.len(),
+            isa: listed.isa,
+        },
         frame_start: (8 * allocated.num_spillslots + 8).next_multiple_of(LINE_BYTES) as i64,
         jumps: Vec::new(),
     };
@@ -201,13 +208,16 @@ impl Coder {
     }
 
     fn transfer(&mut self, to: Allocation, from: Allocation) -> Coded {
-        let is_vector = to.as_reg().or(from.as_reg()).is_some_and(|own| own.class() == RegClass::Vector);
-        let (width, code) = match (is_vector, to.is_reg()) {
-            (true, true) => (Width::Ymm, Code::VEX_Vmovaps_ymm_ymmm256),
-            (true, false) => (Width::Ymm, Code::VEX_Vmovaps_ymmm256_ymm),
-            (false, true) => (Width::Quad, Code::Mov_r64_rm64),
-            (false, false) => (Width::Quad, Code::Mov_rm64_r64),
+        let class = to.as_reg().or(from.as_reg()).map_or(RegClass::Int, |own| own.class());
+        let (width, load, store) = match class {
+            RegClass::Int => (Width::Quad, Code::Mov_r64_rm64, Code::Mov_rm64_r64),
+            super::MASKS => (Width::Mask, Code::VEX_Kmovq_kr_km64, Code::VEX_Kmovq_m64_kr),
+            _ if self.code.isa.has_evex() => {
+                (Width::Zmm, Code::EVEX_Vmovaps_zmm_k1z_zmmm512, Code::EVEX_Vmovaps_zmmm512_k1z_zmm)
+            }
+            _ => (Width::Ymm, Code::VEX_Vmovaps_ymm_ymmm256, Code::VEX_Vmovaps_ymmm256_ymm),
         };
+        let code = if to.is_reg() { load } else { store };
         self.put(code, &[operand(width, to), operand(width, from)])
     }
 
@@ -215,21 +225,31 @@ impl Coder {
         let (mut read, written) =
             (allocations.iter().copied(), allocations.last().copied().unwrap_or(Allocation::none()));
         let mut next = || read.next().unwrap_or(written);
-        let general =
-            |place: Allocation| place.as_reg().map_or(Register::None, |own| Width::Quad.register(own.hw_enc()));
+        let register =
+            |width: Width, place: Allocation| place.as_reg().map_or(Register::None, |own| width.register(own.hw_enc()));
         let place = |(position, own): (usize, &Operand)| match *own {
             Operand::Name(width, _) => operand(width, if position < instruction.unread() { written } else { next() }),
             Operand::Number(number) => Placed::Number(number),
             Operand::Memory { base, index, offset, .. } => {
                 let (base, start) = match base {
-                    Base::Name(_) => (general(next()), 0),
+                    Base::Name(_) => (register(Width::Quad, next()), 0),
                     Base::Frame => (Register::RSP, self.frame_start),
-                    Base::Data(number) => (Register::RIP, (DATA + REGISTER_BYTES * number as usize) as i64),
+                    Base::Data(number) => {
+                        (Register::RIP, (DATA + self.code.isa.register_bytes() * number as usize) as i64)
+                    }
                 };
-                in_memory(base, index.map(|(_, scale)| (general(next()), scale)), start + i64::from(offset))
+                let index = index.map(|index| (register(index.width, next()), index.scale));
+                in_memory(base, index, start + i64::from(offset))
             }
         };
         let operands: SmallVec<[Placed; 4]> = instruction.operands.iter().enumerate().map(place).collect();
-        self.put(instruction.code, &operands)
+        let mut mask = instruction.mask.map_or(Register::None, |_| register(Width::Mask, next()));
+        if instruction.is_gather() {
+            self.put(Code::VEX_Kmovq_kr_km64, &[Register::K7, mask].map(Placed::Register))?;
+            mask = Register::K7;
+        }
+        let is_near = allocations.iter().all(|place| place.as_reg().is_some_and(|own| own.hw_enc() < 16));
+        let code = instruction.short.filter(|_| is_near).unwrap_or(instruction.code);
+        self.put_made(instruction.made(code, &operands, mask)?)
     }
 }

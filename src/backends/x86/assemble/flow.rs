@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use iced_x86::Code;
-use regalloc2::{Block, Function, Inst, InstRange, Operand as Use, PReg, PRegSet, RegClass, VReg};
+use iced_x86::{Code, EncodingKind};
+use regalloc2::{Block, Function, Inst, InstRange, Operand as Use, OperandConstraint, PReg, PRegSet, RegClass, VReg};
 use smallvec::{SmallVec, smallvec};
 
 use super::fault;
-use super::instruction::{Base, Effect, Instruction, Operand};
+use super::instruction::{Effect, Instruction, Operand, Width};
 use super::parse::{Line, Listed};
 use crate::error::Result;
 
@@ -23,7 +23,7 @@ const PAIR: [PReg; 2] = [general(2), general(0)];
 #[derive(Clone, Copy)]
 pub(super) enum Step<'a> {
     Enter,
-    /// Its operands are the names that it reads, in their order, and then those that it writes.
+    /// Its operands are the names that it reads, in their order, its mask, and then those that it writes.
     Instruction(&'a Instruction),
     Jump,
     /// To the first successor if the condition holds.
@@ -47,6 +47,7 @@ pub(super) struct Flow<'a> {
     operands: Vec<SmallVec<[Use; 4]>>,
     blocks: Vec<Stretch>,
     values: usize,
+    register_bytes: usize,
 }
 
 /// An `.if` or a `.loop` that is open.
@@ -61,6 +62,7 @@ struct Open {
 
 struct Builder<'a> {
     flow: Flow<'a>,
+    has_evex: bool,
     /// The value of each name.
     current: Vec<Option<VReg>>,
     /// The last line at which each name's value may be needed.
@@ -68,15 +70,8 @@ struct Builder<'a> {
     open: Vec<Open>,
 }
 
-/// The names in an instruction's operands.
-pub(super) fn names(operand: &Operand) -> impl Iterator<Item = u32> + use<> {
-    let names = match *operand {
-        Operand::Name(_, name) => [Some(name), None],
-        Operand::Memory { base: Base::Name(base), index, .. } => [Some(base), index.map(|(name, _)| name)],
-        Operand::Memory { index, .. } => [None, index.map(|(name, _)| name)],
-        Operand::Number(_) => [None, None],
-    };
-    names.into_iter().flatten()
+fn names(operand: &Operand) -> impl Iterator<Item = u32> + use<> {
+    operand.names().map(|(_, name)| name)
 }
 
 fn written(line: &Line) -> SmallVec<[u32; 2]> {
@@ -97,8 +92,9 @@ impl<'a> Flow<'a> {
         for (position, line) in listed.lines.iter().enumerate() {
             let mut mention = |name: u32| needed_until[name as usize] = position;
             match line {
-                Line::Instruction(Instruction { operands, pair, .. }) => {
-                    operands.iter().flat_map(names).chain(pair.iter().flatten().copied()).for_each(mention);
+                Line::Instruction(Instruction { operands, pair, mask, .. }) => {
+                    let others = pair.iter().flatten().copied().chain(mask.map(|mask| mask.name));
+                    operands.iter().flat_map(names).chain(others).for_each(mention);
                 }
                 Line::Copy { from, .. } => mention(*from),
                 Line::If(_) => open.push((position, "if")),
@@ -113,8 +109,9 @@ impl<'a> Flow<'a> {
         if !open.is_empty() {
             return Err(unbalanced());
         }
-        let mut builder =
-            Builder { flow: Self::default(), current: vec![None; listed.names], needed_until, open: Vec::new() };
+        let flow = Self { register_bytes: listed.isa.register_bytes(), ..Self::default() };
+        let (current, has_evex) = (vec![None; listed.names], listed.isa.has_evex());
+        let mut builder = Builder { flow, has_evex, current, needed_until, open: Vec::new() };
         builder.begin(&[]);
         let arguments =
             (0..).zip(ARGUMENTS).map(|(name, fixed)| Use::reg_fixed_def(builder.define(name, RegClass::Int), fixed));
@@ -242,33 +239,44 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
+    fn value_as(&self, width: Width, name: u32) -> Result<VReg> {
+        let value = Some(self.value(name)?).filter(|value| value.class() == width.class());
+        value.ok_or_else(|| fault(format!("register {name} is used both as one kind of register and as another")))
+    }
+
     fn instruction(&mut self, instruction: &'a Instruction) -> Result<()> {
-        let Instruction { operands, effect, may_spill, pair, .. } = instruction;
+        let Instruction { code, operands, effect, may_spill, pair, mask, .. } = instruction;
+        let is_limited = self.has_evex && code.encoding() != EncodingKind::EVEX;
+        let reachable = |own: Use| match (own.class(), own.constraint()) {
+            (RegClass::Vector, OperandConstraint::Reg | OperandConstraint::Any) if is_limited => {
+                Use::new(own.vreg(), OperandConstraint::Limit(16), own.kind(), own.pos())
+            }
+            _ => own,
+        };
         let mut uses = SmallVec::<[Use; 4]>::new();
         for (position, operand) in operands.iter().enumerate().skip(instruction.unread()) {
-            for name in names(operand) {
-                let value = self.value(name)?;
-                if (value.class() == RegClass::Vector)
-                    != matches!(operand, Operand::Name(width, _) if width.is_vector())
-                {
-                    return Err(fault(format!("register {name} is used both as a general one and as a vector")));
-                }
-                uses.push(match pair {
-                    Some(_) => Use::reg_use_at_end(value),
-                    None if *may_spill == Some(position) => Use::any_use(value),
-                    None => Use::reg_use(value),
+            for (width, name) in operand.names() {
+                let value = self.value_as(width, name)?;
+                // A gather must not write its indices.
+                uses.push(match pair.is_some() || (position > 0 && instruction.is_gather()) {
+                    true => Use::reg_use_at_end(value),
+                    false if *may_spill == Some(position) => Use::any_use(value),
+                    false => Use::reg_use(value),
                 });
             }
+        }
+        if let Some(mask) = mask {
+            uses.push(Use::reg_use(self.value_as(Width::Mask, mask.name)?));
         }
         for (&name, fixed) in pair.iter().flatten().zip(PAIR) {
             uses.push(Use::reg_fixed_use(self.value(name)?, fixed));
             uses.push(Use::reg_fixed_def(self.define(name, RegClass::Int), fixed));
         }
         if let Some(&Operand::Name(width, name)) = operands.first().filter(|_| *effect != Effect::Reads) {
-            let value = self.define(name, if width.is_vector() { RegClass::Vector } else { RegClass::Int });
+            let value = self.define(name, width.class());
             uses.push(if *effect == Effect::Updates { Use::reg_reuse_def(value, 0) } else { Use::reg_def(value) });
         }
-        self.push(Step::Instruction(instruction), uses);
+        self.push(Step::Instruction(instruction), uses.into_iter().map(reachable).collect());
         Ok(())
     }
 }
@@ -329,6 +337,6 @@ impl Function for Flow<'_> {
 
     /// In units of 8 bytes.
     fn spillslot_size(&self, class: RegClass) -> usize {
-        if class == RegClass::Int { 1 } else { 4 }
+        if class == RegClass::Vector { self.register_bytes / 8 } else { 1 }
     }
 }

@@ -1,6 +1,7 @@
 //! An instruction whose registers are still names.
 
 use iced_x86::{Code, IcedError, MemoryOperand, Register};
+use regalloc2::RegClass;
 use smallvec::SmallVec;
 
 /// How much of a register an operand means.
@@ -12,11 +13,17 @@ pub(super) enum Width {
     Quad,
     Xmm,
     Ymm,
+    Zmm,
+    Mask,
 }
 
 impl Width {
-    pub fn is_vector(self) -> bool {
-        matches!(self, Self::Xmm | Self::Ymm)
+    pub fn class(self) -> RegClass {
+        match self {
+            Self::Xmm | Self::Ymm | Self::Zmm => RegClass::Vector,
+            Self::Mask => super::MASKS,
+            _ => RegClass::Int,
+        }
     }
 
     /// The register of this number.
@@ -30,6 +37,8 @@ impl Width {
             Self::Quad => Register::RAX + number,
             Self::Xmm => Register::XMM0 + number,
             Self::Ymm => Register::YMM0 + number,
+            Self::Zmm => Register::ZMM0 + number,
+            Self::Mask => Register::K0 + number,
         }
     }
 }
@@ -48,10 +57,43 @@ pub(super) enum Operand {
     /// `bits` is 0 where the text gives no size.
     Memory {
         base: Base,
-        index: Option<(u32, u8)>,
+        index: Option<Index>,
         offset: i32,
         bits: u16,
+        /// One lane is read, and stands for all.
+        is_broadcast: bool,
     },
+}
+
+/// The scaled register of an address. That of a gather is a vector.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Index {
+    pub width: Width,
+    pub name: u32,
+    pub scale: u8,
+}
+
+/// The mask register that says which lanes are written.
+#[derive(Clone, Copy)]
+pub(super) struct WriteMask {
+    pub name: u32,
+    /// Whether the other lanes become zeros.
+    pub clears: bool,
+}
+
+impl Operand {
+    /// The registers that it names.
+    pub fn names(&self) -> impl Iterator<Item = (Width, u32)> + use<> {
+        let names = match *self {
+            Self::Name(width, name) => [Some((width, name)), None],
+            Self::Memory { base, index, .. } => [
+                if let Base::Name(base) = base { Some((Width::Quad, base)) } else { None },
+                index.map(|index| (index.width, index.name)),
+            ],
+            Self::Number(_) => [None, None],
+        };
+        names.into_iter().flatten()
+    }
 }
 
 /// What an instruction does with its first operand. It only reads the others.
@@ -66,6 +108,9 @@ pub(super) enum Effect {
 
 pub(super) struct Instruction {
     pub code: Code,
+    /// The same with a VEX prefix, which is shorter but reaches only the first 16 vectors.
+    pub short: Option<Code>,
+    pub mask: Option<WriteMask>,
     pub operands: SmallVec<[Operand; 4]>,
     pub effect: Effect,
     /// The position of a register that may stay where it was spilled.
@@ -75,6 +120,23 @@ pub(super) struct Instruction {
 }
 
 impl Instruction {
+    /// Its encoding with its operands and its mask in these places.
+    pub fn made(&self, code: Code, operands: &[Placed], mask: Register) -> Result<iced_x86::Instruction, IcedError> {
+        let mut made = placed(code, operands)?;
+        made.set_op_mask(mask);
+        made.set_zeroing_masking(self.mask.is_some_and(|mask| mask.clears));
+        made.set_is_broadcast(
+            self.operands.iter().any(|own| matches!(own, Operand::Memory { is_broadcast: true, .. })),
+        );
+        Ok(made)
+    }
+
+    pub fn is_gather(&self) -> bool {
+        self.operands
+            .iter()
+            .any(|own| matches!(own, Operand::Memory { index: Some(index), .. } if index.width != Width::Quad))
+    }
+
     /// How many of its first operands are only written.
     pub fn unread(&self) -> usize {
         match self.effect {

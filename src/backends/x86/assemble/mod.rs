@@ -13,10 +13,14 @@ use regalloc2::{MachineEnv, PReg, PRegSet, RegClass, RegallocOptions};
 
 use self::encode::Encoded;
 use self::flow::Flow;
-use crate::error::{Error, ErrorKind, Result};
+use super::isa::Isa;
+use crate::error::{Error, ErrorKind, Result, ensure};
 
-pub(super) fn binary(source: &str) -> Result<Vec<u8>> {
-    Ok(assemble(source)?.bytes)
+/// The machine code, for a processor that has this set.
+pub(super) fn binary(source: &str, most: Isa) -> Result<Vec<u8>> {
+    let Encoded { bytes, isa, .. } = assemble(source)?;
+    ensure!(isa <= most, Unsupported, "the code is for {}, and the processor has only {}", isa.name(), most.name());
+    Ok(bytes)
 }
 
 /// The instructions as the processor gets them, each with its offset.
@@ -48,7 +52,7 @@ fn fault(cause: impl Into<String>) -> Error {
 
 fn assemble(source: &str) -> Result<Encoded> {
     let listed = parse::parse(source)?;
-    let (flow, registers) = (Flow::new(&listed)?, registers());
+    let (flow, registers) = (Flow::new(&listed)?, registers(listed.isa));
     let options = RegallocOptions { validate_ssa: true, ..RegallocOptions::default() };
     let allocated =
         regalloc2::run(&flow, &registers, &options).map_err(|error| fault(format!("no registers fit: {error}")))?;
@@ -63,11 +67,16 @@ fn assemble(source: &str) -> Result<Encoded> {
 /// The general registers that a function must restore, by their numbers.
 const SAVED: [usize; 6] = [3, 5, 12, 13, 14, 15];
 
-fn registers() -> MachineEnv {
+/// The allocator has three classes, and no other use for this one.
+const MASKS: RegClass = RegClass::Float;
+
+/// `k0` masks nothing, and `k7` is left for gathers, which use their mask up.
+fn registers(isa: Isa) -> MachineEnv {
     let general = |numbers: &[usize]| numbers.iter().map(|&number| PReg::new(number, RegClass::Int)).collect();
-    let vectors = (0..16).map(|number| PReg::new(number, RegClass::Vector)).collect();
+    let vectors = (0..if isa.has_evex() { 32 } else { 16 }).map(|number| PReg::new(number, RegClass::Vector)).collect();
+    let masks = (1..7).map(|number| PReg::new(number, MASKS)).collect();
     MachineEnv {
-        preferred_regs_by_class: [general(&[0, 1, 2, 6, 7, 8, 9, 10, 11]), PRegSet::empty(), vectors],
+        preferred_regs_by_class: [general(&[0, 1, 2, 6, 7, 8, 9, 10, 11]), masks, vectors],
         non_preferred_regs_by_class: [general(&SAVED), PRegSet::empty(), PRegSet::empty()],
         scratch_by_class: [None; 3],
         fixed_stack_slots: Vec::new(),

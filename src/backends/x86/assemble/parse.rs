@@ -3,9 +3,9 @@
 use iced_x86::{Code, InstructionInfoFactory};
 use smallvec::SmallVec;
 
-use super::instruction::{Base, Instruction, Operand, Width};
+use super::instruction::{Base, Index, Instruction, Operand, Width, WriteMask};
 use super::{fault, forms};
-use crate::backends::x86::REGISTER_BYTES;
+use crate::backends::x86::isa::Isa;
 use crate::error::Result;
 
 pub(super) enum Line {
@@ -23,11 +23,12 @@ pub(super) enum Line {
     While(Code),
 }
 
-#[derive(Default)]
 pub(super) struct Listed {
+    pub isa: Isa,
     pub lines: Vec<Line>,
     pub frame_bytes: u32,
-    pub data: Vec<[u8; REGISTER_BYTES]>,
+    /// Each fills a register.
+    pub data: Vec<Vec<u8>>,
     /// Every register's number is below this.
     pub names: usize,
 }
@@ -36,7 +37,8 @@ const MOST_NAMES: u32 = 1 << 24;
 const MOST_FRAME_BYTES: u32 = 1 << 20;
 
 pub(super) fn parse(source: &str) -> Result<Listed> {
-    let (mut listed, mut factory) = (Listed { names: 3, ..Listed::default() }, InstructionInfoFactory::new());
+    let mut listed = Listed { isa: Isa::Avx2, lines: Vec::new(), frame_bytes: 0, data: Vec::new(), names: 3 };
+    let mut factory = InstructionInfoFactory::new();
     for (number, text) in source.lines().map(str::trim_ascii).enumerate() {
         if !text.is_empty() && !text.starts_with(';') {
             listed
@@ -63,6 +65,9 @@ impl Listed {
     fn line(&mut self, factory: &mut InstructionInfoFactory, text: &str) -> Option<()> {
         let (word, rest) = text.split_once(' ').unwrap_or((text, ""));
         let line = match word {
+            ".isa" if self.lines.is_empty() && self.data.is_empty() => {
+                return Isa::of(Some(rest)).ok().map(|isa| self.isa = isa);
+            }
             ".frame" => {
                 return rest
                     .parse()
@@ -73,8 +78,8 @@ impl Listed {
             ".data" => {
                 let byte =
                     |at: usize| u8::from_str_radix(rest.get((2 * at).checked_rem(rest.len())?..)?.get(..2)?, 16).ok();
-                let bytes: Option<Vec<u8>> = (0..REGISTER_BYTES).map(byte).collect();
-                return bytes?.try_into().ok().map(|bytes| self.data.push(bytes));
+                self.data.push((0..self.isa.register_bytes()).map(byte).collect::<Option<_>>()?);
+                return Some(());
             }
             ".if" => Line::If(condition(rest)?),
             ".else" => Line::Else,
@@ -82,12 +87,20 @@ impl Listed {
             ".loop" => Line::Loop,
             ".while" => Line::While(condition(rest)?),
             _ => {
+                let (rest, mask) = match rest.split_once(" if ") {
+                    Some((rest, mask)) => (rest, Some(self.mask(mask)?)),
+                    None => (rest, None),
+                };
                 let operands = rest.split_terminator(',').map(|operand| self.operand(operand.trim_ascii()));
                 let operands: SmallVec<[Operand; 4]> = operands.collect::<Option<_>>()?;
                 match (word, &operands[..]) {
                     ("mov", &[Operand::Name(Width::Quad, to), Operand::Name(Width::Quad, from)])
-                    | ("vmovaps", &[Operand::Name(_, to), Operand::Name(_, from)]) => Line::Copy { to, from },
-                    _ => Line::Instruction(forms::find(factory, word, operands)?),
+                    | ("vmovaps", &[Operand::Name(_, to), Operand::Name(_, from)])
+                        if mask.is_none() =>
+                    {
+                        Line::Copy { to, from }
+                    }
+                    _ => Line::Instruction(forms::find(factory, self.isa, word, operands, mask)?),
                 }
             }
         };
@@ -95,8 +108,16 @@ impl Listed {
         Some(())
     }
 
+    fn mask(&mut self, text: &str) -> Option<WriteMask> {
+        let register = text.trim_end_matches(" else 0");
+        let (Width::Mask, name) = self.name(register)? else { return None };
+        Some(WriteMask { name, clears: register != text })
+    }
+
     fn name(&mut self, text: &str) -> Option<(Width, u32)> {
         let width = match text.as_bytes().first()? {
+            b'k' => Width::Mask,
+            b'z' => Width::Zmm,
             b'y' => Width::Ymm,
             b'x' => Width::Xmm,
             b'q' => Width::Quad,
@@ -116,7 +137,7 @@ impl Listed {
             return name.or_else(|| text.parse().ok().map(Operand::Number));
         };
         let (size, inside) = text.split_once('[')?;
-        let bits = [("", 0), ("byte ", 8), ("word ", 16)].into_iter().find(|&(known, _)| known == size)?.1;
+        let bits = [("", 0), ("all ", 0), ("byte ", 8), ("word ", 16)].into_iter().find(|&(known, _)| known == size)?.1;
         let mut parts = inside.split('+').map(str::trim_ascii);
         let base = match parts.next()? {
             "frame" => Base::Frame,
@@ -129,12 +150,14 @@ impl Listed {
         for part in parts {
             let (name, scale) = part.split_once('*').unwrap_or((part, "1"));
             match self.name(name) {
-                Some((_, name)) => {
-                    index = Some((name, scale.parse().ok().filter(|scale| [1, 2, 4, 8].contains(scale))?))
+                Some((width, name)) => {
+                    let scale = scale.parse().ok().filter(|scale| [1, 2, 4, 8].contains(scale))?;
+                    let is_general = width.class() == Width::Quad.class();
+                    index = Some(Index { width: if is_general { Width::Quad } else { width }, name, scale });
                 }
                 None => offset = part.parse().ok()?,
             }
         }
-        Some(Operand::Memory { base, index, offset, bits })
+        Some(Operand::Memory { base, index, offset, bits, is_broadcast: size == "all " })
     }
 }

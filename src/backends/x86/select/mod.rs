@@ -5,10 +5,11 @@ mod moves;
 mod parts;
 mod shuffle;
 mod split;
+mod wide_shuffle;
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
-use super::REGISTER_BYTES;
+use super::isa::Isa;
 use crate::error::Result;
 use crate::lower::Selection;
 use crate::rewrite::{Helpers, PatternMatcher};
@@ -21,45 +22,56 @@ pub(super) const SAME: &str = "{0}";
 pub(super) const ADDRESS: &str = ".address";
 pub(super) const ACCUMULATOR: &str = ".accumulator";
 pub(super) const FOLD: &str = ".fold";
+/// The spelling that the writer may leave to the operand of another.
+pub(super) const BROADCAST: &str = "vbroadcastss {r}, {0m}";
 /// A constant, whose bytes follow in hexadecimal.
 pub(super) const BYTES: &str = ".bytes ";
 
 static REGISTERS: LazyLock<Result<PatternMatcher>> =
     LazyLock::new(|| PatternMatcher::parse("x86/registers.rules", include_str!("../rules/registers.rules")));
 
-pub(super) fn select(selection: &mut Selection<'_>) -> Result<()> {
-    selection.body = split::split(selection)?;
-    selection.rewrite(rules()?, &mut ())
+pub(super) fn select(selection: &mut Selection<'_>, isa: Isa) -> Result<()> {
+    selection.body = split::split(selection, isa)?;
+    selection.rewrite(rules(isa)?, &mut ())
 }
 
-pub(super) fn rules() -> Result<&'static PatternMatcher> {
-    static RULES: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
-        let shared = REGISTERS.clone()?;
-        let helpers = Helpers::new()
-            .with_ops(shared.declared_ops().iter().cloned())
-            .with_predicate("fits", |graph, (), nodes| fits(graph.dtype(nodes[0])))
-            .with_function("by_lane", |found, nodes| Some(by_lane(found.graph, nodes[0])))
-            .with_function("low_bytes", |found, nodes| Some(low_bytes(found.graph, nodes[0])));
-        Ok(PatternMatcher::parse_with("x86/floats.rules", include_str!("../rules/floats.rules"), helpers.clone())?
-            + PatternMatcher::parse("x86/integers.rules", include_str!("../rules/integers.rules"))?
-            + PatternMatcher::parse_with("x86/vectors.rules", include_str!("../rules/vectors.rules"), helpers)?)
-    });
-    RULES.as_ref().map_err(Clone::clone)
+pub(super) fn rules(isa: Isa) -> Result<&'static PatternMatcher> {
+    static RULES: [OnceLock<Result<PatternMatcher>>; Isa::ALL.len()] = [const { OnceLock::new() }; Isa::ALL.len()];
+    RULES[isa as usize].get_or_init(|| parsed(isa)).as_ref().map_err(Clone::clone)
+}
+
+fn parsed(isa: Isa) -> Result<PatternMatcher> {
+    let helpers = Helpers::new()
+        .with_ops(REGISTERS.clone()?.declared_ops().iter().cloned())
+        .with_predicate("fits", move |graph, (), nodes| fits(graph.dtype(nodes[0]), isa))
+        .with_function("by_lane", |found, nodes| Some(by_lane(found.graph, nodes[0])))
+        .with_function("low_bytes", |found, nodes| Some(low_bytes(found.graph, nodes[0])));
+    let floats =
+        PatternMatcher::parse_with("x86/floats.rules", include_str!("../rules/floats.rules"), helpers.clone())?;
+    let (name, text) = match isa {
+        Isa::Avx2 => ("x86/avx2.rules", include_str!("../rules/avx2.rules")),
+        Isa::Avx512 => ("x86/avx512.rules", include_str!("../rules/avx512.rules")),
+    };
+    let own = PatternMatcher::parse_with(name, text, helpers.clone().with_ops(floats.declared_ops().iter().cloned()))?;
+    Ok(floats
+        + PatternMatcher::parse("x86/integers.rules", include_str!("../rules/integers.rules"))?
+        + own
+        + PatternMatcher::parse_with("x86/vectors.rules", include_str!("../rules/vectors.rules"), helpers)?)
 }
 
 /// Whether one register holds a value of it, lane after lane.
-fn fits(dtype: DType) -> bool {
-    dtype.bytes() <= REGISTER_BYTES && dtype.lanes().is_power_of_two() && !(dtype.is_bool() && dtype.is_vector())
+fn fits(dtype: DType, isa: Isa) -> bool {
+    dtype.bytes() <= isa.register_bytes() && dtype.lanes().is_power_of_two() && !(dtype.is_bool() && dtype.is_vector())
 }
 
 /// Whether a declared op is spelled as instructions on whole registers.
-pub(super) fn is_assembly(op: &OpDecl) -> bool {
-    op.spelling.contains("{r") && op.operands.iter().copied().chain([op.result]).all(fits)
+pub(super) fn is_assembly(op: &OpDecl, isa: Isa) -> bool {
+    op.spelling.contains("{r") && op.operands.iter().chain([&op.result]).all(|&dtype| fits(dtype, isa))
 }
 
 /// The same for one use of it, which may be where it gets its dtypes.
-fn is_spelled(graph: &Graph, id: Id, op: &OpDecl) -> bool {
-    let is_held = |&id: &Id| fits(graph.dtype(id)) && graph.dtype(id) != DType::VOID && !graph.op(id).is_memory();
+fn is_spelled(graph: &Graph, id: Id, op: &OpDecl, isa: Isa) -> bool {
+    let is_held = |&id: &Id| fits(graph.dtype(id), isa) && graph.dtype(id) != DType::VOID && !graph.op(id).is_memory();
     op.spelling.contains("{r") && graph.sources(id).iter().chain([&id]).all(is_held)
 }
 

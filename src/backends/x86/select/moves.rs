@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{BYTES, REGISTER_BYTES};
+use super::BYTES;
+use crate::backends::x86::isa::WIDEST;
 use crate::uop::{Arg, DType, Graph, Id, Meaning, Op, OpDecl, Scalar, Sources, VarDecl};
 
 /// What a register holds past the end of its value. Nothing may rely on it.
 const LEFT_OVER: u64 = 0xa5;
 
-/// An instruction, and the byte that it puts in each place of its result: those of a second source count from 32.
+/// An instruction, and the byte that it puts in each place of its result: those of a second source count from [`WIDEST`].
 pub(super) struct Move {
     name: String,
     spelling: String,
-    bytes: [usize; REGISTER_BYTES],
+    bytes: [usize; WIDEST],
 }
 
 impl Move {
@@ -40,7 +41,7 @@ impl Move {
         let mut parts: Sources = operands.iter().zip(&sizes).map(as_bytes).collect();
         parts.push(meaning.constant(DType::U8, LEFT_OVER));
         let lane = |&byte: &usize| {
-            let (source, byte) = (byte / REGISTER_BYTES, byte % REGISTER_BYTES);
+            let (source, byte) = (byte / WIDEST, byte % WIDEST);
             let lane =
                 if byte < sizes[source] { sizes[..source].iter().sum::<usize>() + byte } else { sizes.iter().sum() };
             lane as u16

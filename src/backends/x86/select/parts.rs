@@ -1,19 +1,21 @@
 //! A vector as parts that each fit a register and have a power of two of lanes.
 //!
-//! The parts of a vector of `bool` are masks: signed integers of one width that are -1 or 0.
+//! The parts of a vector of `bool` are masks: signed integers of one width that are -1 or 0. A mask that is
+//! only made from a condition, and turned back into one, takes no instruction.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{REGISTER_BYTES, instruction, shuffle};
+use super::{instruction, shuffle};
+use crate::backends::x86::isa::Isa;
 use crate::uop::{Arg, DType, Graph, Id, Op, Scalar, scalar};
 
 pub(super) type Parts = SmallVec<[Id; 2]>;
 
 /// Cuts lanes of this many bytes into the lanes of parts.
-pub(super) fn chunks(lanes: u16, lane_bytes: usize) -> impl Iterator<Item = Range<u16>> {
-    let (most, mut start) = ((REGISTER_BYTES / lane_bytes) as u16, 0);
+pub(super) fn chunks(isa: Isa, lanes: u16, lane_bytes: usize) -> impl Iterator<Item = Range<u16>> {
+    let (most, mut start) = ((isa.register_bytes() / lane_bytes) as u16, 0);
     std::iter::from_fn(move || {
         let count = most.min(1 << (lanes - start).checked_ilog2()?);
         start += count;
@@ -71,14 +73,14 @@ pub(super) fn gather(graph: &mut Graph, parts: &[Id], lanes: &[u16]) -> Id {
 }
 
 /// The parts of these lanes.
-pub(super) fn picked(graph: &mut Graph, parts: &[Id], lanes: &[u16]) -> Parts {
-    chunks(lanes.len() as u16, scalar_of(graph, parts).bytes())
+pub(super) fn picked(graph: &mut Graph, isa: Isa, parts: &[Id], lanes: &[u16]) -> Parts {
+    chunks(isa, lanes.len() as u16, scalar_of(graph, parts).bytes())
         .map(|chunk| gather(graph, parts, &lanes[chunk.start.into()..chunk.end.into()]))
         .collect()
 }
 
 /// Each lane cast to another type, which is not `bool`.
-pub(super) fn converted(graph: &mut Graph, parts: &[Id], to: Scalar) -> Parts {
+pub(super) fn converted(graph: &mut Graph, isa: Isa, parts: &[Id], to: Scalar) -> Parts {
     let (from, lanes) = (scalar_of(graph, parts), lanes_of(graph, parts));
     if from == to {
         return parts.into();
@@ -92,10 +94,14 @@ pub(super) fn converted(graph: &mut Graph, parts: &[Id], to: Scalar) -> Parts {
                 let lane = graph.cast(graph.sources(part)[0], to);
                 graph.splat(lane, dtype.lanes())
             }
-            _ => graph.cast(part, to),
+            // A mask register serves lanes of any width.
+            _ => match made_from(graph, part).filter(|_| isa.has_evex() && to == to.to_int(true)) {
+                Some(condition) => mask_of(graph, condition, to),
+                None => graph.cast(part, to),
+            },
         }
     };
-    chunks(lanes, from.bytes().max(to.bytes())).map(convert).collect()
+    chunks(isa, lanes, from.bytes().max(to.bytes())).map(convert).collect()
 }
 
 /// The mask of a comparison or a scalar `bool`, as wide as `data`.
@@ -108,13 +114,17 @@ pub(super) fn mask_of(graph: &mut Graph, condition: Id, data: Scalar) -> Id {
     graph.apply(Op::Neg, &[ones])
 }
 
+/// The condition that [`mask_of`] made a mask from.
+fn made_from(graph: &Graph, mask: Id) -> Option<Id> {
+    let (Op::Neg, &[ones]) = (graph.op(mask), graph.sources(mask)) else { return None };
+    let (Op::Cast, &[condition]) = (graph.op(ones), graph.sources(ones)) else { return None };
+    Some(condition).filter(|&condition| graph.dtype(condition).is_bool() && graph.dtype(mask).scalar().is_signed())
+}
+
 /// The `bool` for which a mask stands. The lanes of a vector keep their width.
 pub(super) fn condition_of(graph: &mut Graph, mask: Id) -> Id {
     let dtype = graph.dtype(mask).with_scalar(Scalar::Bool);
-    if let (Op::Neg, &[ones]) = (graph.op(mask), graph.sources(mask))
-        && let (Op::Cast, &[condition]) = (graph.op(ones), graph.sources(ones))
-        && graph.dtype(condition) == dtype
-    {
+    if let Some(condition) = made_from(graph, mask) {
         return condition;
     }
     if dtype.is_vector() {

@@ -3,14 +3,22 @@
 use smallvec::SmallVec;
 
 use super::moves::{self, Move};
-use super::{SAME, in_vector_register, instruction};
+use super::{SAME, in_vector_register, instruction, wide_shuffle};
+use crate::backends::x86::isa::WIDEST;
 use crate::uop::{DType, Graph, Id};
 
 /// For each byte of a result, a value and a byte of it; `None` where any will do.
-type Picks = SmallVec<[Option<(Id, u8)>; 32]>;
+pub(super) type Picks = SmallVec<[Option<(Id, u8)>; 32]>;
 
-/// Most shuffles stay within the halves of a register.
-const HALF: usize = 16;
+/// Most shuffles stay within blocks of this many bytes, which are the halves of a `ymm`.
+pub(super) const HALF: usize = 16;
+
+pub(super) const BOTH: &str = "{r#}, {0#}, {1#}";
+
+/// The start of a byte's block in its register.
+fn block(byte: usize) -> usize {
+    byte % WIDEST / HALF * HALF
+}
 
 /// The value of these bytes.
 pub(super) fn from_bytes(graph: &mut Graph, dtype: DType, bytes: &[(Id, u8)]) -> Id {
@@ -34,18 +42,18 @@ pub(super) fn from_bytes(graph: &mut Graph, dtype: DType, bytes: &[(Id, u8)]) ->
 }
 
 /// One of the fields of an immediate, which have this many bits.
-fn field(immediate: usize, bits: usize, position: usize) -> usize {
+pub(super) fn field(immediate: usize, bits: usize, position: usize) -> usize {
     immediate >> (bits * position) & ((1 << bits) - 1)
 }
 
 /// An instruction whose last operand is an immediate.
-fn with_immediate(name: &str, operands: &str, immediate: usize, byte: impl Fn(usize) -> usize) -> Move {
+pub(super) fn with_immediate(name: &str, operands: &str, immediate: usize, byte: impl Fn(usize) -> usize) -> Move {
     Move::new(format!("{name}.{immediate}"), format!("{name} {operands}, {immediate}"), byte)
 }
 
 /// In each half, two words of the first source and then two of the one whose bytes count from `second`.
 fn vshufps(operands: &str, words: usize, second: usize) -> Move {
-    let byte = |at: usize| at % HALF / 8 * second + (at & HALF) + field(words, 2, at % HALF / 4) * 4 + at % 4;
+    let byte = |at: usize| at % HALF / 8 * second + block(at) + field(words, 2, at % HALF / 4) * 4 + at % 4;
     with_immediate("vshufps", operands, words, byte)
 }
 
@@ -53,10 +61,10 @@ fn vpermpd(quads: usize) -> Move {
     with_immediate("vpermpd", "{ry}, {0y}", quads, |at| field(quads, 2, at / 8) * 8 + at % 8)
 }
 
-/// Some bytes of one value or two: those of the second count from 32.
-struct Wanted {
-    sources: SmallVec<[Id; 2]>,
-    bytes: SmallVec<[Option<usize>; 32]>,
+/// Some bytes of one value or two: those of the second count from [`WIDEST`].
+pub(super) struct Wanted {
+    pub sources: SmallVec<[Id; 2]>,
+    pub bytes: SmallVec<[Option<usize>; 32]>,
 }
 
 impl Wanted {
@@ -65,30 +73,31 @@ impl Wanted {
         let mut number = |(value, byte): (Id, u8)| {
             let known = sources.iter().position(|&source| source == value);
             sources.extend(known.is_none().then_some(value));
-            known.unwrap_or(sources.len() - 1) * 2 * HALF + usize::from(byte)
+            known.unwrap_or(sources.len() - 1) * WIDEST + usize::from(byte)
         };
         let bytes = picks.iter().map(|pick| pick.map(&mut number)).collect();
         Self { sources, bytes }
     }
 
-    fn each(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub fn each(&self) -> impl Iterator<Item = (usize, usize)> {
         self.bytes.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?)))
     }
 
-    fn all(&self, holds: impl Fn(usize, usize) -> bool) -> bool {
+    pub fn all(&self, holds: impl Fn(usize, usize) -> bool) -> bool {
         self.each().all(|(at, byte)| holds(at, byte))
     }
 
-    fn is_wide(&self) -> bool {
-        self.bytes.len() > HALF || !self.all(|_, byte| byte & HALF == 0)
+    /// The bytes of the narrowest register that has all that it reads and writes.
+    fn width(&self) -> usize {
+        self.each().map(|(_, byte)| byte % WIDEST + 1).fold(self.bytes.len().max(HALF), usize::max).next_power_of_two()
     }
 
-    fn stays_in_halves(&self) -> bool {
-        self.all(|at, byte| at & HALF == byte & HALF)
+    pub fn stays_in_halves(&self) -> bool {
+        self.all(|at, byte| block(at) == block(byte))
     }
 
     /// If it moves whole units of this size, what `field` makes of each. Units that are `count` apart must agree.
-    fn fields(&self, size: usize, count: usize, field: impl Fn(usize) -> usize) -> Option<SmallVec<[usize; 8]>> {
+    pub fn fields(&self, size: usize, count: usize, field: impl Fn(usize) -> usize) -> Option<SmallVec<[usize; 8]>> {
         let mut fields: SmallVec<[Option<usize>; 8]> = smallvec::smallvec![None; count];
         let agrees = self.each().all(|(at, byte)| {
             let wanted = field(byte / size);
@@ -98,36 +107,42 @@ impl Wanted {
     }
 
     /// Those fields in an immediate, each with this many bits.
-    fn immediate(&self, size: usize, count: usize, field: impl Fn(usize) -> usize) -> Option<usize> {
+    pub fn immediate(&self, size: usize, count: usize, field: impl Fn(usize) -> usize) -> Option<usize> {
         let fields = self.fields(size, count, field)?;
         Some(fields.iter().enumerate().map(|(position, field)| field << (position * 8 / count)).sum())
     }
 
     /// The instruction on the sources, with `#` for the letter of the registers' width.
-    fn instruction(&self, graph: &mut Graph, chosen: Move, table: Option<&[u8; 32]>) -> Id {
-        let (letter, lanes) = if self.is_wide() { ("y", 32) } else { ("x", 16) };
-        let table = table.map(|table| moves::constant(graph, DType::U8.with_lanes(32), table));
-        chosen.with_width(letter).node(graph, DType::U8.with_lanes(lanes), &self.sources, table)
+    pub fn instruction(&self, graph: &mut Graph, chosen: Move, table: Option<&[u8; WIDEST]>) -> Id {
+        let (width, bytes) = (self.width(), |count: usize| DType::U8.with_lanes(count as u16));
+        let table = table.map(|table| moves::constant(graph, bytes(width), &table[..width]));
+        chosen.with_width(["x", "y", "z"][width / 32]).node(graph, bytes(width), &self.sources, table)
     }
 
     /// What `entry` makes of the byte that is wanted in each place.
-    fn table(&self, entry: impl Fn(usize) -> usize) -> [u8; 32] {
+    pub fn table(&self, entry: impl Fn(usize) -> usize) -> [u8; WIDEST] {
         std::array::from_fn(|at| self.bytes.get(at).copied().flatten().map_or(0, |byte| entry(byte) as u8))
     }
 
     /// The one instruction that does it within halves, or in place.
     fn direct_from_two(&self) -> Option<Move> {
-        const BOTH: &str = "{r#}, {0#}, {1#}";
-        if self.all(|at, byte| at == byte % 32) {
-            let seconds = self.immediate(4, 8, |unit| unit / 8)?;
-            return Some(with_immediate("vblendps", BOTH, seconds, |at| field(seconds, 1, at / 4) * 32 + at));
+        if self.all(|at, byte| at == byte % WIDEST) {
+            let seconds = self.immediate(4, 8, |unit| unit / 16)?;
+            return Some(with_immediate("vblendps", BOTH, seconds, |at| field(seconds, 1, at / 4) * WIDEST + at));
         }
-        if let Some(halves) = self.immediate(HALF, 2, |unit| unit).filter(|_| self.is_wide()) {
+        if let Some(halves) = self.immediate(HALF, 2, |unit| unit / 4 * 2 + unit % 2).filter(|_| self.width() > HALF) {
             return Some(match halves {
-                0x20 => with_immediate("vinsertf128", "{ry}, {0y}, {1x}", 1, |at| at / HALF * 32 + at % HALF),
-                _ => with_immediate("vperm2f128", BOTH, halves, |at| field(halves, 4, at / HALF) * HALF + at % HALF),
+                0x20 => with_immediate("vinsertf128", "{ry}, {0y}, {1x}", 1, |at| at / HALF % 2 * WIDEST + at % HALF),
+                _ => with_immediate("vperm2f128", BOTH, halves, |at| {
+                    [0, HALF, WIDEST, WIDEST + HALF][field(halves, 4, at / HALF)] + at % HALF
+                }),
             });
         }
+        self.within_halves()
+    }
+
+    /// The one instruction that does it from two sources, the same way in each block.
+    pub fn within_halves(&self) -> Option<Move> {
         if !self.stays_in_halves() {
             return None;
         }
@@ -139,21 +154,26 @@ impl Wanted {
         ] {
             for (name, first) in [(low, 0), (high, HALF / 2)] {
                 let source =
-                    |at: usize| at / size % 2 * 32 + (at & HALF) + first + at % HALF / (2 * size) * size + at % size;
+                    |at: usize| at / size % 2 * WIDEST + block(at) + first + at % HALF / (2 * size) * size + at % size;
                 if self.all(|at, byte| byte == source(at)) {
                     return Some(Move::new(name, format!("{name} {BOTH}"), source));
                 }
             }
         }
-        let words = self.immediate(4, 4, |unit| unit % 4).filter(|_| self.all(|at, byte| byte / 32 == at % HALF / 8));
-        Some(vshufps(BOTH, words?, 32))
+        let words =
+            self.immediate(4, 4, |unit| unit % 4).filter(|_| self.all(|at, byte| byte / WIDEST == at % HALF / 8));
+        Some(vshufps(BOTH, words?, WIDEST))
     }
 }
 
-fn shuffle(graph: &mut Graph, picks: &[Option<(Id, u8)>]) -> Id {
+pub(super) fn shuffle(graph: &mut Graph, picks: &[Option<(Id, u8)>]) -> Id {
     let wanted = Wanted::new(picks);
     match wanted.sources[..] {
+        [_] | [_, _] if wanted.width() == WIDEST && !wanted.stays_in_halves() => {
+            wide_shuffle::across(graph, &wanted, picks)
+        }
         [source] => from_one(graph, source, &wanted, picks),
+        [_, _] if wanted.width() == WIDEST => wide_shuffle::from_two(graph, &wanted, picks),
         [_, _] => from_two(graph, &wanted, picks),
         _ => {
             let (half, mut joined) = (picks.len() / 2, Picks::new());
@@ -175,7 +195,7 @@ fn from_one(graph: &mut Graph, source: Id, wanted: &Wanted, picks: &[Option<(Id,
             return wanted.instruction(graph, vshufps("{r#}, {0#}, {0#}", words, 0), None);
         }
         let table = wanted.table(|byte| byte % HALF);
-        let bytes = Move::new("vpshufb", "vpshufb {r#}, {0#}, {1#m}", |at| (at & HALF) + usize::from(table[at]));
+        let bytes = Move::new("vpshufb", "vpshufb {r#}, {0#}, {1#m}", |at| block(at) + usize::from(table[at]));
         return wanted.instruction(graph, bytes, Some(&table));
     }
     let other_half = if wanted.all(|at, byte| at < HALF && byte >= HALF) {
@@ -184,8 +204,8 @@ fn from_one(graph: &mut Graph, source: Id, wanted: &Wanted, picks: &[Option<(Id,
     } else if let Some(quads) = wanted.immediate(8, 4, |unit| unit) {
         return wanted.instruction(graph, vpermpd(quads), None);
     } else if let Some(words) = wanted.fields(4, 8, |unit| unit) {
-        let table = std::array::from_fn(|at| if at % 4 == 0 { words[at / 4] as u8 } else { 0 });
-        let words = Move::new("vpermps", "vpermps {ry}, {1y}, {0y}", |at| words[at / 4] * 4 + at % 4);
+        let table = std::array::from_fn(|at| if at % 4 == 0 { words[at / 4 % 8] as u8 } else { 0 });
+        let words = Move::new("vpermps", "vpermps {ry}, {1y}, {0y}", |at| words[at / 4 % 8] * 4 + at % 4);
         return wanted.instruction(graph, words, Some(&table));
     } else {
         wanted.instruction(graph, with_immediate("vperm2f128", "{ry}, {0y}, {0y}", 1, |at| at ^ HALF), None)
@@ -202,10 +222,10 @@ fn from_two(graph: &mut Graph, wanted: &Wanted, picks: &[Option<(Id, u8)>]) -> I
     if let Some(direct) = wanted.direct_from_two() {
         return wanted.instruction(graph, direct, None);
     }
-    if wanted.all(|at, byte| at == byte % 32) {
-        let table = wanted.table(|byte| byte / 32 * 255);
+    if wanted.all(|at, byte| at == byte % WIDEST) {
+        let table = wanted.table(|byte| byte / WIDEST * 255);
         let blend = Move::new("vpblendvb.bytes", "vpblendvb {r#}, {0#}, {1#}, {2#}", |at| {
-            usize::from(table[at] >> 7) * 32 + at
+            usize::from(table[at] >> 7) * WIDEST + at
         });
         return wanted.instruction(graph, blend, Some(&table));
     }
@@ -217,6 +237,11 @@ fn from_two(graph: &mut Graph, wanted: &Wanted, picks: &[Option<(Id, u8)>]) -> I
             return vpermpd(216).node(graph, DType::U8.with_lanes(32), &[shuffled], None);
         }
     }
+    each_then_blend(graph, wanted, picks)
+}
+
+/// Brings the bytes of each source to their places, and then picks between the two.
+pub(super) fn each_then_blend(graph: &mut Graph, wanted: &Wanted, picks: &[Option<(Id, u8)>]) -> Id {
     let mut in_place = Picks::from_slice(picks);
     for &source in &wanted.sources {
         let own: Picks = picks.iter().map(|pick| pick.filter(|&(value, _)| value == source)).collect();

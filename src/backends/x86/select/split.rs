@@ -9,6 +9,7 @@ use super::parts::{
     Parts, chunks, condition_of, converted, gather, lanes_of, locate, mask_of, picked, scalar_of, slice,
 };
 use super::{instruction, is_spelled, moves, shuffle};
+use crate::backends::x86::isa::Isa;
 use crate::error::{Result, bail};
 use crate::lower::Selection;
 use crate::uop::{Access, Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources, scalar};
@@ -17,13 +18,15 @@ use crate::uop::{Access, Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources, scal
 const MASK: Scalar = Scalar::I32;
 
 /// The new body.
-pub(super) fn split(selection: &mut Selection<'_>) -> Result<Id> {
-    let mut order = with_only_assembly(selection.graph, selection.body)?;
-    if let Some(body) = with_whole_loads(selection.graph, selection.params, &order) {
+pub(super) fn split(selection: &mut Selection<'_>, isa: Isa) -> Result<Id> {
+    let mut order = with_only_assembly(selection.graph, selection.body, isa)?;
+    if !isa.has_evex()
+        && let Some(body) = with_whole_loads(selection.graph, selection.params, &order)
+    {
         order = selection.graph.postorder(body);
     }
     let parts = IdMap::with_capacity_and_hasher(order.len(), Default::default());
-    let mut splitter = Splitter { params: selection.params, graph: selection.graph, parts, folds: 0 };
+    let mut splitter = Splitter { isa, params: selection.params, graph: selection.graph, parts, folds: 0 };
     for &id in &order {
         let parts = splitter.node(id)?;
         splitter.graph.take_error()?;
@@ -33,8 +36,8 @@ pub(super) fn split(selection: &mut Selection<'_>) -> Result<Id> {
 }
 
 /// The nodes of the body in postorder, once its meaning stands for each declared op that is no assembly.
-fn with_only_assembly(graph: &mut Graph, mut body: Id) -> Result<Vec<Id>> {
-    let is_foreign = |graph: &Graph, id: Id| graph.declared(id).is_some_and(|op| !is_spelled(graph, id, op));
+fn with_only_assembly(graph: &mut Graph, mut body: Id, isa: Isa) -> Result<Vec<Id>> {
+    let is_foreign = |graph: &Graph, id: Id| graph.declared(id).is_some_and(|op| !is_spelled(graph, id, op, isa));
     loop {
         let order = graph.postorder(body);
         let Some(&first) = order.iter().find(|&&id| is_foreign(graph, id)) else { return Ok(order) };
@@ -78,6 +81,7 @@ fn with_whole_loads(graph: &mut Graph, params: &[(Id, Access)], order: &[Id]) ->
 }
 
 struct Splitter<'a> {
+    isa: Isa,
     params: &'a [(Id, Access)],
     graph: &'a mut Graph,
     /// What each node of the old body has become.
@@ -149,12 +153,12 @@ impl Splitter<'_> {
             (Op::Across, &Arg::Fold(fold)) => self.across(sources[0], fold),
             (Op::Pick, Arg::Lanes(lanes)) => {
                 let (lanes, parts) = (lanes.clone(), self.masked(sources[0]));
-                picked(self.graph, &parts, &lanes)
+                picked(self.graph, self.isa, &parts, &lanes)
             }
             (Op::Concat, _) => {
                 let all: Vec<Parts> = sources.iter().map(|&source| self.masked(source)).collect();
                 let lane = scalar_of(self.graph, &all[0]);
-                all.iter().flat_map(|parts| converted(self.graph, parts, lane)).collect()
+                all.iter().flat_map(|parts| converted(self.graph, self.isa, parts, lane)).collect()
             }
             _ if is_scalar => return Ok(smallvec![self.copied(id)]),
             (Op::Const, &Arg::Bits(bits)) => {
@@ -188,7 +192,7 @@ impl Splitter<'_> {
     fn splat(&mut self, lane: Id, lanes: u16) -> Parts {
         let lane = if self.graph.dtype(lane).is_bool() { mask_of(self.graph, lane, MASK) } else { lane };
         let bytes = self.graph.dtype(lane).bytes();
-        chunks(lanes, bytes).map(|chunk| self.graph.splat(lane, chunk.len() as u16)).collect()
+        chunks(self.isa, lanes, bytes).map(|chunk| self.graph.splat(lane, chunk.len() as u16)).collect()
     }
 
     fn iota(&mut self, dtype: DType) -> Parts {
@@ -200,7 +204,7 @@ impl Splitter<'_> {
                 moves::constant(self.graph, part, &bytes.collect::<SmallVec<[u8; 32]>>())
             }
         };
-        chunks(dtype.lanes(), width).map(part).collect()
+        chunks(self.isa, dtype.lanes(), width).map(part).collect()
     }
 
     fn bitcast(&mut self, source: Id, to: DType) -> Parts {
@@ -216,7 +220,7 @@ impl Splitter<'_> {
             let bytes: SmallVec<[_; 32]> = bytes.collect();
             shuffle::from_bytes(self.graph, to.with_lanes(chunk.len() as u16), &bytes)
         };
-        chunks(to.lanes(), width).map(part).collect()
+        chunks(self.isa, to.lanes(), width).map(part).collect()
     }
 
     fn cast(&mut self, parts: Parts, from: DType, to: Scalar) -> Parts {
@@ -226,7 +230,7 @@ impl Splitter<'_> {
         };
         match (from.is_bool(), to == Scalar::Bool) {
             (true, true) => parts,
-            (false, false) => converted(self.graph, &parts, to),
+            (false, false) => converted(self.graph, self.isa, &parts, to),
             (false, true) => {
                 let zero = filled(from.scalar(), 0);
                 self.lanewise(Op::Ne, false, &[parts, zero])
@@ -245,7 +249,7 @@ impl Splitter<'_> {
         let mut operands: SmallVec<[Parts; 3]> = operands.into();
         for (position, parts) in operands.iter_mut().enumerate() {
             if are_masks || (op, position) == (Op::Where, 0) {
-                *parts = converted(graph, parts, lane.to_int(true));
+                *parts = converted(graph, self.isa, parts, lane.to_int(true));
             }
         }
         let lanes = lanes_of(graph, &operands[0]);
@@ -256,12 +260,15 @@ impl Splitter<'_> {
                 Op::Where => sources[0] = condition_of(graph, sources[0]),
                 // True is -1 in a mask.
                 Op::Lt if are_masks => sources.swap(0, 1),
+                Op::And | Op::Or | Op::Xor if are_masks && self.isa.has_evex() && chunk.len() > 1 => {
+                    sources.iter_mut().for_each(|mask| *mask = condition_of(graph, *mask));
+                }
                 _ => {}
             }
             let result = graph.apply(op, &sources);
-            if op.is_comparison() { mask_of(graph, result, lane) } else { result }
+            if graph.dtype(result).is_bool() { mask_of(graph, result, lane) } else { result }
         };
-        chunks(lanes, lane.bytes()).map(part).collect()
+        chunks(self.isa, lanes, lane.bytes()).map(part).collect()
     }
 
     /// Folds halves onto each other.
@@ -269,7 +276,8 @@ impl Splitter<'_> {
         let (mut parts, are_masks) = (self.masked(source), self.graph.dtype(source).is_bool());
         while let lanes @ 2.. = lanes_of(self.graph, &parts) {
             let half = lanes / 2;
-            let halves = [0, half].map(|first| picked(self.graph, &parts, &(first..first + half).collect::<Vec<_>>()));
+            let halves =
+                [0, half].map(|first| picked(self.graph, self.isa, &parts, &(first..first + half).collect::<Vec<_>>()));
             let odd = (lanes % 2 == 1).then(|| gather(self.graph, &parts, &[lanes - 1]));
             parts = self.lanewise(fold, are_masks, &halves).into_iter().chain(odd).collect();
         }
@@ -295,9 +303,9 @@ impl Splitter<'_> {
     fn reduce_masks(&mut self, masks: Parts, op: Op, ranges: &[Id]) -> Parts {
         let signed = scalar_of(self.graph, &masks);
         if op == Op::Or {
-            let unsigned = converted(self.graph, &masks, signed.to_int(false));
+            let unsigned = converted(self.graph, self.isa, &masks, signed.to_int(false));
             let any = self.folded(Op::Max, op, &[unsigned], 0, ranges);
-            return converted(self.graph, &any, signed);
+            return converted(self.graph, self.isa, &any, signed);
         }
         let all = self.folded(Op::Max, op, &[masks], u64::MAX, ranges);
         let as_mask = |&part: &Id| {
@@ -324,14 +332,25 @@ impl Splitter<'_> {
             let body = instruction(graph, "next_total", dtype, &[folded, number, identity]);
             graph.reduce(fold, body, ranges)
         };
-        chunks(lanes, lane.bytes()).map(part).collect()
+        chunks(self.isa, lanes, lane.bytes()).map(part).collect()
     }
 
-    /// The pieces of an access: whole parts, or single lanes where each has its own index.
+    /// Whether an access is a load that gather instructions can do.
+    fn is_gather(&self, access: Id) -> bool {
+        let (graph, dtype) = (&*self.graph, self.graph.dtype(access));
+        self.isa.has_evex()
+            && graph.op(access) == Op::Load
+            && graph.sources(access)[1..].iter().all(|&source| graph.dtype(source).is_vector())
+            && dtype.scalar().bytes() >= 4
+            && dtype.lanes().is_multiple_of(4)
+            && graph.size(graph.sources(access)[0]) <= i32::MAX as u64
+    }
+
+    /// The pieces of an access: whole parts, or single lanes where each has its own index and it is no gather.
     /// With `is_redirected`, a lane that is gated off goes to element 0 and no piece has a gate.
     fn places(&mut self, access: Id, lanes: u16, stored: Scalar, is_redirected: bool) -> SmallVec<[Place; 2]> {
         let (old, mut index) = (&*self.graph, self.graph.sources(access)[1]);
-        let is_scattered = old.dtype(index).is_vector();
+        let (is_scattered, is_gather) = (old.dtype(index).is_vector(), self.is_gather(access));
         if is_scattered && old.op(index) == Op::Cast && old.dtype(old.sources(index)[0]).is_int() {
             index = old.sources(index)[0];
         }
@@ -339,15 +358,25 @@ impl Splitter<'_> {
         if let Some(gate) = gate.take_if(|_| is_redirected) {
             index = self.unless_off(gate, index);
         }
+        if is_gather {
+            index = converted(self.graph, self.isa, &index, Scalar::I32);
+        }
         let gate = gate.map(|gate| match (self.graph.dtype(gate).is_vector(), self.of(gate)) {
-            (true, mask) if !is_scattered => (true, converted(self.graph, &mask, stored.to_int(true))),
+            (true, mask) if !is_scattered || is_gather => {
+                (true, converted(self.graph, self.isa, &mask, stored.to_int(true)))
+            }
             gate => gate,
         });
         let (graph, index) = (&mut *self.graph, &index);
         let place = |lanes: Range<u16>| {
             let (first, offset) =
                 if is_scattered { (slice(graph, index, lanes.clone()), 0) } else { (index[0], lanes.start) };
-            let first = graph.cast(first, DType::INDEX);
+            let address = if is_gather {
+                instruction(graph, "offsets", DType::INDEX.with_lanes(lanes.len() as u16), &[first])
+            } else {
+                let first = graph.cast(first, DType::INDEX);
+                address(graph, first, offset.into())
+            };
             let gate = gate.as_ref().map(|(is_mask, parts)| match is_mask {
                 true => {
                     let mask = slice(graph, parts, lanes.clone());
@@ -355,9 +384,11 @@ impl Splitter<'_> {
                 }
                 false => parts[0],
             });
-            Place { lanes, address: address(graph, first, offset.into()), gate }
+            Place { lanes, address, gate }
         };
-        chunks(lanes, if is_scattered { super::REGISTER_BYTES } else { stored.bytes() }).map(place).collect()
+        chunks(self.isa, lanes, if is_scattered && !is_gather { self.isa.register_bytes() } else { stored.bytes() })
+            .map(place)
+            .collect()
     }
 
     /// The lanes whose gate is true, and zeros.
@@ -371,10 +402,10 @@ impl Splitter<'_> {
         let (dtype, old_memory) = (self.graph.dtype(id), self.graph.sources(id)[0]);
         let (memory, mut parts) = (self.whole(old_memory), Parts::new());
         let is_constant = self.params.contains(&(self.graph.storage(old_memory), Access::Read));
-        // A gather masks all its lanes at once, where reading the first element does no harm.
+        // A load lane by lane is masked all at once, where reading the first element does no harm.
         let mask = self.graph.gate(id).filter(|&gate| {
             let are_vectors = [gate, self.graph.sources(id)[1]].iter().all(|&id| self.graph.dtype(id).is_vector());
-            are_vectors && is_constant && self.graph.size(old_memory) > 0
+            are_vectors && is_constant && !self.is_gather(id) && self.graph.size(old_memory) > 0
         });
         for Place { lanes, address, gate } in self.places(id, dtype.lanes(), dtype.scalar(), mask.is_some()) {
             let (dtype, sources) = (dtype.with_lanes(lanes.len() as u16), [memory, address].into_iter().chain(gate));

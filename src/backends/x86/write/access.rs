@@ -11,9 +11,17 @@ fn has_masked_move(dtype: DType) -> bool {
 impl Writer<'_> {
     pub fn load(&mut self, step: u32) -> Place {
         let (inputs, dtype) = (self.steps[step as usize].inputs(), self.dtype(step));
+        if self.dtype(inputs[1]).is_vector() {
+            return Place::Register(self.gather(dtype, inputs));
+        }
         let pointer = self.pointer(inputs[0], inputs[1]);
         let Some(&gate) = inputs.get(2) else { return self.unless_deferred(step, pointer) };
         let (gate, from) = (self.register(gate), self.fresh(b'q'));
+        if gate.0 == b'k' {
+            let (value, mask) = (self.fresh(Register::letter(dtype)), self.exact(gate, dtype));
+            emit!(self, "vmovdqu{} {value}, {pointer} if {mask} else 0", 8 * dtype.scalar().bytes());
+            return Place::Register(value);
+        }
         if !gate.is_vector() {
             let (zeros, number) = (self.fresh(b'q'), self.repeated("00".into()));
             emit!(self, "lea {from}, {pointer}\nlea {zeros}, [c{number}]\ntest {gate}, {gate}\ncmove {from}, {zeros}");
@@ -33,14 +41,43 @@ impl Writer<'_> {
         self.unless_deferred(step, Pointer::at(from))
     }
 
-    /// Does a load now, unless it has one user and nothing comes between them that could change what it reads.
-    fn unless_deferred(&mut self, step: u32, pointer: Pointer) -> Place {
+    /// The mask without its bits for the rest of a register that the value does not fill.
+    fn exact(&mut self, mask: Register, dtype: DType) -> Register {
+        if dtype.bytes() >= 16 {
+            return mask;
+        }
+        let (exact, rest) = (self.fresh(b'k'), 16 - dtype.lanes());
+        emit!(self, "kshiftlw {exact}, {mask}, {rest}\nkshiftrw {exact}, {exact}, {rest}");
+        exact
+    }
+
+    /// A load whose offsets fill at least 16 bytes.
+    fn gather(&mut self, dtype: DType, inputs: &[u32]) -> Register {
+        let offsets = self.register(self.steps[inputs[1] as usize].inputs()[0]);
+        let (pointer, value) = (self.scattered(inputs[0], offsets), self.fresh(Register::letter(dtype)));
+        let mask = inputs.get(2).map(|&gate| self.register(gate)).unwrap_or_else(|| {
+            let (ones, mask) = (self.fresh(b'q'), self.fresh(b'k'));
+            emit!(self, "mov {ones}, -1\nkmovq {mask}, {ones}");
+            mask
+        });
+        let size = if dtype.scalar().bytes() == 4 { "ps" } else { "pd" };
+        emit!(self, "vxorps {value}, {value}, {value}\nvgatherd{size} {value}, {pointer} if {mask}");
+        value
+    }
+
+    /// Whether a step has one user, and nothing comes between them that could change what it reads.
+    pub fn may_defer(&self, step: u32) -> bool {
         let (uses, user) = self.uses[step as usize];
         let is_term = spelling(self.graph, self.node(user)) == ADDRESS;
-        if uses == 1 && self.epochs[user as usize] == self.epochs[step as usize] && !is_term {
-            return Place::Loaded(pointer);
+        uses == 1 && self.epochs[user as usize] == self.epochs[step as usize] && !is_term
+    }
+
+    fn unless_deferred(&mut self, step: u32, pointer: Pointer) -> Place {
+        if self.may_defer(step) {
+            Place::Loaded(pointer)
+        } else {
+            Place::Register(self.read(self.dtype(step), pointer))
         }
-        Place::Register(self.read(self.dtype(step), pointer))
     }
 
     pub fn read(&mut self, dtype: DType, from: Pointer) -> Register {
@@ -68,11 +105,17 @@ impl Writer<'_> {
             self.put(dtype, pointer, value);
             return Place::Nowhere;
         };
+        if gate.0 == b'k' {
+            // An empty mask often points past the buffer, where suppressing the fault takes hundreds of cycles.
+            let (mask, bits) = (self.exact(gate, dtype), 8 * dtype.scalar().bytes());
+            let size = ["b", "w", "d", "q"][dtype.lanes().max(8).ilog2() as usize - 3];
+            emit!(self, "kortest{size} {mask}, {mask}\n.if ne\nvmovdqu{bits} {pointer}, {value} if {mask}\n.end");
+            return Place::Nowhere;
+        }
         if gate.is_vector() {
             // Masked stores are slow on some cores, and a tail's mask is nearly always full.
             let bits = self.if_partial(gate, dtype);
             if has_masked_move(dtype) {
-                // An empty mask often points past the buffer, where suppressing the fault takes hundreds of cycles.
                 emit!(
                     self,
                     "test {bits}, {bits}\n.if ne\nvmaskmovps {pointer}, {}, {value}\n.end",

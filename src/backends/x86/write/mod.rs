@@ -11,8 +11,8 @@ use hashbrown::HashMap;
 
 use self::loops::Level;
 use self::pointers::Pointer;
-use super::REGISTER_BYTES;
-use super::select::{ACCUMULATOR, ADDRESS, BYTES, FOLD, SAME, in_vector_register};
+use super::isa::Isa;
+use super::select::{ACCUMULATOR, ADDRESS, BROADCAST, BYTES, FOLD, SAME, in_vector_register};
 use crate::error::{Result, bail};
 use crate::lower::render::Kernel;
 use crate::uop::{DType, Graph, Id, Nest, NestStep, Op, StepKind};
@@ -30,7 +30,7 @@ use emit;
 /// The start of the frame is for accesses that go byte by byte. Locals follow, aligned to a cache line.
 const LINE_BYTES: u64 = 64;
 
-/// A register under one of its names: `y`, `x`, `q`, `d`, `w` or `b`, and its number.
+/// A register under one of its names: `z`, `y`, `x`, `k`, `q`, `d`, `w` or `b`, and its number.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Register(u8, u32);
 
@@ -42,7 +42,8 @@ impl Register {
     fn letter(dtype: DType) -> u8 {
         match dtype.bytes() {
             _ if !in_vector_register(dtype) => b'q',
-            REGISTER_BYTES => b'y',
+            64 => b'z',
+            32 => b'y',
             _ => b'x',
         }
     }
@@ -52,7 +53,7 @@ impl Register {
     }
 
     fn is_vector(self) -> bool {
-        matches!(self.0, b'x' | b'y')
+        matches!(self.0, b'x' | b'y' | b'z')
     }
 }
 
@@ -73,11 +74,14 @@ enum Place {
     Point(i32),
     /// A load that is left to its only user.
     Loaded(Pointer),
+    /// The same for one lane that stands for all.
+    Broadcast(Pointer),
     /// The start of a buffer.
     Buffer(Pointer),
 }
 
 struct Writer<'a> {
+    isa: Isa,
     kernel: &'a Kernel<'a>,
     graph: &'a Graph,
     nest: &'a Nest,
@@ -97,7 +101,7 @@ struct Writer<'a> {
     last_prefetch: Option<Pointer>,
 }
 
-pub(super) fn write(kernel: &Kernel<'_>) -> Result<String> {
+pub(super) fn write(kernel: &Kernel<'_>, isa: Isa) -> Result<String> {
     let (graph, nest, steps) = (kernel.graph, kernel.nest, kernel.nest.steps());
     let (mut uses, mut epochs, mut epoch) = (vec![(0, 0); steps.len()], Vec::with_capacity(steps.len()), 0);
     for (position, step) in steps.iter().enumerate() {
@@ -106,6 +110,7 @@ pub(super) fn write(kernel: &Kernel<'_>) -> Result<String> {
         epoch += u32::from(matches!(graph.op(step.node()), Op::Store | Op::Range));
     }
     let mut writer = Writer {
+        isa,
         kernel,
         graph,
         nest,
@@ -122,7 +127,7 @@ pub(super) fn write(kernel: &Kernel<'_>) -> Result<String> {
         last_prefetch: None,
     };
     writer.write_steps(steps.len())?;
-    let mut text = format!("; {}\n.frame {}\n", kernel.name, writer.frame_bytes);
+    let mut text = format!("; {}\n.isa {}\n.frame {}\n", kernel.name, isa.name(), writer.frame_bytes);
     let mut data: Vec<_> = writer.data.into_iter().collect();
     data.sort_unstable_by_key(|&(_, number)| number);
     data.iter().for_each(|(bytes, _)| text.extend([".data ", bytes, "\n"]));
@@ -234,6 +239,12 @@ impl Writer<'_> {
                 ACCUMULATOR => Place::Register(self.accumulators[&self.bits(inputs[1]).unwrap_or(0)]),
                 SAME | FOLD => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
                 _ if text.starts_with(BYTES) => Place::Constant,
+                BROADCAST => match self.places[inputs[0] as usize] {
+                    Place::Loaded(from) if self.isa.has_evex() && self.may_defer(position as u32) => {
+                        Place::Broadcast(from)
+                    }
+                    _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
+                },
                 _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
             },
             _ => bail!(Unsupported, "no rule selects an instruction for `{}`", graph.brief(node)),
@@ -269,6 +280,12 @@ impl Writer<'_> {
             }
             Place::Loaded(pointer) => {
                 let register = self.read(self.dtype(step), pointer);
+                self.places[step as usize] = Place::Register(register);
+                register
+            }
+            Place::Broadcast(pointer) => {
+                let register = self.fresh(Register::letter(self.dtype(step)));
+                emit!(self, "vbroadcastss {register}, {pointer}");
                 self.places[step as usize] = Place::Register(register);
                 register
             }

@@ -74,6 +74,12 @@ impl Writer<'_> {
         }
     }
 
+    /// The elements of a buffer at the offsets in a vector.
+    pub fn scattered(&self, memory: u32, offsets: Register) -> Pointer {
+        let Place::Buffer(start) = self.places[memory as usize] else { return Pointer::in_frame(0) };
+        Pointer { index: Some((offsets, self.dtype(memory).bytes() as u8)), ..start }
+    }
+
     /// A register and a scale whose product is `term * factor`.
     fn scaled(&mut self, term: u32, factor: i64) -> (Register, u8) {
         if let scale @ (1 | 2 | 4 | 8) = factor {

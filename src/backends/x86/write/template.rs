@@ -15,6 +15,8 @@ struct Filling {
     /// `r`, `t` and `u`.
     registers: [Register; 3],
     line: String,
+    /// Whether the line has `{f}`, so that an operand in memory can be a broadcast.
+    is_on_floats: bool,
 }
 
 fn size_letter(dtype: DType) -> &'static str {
@@ -38,12 +40,14 @@ impl Writer<'_> {
         if text.len() < template.len() && matches!(inputs[..], [a, b, ..] if rank(a) > rank(b)) {
             inputs.swap(0, 1);
         }
-        let letter = self.letter(dtype, &inputs);
-        let mut filling =
-            Filling { dtype, inputs, registers: [(); 3].map(|()| self.fresh(letter)), line: String::new() };
+        let is_mask = self.isa.has_evex() && dtype.is_bool() && dtype.is_vector();
+        let letter = if is_mask { b'k' } else { self.letter(dtype, &inputs) };
+        let registers = [(); 3].map(|()| self.fresh(letter));
+        let mut filling = Filling { dtype, inputs, registers, line: String::new(), is_on_floats: false };
         for instruction in text.split(';') {
             let mut rest = instruction.trim();
             filling.line.clear();
+            filling.is_on_floats = rest.contains("{f}");
             while let Some((before, after)) = rest.split_once('{') {
                 filling.line += before;
                 let (hole, after) = after.split_once('}').unwrap_or_default();
@@ -60,10 +64,10 @@ impl Writer<'_> {
     }
 
     fn hole(&mut self, filling: &mut Filling, hole: &[u8]) -> Option<()> {
-        let Filling { dtype, inputs, registers, line } = filling;
+        let Filling { dtype, inputs, registers, line, is_on_floats } = filling;
         let (&name, flags) = hole.split_first()?;
         let first = inputs.first().map(|&first| self.dtype(first));
-        let letter = flags.iter().copied().find(|flag| b"yxqdwb".contains(flag));
+        let letter = flags.iter().copied().find(|flag| b"zyxkqdwb".contains(flag));
         let named = |register: Register| register.named(letter.unwrap_or(register.0));
         match name {
             b'f' => line.write_str(float_suffix(first?, first?.is_vector())),
@@ -93,6 +97,7 @@ impl Writer<'_> {
                     (_, Some(value)) => write!(line, "{value}"),
                     (Place::Constant, _) if may_be_memory => write!(line, "[c{}]", self.data(self.node(step))),
                     (Place::Loaded(pointer), _) if may_be_memory && is_exact => write!(line, "{pointer}"),
+                    (Place::Broadcast(pointer), _) if may_be_memory && *is_on_floats => write!(line, "all {pointer}"),
                     _ => {
                         let mut register = self.register(step);
                         if named(register).is_vector() && !register.is_vector() {
