@@ -57,10 +57,10 @@ impl Setup {
         Self { registry, ..self }
     }
 
-    /// Lowers for this device. `cpu` stands for `cpu:avx2`, whatever the host is.
+    /// Lowers for this device. `cpu` and `x86` stand for their variant `avx2`, whatever the host is.
     #[must_use]
     pub fn with_device(self, device: &str) -> Self {
-        Self { device: if device == "cpu" { FIXED_CPU } else { device }.into(), ..self }
+        Self { device: if ["cpu", "x86"].contains(&device) { format!("{device}:avx2") } else { device.into() }, ..self }
     }
 
     /// Lowers and simplifies with these options.

@@ -1,5 +1,7 @@
 //! Code for other processors than the host's: NEON runs under an emulator, and AVX2 and AVX-512 are compiled. And device `llvm`.
 
+#[cfg(feature = "x86")]
+mod encodings;
 // Only a part of each shared module is used here.
 #[allow(dead_code)]
 #[path = "../kernels/harness.rs"]
@@ -14,6 +16,9 @@ mod loops;
 mod networks;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "x86")]
+#[path = "../kernels/vectors.rs"]
+mod vectors;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -145,6 +150,9 @@ fn main() -> ExitCode {
     });
     let neon = support::test_with("neon_agrees_with_the_evaluator", arm.clone(), neon_agrees_with_the_evaluator);
     let trials = wide.into_iter().chain([neon]);
+    #[cfg(feature = "x86")]
+    let trials =
+        trials.chain([support::test_with("objdump_reads_what_is_listed", x86("objdump"), encodings::read_back)]);
     #[cfg(all(feature = "llvm", feature = "cli"))]
     let trials = trials.chain(llvm::trials(arm));
     support::run(trials)

@@ -55,7 +55,7 @@ pub fn targets() -> Vec<Target> {
 /// Each route to machine code that the host has, with a number of cases that suits the speed of its compiler.
 pub fn routes() -> Vec<(&'static str, Target, u64)> {
     let open = |(name, cases)| Some((name, Device::open(name).ok()?.target()?.clone(), cases));
-    [("cc", 30), ("llvm", 30), ("x86", 400)].into_iter().filter_map(open).collect()
+    [("cc", 30), ("llvm", 30), ("x86:avx2", 200), ("x86", 400)].into_iter().filter_map(open).collect()
 }
 
 fn buffers<'a>(program: &'a Program, roles: &'a [Role]) -> impl Iterator<Item = Id> {

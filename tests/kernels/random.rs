@@ -93,11 +93,12 @@ fn random_schedules_keep_the_meaning() {
 #[test]
 #[cfg(feature = "x86")]
 fn x86_instructions_keep_the_meaning() {
-    let target = uopc::Registry::new().target("x86").unwrap().unwrap();
-    for seed in seeds(0..150) {
-        Case::new(&vectors::program(seed), seed).check_with_text(&target, Stage::Select);
+    let targets = ["x86:avx2", "x86:avx512"].map(|name| uopc::Registry::new().target(name).unwrap().unwrap());
+    for seed in seeds(0..200) {
+        let target = &targets[seed as usize / 2 % 2];
+        Case::new(&vectors::program(seed), seed).check_with_text(target, Stage::Select);
         let text = if seed % 5 == 0 { networks::small_program(seed) } else { loops::program(seed) };
-        let target = if seed % 2 == 0 { target.clone() } else { at_random(&target, seed, &Arc::default()) };
+        let target = if seed % 2 == 0 { target.clone() } else { at_random(target, seed, &Arc::default()) };
         Case::new(&text, seed).check_with_text(&target, Stage::Select);
     }
 }

@@ -63,5 +63,5 @@ fn on_the_dsp() {
 #[test]
 #[cfg(feature = "x86")]
 fn on_x86() {
-    selection_keeps_the_meaning(&["x86:avx2"]);
+    selection_keeps_the_meaning(&["x86:avx2", "x86:avx512"]);
 }

@@ -19,7 +19,9 @@ pub fn all() -> Vec<Trial> {
         a_meaning_hides_no_code,
         a_search_leaves_instructions_alone,
     ];
-    for name in ["x86", "llvm", "cpu:avx2", "opencl", "dsp", "metal", "hip", "cuda:sm_80", "cuda:sm_90a"] {
+    for name in
+        ["x86:avx2", "x86:avx512", "llvm", "cpu:avx2", "opencl", "dsp", "metal", "hip", "cuda:sm_80", "cuda:sm_90a"]
+    {
         let Ok(Some(target)) = Registry::new().target(name) else { continue };
         let name = format!("instructions::bisect_names_a_wrong_selection_on_{}", name.replace(':', "_"));
         trials.push(test(name, || bisect_names_a_wrong_selection(target)));

@@ -5,7 +5,7 @@ use uopc::lower::{Stage, listing};
 use uopc::uop::Program;
 use uopc::{CompileOptions, Device};
 
-use crate::support::{Trial, test_with};
+use crate::support::{Trial, test_with, x86};
 use crate::{assert_has, rules};
 
 pub fn all() -> Vec<Trial> {
@@ -15,8 +15,11 @@ pub fn all() -> Vec<Trial> {
         ("a_declared_op_is_its_assembly_or_else_its_meaning", a_declared_op_is_its_assembly_or_else_its_meaning),
         ("an_instruction_is_its_assembly_where_it_fits", an_instruction_is_its_assembly_where_it_fits),
     ];
-    let device = || Device::open("x86").map_err(|error| error.to_string());
-    tests.map(|(name, body)| test_with(format!("x86::{name}"), device(), body)).into()
+    let mut trials = Vec::new();
+    for variant in ["avx2", "avx512"] {
+        trials.extend(tests.map(|(name, body)| test_with(format!("x86::{name}_with_{variant}"), x86(variant), body)));
+    }
+    trials
 }
 
 fn with_code() -> CompileOptions {

@@ -17,6 +17,9 @@ pub type Need<T> = Result<T, String>;
 /// The corpus is no tool that CI can install, so its absence never fails a test.
 const NO_CORPUS: &str = "there is no corpus; set UOPC_CORPUS";
 
+/// Nor is an extension of the processor.
+const NO_AVX512: &str = "this processor lacks AVX-512";
+
 /// Runs the trials as the standard harness would.
 pub fn run(trials: impl IntoIterator<Item = Trial>) -> ExitCode {
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials.into_iter().collect()).exit_code()
@@ -39,7 +42,8 @@ pub fn test_with<T: Send + 'static>(
     match need {
         Ok(found) => test(name, || body(found)),
         Err(reason)
-            if reason != NO_CORPUS && std::env::var_os("UOPC_REQUIRE_TOOLS").is_some_and(|value| value == "1") =>
+            if ![NO_CORPUS, NO_AVX512].contains(&&*reason)
+                && std::env::var_os("UOPC_REQUIRE_TOOLS").is_some_and(|value| value == "1") =>
         {
             Trial::test(name, move || Err(format!("{reason}, and UOPC_REQUIRE_TOOLS is 1").into()))
         }
@@ -59,6 +63,13 @@ pub fn corpus() -> Need<PathBuf> {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/corpus");
     let folder = std::env::var_os("UOPC_CORPUS").map_or_else(beside, PathBuf::from);
     if folder.is_dir() { Ok(folder) } else { Err(NO_CORPUS.into()) }
+}
+
+/// A variant of device `x86` whose code this processor runs.
+pub fn x86(variant: &str) -> Need<uopc::Device> {
+    let open = |name: &str| uopc::Device::open(name).map_err(|error| error.to_string());
+    let has_avx512 = open("x86")?.target().is_some_and(|target| target.vector_bytes() == 64);
+    if variant == "avx2" || has_avx512 { open(&format!("x86:{variant}")) } else { Err(NO_AVX512.into()) }
 }
 
 /// The trials of these functions, each named by its module and its own name.

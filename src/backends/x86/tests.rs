@@ -1,21 +1,27 @@
 //! What needs no x86 processor. `tests/rewrite/x86.rs` runs the same programs, and compares them with the evaluator.
 
-use super::{Route, X86, assemble, select};
+use std::collections::BTreeSet;
+
+use super::{Isa, Route, X86, assemble, select};
 use crate::lower::{Options, Stage, lower_observed};
 use crate::rewrite::Stats;
 use crate::uop::Program;
 
 #[test]
 fn every_rule_fires() {
-    let (target, mut stats) = (X86.target(None).unwrap(), Stats::new());
-    let forms = include_str!("../../../tests/rewrite/x86.uop").into();
-    for text in crate::conform::kernel_programs(target.vector_bytes()).chain([forms]) {
-        let program = Program::parse("case", &text).unwrap();
-        lower_observed(&program, &target, &Options::default(), Stage::Source, &mut stats).unwrap();
+    let (mut all, mut fired) = (BTreeSet::new(), BTreeSet::new());
+    for isa in Isa::ALL {
+        let (target, mut stats) = (X86.target(Some(isa.name())).unwrap(), Stats::new());
+        let forms = include_str!("../../../tests/rewrite/x86.uop").into();
+        for text in crate::conform::kernel_programs(target.vector_bytes()).chain([forms]) {
+            let program = Program::parse("case", &text).unwrap();
+            lower_observed(&program, &target, &Options::default(), Stage::Source, &mut stats).unwrap();
+        }
+        let rules = select::rules(isa).unwrap();
+        all.extend(rules.rules().map(ToString::to_string));
+        fired.extend(rules.rules().filter(|rule| stats.hits(rule) > 0).map(ToString::to_string));
     }
-    let rules = select::rules().unwrap();
-    let idle: Vec<String> = rules.rules().filter(|rule| stats.hits(rule) == 0).map(ToString::to_string).collect();
-    assert!(idle.is_empty(), "nothing fires {idle:?}");
+    assert!(all == fired, "nothing fires {:?}", all.difference(&fired).collect::<Vec<_>>());
 }
 
 #[test]
@@ -28,12 +34,14 @@ fn bad_assembly_is_refused_with_its_cause() {
         (".data 1", "cannot assemble"),
         (".frame 99999999", "cannot assemble"),
         ("add q3, 1", "register 3 is read before it is written"),
-        ("vaddps y3, y0, y1", "register 0 is used both"),
+        ("vaddps y3, y0, y1", "register 0 is used both as"),
+        ("vpxord z3, z3, z3", "cannot assemble"),
+        (".isa avx512", "the code is for avx512, and the processor has only avx2"),
         (".loop\n.end", "do not nest"),
         (".if e\nmov q3, 1\n.end\nadd q0, q3", "no registers fit"),
         ("mov q3, [q0 + q1*3]", "cannot assemble"),
     ] {
-        let error = assemble::binary(source).map(drop).unwrap_err().to_string();
+        let error = assemble::binary(source, Isa::Avx2).map(drop).unwrap_err().to_string();
         assert!(error.contains(cause), "{source:?}: {error}");
     }
 }
