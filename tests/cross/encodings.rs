@@ -16,7 +16,12 @@ fn gist(line: &str) -> Option<(u64, Vec<&str>)> {
     let (offset, mnemonic) = (u64::from_str_radix(words.next()?, 16).ok()?, words.next()?);
     let is_register = |word: &&str| word.starts_with(['x', 'y', 'z', 'k', 'r', 'e']) && *word != "rip";
     let mnemonic = if mnemonic == "movabs" { "mov" } else { mnemonic };
-    (mnemonic != "db").then(|| (offset, [mnemonic].into_iter().chain(words.filter(is_register)).collect()))
+    let mut gist: Vec<&str> = [mnemonic].into_iter().chain(words.filter(is_register)).collect();
+    // `imul a, a, 3` can also be written `imul a, 3`.
+    if mnemonic == "imul" {
+        gist.dedup();
+    }
+    (mnemonic != "db").then_some((offset, gist))
 }
 
 pub fn read_back(objdump: PathBuf) {
