@@ -14,7 +14,7 @@ prove() {
 prove 90 --timeout 20
 
 mapfile -t devices < <(uopc devices | awk '{ print "--device=" $1 }')
-prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=x86:{avx2,avx512} --device=cuda:sm_80 --device=llvm:gfx1100
+prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=x86:{avx2,avx512vnni} --device=cuda:sm_80 --device=llvm:gfx1100
 
 if ((FULL)); then
   # No mutant of the built-in rules that the evaluator refutes is called proved.

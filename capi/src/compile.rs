@@ -86,7 +86,7 @@ pub unsafe extern "C" fn uopc_options_new(result: *mut *mut UopcOptions) -> Uopc
 }
 
 /// Sets "threads" (0 is one for each core), or a switch: "fuse" and "cache", which start on, or "fast_math", "tf32",
-/// "deterministic" and "allow_code", which start off.
+/// "deterministic", "weights_in_place" and "allow_code", which start off.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uopc_options_set(
     options: Option<&mut UopcOptions>,
@@ -104,6 +104,7 @@ pub unsafe extern "C" fn uopc_options_set(
             "fast_math" => options.lower = options.lower.clone().with_fast_math(is_on),
             "tf32" => options.lower = options.lower.clone().with_tf32(is_on),
             "deterministic" => options.lower = options.lower.clone().with_deterministic(is_on),
+            "weights_in_place" => options.lower = options.lower.clone().with_weights_in_place(is_on),
             other => return Err(invalid(format!("there is no option {other:?}"))),
         }
         Ok(())

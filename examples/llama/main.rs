@@ -17,7 +17,7 @@ use checkpoint::Checkpoint;
 use clap::{Parser, value_parser};
 use uopc::frontend::Interface;
 use uopc::uop::Role;
-use uopc::{Device, Instance};
+use uopc::{CompileOptions, Device, Instance};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -72,13 +72,16 @@ struct Llama {
 impl Llama {
     fn new(checkpoint: &Checkpoint, options: &Options, context: u64) -> Result<Self> {
         let device = Device::open(&options.device)?;
+        // The two programs then share one copy of the weights, which is the mapped file.
+        let mut settings = CompileOptions::default();
+        settings.lower = settings.lower.with_weights_in_place(true);
         let compile = |most_tokens| -> Result<_> {
             let program = model::program(checkpoint, options, context, most_tokens)?;
             if let Some(folder) = &options.programs {
                 std::fs::create_dir_all(folder)?;
                 std::fs::write(folder.join(format!("{}.uop", program.name())), program.to_string())?;
             }
-            Ok((device.compile(&program)?.instantiate()?, Interface::of(&program)))
+            Ok((device.compile_with(&program, &settings)?.instantiate()?, Interface::of(&program)))
         };
         let ((mut prefill, _), (mut decode, interface)) = (compile(CHUNK)?, compile(1)?);
         for (name, tensor) in checkpoint.tensors.iter() {

@@ -253,7 +253,8 @@ def jit(
 
     For each signature of its arguments, the first call runs in tinygrad, and the second is captured and compiled.
     `frozen` promises that the tensors that it only reads, other than its arguments, never change, so that uopc may
-    pack them. The options are `threads`, `fuse`, `cache`, `fast_math`, `tf32` and `deterministic`.
+    pack them. The options are `threads`, `fuse`, `cache`, `fast_math`, `tf32`, `deterministic` and
+    `weights_in_place`.
     """
     wrap = functools.partial(Jit, device=device, frozen=frozen, options=options)
     return wrap if function is None else wrap(function)

@@ -112,6 +112,9 @@ pub(super) struct LowerArgs {
     /// Add floats that meet at one index in a fixed order, also on a GPU
     #[arg(long)]
     deterministic: bool,
+    /// Keep no packed copies of weights for products on the CPU
+    #[arg(long)]
+    weights_in_place: bool,
     /// Apply these rules ahead of the built-in ones, at a stage [default stage: simplify]
     #[arg(long, value_name = "[STAGE=]FILE.rules", value_parser = staged_file)]
     rules: Vec<(Stage, PathBuf)>,
@@ -125,7 +128,7 @@ pub(super) struct LowerArgs {
 
 impl LowerArgs {
     pub fn is_default(&self) -> bool {
-        !(self.no_fuse || self.fast_math || self.tf32 || self.deterministic || self.no_tuning)
+        !(self.no_fuse || self.fast_math || self.tf32 || self.deterministic || self.weights_in_place || self.no_tuning)
             && self.rules.is_empty()
             && self.tuning.is_empty()
     }
@@ -141,7 +144,7 @@ impl LowerArgs {
     pub fn options(&self, is_trusted: bool) -> Result<lower::Options> {
         let options =
             lower::Options::default().with_fuse(!self.no_fuse).with_fast_math(self.fast_math).with_tf32(self.tf32);
-        let options = options.with_deterministic(self.deterministic);
+        let options = options.with_deterministic(self.deterministic).with_weights_in_place(self.weights_in_place);
         let options = if self.no_tuning { options } else { options.with_tuning(super::tune::load(&self.tuning)?) };
         self.rules.iter().try_fold(options.with_code(is_trusted), |options, (stage, path)| {
             Ok(options.with_rules(*stage, super::rules::load_for_lowering(path, is_trusted)?))

@@ -168,7 +168,7 @@ impl Job<'_> {
             Stage::Vectorise => {
                 let blocked = long_sums::in_blocks(graph, body);
                 let parted = if target.partitions_loops() { partition::loops(graph, blocked) } else { blocked };
-                let expanded = vectorise::expand(graph, parted)?;
+                let expanded = vectorise::expand(graph, parted, target.dot_products())?;
                 let shuffled = strided::shuffle_strided_loads(graph, expanded, target.work_group_items() == 1);
                 graph.take_error()?;
                 let simple = passes.rewrite(stage, graph, shuffled, observer)?;

@@ -6,6 +6,7 @@ mod arguments;
 mod bytes;
 mod calls;
 mod decompose;
+mod dot_product;
 mod estimate;
 mod forms;
 mod formula;
@@ -38,6 +39,7 @@ mod vectorise;
 mod widths;
 
 pub use decompose::zero_test_rules;
+pub use dot_product::DotProduct;
 pub use estimate::Estimate;
 pub use formula::library_rules;
 pub use op_set::OpSet;

@@ -89,6 +89,7 @@ pub struct Options {
     pub(super) fast_math: bool,
     pub(super) tf32: bool,
     pub(super) deterministic: bool,
+    pub(super) weights_in_place: bool,
     pub(super) parallel: bool,
     pub(super) tuning: Arc<Tuning>,
     pub(super) rules: Vec<(Stage, PatternMatcher)>,
@@ -102,6 +103,7 @@ impl Default for Options {
             fast_math: false,
             tf32: false,
             deterministic: false,
+            weights_in_place: false,
             parallel: true,
             tuning: Arc::default(),
             rules: Vec::new(),
@@ -134,6 +136,13 @@ impl Options {
     #[must_use]
     pub fn with_deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// Whether products on a CPU read weights where they lie. By default they read a copy in the order of their tiles,
+    /// which is a little faster and takes as much memory again.
+    #[must_use]
+    pub fn with_weights_in_place(self, weights_in_place: bool) -> Self {
+        Self { weights_in_place, ..self }
     }
 
     /// Whether kernels are lowered on several threads. The result is the same.

@@ -98,6 +98,11 @@ impl<'a> Selection<'a> {
         }
     }
 
+    /// Whether a node is a declared op that adds to its first source, and is given zero there.
+    pub fn accumulates(graph: &Graph, term: Id) -> bool {
+        accumulates(graph, term)
+    }
+
     /// Applies rules, users first, so that a pattern sees its sources and their bounds before they are selected.
     pub fn rewrite<C>(&mut self, rules: &PatternMatcher<C>, context: &mut C) -> Result<()> {
         self.body = rules.top_down(self.graph, self.body, context, self.observer)?;

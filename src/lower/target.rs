@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::render::Renderer;
-use super::{MatrixUnit, OpSet, Options, Scheduler, Stage, Warps};
+use super::{DotProduct, MatrixUnit, OpSet, Options, Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
 use crate::uop::{DType, Engine, Op, OpDecl, Space};
@@ -24,6 +24,7 @@ pub struct Target {
     vector_bytes: u64,
     vector_registers: u64,
     most_lanes: u64,
+    dot_products: Vec<DotProduct>,
     most_arguments: u64,
     largest_buffer: u64,
     has_threads: bool,
@@ -33,6 +34,7 @@ pub struct Target {
     engines: SmallVec<[Engine; 3]>,
     allows_tf32: bool,
     is_deterministic: bool,
+    weights_in_place: bool,
     local_bytes: u64,
     cache_bytes: u64,
     narrow_indices: bool,
@@ -53,6 +55,7 @@ impl Target {
             vector_bytes: 0,
             vector_registers: 16,
             most_lanes: u64::MAX,
+            dot_products: Vec::new(),
             most_arguments: u64::MAX,
             largest_buffer: u64::MAX,
             has_threads: false,
@@ -62,6 +65,7 @@ impl Target {
             engines: SmallVec::new(),
             allows_tf32: false,
             is_deterministic: false,
+            weights_in_place: false,
             local_bytes: 32 << 10,
             cache_bytes: 256 << 10,
             narrow_indices: false,
@@ -94,6 +98,14 @@ impl Target {
     #[must_use]
     pub fn with_most_lanes(self, most_lanes: u64) -> Self {
         Self { most_lanes, ..self }
+    }
+
+    /// It has this instruction. Of those that fit a sum, the first with the most terms is taken.
+    #[must_use]
+    pub fn with_dot_product(mut self, dot_product: DotProduct) -> Self {
+        self.dot_products.push(dot_product);
+        self.dot_products.sort_by_key(|dot| std::cmp::Reverse(dot.terms()));
+        self
     }
 
     /// A kernel takes at most this many buffers and variables. Where a call has more, small buffers are copied into one.
@@ -276,6 +288,10 @@ impl Target {
         self.warps()?.matrix_unit.as_ref()
     }
 
+    pub(super) fn dot_products(&self) -> &[DotProduct] {
+        &self.dot_products
+    }
+
     pub(super) fn warps(&self) -> Option<&Warps> {
         self.warps.as_deref()
     }
@@ -298,7 +314,16 @@ impl Target {
     }
 
     pub(super) fn under(self, options: &Options) -> Self {
-        Self { allows_tf32: options.tf32, is_deterministic: options.deterministic, ..self }
+        Self {
+            allows_tf32: options.tf32,
+            is_deterministic: options.deterministic,
+            weights_in_place: options.weights_in_place,
+            ..self
+        }
+    }
+
+    pub(super) fn keeps_weights_in_place(&self) -> bool {
+        self.weights_in_place
     }
 
     pub(super) fn partitions_loops(&self) -> bool {

@@ -8,7 +8,7 @@ use uopc::lower::{Options, Stage, listing};
 use uopc::{CompileOptions, Registry};
 
 use crate::harness::{parse, seeds};
-use crate::{loops, networks, vectors};
+use crate::{integer_products, loops, networks, vectors};
 
 /// An instruction's offset, then its mnemonic and its registers.
 fn gist(line: &str) -> Option<(u64, Vec<&str>)> {
@@ -27,9 +27,9 @@ fn gist(line: &str) -> Option<(u64, Vec<&str>)> {
 pub fn read_back(objdump: PathBuf) {
     let (folder, mut mnemonics) = (tempfile::tempdir().unwrap(), BTreeSet::new());
     for seed in seeds(0..240) {
-        let text =
-            [vectors::program, vectors::program, loops::program, networks::small_program][seed as usize % 4](seed);
-        let (program, device) = (parse(&text), ["x86:avx512", "x86:avx512", "x86:avx2"][seed as usize % 3]);
+        let text = [vectors::program, integer_products::program, loops::program, networks::small_program]
+            [seed as usize % 4](seed);
+        let (program, device) = (parse(&text), ["x86:avx512", "x86:avx512vnni", "x86:avx2"][seed as usize % 3]);
         let target = Registry::new().target(device).unwrap().unwrap();
         let listed = listing(&program, &target, &Options::default(), Stage::Source).unwrap();
         let mut read = String::new();
@@ -49,5 +49,5 @@ pub fn read_back(objdump: PathBuf) {
             mnemonics.insert(gist.1[0].to_owned());
         }
     }
-    assert!(mnemonics.len() > 150 && mnemonics.contains("vpblendmd"), "{mnemonics:?}");
+    assert!(["vpblendmd", "vpdpbusd", "vgatherdps"].iter().all(|name| mnemonics.contains(*name)), "{mnemonics:?}");
 }

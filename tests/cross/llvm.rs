@@ -132,6 +132,13 @@ fn aarch64_objects_agree_with_the_evaluator((linker, emulator): (PathBuf, PathBu
     }
 }
 
+fn aarch64_dot_products_agree((linker, emulator): (PathBuf, PathBuf)) {
+    let write = |lowered: &Program, folder: &Path| objects(lowered, "llvm:aarch64-i8mm", folder);
+    crate::check_dot_products(&target("llvm:aarch64-i8mm"), |lowered, seed| {
+        emulate(lowered, seed, write, &linker, &emulator)
+    });
+}
+
 fn amdgpu_objects_read_back(objdump: PathBuf) {
     let kernels = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cuda/kernels");
     let kind = |name: &str| std::fs::read_to_string(kernels.join(name).with_extension("uop")).unwrap();
@@ -170,7 +177,8 @@ pub fn trials(arm: Need<(PathBuf, PathBuf)>) -> Vec<Trial> {
         a_declared_op_has_its_meaning: library.clone(),
         bad_ir_is_an_error: library.clone(),
         code_is_freed_with_its_executable: on_linux,
-        aarch64_objects_agree_with_the_evaluator: library.clone().and(arm),
+        aarch64_objects_agree_with_the_evaluator: library.clone().and(arm.clone()),
+        aarch64_dot_products_agree: library.clone().and(arm),
         amdgpu_objects_read_back: library.and(program(&["llvm-objdump-19", "llvm-objdump"])),
     ];
     trials.push(test("llvm::a_missing_library_is_named", a_missing_library_is_named));

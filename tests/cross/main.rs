@@ -6,6 +6,8 @@ mod encodings;
 #[allow(dead_code)]
 #[path = "../kernels/harness.rs"]
 mod harness;
+#[path = "../kernels/integer_products.rs"]
+mod integer_products;
 #[cfg(all(feature = "llvm", feature = "cli"))]
 mod llvm;
 #[allow(dead_code)]
@@ -116,6 +118,31 @@ fn neon_agrees_with_the_evaluator((compiler, emulator): (PathBuf, PathBuf)) {
     }
 }
 
+/// Random products of integers, run for Arm with its dot products. Each of those must turn up.
+fn check_dot_products(target: &lower::Target, run: impl Fn(&Program, u64) -> Vec<HostTensor>) {
+    let mut missing = vec!["sdot", "udot", "usdot"];
+    for seed in 0..200 {
+        let case = Case::new(&integer_products::program(seed), seed);
+        let source = lower::listing(&case.program, target, &Options::default(), Stage::Source).unwrap();
+        let (before, mut words) = (missing.len(), source.split(|c: char| !c.is_ascii_alphabetic()));
+        let used = words.find(|word| missing.contains(word));
+        missing.retain(|&name| Some(name) != used);
+        if missing.len() < before || seed < 6 {
+            case.check_by(target, Stage::Source, |lowered| run(lowered, seed));
+        }
+        if missing.is_empty() && seed >= 6 {
+            return;
+        }
+    }
+    panic!("nothing uses {missing:?}");
+}
+
+fn arm_dot_products_agree((compiler, emulator): (PathBuf, PathBuf)) {
+    check_dot_products(&cpu::variant("i8mm").unwrap(), |lowered, seed| {
+        emulate(lowered, seed, write_kernels, &compiler, &emulator)
+    });
+}
+
 /// The assembly of a program for a variant of x86-64, whichever the host is.
 fn assembly(compiler: &Path, text: &str, [variant, processor]: [&str; 2]) -> String {
     let (folder, target) = (tempfile::tempdir().unwrap(), cpu::variant(variant).unwrap());
@@ -149,7 +176,9 @@ fn main() -> ExitCode {
         support::test_with(format!("vectors_compile_with_{name}"), x86(name), vectors_compile_to_wide_instructions)
     });
     let neon = support::test_with("neon_agrees_with_the_evaluator", arm.clone(), neon_agrees_with_the_evaluator);
-    let trials = wide.into_iter().chain([neon]);
+    let trials = wide
+        .into_iter()
+        .chain([neon, support::test_with("arm_dot_products_agree", arm.clone(), arm_dot_products_agree)]);
     #[cfg(feature = "x86")]
     let trials =
         trials.chain([support::test_with("objdump_reads_what_is_listed", x86("objdump"), encodings::read_back)]);

@@ -1,11 +1,13 @@
 //! Lowering against the evaluator. `UOPC_SEEDS=first..end` replaces each random test's own seeds.
 
 mod barriers;
+mod dot_products;
 mod edges;
 mod floats;
 mod forms;
 mod fusion;
 mod harness;
+mod integer_products;
 mod limits;
 mod loops;
 mod math;

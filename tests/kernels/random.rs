@@ -43,7 +43,7 @@ fn random_step(scheduler: &Scheduler<'_>, dice: &mut Dice) -> Step {
             let dimensions = open.into_iter().map(Dimension::Axis).collect();
             if hoists { Step::Hoist(site, dimensions) } else { Step::Stage(site, dimensions) }
         }
-        12 => dice.pick(&[Step::Partial(axis), Step::Spread(axis), Step::Ahead(axis)]),
+        12 => dice.pick(&[Step::Partial(axis), Step::Spread(axis), Step::Ahead(axis), Step::Offset(site, 100)]),
         _ => Step::Prefetch(site, dice.between(0, axes - 1) as u32),
     }
 }

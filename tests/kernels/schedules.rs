@@ -114,3 +114,36 @@ fn assert_plain_inner_loops(text: &str, target: &Target) {
         );
     }
 }
+
+#[test]
+fn weights_in_place_get_no_copy() {
+    let half = "cast<f32>(bitcast<f16>(cast<u16>(w[j * 98]) | cast<u16>(w[j * 98 + 1] & 63) << 8))";
+    let word =
+        "cast<f32>(cast<u32>(w[j]) | cast<u32>(w[j + 1]) << 8 | cast<u32>(w[j + 2]) << 16 | cast<u32>(w[j + 3]) << 24)";
+    let nibble = "cast<f32>(where(k < 48, w[j * 98 + 2 + k % 48] & 15, w[j * 98 + 2 + k % 48] >> 4))";
+    for (dtype, weight) in [
+        ("f32", "w[j * 98 + k]".to_owned()),
+        ("bf16", "cast<f32>(w[j * 98 + k])".into()),
+        ("u8", format!("({nibble} * {half} + {half} * -8.0)")),
+        ("u8", format!("({nibble} * {word})")),
+    ] {
+        for rows in [1, 3, 37] {
+            let (inputs, outputs) = (rows * 96, rows * 340);
+            let text = format!(
+                "var n in 1..={rows}; input x: f32[{inputs}]; weight w: {dtype}[33320]; state y: f32[{outputs}]
+                kernel product(y: f32[{outputs}], x: f32[{inputs}], w: {dtype}[33320]) {{
+                  k = range(96); for i in n, j in 340 {{ y[i * 340 + j] = reduce<add>(x[i * 96 + k] * {weight}, k) }}
+                }}
+                product(y, x, w)"
+            );
+            let (case, options) = (Case::new(&text, rows), uopc::lower::Options::default().with_weights_in_place(true));
+            let (device, target, _) = crate::harness::routes().pop().unwrap();
+            case.check_by(&target, Stage::Source, |_| {
+                let lowered = uopc::lower::lower(&case.program, &target, &options).unwrap();
+                assert!(!lowered.to_string().contains("derived "), "{rows} rows of {weight}");
+                crate::harness::replay(&lowered, device, rows)
+            });
+            case.check_on(device, &target, Stage::Source);
+        }
+    }
+}

@@ -89,6 +89,8 @@ impl SystemCompiler {
             // `-###` shows the version and what the flags mean on this processor, and compiles nothing.
             let ask = |flags: &[String]| self.run(|command| command.args(flags).args(["-###", "-E", "-x", "c", "-"]));
             let flags: Vec<String> = match self.extensions {
+                // Kernels for Arm name their extensions themselves.
+                Some(_) if cfg!(target_arch = "aarch64") => Vec::new(),
                 Some(extensions) => extensions.iter().map(|extension| format!("-m{extension}")).collect(),
                 None => NATIVE.iter().map(|&flag| flag.into()).collect(),
             };

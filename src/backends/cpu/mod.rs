@@ -15,4 +15,4 @@ mod target;
 pub use compiler::ThroughC;
 pub use driver::Cpu;
 pub use route::Route;
-pub use target::{processor, target, variant};
+pub use target::{neon_ops, processor, target, variant};

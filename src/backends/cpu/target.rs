@@ -1,10 +1,14 @@
 //! Descriptions of CPUs: the host's, and fixed ones that lower the same on every machine.
 
+use std::sync::{Arc, LazyLock};
+
+use super::features;
 use super::render::HostC;
 use crate::error::{Result, bail};
 use crate::lower::render::CLike;
-use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
-use crate::uop::{Op, Scalar};
+use crate::lower::{DotProduct, OpSet, Stage, Target, library_rules, zero_test_rules};
+use crate::rewrite::PatternMatcher;
+use crate::uop::{Op, OpDecl, Scalar};
 
 /// Locals live on the stack of whichever thread runs the kernel.
 const LOCAL_BYTES: u64 = 512 << 10;
@@ -16,21 +20,40 @@ struct Variant {
     cache_bytes: u64,
     has_fma: bool,
     has_f16c: bool,
+    /// Of the ops in `neon.rules`.
+    dot_products: &'static [&'static str],
 }
 
-const VARIANTS: [Variant; 4] = [
-    Variant { name: "avx512", vector_bytes: 64, registers: 32, cache_bytes: 1 << 20, has_fma: true, has_f16c: true },
-    Variant { name: "avx2", vector_bytes: 32, registers: 16, cache_bytes: 512 << 10, has_fma: true, has_f16c: true },
-    Variant { name: "neon", vector_bytes: 16, registers: 32, cache_bytes: 1 << 20, has_fma: true, has_f16c: false },
-    Variant {
-        name: "generic",
-        vector_bytes: 16,
-        registers: 16,
-        cache_bytes: 256 << 10,
-        has_fma: false,
-        has_f16c: false,
-    },
+const GENERIC: Variant = Variant {
+    name: "generic",
+    vector_bytes: 16,
+    registers: 16,
+    cache_bytes: 256 << 10,
+    has_fma: false,
+    has_f16c: false,
+    dot_products: &[],
+};
+const AVX2: Variant =
+    Variant { name: "avx2", vector_bytes: 32, cache_bytes: 512 << 10, has_fma: true, has_f16c: true, ..GENERIC };
+const NEON: Variant = Variant { name: "neon", registers: 32, cache_bytes: 1 << 20, has_fma: true, ..GENERIC };
+
+/// Each comes before those that it extends.
+const VARIANTS: [Variant; 6] = [
+    Variant { name: "avx512", vector_bytes: 64, registers: 32, cache_bytes: 1 << 20, ..AVX2 },
+    AVX2,
+    Variant { name: "i8mm", dot_products: &["sdot", "udot", "usdot"], ..NEON },
+    Variant { name: "dotprod", dot_products: &["sdot", "udot"], ..NEON },
+    NEON,
+    GENERIC,
 ];
+
+/// Arm's dot products, spelled in C.
+pub fn neon_ops() -> &'static [Arc<OpDecl>] {
+    static RULES: LazyLock<PatternMatcher> = LazyLock::new(|| {
+        PatternMatcher::parse("cpu/neon.rules", include_str!("neon.rules")).expect("the built-in rules parse")
+    });
+    RULES.declared_ops()
+}
 
 impl Variant {
     fn target(&self) -> Target {
@@ -41,13 +64,16 @@ impl Variant {
         if self.has_f16c {
             ops = ops.with_casts(Scalar::F16, Scalar::F32).with_half_cast_lanes(&[8, vector_bytes as u16 / 4]);
         }
-        Target::new(&format!("cpu:{}", self.name), CLike::new(HostC))
+        let named = |name: &&str| neon_ops().iter().find(|op| op.name == *name);
+        let dots = self.dot_products.iter().filter_map(named).filter_map(|op| DotProduct::new(op.clone()).ok());
+        let target = Target::new(&format!("cpu:{}", self.name), CLike::new(HostC))
             .with_vectors(vector_bytes, self.registers)
             .with_threads()
             .with_partitioned_loops()
             .with_local_bytes(LOCAL_BYTES)
             .with_cache_bytes(self.cache_bytes)
-            .with_ops(ops)
+            .with_ops(ops);
+        dots.fold(target, Target::with_dot_product)
     }
 }
 
@@ -59,24 +85,13 @@ fn for_compilers(target: Target) -> Target {
 
 /// The CPU that this process runs on.
 pub fn target() -> Target {
-    #[cfg(target_arch = "x86_64")]
-    let position = {
-        use std::arch::is_x86_feature_detected as has;
-        let has_avx2 = has!("avx2") && has!("fma") && has!("f16c");
-        if has_avx2 && has!("avx512dq") && has!("avx512bw") && has!("avx512vl") {
-            0
-        } else if has_avx2 {
-            1
-        } else {
-            3
-        }
+    let is_present = |variant: &&Variant| {
+        features::of_variant(variant.name).is_ok_and(|needed| features::lacking(needed.iter().copied()).is_empty())
     };
-    #[cfg(not(target_arch = "x86_64"))]
-    let position = if cfg!(target_arch = "aarch64") { 2 } else { 3 };
-    for_compilers(VARIANTS[position].target())
+    for_compilers(VARIANTS.iter().find(is_present).unwrap_or(&GENERIC).target())
 }
 
-/// One of `avx512`, `avx2`, `neon` and `generic`, whatever the host is.
+/// One of `avx512`, `avx2`, `i8mm`, `dotprod`, `neon` and `generic`, whatever the host is.
 pub fn variant(name: &str) -> Result<Target> {
     processor(name).map(for_compilers)
 }

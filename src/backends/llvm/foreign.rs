@@ -12,28 +12,47 @@ const GPUS: [&str; 6] = ["gfx906", "gfx908", "gfx90a", "gfx1030", "gfx1100", "gf
 /// What a group can share, less room for the alignment of each local.
 const GPU_LOCAL_BYTES: u64 = 63 << 10;
 
+/// A name, its variant of the CPU, and its extensions.
+type Arm = (&'static str, &'static str, &'static [&'static str]);
+
+const ARMS: [Arm; 3] = [
+    ("aarch64", "neon", &[]),
+    ("aarch64-dotprod", "dotprod", &["dotprod"]),
+    ("aarch64-i8mm", "i8mm", &["dotprod", "i8mm"]),
+];
+
 #[derive(Clone, Copy)]
 pub(super) enum Foreign {
-    AArch64,
+    AArch64(Arm),
     AmdGpu(&'static str),
 }
 
 impl Foreign {
     /// `None` for the host's variants.
     pub fn named(variant: Option<&str>) -> Result<Option<Self>> {
+        if let Some(arm) = ARMS.into_iter().find(|arm| variant == Some(arm.0)) {
+            return Ok(Some(Self::AArch64(arm)));
+        }
         match (variant, GPUS.into_iter().find(|&gpu| variant == Some(gpu))) {
-            (Some("aarch64"), _) => Ok(Some(Self::AArch64)),
             (_, Some(gpu)) => Ok(Some(Self::AmdGpu(gpu))),
             (Some(name), _) => match cpu::variant(name) {
                 Ok(_) => Ok(None),
-                Err(error) => bail!(Device, "{error}, and for object files aarch64, {}", GPUS.join(", ")),
+                Err(error) => bail!(
+                    Device,
+                    "{error}, and for object files {}, {}",
+                    ARMS.map(|arm| arm.0).join(", "),
+                    GPUS.join(", ")
+                ),
             },
             (None, _) => Ok(None),
         }
     }
 
     pub fn target(self) -> Result<Target> {
-        let Self::AmdGpu(gpu) = self else { return Ok(cpu::variant("neon")?.with_renderer(Convention::Tasks)) };
+        let gpu = match self {
+            Self::AArch64((_, variant, _)) => return Ok(cpu::variant(variant)?.with_renderer(Convention::Tasks)),
+            Self::AmdGpu(gpu) => gpu,
+        };
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
         Ok(Target::new(&format!("llvm:{gpu}"), Convention::AmdGpu)
             .with_work_groups(256)
@@ -45,11 +64,12 @@ impl Foreign {
     }
 
     pub fn machine(self) -> Machine {
-        let (triple, processor, requirements) = match self {
-            Self::AArch64 => ("aarch64-unknown-linux-gnu", "generic", "aarch64 linux"),
-            Self::AmdGpu(gpu) => ("amdgcn-amd-amdhsa", gpu, gpu),
+        let (triple, processor, system, extensions) = match self {
+            Self::AArch64((.., extensions)) => ("aarch64-unknown-linux-gnu", "generic", "aarch64 linux", extensions),
+            Self::AmdGpu(gpu) => ("amdgcn-amd-amdhsa", gpu, gpu, &[][..]),
         };
-        let requirements = requirements.into();
-        Machine { triple: Some(triple), processor: Some(processor), features: String::new(), requirements }
+        let features: Vec<String> = extensions.iter().map(|name| format!("+{name}")).collect();
+        let requirements = [&[system], extensions].concat().join(" ");
+        Machine { triple: Some(triple), processor: Some(processor), features: features.join(","), requirements }
     }
 }

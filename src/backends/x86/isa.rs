@@ -7,6 +7,7 @@ use crate::error::{Result, bail, ensure};
 pub(super) enum Isa {
     Avx2,
     Avx512,
+    Vnni,
 }
 
 /// The bytes of the widest register of any set.
@@ -14,7 +15,7 @@ pub(super) const WIDEST: usize = 64;
 
 impl Isa {
     /// Each has all that those before it have.
-    pub const ALL: [Self; 2] = [Self::Avx2, Self::Avx512];
+    pub const ALL: [Self; 3] = [Self::Avx2, Self::Avx512, Self::Vnni];
 
     /// That of a variant, or else the best that the host has. A host with none lowers for the first.
     pub fn of(variant: Option<&str>) -> Result<Self> {
@@ -31,15 +32,22 @@ impl Isa {
         match self {
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Vnni => "avx512vnni",
         }
     }
 
     pub fn extensions(self) -> &'static [&'static str] {
-        let all = &["avx2", "fma", "f16c", "bmi1", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl"];
+        let all = &["avx2", "fma", "f16c", "bmi1", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"];
         match self {
             Self::Avx2 => &all[..5],
-            Self::Avx512 => all,
+            Self::Avx512 => &all[..9],
+            Self::Vnni => all,
         }
+    }
+
+    /// The CPU variant that it is scheduled as.
+    pub fn processor(self) -> &'static str {
+        if self.has_evex() { "avx512" } else { "avx2" }
     }
 
     /// Whether it has the EVEX encoding: 32 vector registers of 64 bytes, and mask registers.

@@ -39,9 +39,10 @@ unsafe impl Route for X86 {
 
     fn target(&self, variant: Option<&str>) -> Result<Target> {
         let isa = Isa::of(variant)?;
-        let target = cpu::processor(isa.name())?.with_renderer(Assembly(isa));
+        let target = cpu::processor(isa.processor())?.with_renderer(Assembly(isa));
+        let target = select::dot_products(isa)?.into_iter().fold(target, Target::with_dot_product);
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
-        Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()?))
+        Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()? + select::words()?))
     }
 
     fn compiler(&self, variant: Option<&str>) -> Result<Arc<dyn Compiler>> {
@@ -49,7 +50,7 @@ unsafe impl Route for X86 {
         if variant.is_none() {
             isa.check_host()?;
         }
-        Ok(Arc::new(Assembler { isa, for_c: ThroughC { command: None }.compiler(Some(isa.name()))? }))
+        Ok(Arc::new(Assembler { isa, for_c: ThroughC { command: None }.compiler(Some(isa.processor()))? }))
     }
 }
 

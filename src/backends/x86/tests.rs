@@ -7,13 +7,26 @@ use crate::lower::{Options, Stage, lower_observed};
 use crate::rewrite::Stats;
 use crate::uop::Program;
 
+/// Sums of products for each dot product, and one with weights of four bits and a half as their scale.
+fn products() -> impl Iterator<Item = String> {
+    let scale = "cast<f32>(bitcast<f16>(cast<u16>(b[0]) | cast<u16>(b[1]) << 8))";
+    let unpacked = format!("cast<i32>(cast<f32>(b[k] & 15) * {scale} + cast<f32>(b[k] >> 4) * ({scale} * -8.0))");
+    ["cast<i32>(b[k] & 15)".into(), "cast<i32>(b[k]) - 300".into(), unpacked].into_iter().map(|right| {
+        format!(
+            "input a: i8[256]; input b: u8[256]; output c: i32[1]
+            kernel sum(c: i32[1], a: i8[256], b: u8[256]) {{ k = range(256); c[0] = reduce<add>(cast<i32>(a[k]) * ({right}), k) }}
+            sum(c, a, b)"
+        )
+    })
+}
+
 #[test]
 fn every_rule_fires() {
     let (mut all, mut fired) = (BTreeSet::new(), BTreeSet::new());
     for isa in Isa::ALL {
         let (target, mut stats) = (X86.target(Some(isa.name())).unwrap(), Stats::new());
         let forms = include_str!("../../../tests/rewrite/x86.uop").into();
-        for text in crate::conform::kernel_programs(target.vector_bytes()).chain([forms]) {
+        for text in crate::conform::kernel_programs(target.vector_bytes()).chain([forms]).chain(products()) {
             let program = Program::parse("case", &text).unwrap();
             lower_observed(&program, &target, &Options::default(), Stage::Source, &mut stats).unwrap();
         }

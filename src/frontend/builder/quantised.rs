@@ -36,9 +36,9 @@ type Unpack = for<'b> fn(&Blocks<'b>) -> Tensor<'b>;
 
 /// Each format with the axes that its elements form within a block. Along those, every field is at a linear position.
 const LAYOUTS: [(BlockFormat, &[u64], Unpack); 8] = [
-    (BlockFormat::Q4_0, &[2, 16], |b| (float(b.nibbles(2, &[1, 16], 0)) - 8) * b.half(0)),
+    (BlockFormat::Q4_0, &[2, 16], |b| b.centred(b.nibbles(2, &[1, 16], 0), 8)),
     (BlockFormat::Q4_1, &[2, 16], |b| float(b.nibbles(4, &[1, 16], 0)) * b.half(0) + b.half(2)),
-    (BlockFormat::Q5_0, &[2, 16], |b| (float(b.five_bits(2)) - 16) * b.half(0)),
+    (BlockFormat::Q5_0, &[2, 16], |b| b.centred(b.five_bits(2), 16)),
     (BlockFormat::Q5_1, &[2, 16], |b| float(b.five_bits(4)) * b.half(0) + b.half(2)),
     (BlockFormat::Q8_0, &[32], |b| float(b.field(2, DType::I8, &[32])) * b.half(0)),
     (BlockFormat::Q4_K, &[2, 2, 2, 32], |b| b.scaled_in_eight(b.nibbles(16, &[2, 2, 1, 32], 2))),
@@ -77,6 +77,11 @@ impl<'b> Blocks<'b> {
 
     fn half(&self, start: u64) -> Tensor<'b> {
         float(self.field(start, DType::F16, &[]))
+    }
+
+    /// Digits less their middle value, times the scale. Each step is exact, so it can be spelt as one multiply-add.
+    fn centred(&self, digits: Tensor<'b>, middle: i32) -> Tensor<'b> {
+        float(digits) * self.half(0) + self.half(0) * -middle
     }
 
     /// 0, 1, 2, ... in this shape.

@@ -25,7 +25,7 @@ fn relisted(graph: &Graph, closer: Id, sources: &[Id], range: Id, replacement: &
 
 impl Scheduler<'_> {
     /// An axis that is still a plain loop, in a nest whose order is free.
-    fn plain(&self, axis: u32) -> Result<Id> {
+    pub(super) fn plain(&self, axis: u32) -> Result<Id> {
         let range = self.range(axis)?;
         ensure!(kind(self.graph, range) == AxisKind::Loop, Schedule, "r{axis} is not a plain loop");
         ensure!(self.graph.bounds(count(self.graph, range)).within(SAFE_COUNT), Schedule, "r{axis} is too long");

@@ -99,23 +99,37 @@ impl Scheduler<'_> {
         order.extend([tiling.column, in_block]);
         self.reorder(&order)?;
         let copies = [self.split(tiling.column, width, Tail::Clamp)?, self.split(in_block, height, Tail::Clamp)?];
+        let mut vectors = Vec::new();
         for Dot { depth, summed, by_row, by_column } in &tiling.sums {
             self.reorder(summed)?;
+            let terms = self.split_terms_along(*depth, tiling.lanes)?;
             let lanes = self.split(*depth, tiling.lanes, Tail::Mask)?;
             let (graph, value) = (&*self.graph, self.site(*by_row)?.1);
             if copies_rows && !self.reads_a_local(value) && !self.is_fixed(value) {
                 let open = self.numbers(graph.open_ranges(value));
-                let axes = order.iter().chain(summed).chain([&copies[1], &lanes]).filter(|axis| open.contains(axis));
+                let axes = order
+                    .iter()
+                    .chain(summed)
+                    .chain([&copies[1], &lanes])
+                    .chain(&terms)
+                    .filter(|axis| open.contains(axis));
                 let dimensions = axes.map(|&axis| Dimension::Axis(axis)).collect();
                 self.attempt(|scheduler| scheduler.stage_if_room(*by_row, dimensions, true));
             }
             if stages_columns {
-                let axes = [&copies[0]].into_iter().chain(summed).chain([&lanes]);
+                let axes = [&copies[0]].into_iter().chain(summed).chain([&lanes]).chain(&terms);
                 let dimensions = axes.map(|&axis| Dimension::Axis(axis)).collect();
                 self.attempt(|scheduler| scheduler.stage_if_room(*by_column, dimensions, false));
             }
             self.apply(Step::Mark(lanes, AxisKind::Vector))?;
+            vectors.push(lanes);
+            if let Some(terms) = terms {
+                self.narrow_for_dots(terms)?;
+                self.apply(Step::Dot(terms))?;
+            }
         }
-        copies.iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))
+        copies.iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))?;
+        // With few rows the larger factor is read once, from far away.
+        vectors.into_iter().filter(|_| rows <= height).try_for_each(|lanes| self.hint_streams(lanes))
     }
 }

@@ -159,32 +159,42 @@ impl Scheduler<'_> {
             let sharing = ranges.last().filter(|&&range| is_small && self.shares_loads(&nest, range, &inside));
             let sharing = sharing.map(|&range| number(self.graph, range));
             let chosen = numbered(&inside);
-            self.vectorise_reductions(&chosen, if sharing.is_some() || !is_small { 1 } else { ACCUMULATORS })?;
+            let vectors =
+                self.vectorise_reductions(&chosen, if sharing.is_some() || !is_small { 1 } else { ACCUMULATORS })?;
             // Each copy has an accumulator, so those of choices take the place of those of rows.
             let mut rows = ACCUMULATORS;
             for &(axis, _) in &chosen {
-                let mut room = 2 * ACCUMULATORS;
+                let mut room = (self.target().vector_registers() / 4).max(ACCUMULATORS);
                 for summed in self.axes_of(self.closer(axis)?) {
                     room /= self.unroll_choice(key, summed, room)?;
                 }
                 rows = rows.min(room);
             }
-            return sharing
-                .filter(|_| rows > 1)
-                .map_or(Ok(()), |axis| self.split_as(axis, rows, Tail::Clamp, AxisKind::Unroll).map(drop));
+            let Some(axis) = sharing else { return Ok(()) };
+            if rows > 1 {
+                self.split_as(axis, rows, Tail::Clamp, AxisKind::Unroll)?;
+            }
+            return vectors.into_iter().try_for_each(|lanes| self.hint_streams(lanes));
         };
         let (axis, rest) = (number(self.graph, lanes.range), numbered(&rest));
         let across = nest.nodes.iter().filter(|_| is_small).find_map(|&load| self.transposed_by(load, lanes, &ranges));
         let folds = nest.with_op(self.graph, Op::Reduce).any(|reduce| self.graph.depends_on(reduce, lanes.range));
+        let is_long = |&id: &Id| {
+            matches!(self.graph.op(id), Op::Exp2 | Op::Log2 | Op::Sin) && self.graph.depends_on(id, lanes.range)
+        };
+        let has_long_chain = nest.nodes.iter().any(is_long);
         match across.filter(|_| !folds) {
             Some(across) => self.transpose(axis, number(self.graph, across), lanes.count)?,
             None if folds => self.vectorise_folds(key, axes, axis, lanes.count, is_small)?,
             None => {
                 self.split_as(axis, lanes.count, Tail::Mask, AxisKind::Vector)?;
-                self.unroll_choice(key, axis, 16)?;
+                // Two long chains of arithmetic hide each other's latency.
+                if self.unroll_choice(key, axis, 16)? == 1 && is_small && has_long_chain {
+                    self.unroll_evenly(axis, 2, 1)?;
+                }
             }
         }
-        self.vectorise_reductions(&rest, 1)
+        self.vectorise_reductions(&rest, 1).map(drop)
     }
 
     /// The instructions of a nest that chooses among loads by a short axis, as a stack of arrays does, if that axis is
@@ -244,15 +254,19 @@ impl Scheduler<'_> {
         if long.is_empty() { Ok(()) } else { self.unroll_evenly(axis, ACCUMULATORS, 1).map(drop) }
     }
 
-    fn vectorise_reductions(&mut self, choice: &[(u32, u64)], accumulators: u64) -> Result<()> {
+    /// Returns the new vector axes.
+    fn vectorise_reductions(&mut self, choice: &[(u32, u64)], accumulators: u64) -> Result<Vec<u32>> {
+        let mut vectors = Vec::new();
         for &(axis, lanes) in choice {
             let mut order = self.axes_of(self.closer(axis)?);
             order.sort_by_key(|&other| other == axis);
             self.reorder(&order)?;
-            self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?;
+            let terms = self.split_terms_along(axis, lanes)?;
+            vectors.push(self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?);
+            terms.map_or(Ok(()), |terms| self.apply(Step::Dot(terms)))?;
             self.unroll_evenly(axis, accumulators, 2)?;
         }
-        Ok(())
+        Ok(vectors)
     }
 
     /// Unrolls an axis by up to `most`, without a tail if a factor allows that, and leaves `least` steps of the loop.

@@ -1,9 +1,9 @@
 //! The steps that ask for memory before it is needed. They only add hints.
 
-use super::{Scheduler, Site};
+use super::{Scheduler, Site, Step};
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{Linear, count, extent, kind};
-use crate::uop::{AxisKind, Graph, Id, Op};
+use crate::lower::analysis::{Linear, closed, count, extent, kind, points, stride};
+use crate::uop::{AxisKind, Graph, Id, Op, Role, Sources};
 
 /// A load or a store of a param that walks one row: its index, and the range that it is contiguous along.
 fn row_walk(graph: &Graph, access: Id, row: Id) -> Option<(Linear, Id)> {
@@ -27,8 +27,9 @@ fn hinted(graph: &mut Graph, value: Id, access: Id, (index, along): &(Linear, Id
 
 impl Scheduler<'_> {
     pub(super) fn prefetch_site(&mut self, site: Site, axis: u32) -> Result<Id> {
-        let ((reduce, load), passes) = (self.site(site)?, self.range(axis)?);
+        let ((reduce, factor), passes) = (self.site(site)?, self.range(axis)?);
         let graph = &mut *self.graph;
+        let load = if graph.op(factor) == Op::Cast { graph.sources(factor)[0] } else { factor };
         ensure!(
             graph.op(load) == Op::Load && !graph.dtype(load).is_vector(),
             Schedule,
@@ -59,6 +60,7 @@ impl Scheduler<'_> {
         ahead.constant = ahead.constant.wrapping_add(block as i64);
         let ahead = ahead.index(graph);
         let hinted = self.graph.apply(Op::Prefetch, &[load, memory, ahead]);
+        let hinted = self.graph.cast(hinted, self.graph.dtype(factor));
         self.replace_site(site, hinted)
     }
 
@@ -79,6 +81,60 @@ impl Scheduler<'_> {
         let body = self.rebuild(copies, hint);
         ensure!(body != self.body, Schedule, "no tile is read along r{axis}");
         Ok(body)
+    }
+
+    /// The loads that run along these lanes through a param that is too large for a core's cache, or is one of many weights.
+    pub(super) fn streams(&self, lanes: Id) -> impl Iterator<Item = Id> {
+        let graph = &*self.graph;
+        self.order.iter().copied().filter(move |&id| {
+            let &[memory, ..] = graph.sources(id) else { return false };
+            let least = self.target().cache_bytes() / if self.role(memory) == Some(Role::Weight) { 16 } else { 1 };
+            graph.op(id) == Op::Load
+                && graph.op(memory) == Op::Param
+                && graph.size(memory).saturating_mul(graph.dtype(memory).bytes() as u64) >= least
+                && stride(graph, id, lanes) == Some(graph.dtype(id).lanes().into())
+                && points(graph, graph.open_ranges(id)).saturating_mul(4 * u64::from(graph.dtype(id).lanes()))
+                    >= graph.size(memory)
+        })
+    }
+
+    pub(super) fn prefetch_streams(&mut self, axis: u32) -> Result<Id> {
+        const AHEAD_BYTES: u64 = 4096;
+        let lanes = self.range(axis)?;
+        let (streams, summed): (Sources, _) = (self.streams(lanes).collect(), closed(self.graph, self.closer(axis)?));
+        ensure!(!streams.is_empty(), Schedule, "no large param is read along r{axis}");
+        let run = extent(self.graph, lanes);
+        Ok(self.rebuild(lanes, |graph, id, sources| {
+            let mut index = streams.contains(&id).then(|| Linear::of(graph, sources[1]))?;
+            let is_summed = |term: Id| graph.open_ranges(term).iter().all(|range| summed.contains(range));
+            let is_copy =
+                |term: Id| graph.op(term) == Op::Range && kind(graph, term) == AxisKind::Unroll && !is_summed(term);
+            let span = |&(term, step): &(Id, i64)| {
+                step.unsigned_abs().saturating_mul(graph.bounds(term).max().clamp(0, 1 << 40) as u64 + 1)
+            };
+            let length = index.terms.iter().filter(|&&(term, _)| is_summed(term)).map(span).max().unwrap_or(0);
+            let mut ahead = AHEAD_BYTES / graph.dtype(id).scalar().bytes() as u64;
+            // Rows that lie back to back ask for a later tile in the order of its memory, which is then one stream.
+            if let Some(&(copy, _)) = index.terms.iter().find(|&&(term, step)| is_copy(term) && step as u64 == length) {
+                let rows = extent(graph, copy);
+                ahead = ahead.max(rows.saturating_mul(length)).min(1 << 40);
+                for (term, step) in &mut index.terms {
+                    match *term {
+                        _ if *term == copy => *step = (run * u64::from(graph.dtype(id).lanes())) as i64,
+                        _ if is_summed(*term) => *step = step.wrapping_mul(rows as i64),
+                        _ => {}
+                    }
+                }
+            }
+            let (ahead, load) = (index.offset(ahead as i64)?.index(graph), graph.with_sources(id, sources));
+            Some(graph.apply(Op::Prefetch, &[load, sources[0], ahead]))
+        }))
+    }
+
+    /// Asks ahead for what is read along these lanes, if anything is large enough.
+    pub(super) fn hint_streams(&mut self, lanes: u32) -> Result<()> {
+        let is_wanted = self.streams(self.range(lanes)?).next().is_some() && self.choose(true, &[false]);
+        if is_wanted { self.apply(Step::Ahead(lanes)) } else { Ok(()) }
     }
 
     /// While a row is written, asks for the next row of the inputs; while its last long stage runs, for the row that

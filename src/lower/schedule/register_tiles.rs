@@ -7,8 +7,8 @@ use super::dot_tiles::DotTiling;
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, LoopNest, NestKey, closed, expands, extent, fixed_count, is_uniform, number, points, read_stride,
-    stride,
+    Contraction, LoopNest, NestKey, closed, contiguous_pair, expands, extent, fixed_count, is_uniform, number, points,
+    read_stride, stride,
 };
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
@@ -20,6 +20,8 @@ const DEEP: u64 = 128;
 const MOST_TILE_ROWS: u64 = 8;
 /// Rows of a block: enough to repay reading a panel from far away.
 const BLOCK_ROWS: std::ops::RangeInclusive<u64> = 48..=192;
+/// Rows below which a panel is not worth a copy.
+const FEW_ROWS: u64 = 16;
 /// Blocks that are enough to share among threads.
 const ENOUGH_BLOCKS: u64 = 16;
 /// Elements that one staged factor may take.
@@ -31,6 +33,10 @@ pub(super) struct RegisterTiling {
     pub rows: Vec<u32>,
     columns: Vec<u32>,
     lanes: u64,
+    /// Whether the rows are weights that get no copy, so that each block unpacks its own.
+    is_in_place: bool,
+    /// Whether the columns may need packing.
+    packs: bool,
 }
 
 pub(super) enum Tiling {
@@ -44,6 +50,8 @@ struct Factors {
     by_row: Site,
     by_column: Site,
     result: Site,
+    /// The axis that one lane of a dot product adds up.
+    terms: Option<u32>,
 }
 
 /// The rows and the vectors of the few register tiles that take the fewest cycles, best first.
@@ -69,6 +77,14 @@ fn boxed_products<'a>(graph: &'a Graph, nest: &LoopNest) -> impl Iterator<Item =
 
 pub(super) fn is_widened_load(graph: &Graph, value: Id) -> bool {
     graph.op(value) == Op::Cast && graph.op(graph.sources(value)[0]) == Op::Load
+}
+
+/// Whether a factor is a plain load, or one of narrower floats, whose elements lie side by side along the ranges.
+fn is_run(graph: &Graph, value: Id, ranges: &[Id]) -> bool {
+    let is_widened = is_widened_load(graph, value) && graph.dtype(value).is_float();
+    let load = if is_widened { graph.sources(value)[0] } else { value };
+    let follows = |at: usize| stride(graph, load, ranges[at]) == i64::try_from(points(graph, &ranges[at + 1..])).ok();
+    graph.op(load) == Op::Load && graph.gate(load).is_none() && (0..ranges.len()).all(follows)
 }
 
 impl Scheduler<'_> {
@@ -101,12 +117,24 @@ impl Scheduler<'_> {
                 && all.iter().all(|&own| fixed_count(graph, own).is_some());
             if is_short { all } else { run }
         });
+        // Panels of a packed factor would take more memory than it does.
+        let stays = factors.map(|factor| {
+            let is_packed = expands(graph, factor) && !is_widened_load(graph, factor);
+            self.is_fixed(factor) && (is_packed || self.target().keeps_weights_in_place())
+        });
+        let is_read_in_place = |side: usize| {
+            is_run(graph, factors[side], &runs[side])
+                && points(graph, &runs[1 - side]) < FEW_ROWS
+                && !self.is_fixed(factors[side])
+        };
         // Per result: lanes that go unused, packing that no weight binding pays for, and a transposed epilogue.
         let cost = |&side: &usize| {
             let (columns, rows) = (points(graph, &runs[side]), points(graph, &runs[1 - side]));
             let is_fixed = self.is_fixed(factors[side]);
             let is_dot = summed.iter().any(|&range| read_stride(graph, factors[side], range) == 1);
-            if columns < 2 || (rows < 4 && !is_fixed) || (rows == 1 && is_dot) {
+            let is_read_in_place = is_read_in_place(side);
+            let fewest_rows = if is_read_in_place { 2 } else { 4 };
+            if stays[side] || columns < 2 || (rows < fewest_rows && !is_fixed) || (rows == 1 && is_dot) {
                 return None;
             }
             let products = depth as f64 / (2 * lanes) as f64 * columns.next_multiple_of(lanes) as f64 / columns as f64;
@@ -118,23 +146,23 @@ impl Scheduler<'_> {
             } else {
                 points(graph, &shared_by.copied().collect::<Sources>())
             };
-            let packing = if is_fixed { 0.0 } else { depth as f64 / uses as f64 * if is_gathered { 4.0 } else { 0.5 } };
+            let packing = if is_fixed || is_read_in_place {
+                0.0
+            } else {
+                depth as f64 / uses as f64 * if is_gathered { 4.0 } else { 0.5 }
+            };
             let is_transposed = runs[side].last().is_none_or(|&range| stride(graph, nest.store, range) != Some(1));
             Some((products + packing + f64::from(is_transposed), side))
         };
         (lanes > 1 && found.size(graph) >= SMALLEST && depth > 2).then_some(())?;
         let panels = [1, 0].iter().filter_map(cost).min_by(|a, b| a.0.total_cmp(&b.0));
-        // Panels of such a factor would take more memory than it does.
-        let is_packed =
-            |&factor: &Id| self.is_fixed(factor) && expands(graph, factor) && !is_widened_load(graph, factor);
         let staging = |side: usize| {
             let (rows, columns) = (factors[1 - side], points(graph, &runs[side]));
-            let is_staged = !self.is_fixed(rows) && (graph.op(rows) != Op::Load || graph.gate(rows).is_some());
+            let is_staged =
+                (!self.is_fixed(rows) || stays[1 - side]) && (graph.op(rows) != Op::Load || graph.gate(rows).is_some());
             f64::from(is_staged) * depth as f64 / columns as f64 / 2.0
         };
-        let is_better = |dots: &DotTiling| {
-            factors.iter().any(is_packed) || panels.is_none_or(|(cycles, side)| dots.cycles < cycles + staging(side))
-        };
+        let is_better = |dots: &DotTiling| panels.is_none_or(|(cycles, side)| dots.cycles < cycles + staging(side));
         if let Some(dots) = self.dot_tiling(nest, found, free, lanes).filter(is_better) {
             return Some(Tiling::Dots(dots));
         }
@@ -149,6 +177,8 @@ impl Scheduler<'_> {
             rows: self.numbers(&runs[1 - side]),
             columns: self.numbers(&runs[side]),
             lanes,
+            is_in_place: stays[1 - side],
+            packs: !is_read_in_place(side),
         }))
     }
 
@@ -164,7 +194,7 @@ impl Scheduler<'_> {
             let side = (0..2)
                 .find(|&side| counts(side) == (0, shape.columns.len()) && counts(1 - side) == (shape.rows.len(), 0))?;
             let sites = [Site::Left(axis), Site::Right(axis)];
-            Some(Factors { by_row: sites[1 - side], by_column: sites[side], result: Site::Result(axis) })
+            Some(Factors { by_row: sites[1 - side], by_column: sites[side], result: Site::Result(axis), terms: None })
         };
         boxed_products(graph, nest).filter_map(sites).collect()
     }
@@ -178,31 +208,46 @@ impl Scheduler<'_> {
 
     pub(super) fn tile(&mut self, key: NestKey, shape: &RegisterTiling) -> Result<()> {
         let nest = self.nest(key)?;
-        let (sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
+        let (mut sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
         let columns = shape.columns.iter().fold(1, |columns: u64, &axis| columns.saturating_mul(self.extent(axis)));
-        for sum in &sums {
-            self.stage_rows(sum.by_row, &free, columns)?;
+        for sum in &mut sums {
+            self.offset_for_dots(if shape.is_in_place { sum.by_column } else { sum.by_row })?;
+            sum.terms = self.split_terms(sum.by_row, shape.lanes)?;
+            if !shape.is_in_place {
+                self.stage_rows(*sum, &free, columns)?;
+            }
             self.order_summed_axes(sum.by_row)?;
         }
         let (row, Some(column)) = (self.merged(&shape.rows)?, self.merged(&shape.columns)?) else { return Ok(()) };
         let rows = row.map_or(1, |row| self.extent(row));
-        let tiles = tile_shapes(rows, columns, shape.lanes, self.target().vector_registers());
+        // A dot product may need a register before it is added.
+        let registers = self.target().vector_registers() - u64::from(sums.iter().any(|sum| sum.terms.is_some()));
+        let tiles = tile_shapes(rows, columns, shape.lanes, registers);
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
         let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
         let mut order: Vec<u32> =
             free.into_iter().filter(|axis| !shape.rows.contains(axis) && !shape.columns.contains(axis)).collect();
-        let blocks_beside =
-            order.iter().chain([&column]).fold(1, |blocks: u64, &axis| blocks.saturating_mul(self.extent(axis)));
+        let beside = order.iter().chain([&column]).filter(|_| !shape.is_in_place);
+        let blocks_beside = beside.fold(1, |blocks: u64, &axis| blocks.saturating_mul(self.extent(axis)));
         let most_rows =
             (rows.saturating_mul(blocks_beside) / ENOUGH_BLOCKS).clamp(*BLOCK_ROWS.start(), *BLOCK_ROWS.end());
         let most_rows = self.choose(most_rows, &[most_rows / 2, most_rows * 2, most_rows / 4]);
+        let mut multiple = height * shape.lanes / gcd(height, shape.lanes);
+        let most_rows = if shape.is_in_place {
+            // A block of rows stays in the cache, or in a local, while the panels pass.
+            let depths = sums.iter().map(|sum| Ok(points(self.graph, &closed(self.graph, self.site(sum.result)?.0))));
+            let bytes = depths.sum::<Result<u64>>()?.saturating_mul(4);
+            let held = (self.target().cache_bytes().min(self.local_room()) * 3 / 8 / bytes).max(1);
+            multiple = if held < multiple { height.min(held) } else { multiple };
+            most_rows.min(held) / multiple * multiple
+        } else {
+            most_rows
+        };
         let (prefetches, is_by_columns) = (self.choose(true, &[false]), self.choose(false, &[true]));
         let in_block = match row {
             Some(row) if rows > most_rows => {
                 order.push(row);
-                let block = rows
-                    .div_ceil(rows.div_ceil(most_rows))
-                    .next_multiple_of(height * shape.lanes / gcd(height, shape.lanes));
+                let block = rows.div_ceil(rows.div_ceil(most_rows.max(1))).next_multiple_of(multiple);
                 Some(self.split(row, block, Tail::Shrink)?)
             }
             row => row,
@@ -211,9 +256,13 @@ impl Scheduler<'_> {
         order.insert(order.len() - usize::from(is_by_columns && in_block != row), column);
         self.reorder(&[order, block.clone()].concat())?;
         for sum in sums {
-            let is_far = self.pack_panels(sum.by_column, column, in_panel, rows)?;
+            let is_far = shape.packs && self.pack_panels(sum, column, in_panel)?;
+            if shape.is_in_place {
+                self.unpack_rows(sum, in_block)?;
+            }
             let tile = self.stage(sum.result, block.iter().map(|&axis| Dimension::Axis(axis)).collect(), false)?;
             let vectors = tile[tile.len() - 1];
+            sum.terms.map_or(Ok(()), |terms| self.narrow_for_dots(terms))?;
             self.split_as(vectors, shape.lanes, Tail::Mask, AxisKind::Vector)?;
             self.apply(Step::Mark(vectors, AxisKind::Unroll))?;
             if let [row, _] = tile[..] {
@@ -223,24 +272,41 @@ impl Scheduler<'_> {
                     self.apply(Step::Prefetch(sum.by_column, row))?;
                 }
             }
+            let kept = self.axes_of(self.site(sum.result)?.0).into_iter().find(|&axis| Some(axis) != sum.terms);
+            sum.terms.map_or(Ok(()), |terms| self.apply(Step::Dot(terms)))?;
+            if let Some(axis) = kept.filter(|_| shape.is_in_place) {
+                self.merge_summed_axes(axis)?;
+            }
         }
         self.vectorise(key, &block)
     }
 
     /// Computes a factor that is more than a load once, ahead of the tiles: with its padding, say.
     /// A factor that is summed across its rows is turned, or each tile would use a sliver of a cache line for each term.
-    fn stage_rows(&mut self, site: Site, free: &[u32], columns: u64) -> Result<()> {
+    fn stage_rows(&mut self, Factors { by_row: site, terms, .. }: Factors, free: &[u32], columns: u64) -> Result<()> {
         let (reduce, value) = self.site(site)?;
         let (graph, summed) = (&*self.graph, self.axes_of(reduce));
         let is_near = |&range: &Id| read_stride(graph, value, range) < 64;
         let is_long = points(graph, &closed(graph, reduce)) >= 128;
         let turns = is_long && columns >= 48 && !graph.sources(reduce)[1..].iter().any(is_near);
-        if graph.op(value) == Op::Load && graph.gate(value).is_none() && !turns {
+        let is_plain = |load: Id| graph.op(load) == Op::Load && graph.gate(load).is_none();
+        let is_ready = match terms {
+            None => is_plain(value),
+            Some(terms) => {
+                let load = graph.sources(value).first().copied().filter(|_| is_widened_load(graph, value));
+                let (range, width) = (self.range(terms)?, 4 / self.extent(terms) as usize);
+                load.is_some_and(|load| {
+                    is_plain(load) && stride(graph, load, range) == Some(1) && graph.dtype(load).bytes() == width
+                })
+            }
+        };
+        if is_ready && !turns {
             return Ok(());
         }
         let mut dimensions = self.footprint(reduce, value);
         dimensions
             .sort_by_key(|dimension| turns && matches!(dimension, Dimension::Axis(axis) if summed.contains(axis)));
+        dimensions.sort_by_key(|dimension| terms.is_some_and(|terms| *dimension == Dimension::Axis(terms)));
         let is_local = self.reads_a_local(value);
         if is_local {
             dimensions.retain(|&(Dimension::Axis(axis) | Dimension::Window(_, _, axis))| {
@@ -248,6 +314,29 @@ impl Scheduler<'_> {
             });
         }
         self.stage_if_room(site, dimensions, !is_local)
+    }
+
+    /// Computes a block of rows into a local, unless they are read as they lie.
+    fn unpack_rows(&mut self, sum: Factors, in_block: Option<u32>) -> Result<()> {
+        let (reduce, value) = self.site(sum.by_row)?;
+        let mut summed = self.axes_of(reduce);
+        summed.sort_by_key(|&axis| Some(axis) == sum.terms);
+        if self.graph.op(value) != Op::Load {
+            let dimensions = in_block.into_iter().chain(summed).map(Dimension::Axis).collect();
+            self.attempt(|scheduler| scheduler.stage_if_room(sum.by_row, dimensions, false));
+        }
+        Ok(())
+    }
+
+    /// Merges the axes of a sum wherever its factors treat two as one.
+    fn merge_summed_axes(&mut self, mut axis: u32) -> Result<()> {
+        loop {
+            let reduce = self.closer(axis)?;
+            let (term, summed) = (self.graph.sources(reduce)[0], closed(self.graph, reduce));
+            let Some(pair) = contiguous_pair(self.graph, term, &summed) else { return Ok(()) };
+            axis = number(self.graph, pair.0);
+            self.apply(Step::Merge(axis, number(self.graph, pair.1)))?;
+        }
     }
 
     pub(super) fn reads_a_local(&self, value: Id) -> bool {
@@ -289,13 +378,11 @@ impl Scheduler<'_> {
     }
 
     /// Returns whether there are packed panels, and more of them than a core's cache keeps.
-    fn pack_panels(&mut self, site: Site, panel: u32, in_panel: u32, rows: u64) -> Result<bool> {
+    fn pack_panels(&mut self, sum: Factors, panel: u32, in_panel: u32) -> Result<bool> {
+        let site = sum.by_column;
         let (reduce, value) = self.site(site)?;
-        let (graph, summed, is_local) = (&*self.graph, self.axes_of(reduce), self.reads_a_local(value));
-        let is_contiguous = graph.op(value) == Op::Load
-            && graph.gate(value).is_none()
-            && stride(graph, value, self.range(in_panel)?) == Some(1);
-        if is_contiguous && (is_local || (rows < 16 && !self.is_fixed(value))) {
+        let (graph, mut summed, is_local) = (&*self.graph, self.axes_of(reduce), self.reads_a_local(value));
+        if is_local && graph.op(value) == Op::Load && is_run(graph, value, &[self.range(in_panel)?]) {
             return Ok(false);
         }
         let mut outer = self.numbers(graph.open_ranges(value));
@@ -304,7 +391,8 @@ impl Scheduler<'_> {
         let is_open = |&axis: &u32| {
             self.range(axis).is_ok_and(|range| graph.depends_on(value, range) && extent(graph, range) > 0)
         };
-        let dimensions = outer.into_iter().chain(summed.into_iter().filter(is_open)).chain([in_panel]);
+        summed.retain(|&axis| Some(axis) != sum.terms);
+        let dimensions = outer.into_iter().chain(summed.into_iter().filter(is_open)).chain([in_panel]).chain(sum.terms);
         let dimensions: Vec<Dimension> = dimensions.map(Dimension::Axis).collect();
         let is_large = self.stage_size(&dimensions).saturating_mul(4) > self.target().cache_bytes() / 4;
         let stays_narrow = self.is_fixed(value) && is_widened_load(graph, value);

@@ -3,7 +3,7 @@
 use super::scheduled::Choice;
 use super::{Dimension, Schedule, Site, Step, Tail};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lower::analysis::number;
+use crate::lower::analysis::{kind, number};
 use crate::lower::loops::{self};
 use crate::lower::{Target, symbolic};
 use crate::uop::{AxisKind, Graph, Id, Op, Replacements, Role, Sources};
@@ -110,14 +110,17 @@ impl<'a> Scheduler<'a> {
             Step::Peel(axis) => self.peel_axis(*axis),
             Step::Unmask(axis) => self.unmask_sum(*axis),
             Step::Narrow(site) => self.narrow_site(*site),
+            Step::Offset(site, amount) => self.offset_site(*site, *amount),
+            Step::Dot(axis) => self.dot_axis(*axis),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Pipeline(slot, stages, ahead) => self.pipeline_loop(*slot, (*stages).into(), (*ahead).into()),
             Step::Atomic => self.fold_atomically(),
             Step::Partial(axis) => self.partial_reduce(*axis),
-            Step::Ahead(axis) if crate::lower::analysis::kind(self.graph, self.range(*axis)?) == AxisKind::Unroll => {
-                self.prefetch_tile(*axis)
-            }
-            Step::Ahead(axis) => self.prefetch_rows(*axis),
+            Step::Ahead(axis) => match kind(self.graph, self.range(*axis)?) {
+                AxisKind::Unroll => self.prefetch_tile(*axis),
+                AxisKind::Vector => self.prefetch_streams(*axis),
+                _ => self.prefetch_rows(*axis),
+            },
             Step::Sink(axis) => self.sink_axis(*axis),
             Step::Spread(axis) => self.spread_axis(*axis),
             Step::Prefetch(site, axis) => self.prefetch_site(*site, *axis),

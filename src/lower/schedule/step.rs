@@ -68,15 +68,21 @@ pub enum Step {
     /// for its share of the block that follows in memory.
     Prefetch(Site, u32),
     /// In a kernel that works row by row along this axis, asks for each row's memory while other work goes on. In a tile
-    /// that is unrolled along it, asks for more of the rows that it reads.
+    /// that is unrolled along it, asks for more of the rows that it reads. With lanes along it, asks for what lies some
+    /// way past each row of a large param.
     Ahead(u32),
     /// Gives the last point of an axis a loop nest of its own, so that the others lose the tests of a tail. The two
     /// nests share their other axes, so this should come last.
     Peel(u32),
     /// Drops the mask that a split has put around the terms of a sum, where the product is zero there anyway.
     Unmask(u32),
-    /// Keeps a staged factor in the narrowest dtype that holds its integers, or in the one that it is widened from.
+    /// Keeps a staged factor in the narrowest dtype that holds its integers, or in the one that it is widened from. If
+    /// the site's axis is the terms of a dot product, the dtype is that instruction's.
     Narrow(Site),
+    /// Adds a number to a factor of an `i32` sum, and takes the excess off by a sum of the other, with new axes.
+    Offset(Site, i32),
+    /// Makes one term of an axis of an `i32` sum, which under a vector axis becomes one of the target's dot products.
+    Dot(u32),
     /// `Group(slot, plan)`: lays the nest that fills this param over work groups. Its axes take no further steps.
     Group(u32, GroupPlan),
     /// `Pipeline(slot, stages, ahead)`: in the kernel that writes this param, each local that a serial loop fills at every
@@ -141,6 +147,8 @@ impl fmt::Display for Step {
             Step::Peel(axis) => write!(f, "peel r{axis}"),
             Step::Unmask(axis) => write!(f, "unmask r{axis}"),
             Step::Narrow(site) => write!(f, "narrow {site}"),
+            Step::Offset(site, amount) => write!(f, "offset {site} {amount}"),
+            Step::Dot(axis) => write!(f, "dot r{axis}"),
             Step::Group(slot, plan) => write!(f, "group p{slot} {plan}"),
             Step::Pipeline(slot, stages, ahead) => write!(f, "pipeline p{slot} {stages} {ahead}"),
             Step::Atomic => f.write_str("atomic"),
@@ -196,6 +204,8 @@ fn step(words: &[&str]) -> Option<Step> {
         ["peel", name] => Step::Peel(axis(name)?),
         ["unmask", name] => Step::Unmask(axis(name)?),
         ["narrow", side, name] => Step::Narrow(site(side, name)?),
+        ["offset", side, name, amount] => Step::Offset(site(side, name)?, amount.parse().ok()?),
+        ["dot", name] => Step::Dot(axis(name)?),
         ["group", param, ref plan @ ..] => Step::Group(slot(param)?, GroupPlan::parse(plan)?),
         ["pipeline", name, stages, ahead] => Step::Pipeline(slot(name)?, stages.parse().ok()?, ahead.parse().ok()?),
         ["atomic"] => Step::Atomic,

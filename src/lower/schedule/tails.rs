@@ -61,19 +61,22 @@ impl Scheduler<'_> {
         Ok(self.rebuild(reduce, |_, id, _| (id == reduce).then_some(unmasked)))
     }
 
+    /// If the node is the one load of a stage: its memory, the nest that fills it, and the store in that.
+    pub(super) fn staged(&self, load: Id) -> Option<(Id, Id, Id)> {
+        let graph = &*self.graph;
+        let source = |id: Id, op: Op, at: usize| graph.sources(id).get(at).copied().filter(|_| graph.op(id) == op);
+        let after = source(load, Op::Load, 0).filter(|&after| graph.sources(after).len() == 2)?;
+        let (memory, fill) = (source(after, Op::After, 0)?, source(after, Op::After, 1)?);
+        let store = source(fill, Op::End, 0).filter(|&store| source(store, Op::Store, 0) == Some(memory))?;
+        let users = self.order.iter().filter(|&&id| graph.sources(id).contains(&memory)).count();
+        let readers = self.order.iter().filter(|&&id| graph.sources(id).contains(&after)).count();
+        let is_private = graph.op(memory) == Op::Local || self.is_hoisted(memory);
+        (is_private && (users, readers) == (2, 1)).then_some((memory, fill, store))
+    }
+
     pub(super) fn narrow_site(&mut self, site: Site) -> Result<Id> {
         let ((_, load), graph) = (self.site(site)?, &*self.graph);
-        let source = |id: Id, op: Op, at: usize| graph.sources(id).get(at).copied().filter(|_| graph.op(id) == op);
-        let staged = || {
-            let after = source(load, Op::Load, 0).filter(|&after| graph.sources(after).len() == 2)?;
-            let (memory, fill) = (source(after, Op::After, 0)?, source(after, Op::After, 1)?);
-            let store = source(fill, Op::End, 0).filter(|&store| source(store, Op::Store, 0) == Some(memory))?;
-            let users = self.order.iter().filter(|&&id| graph.sources(id).contains(&memory)).count();
-            let readers = self.order.iter().filter(|&&id| graph.sources(id).contains(&after)).count();
-            let is_private = graph.op(memory) == Op::Local || self.is_hoisted(memory);
-            (is_private && (users, readers) == (2, 1)).then_some((memory, fill, store))
-        };
-        let Some((memory, fill, store)) = staged() else { bail!(Schedule, "the factor is not staged") };
+        let Some((memory, fill, store)) = self.staged(load) else { bail!(Schedule, "the factor is not staged") };
         let (value, wide) = (graph.sources(store)[2], graph.dtype(memory));
         let holds = |&narrow: &Scalar| {
             wide.is_int() && narrow.bytes() < wide.bytes() && graph.bounds(value).within(Bounds::of(narrow))
@@ -81,7 +84,11 @@ impl Scheduler<'_> {
         let is_widened =
             |&source: &Id| graph.op(value) == Op::Cast && wide.is_float() && graph.dtype(source).bytes() < wide.bytes();
         let source = graph.sources(value).first().copied().filter(is_widened);
-        let narrow = [Scalar::U8, Scalar::I8, Scalar::I16, Scalar::U16, Scalar::I32].into_iter().find(holds);
+        let narrow = self
+            .dot_factor(site)
+            .into_iter()
+            .chain([Scalar::U8, Scalar::I8, Scalar::I16, Scalar::U16, Scalar::I32])
+            .find(holds);
         let Some(narrow) = narrow.or(source.map(|source| graph.dtype(source).scalar())) else { return Ok(self.body) };
         let value = source.unwrap_or(value);
         let graph = &mut *self.graph;

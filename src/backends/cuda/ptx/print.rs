@@ -77,7 +77,8 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
         ["sm_90", "sm_90a"][usize::from(lends || body.contains("wgmma."))]
     };
     // Bytes of mixed signs and `mma.sync` on fp8 need the later version, and all else runs on older drivers too.
-    let version = if [".s8.u8", ".u8.s8", ".col.f32.e"].iter().any(|types| body.contains(types)) { "8.4" } else { "8.1" };
+    let version =
+        if [".s8.u8", ".u8.s8", ".col.f32.e"].iter().any(|types| body.contains(types)) { "8.4" } else { "8.1" };
     let mut text = format!(".version {version}\n.target {target}\n.address_size 64\n");
     text += if bytes > 0 { ".extern .shared .align 1024 .b8 locals[];\n" } else { "" };
     let numbers = |letter: char, count: usize| (0..count).map(move |at| format!(".param .u64 {letter}{at}"));

@@ -33,8 +33,8 @@ impl Renderer for Convention {
         kernel.selected_by(self, |kernel| self.print(kernel))
     }
 
-    fn spells(&self, _: &OpDecl) -> bool {
-        false
+    fn spells(&self, op: &OpDecl) -> bool {
+        crate::backends::cpu::neon_ops().iter().any(|own| **own == *op)
     }
 
     fn rules(&self) -> PatternMatcher {

@@ -36,6 +36,7 @@ fn loaded(found: &mut Match<Selector<Machine>>, mut value: Id) -> Option<Id> {
 pub(super) fn rules() -> Result<&'static PatternMatcher<Selector<Machine>>> {
     static RULES: LazyLock<Result<PatternMatcher<Selector<Machine>>>> = LazyLock::new(|| {
         let helpers = Helpers::<Selector<Machine>>::new()
+            .with_ops(crate::backends::cpu::neon_ops().iter().cloned())
             .with_function("loaded", |found, nodes| loaded(found, nodes[0]))
             .with_predicate("is_gpu", |_, context, _| context.language.is_gpu)
             .with_predicate("has_masked_loads", |_, context, _| context.language.has_masked_loads);

@@ -4,6 +4,7 @@ mod encode;
 mod flow;
 mod forms;
 mod instruction;
+mod interleave;
 mod parse;
 
 use std::fmt::Write;

@@ -81,6 +81,10 @@ impl Listed {
                 self.data.push((0..self.isa.register_bytes()).map(byte).collect::<Option<_>>()?);
                 return Some(());
             }
+            ".interleave" => {
+                super::interleave::last_run(&mut self.lines);
+                return Some(());
+            }
             ".if" => Line::If(condition(rest)?),
             ".else" => Line::Else,
             ".end" => Line::End,

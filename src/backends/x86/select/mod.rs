@@ -1,17 +1,19 @@
 //! From a kernel's ops to instructions, each on values that fit one register.
 
 mod address;
+mod chains;
 mod moves;
 mod parts;
 mod shuffle;
 mod split;
 mod wide_shuffle;
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use super::isa::Isa;
 use crate::error::Result;
-use crate::lower::Selection;
+use crate::lower::analysis::Linear;
+use crate::lower::{DotProduct, Selection};
 use crate::rewrite::{Helpers, PatternMatcher};
 use crate::uop::{Arg, DType, Graph, Id, Op, OpDecl, Scalar, Sources};
 
@@ -21,9 +23,12 @@ use crate::uop::{Arg, DType, Graph, Id, Op, OpDecl, Scalar, Sources};
 pub(super) const SAME: &str = "{0}";
 pub(super) const ADDRESS: &str = ".address";
 pub(super) const ACCUMULATOR: &str = ".accumulator";
+pub(super) const INTERLEAVE: &str = ".interleave";
 pub(super) const FOLD: &str = ".fold";
 /// The spelling that the writer may leave to the operand of another.
 pub(super) const BROADCAST: &str = "vbroadcastss {r}, {0m}";
+/// The spelling that the writer may make a load of a scalar.
+pub(super) const WORD: &str = "vmovq {r}, {0x}; {e}";
 /// A constant, whose bytes follow in hexadecimal.
 pub(super) const BYTES: &str = ".bytes ";
 
@@ -45,18 +50,56 @@ fn parsed(isa: Isa) -> Result<PatternMatcher> {
         .with_ops(REGISTERS.clone()?.declared_ops().iter().cloned())
         .with_predicate("fits", move |graph, (), nodes| fits(graph.dtype(nodes[0]), isa))
         .with_function("by_lane", |found, nodes| Some(by_lane(found.graph, nodes[0])))
+        .with_function("as_many", |found, nodes| Some(found.graph.splat(nodes[0], found.graph.dtype(nodes[1]).lanes())))
         .with_function("low_bytes", |found, nodes| Some(low_bytes(found.graph, nodes[0])));
     let floats =
         PatternMatcher::parse_with("x86/floats.rules", include_str!("../rules/floats.rules"), helpers.clone())?;
     let (name, text) = match isa {
         Isa::Avx2 => ("x86/avx2.rules", include_str!("../rules/avx2.rules")),
-        Isa::Avx512 => ("x86/avx512.rules", include_str!("../rules/avx512.rules")),
+        Isa::Avx512 | Isa::Vnni => ("x86/avx512.rules", include_str!("../rules/avx512.rules")),
     };
     let own = PatternMatcher::parse_with(name, text, helpers.clone().with_ops(floats.declared_ops().iter().cloned()))?;
-    Ok(floats
+    Ok(dots(isa)?.clone()
+        + floats
         + PatternMatcher::parse("x86/integers.rules", include_str!("../rules/integers.rules"))?
         + own
         + PatternMatcher::parse_with("x86/vectors.rules", include_str!("../rules/vectors.rules"), helpers)?)
+}
+
+/// The ops of `rules/dots.rules` that the set has. Their names start with their kind.
+pub(super) fn dot_products(isa: Isa) -> Result<Vec<DotProduct>> {
+    let dot_product = |op: &Arc<OpDecl>| {
+        let largest = match op.name.split_once('.')?.0 {
+            "vnni" if isa == Isa::Vnni => u32::MAX,
+            "small" if isa != Isa::Vnni => i16::MAX as u32 / 2,
+            "dot" => u32::MAX,
+            _ => return None,
+        };
+        Some(DotProduct::new(op.clone()).map(|dot| dot.with_largest_product(largest)))
+    };
+    let whole = dots(isa)?.declared_ops().iter().filter(|op| op.result.bytes() == isa.register_bytes());
+    whole.filter_map(dot_product).collect()
+}
+
+fn dots(isa: Isa) -> Result<&'static PatternMatcher> {
+    static DOTS: [OnceLock<Result<PatternMatcher>>; Isa::ALL.len()] = [const { OnceLock::new() }; Isa::ALL.len()];
+    let parsed = || {
+        let helpers = Helpers::new().with_predicate("has_vnni", move |_, (), _| isa == Isa::Vnni);
+        PatternMatcher::parse_with("x86/dots.rules", include_str!("../rules/dots.rules"), helpers)
+    };
+    DOTS[isa as usize].get_or_init(parsed).as_ref().map_err(Clone::clone)
+}
+
+/// The rules that make one load of several.
+pub(super) fn words() -> Result<PatternMatcher> {
+    static WORDS: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
+        let helpers = Helpers::new().with_predicate("are_in_a_row", |graph, (), indices| {
+            let first = Linear::of(graph, indices[0]);
+            (0..).zip(indices).all(|(at, &index)| first.clone().offset(at) == Some(Linear::of(graph, index)))
+        });
+        PatternMatcher::parse_with("x86/words.rules", include_str!("../rules/words.rules"), helpers)
+    });
+    WORDS.clone()
 }
 
 /// Whether one register holds a value of it, lane after lane.

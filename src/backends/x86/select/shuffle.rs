@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::moves::{self, Move};
-use super::{SAME, in_vector_register, instruction, wide_shuffle};
+use super::{SAME, WORD, in_vector_register, instruction, wide_shuffle};
 use crate::backends::x86::isa::WIDEST;
 use crate::uop::{DType, Graph, Id};
 
@@ -33,7 +33,7 @@ pub(super) fn from_bytes(graph: &mut Graph, dtype: DType, bytes: &[(Id, u8)]) ->
     }
     let shuffled = shuffle(graph, &picks);
     let low = match graph.dtype(shuffled) {
-        _ if !in_vector_register(dtype) => Move::new("vmovq.bytes_out", "vmovq {r}, {0x}; {e}", |at| at),
+        _ if !in_vector_register(dtype) => Move::new("vmovq.bytes_out", WORD, |at| at),
         own if own == dtype => return shuffled,
         own if own.bytes() == dtype.bytes() => return instruction(graph, "same_bits", dtype, &[shuffled]),
         _ => Move::new("low_part", SAME, |at| at),

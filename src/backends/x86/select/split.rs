@@ -8,7 +8,7 @@ use super::address::address;
 use super::parts::{
     Parts, chunks, condition_of, converted, gather, lanes_of, locate, mask_of, picked, scalar_of, slice,
 };
-use super::{instruction, is_spelled, moves, shuffle};
+use super::{chains, instruction, is_spelled, moves, shuffle};
 use crate::backends::x86::isa::Isa;
 use crate::error::{Result, bail};
 use crate::lower::Selection;
@@ -145,6 +145,11 @@ impl Splitter<'_> {
                 let address = address(self.graph, first, 0);
                 parts[0] = self.graph.apply(op, &[parts[0], memory, address]);
                 return Ok(parts);
+            }
+            (Op::Group, _) => {
+                let statements: Sources = sources.iter().map(|source| self.parts[source][0]).collect();
+                let statements = chains::side_by_side(self.graph, &statements);
+                return Ok(smallvec![self.graph.with_sources(id, &statements)]);
             }
             (Op::Custom, _) => {
                 let operands: Sources = sources.iter().map(|&source| self.whole(source)).collect();
@@ -328,7 +333,12 @@ impl Splitter<'_> {
                 return graph.apply(op, &sources);
             };
             sources.push(instruction(graph, "accumulator", dtype, &[identity, number, innermost]));
-            let folded = graph.apply(op, &sources);
+            let folded = match sources[..] {
+                [term, total] if op == Op::Add && Selection::accumulates(graph, term) => {
+                    graph.with_source(term, 0, total)
+                }
+                _ => graph.apply(op, &sources),
+            };
             let body = instruction(graph, "next_total", dtype, &[folded, number, identity]);
             graph.reduce(fold, body, ranges)
         };

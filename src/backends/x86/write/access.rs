@@ -72,6 +72,26 @@ impl Writer<'_> {
         uses == 1 && self.epochs[user as usize] == self.epochs[step as usize] && !is_term
     }
 
+    /// Whether a step gives the bytes of a vector that is yet to be loaded, as another vector.
+    pub fn is_another_view(&self, step: u32) -> bool {
+        let &[source] = self.steps[step as usize].inputs() else { return false };
+        let [from, to] = [source, step].map(|step| self.dtype(step));
+        let is_data = |dtype: DType| dtype.is_vector() && !dtype.is_bool();
+        matches!(self.places[source as usize], Place::Loaded(_))
+            && is_data(from)
+            && is_data(to)
+            && from.bytes() == to.bytes()
+    }
+
+    /// Takes the place of the load that is its source.
+    pub fn reread(&mut self, step: u32) -> Place {
+        let source = self.steps[step as usize].inputs()[0];
+        match self.places[source as usize] {
+            Place::Loaded(from) => self.unless_deferred(step, from),
+            _ => Place::Register(self.register(source)),
+        }
+    }
+
     fn unless_deferred(&mut self, step: u32, pointer: Pointer) -> Place {
         if self.may_defer(step) {
             Place::Loaded(pointer)
@@ -165,15 +185,12 @@ impl Writer<'_> {
     }
 
     pub fn prefetch(&mut self, step: u32) -> Place {
-        let &[value, memory, address] = self.steps[step as usize].inputs() else { return Place::Nowhere };
-        let pointer = self.pointer(memory, address);
-        // Each copy of an unrolled load carries the same hint.
-        if self.last_prefetch.replace(pointer) != Some(pointer) {
-            emit!(self, "prefetcht1 {pointer}");
+        let &[_, memory, address] = self.steps[step as usize].inputs() else { return Place::Nowhere };
+        // The copies of an unrolled load often ask for one line.
+        let (line, depth) = (self.pointer(memory, address).by_lines(), self.depth());
+        if self.levels[depth].hints.insert(line) {
+            emit!(self, "prefetcht1 {line}");
         }
-        match self.places[value as usize] {
-            Place::Loaded(from) => self.unless_deferred(step, from),
-            _ => Place::Register(self.register(value)),
-        }
+        self.reread(step)
     }
 }

@@ -1,6 +1,6 @@
 //! Loops, and the offsets that run along with their counters.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::{END_OF_TASKS, FIRST_TASK, Place, Pointer, Register, Writer, emit};
@@ -15,6 +15,8 @@ pub(super) struct Level {
     pub constants: HashMap<Id, Register>,
     pub products: HashMap<(Register, i64), Register>,
     pub sums: HashMap<Pointer, Register>,
+    /// What it has asked for ahead.
+    pub hints: HashSet<Pointer>,
     /// The end of the locals that are alive.
     pub frame_bytes: u64,
     counter: Option<Counter>,

@@ -12,7 +12,7 @@ use hashbrown::HashMap;
 use self::loops::Level;
 use self::pointers::Pointer;
 use super::isa::Isa;
-use super::select::{ACCUMULATOR, ADDRESS, BROADCAST, BYTES, FOLD, SAME, in_vector_register};
+use super::select::{ACCUMULATOR, ADDRESS, BROADCAST, BYTES, FOLD, INTERLEAVE, SAME, WORD, in_vector_register};
 use crate::error::{Result, bail};
 use crate::lower::render::Kernel;
 use crate::uop::{DType, Graph, Id, Nest, NestStep, Op, StepKind};
@@ -98,7 +98,6 @@ struct Writer<'a> {
     accumulators: HashMap<u64, Register>,
     data: HashMap<String, usize>,
     frame_bytes: u64,
-    last_prefetch: Option<Pointer>,
 }
 
 pub(super) fn write(kernel: &Kernel<'_>, isa: Isa) -> Result<String> {
@@ -124,7 +123,6 @@ pub(super) fn write(kernel: &Kernel<'_>, isa: Isa) -> Result<String> {
         accumulators: HashMap::new(),
         data: HashMap::new(),
         frame_bytes: LINE_BYTES,
-        last_prefetch: None,
     };
     writer.write_steps(steps.len())?;
     let mut text = format!("; {}\n.isa {}\n.frame {}\n", kernel.name, isa.name(), writer.frame_bytes);
@@ -237,6 +235,11 @@ impl Writer<'_> {
             (_, Op::Custom) => match text {
                 ADDRESS => Place::Nowhere,
                 ACCUMULATOR => Place::Register(self.accumulators[&self.bits(inputs[1]).unwrap_or(0)]),
+                SAME if self.is_another_view(position as u32) => self.reread(position as u32),
+                INTERLEAVE => {
+                    emit!(self, "{INTERLEAVE}");
+                    Place::Register(self.register(inputs[0]))
+                }
                 SAME | FOLD => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
                 _ if text.starts_with(BYTES) => Place::Constant,
                 BROADCAST => match self.places[inputs[0] as usize] {
@@ -245,6 +248,7 @@ impl Writer<'_> {
                     }
                     _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
                 },
+                WORD if matches!(self.places[inputs[0] as usize], Place::Loaded(_)) => self.reread(position as u32),
                 _ => Place::Register(self.fill(text, graph.dtype(node), inputs)?),
             },
             _ => bail!(Unsupported, "no rule selects an instruction for `{}`", graph.brief(node)),

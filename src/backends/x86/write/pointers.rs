@@ -15,6 +15,11 @@ pub(super) struct Pointer {
 }
 
 impl Pointer {
+    /// With an offset of whole cache lines.
+    pub fn by_lines(self) -> Self {
+        Self { offset: self.offset & -(super::LINE_BYTES as i32), ..self }
+    }
+
     pub fn at(base: Register) -> Self {
         Self { base: Some(base), index: None, offset: 0 }
     }

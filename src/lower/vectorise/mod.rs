@@ -1,5 +1,8 @@
 //! Turns vector axes into lanes, and unrolled axes into copies.
 
+mod nested;
+
+use super::DotProduct;
 use super::analysis::{Linear, closed, conjunction, conjuncts, fixed_count, kind, number, reads_memory};
 use super::loops::{rescoped, substitute};
 use crate::error::{Error, ErrorKind, Result};
@@ -10,19 +13,19 @@ fn refuse(graph: &mut Graph, range: Id, cause: &str) -> Id {
     graph.fail(Error::new(ErrorKind::Schedule, message))
 }
 
-pub(super) fn expand(graph: &mut Graph, root: Id) -> Result<Id> {
+pub(super) fn expand(graph: &mut Graph, root: Id, dots: &[DotProduct]) -> Result<Id> {
     let root = graph.transform(
         root,
         |_, _| true,
         |graph, id, sources| {
             let node = graph.with_sources(id, sources);
-            if graph.op(node).closes_ranges() { expand_loops(graph, node) } else { node }
+            if graph.op(node).closes_ranges() { expand_loops(graph, node, dots) } else { node }
         },
     );
     graph.take_error().map(|()| root)
 }
 
-fn expand_loops(graph: &mut Graph, closer: Id) -> Id {
+fn expand_loops(graph: &mut Graph, closer: Id, dots: &[DotProduct]) -> Id {
     let ranges = closed(graph, closer);
     let of_kind =
         |wanted: AxisKind| ranges.iter().copied().filter(|&range| kind(graph, range) == wanted).collect::<Sources>();
@@ -42,7 +45,7 @@ fn expand_loops(graph: &mut Graph, closer: Id) -> Id {
             return refuse(graph, range, "another loop of its nest is serial, or has a count that depends on it");
         }
         if size > 1 && vectors.contains(&range) {
-            let body = widen(graph, bodies[0], range, size as u16);
+            let body = widen(graph, bodies[0], range, size as u16, dots);
             bodies = vec![if fold.is_some() { graph.splat(body, size as u16) } else { body }];
             continue;
         }
@@ -70,27 +73,32 @@ fn expand_loops(graph: &mut Graph, closer: Id) -> Id {
 }
 
 /// `root` with one lane for each point of `range`.
-fn widen(graph: &mut Graph, root: Id, range: Id, lanes: u16) -> Id {
+pub(super) fn widen(graph: &mut Graph, root: Id, range: Id, lanes: u16, dots: &[DotProduct]) -> Id {
     let iota = graph.node(Op::Iota, DType::INDEX.with_lanes(lanes), &[], Arg::None);
-    let wide = Widening { range, lanes, iota };
+    let wide = Widening { range, lanes, iota, dots };
     graph.transform(
         root,
         |graph, id| graph.depends_on(id, range),
         |graph, id, sources| match graph.op(id) {
             _ if id == range => iota,
-            _ if graph.dtype(id).is_vector() => refuse(graph, range, "it is used in vector code"),
+            op if graph.dtype(id).is_vector() || op == Op::Across => {
+                wide.nested(graph, id, sources).unwrap_or_else(|| refuse(graph, range, "it is used in vector code"))
+            }
+            Op::Store if graph.dtype(graph.sources(id)[2]).is_vector() => {
+                refuse(graph, range, "it is used in vector code")
+            }
             Op::Load => wide.load(graph, id, sources),
             Op::Store => wide.store(graph, id, sources),
             Op::Prefetch => {
-                let zero = graph.index(0);
-                let first = substitute(graph, graph.sources(id)[2], &[(range, zero)]).unwrap_or(zero);
                 let value = graph.splat(sources[0], lanes);
-                graph.apply(Op::Prefetch, &[value, sources[1], first])
+                wide.prefetch(graph, id, value, sources[1])
             }
             Op::End | Op::Group => graph.with_sources(id, sources),
             Op::After => rescoped(graph, id, sources),
             Op::Reduce => graph.apply_with(Op::Reduce, sources, graph.arg(id).clone()),
-            op if op.lanewise_arity().is_some() || op == Op::Bitcast => {
+            op if op.lanewise_arity().is_some()
+                || (op == Op::Bitcast && !graph.dtype(graph.sources(id)[0]).is_vector()) =>
+            {
                 let sources: Sources = sources.iter().map(|&source| graph.splat(source, lanes)).collect();
                 graph.node(op, graph.dtype(id).with_lanes(lanes), &sources, Arg::None)
             }
@@ -99,13 +107,21 @@ fn widen(graph: &mut Graph, root: Id, range: Id, lanes: u16) -> Id {
     )
 }
 
-struct Widening {
+struct Widening<'a> {
     range: Id,
     lanes: u16,
     iota: Id,
+    dots: &'a [DotProduct],
 }
 
-impl Widening {
+impl Widening<'_> {
+    /// The value with the hint of the first lane.
+    fn prefetch(&self, graph: &mut Graph, hint: Id, value: Id, memory: Id) -> Id {
+        let zero = graph.index(0);
+        let first = substitute(graph, graph.sources(hint)[2], &[(self.range, zero)]).unwrap_or(zero);
+        graph.apply(Op::Prefetch, &[value, memory, first])
+    }
+
     /// A scalar index for consecutive elements, `splat(first) + iota * stride` for evenly spaced ones, else `widened`.
     fn address(&self, graph: &mut Graph, access: Id, widened: Id) -> Id {
         let index = Linear::of(graph, graph.sources(access)[1]);
@@ -164,7 +180,7 @@ impl Widening {
         let dtype = graph.dtype(load).with_lanes(self.lanes);
         let stride = Linear::of(graph, graph.sources(load)[1]).stride(graph, self.range);
         if let Some(choice) = stride.is_none().then(|| self.as_two_loads(graph, load)).flatten() {
-            return widen(graph, choice, self.range, self.lanes);
+            return widen(graph, choice, self.range, self.lanes, self.dots);
         }
         let index = if stride == Some(0) { graph.sources(load)[1] } else { self.address(graph, load, sources[1]) };
         let is_fixed = |&(term, _): &(Id, i64)| {

@@ -1,0 +1,37 @@
+//! Random sums of products of narrow integers: matrix products, batches of them, and convolutions.
+
+use crate::harness::Dice;
+
+/// A factor as `i32` at an index of a buffer, and that buffer's dtype.
+fn factor(dice: &mut Dice, name: &str, index: &str) -> (&'static str, String) {
+    let load = format!("{name}[{index}]");
+    match dice.between(0, 7) {
+        0..=2 => ("i8", format!("cast<i32>({load})")),
+        3 => ("u8", format!("cast<i32>({load})")),
+        4 => ("u8", format!("(cast<i32>({load}) - {})", dice.pick(&[8, 128, 200]))),
+        5 => ("u8", format!("cast<i32>({load} & {})", dice.pick(&[15, 127]))),
+        6 => ("u8", format!("(cast<i32>({load} >> 4) - 8)")),
+        _ => ("i16", format!("cast<i32>({load})")),
+    }
+}
+
+pub fn program(seed: u64) -> String {
+    let mut dice = Dice::new(seed);
+    let (rows, columns, taps) = (dice.pick(&[1, 1, 3, 7, 20]), dice.pick(&[5, 16, 33]), dice.pick(&[1, 1, 1, 3]));
+    let depth = dice.pick(&[3, 10, 37, 64, 132]);
+    let padding = if taps > 1 { format!(" if (0 < i + t) & (i + t < {})", rows + 1) } else { String::new() };
+    let left =
+        dice.pick(&[format!("(i + t - {}) * {depth} + k", taps / 2), format!("k * {rows} + i + t - {}", taps / 2)]);
+    let right = dice.pick(&[format!("(j * {taps} + t) * {depth} + k"), format!("(k * {taps} + t) * {columns} + j")]);
+    let ((a_type, a), (b_type, b)) = (factor(&mut dice, "a", &(left + &padding)), factor(&mut dice, "b", &right));
+    let (a_size, b_size, size) = (rows * depth, columns * depth * taps, rows * columns);
+    let (role, product) = (dice.pick(&["weight", "input"]), dice.pick(&[format!("{a} * {b}"), format!("{b} * {a}")]));
+    format!(
+        "input a: {a_type}[{a_size}]; {role} b: {b_type}[{b_size}]; output c: i32[{size}]
+        kernel product(c: i32[{size}], a: {a_type}[{a_size}], b: {b_type}[{b_size}]) {{
+          t = range({taps}); k = range({depth})
+          for i in {rows}, j in {columns} {{ c[i * {columns} + j] = reduce<add>({product}, t, k) }}
+        }}
+        product(c, a, b)"
+    )
+}
