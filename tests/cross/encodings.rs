@@ -12,7 +12,8 @@ use crate::{integer_products, loops, networks, vectors};
 
 /// An instruction's offset, then its mnemonic and its registers.
 fn gist(line: &str) -> Option<(u64, Vec<&str>)> {
-    let mut words = line.split('#').next()?.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut words =
+        line.split('#').next()?.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !["", "evex"].contains(word));
     let (offset, mnemonic) = (u64::from_str_radix(words.next()?, 16).ok()?, words.next()?);
     let is_register = |word: &&str| word.starts_with(['x', 'y', 'z', 'k', 'r', 'e']) && *word != "rip";
     let mnemonic = if mnemonic == "movabs" { "mov" } else { mnemonic };

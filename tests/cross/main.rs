@@ -100,13 +100,14 @@ fn emulate(
     data.buffers.iter().for_each(|(buffer, bytes)| std::fs::write(file(*buffer), bytes).unwrap());
     std::fs::write(folder.path().join("main.c"), driver(lowered, &data)).unwrap();
     let kernels = write_kernels(lowered, folder.path());
-    succeed(
-        Command::new(compiler)
-            .current_dir(&folder)
-            .args(FLAGS)
-            .args(kernels)
-            .args(["main.c", "-static", "-lm", "-o", "main"]),
-    );
+    succeed(Command::new(compiler).current_dir(&folder).args(FLAGS).args(kernels).args([
+        "main.c",
+        "-march=armv8.2-a+dotprod+i8mm",
+        "-static",
+        "-lm",
+        "-o",
+        "main",
+    ]));
     succeed(Command::new(emulator).current_dir(&folder).arg("./main"));
     harness::collect(lowered, |buffer| std::fs::read(file(buffer)).unwrap())
 }

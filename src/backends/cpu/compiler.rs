@@ -84,16 +84,24 @@ impl SystemCompiler {
         })
     }
 
+    fn processor_flags(&self) -> Vec<String> {
+        // GNU as takes Arm's dot products only from version 8.2 on, which `native` does not give for a core that gcc lacks.
+        let has = |name: &&str| {
+            self.extensions.map_or(features::lacking([*name].into_iter()).is_empty(), |all| all.contains(name))
+        };
+        let dots: Vec<&str> = ["dotprod", "i8mm"].into_iter().filter(has).collect();
+        match self.extensions {
+            _ if !dots.is_empty() => vec![format!("-march=armv8.2-a+{}", dots.join("+"))],
+            Some(extensions) => extensions.iter().map(|extension| format!("-m{extension}")).collect(),
+            None => NATIVE.iter().map(|&flag| flag.into()).collect(),
+        }
+    }
+
     fn probe(&self) -> Result<(String, Vec<String>)> {
         let probe = || {
             // `-###` shows the version and what the flags mean on this processor, and compiles nothing.
             let ask = |flags: &[String]| self.run(|command| command.args(flags).args(["-###", "-E", "-x", "c", "-"]));
-            let flags: Vec<String> = match self.extensions {
-                // Kernels for Arm name their extensions themselves.
-                Some(_) if cfg!(target_arch = "aarch64") => Vec::new(),
-                Some(extensions) => extensions.iter().map(|extension| format!("-m{extension}")).collect(),
-                None => NATIVE.iter().map(|&flag| flag.into()).collect(),
-            };
+            let flags = self.processor_flags();
             let mut answer = (ask(&flags)?, flags);
             if !answer.0.status.success() && self.extensions.is_none() {
                 answer = (ask(&[])?, Vec::new());
