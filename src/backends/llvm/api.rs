@@ -67,6 +67,9 @@ function_table! {
         fn set_slp_vectorisation(Handle, i32) = "LLVMPassBuilderOptionsSetSLPVectorization";
         fn run_passes(Handle, Text, Handle, Handle) -> Handle = "LLVMRunPasses";
         fn emit(Handle, Handle, i32, &mut Message, &mut Handle) -> i32 = "LLVMTargetMachineEmitToMemoryBuffer";
+        fn create_jit_builder() -> Handle = "LLVMOrcCreateLLJITBuilder";
+        fn set_linker(Handle, unsafe extern "C" fn(Handle, Handle, Text) -> Handle, Handle) = "LLVMOrcLLJITBuilderSetObjectLinkingLayerCreator";
+        fn create_linker(Handle) -> Handle = "LLVMOrcCreateRTDyldObjectLinkingLayerWithSectionMemoryManager";
         fn create_jit(&mut Handle, Handle) -> Handle = "LLVMOrcCreateLLJIT";
         fn dispose_jit(Handle) -> Handle = "LLVMOrcDisposeLLJIT";
         fn main_dylib(Handle) -> Handle = "LLVMOrcLLJITGetMainJITDylib";

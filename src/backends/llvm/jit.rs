@@ -4,7 +4,7 @@
 use std::ffi::CString;
 use std::ptr::null_mut;
 
-use super::api::{Api, Handle};
+use super::api::{Api, Handle, Text};
 use crate::error::Result;
 use crate::exec::Kernel;
 
@@ -20,6 +20,13 @@ unsafe impl Send for Linked {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Linked {}
 
+/// From LLVM 20 on, the default linker looks for LLVM's own functions among the process's global symbols. They are not
+/// there, as the library is opened privately.
+unsafe extern "C" fn plain_linker(api: Handle, session: Handle, _: Text) -> Handle {
+    // SAFETY: `Linked::new` passes the static `Api`, and LLVM a live session.
+    unsafe { ((&*api.cast::<Api>()).create_linker)(session) }
+}
+
 impl Linked {
     /// # Safety
     ///
@@ -27,9 +34,11 @@ impl Linked {
     pub unsafe fn new(name: &str, object: &[u8]) -> Result<Self> {
         let (api, name) = (Api::get()?, CString::new(name).unwrap_or_default());
         let (mut jit, mut search) = (null_mut(), null_mut());
-        // SAFETY: the calls follow LLVM's headers; the JIT takes over the search and the buffer.
+        // SAFETY: the calls follow LLVM's headers; the JIT takes over the builder, the search and the buffer.
         unsafe {
-            api.check("start its JIT", (api.create_jit)(&mut jit, null_mut()))?;
+            let builder = (api.create_jit_builder)();
+            (api.set_linker)(builder, plain_linker, std::ptr::from_ref(api).cast_mut().cast());
+            api.check("start its JIT", (api.create_jit)(&mut jit, builder))?;
             let (mut linked, dylib) = (Self { api, jit, entry: 0 }, (api.main_dylib)(jit));
             // Searching libLLVM also searches what it links, which has `memcpy`, `pow` and the like.
             let prefix = (api.symbol_prefix)(jit);

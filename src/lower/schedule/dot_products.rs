@@ -91,8 +91,8 @@ impl<'a> Scheduler<'a> {
         ensure!(self.order.iter().all(is_scalar), Schedule, "it is used in vector code");
         let (mut factors, [a, b]) = (found.factors, found.factors.map(|factor| self.graph.bounds(factor)));
         let is_plain = dot.takes([a, b]) || dot.takes([b, a]);
-        for side in 0..2 {
-            let (bounds, mut narrow) = (self.held_bounds(factors[side]), factors[side]);
+        for (side, factor) in factors.iter_mut().enumerate() {
+            let (bounds, mut narrow) = (self.held_bounds(*factor), *factor);
             let graph = &mut *self.graph;
             // Later stages need to see the bounds that staging hides.
             if !is_plain && bounds.min() >= 0 && graph.bounds(narrow).max() > bounds.max() {
@@ -103,7 +103,7 @@ impl<'a> Scheduler<'a> {
                 narrow = graph.apply(Op::Where, &[mask, narrow, zero]);
             }
             let lanes = vectorise::widen(graph, narrow, range, terms as u16, &[]);
-            factors[side] = graph.splat(lanes, terms as u16);
+            *factor = graph.splat(lanes, terms as u16);
         }
         let products = self.graph.apply(Op::Mul, &factors);
         let term = self.graph.apply_with(Op::Across, &[products], Arg::Fold(Op::Add));
