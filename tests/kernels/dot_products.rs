@@ -3,7 +3,7 @@
 use uopc::backends::cpu;
 use uopc::lower::{Options, Stage, Target, listing};
 
-use crate::harness::{Case, parse, routes, seeds};
+use crate::harness::{Case, routes, seeds};
 use crate::integer_products::program;
 
 fn x86(variant: &str) -> Option<Target> {
@@ -55,7 +55,8 @@ fn each_product_gets_the_widest_that_cannot_saturate() {
             }}
             product(c, a, b)"
         );
-        let code = listing(&parse(&text), &x86(variant).unwrap(), &Options::default(), Stage::Source).unwrap();
+        let code =
+            listing(&crate::harness::parse(&text), &x86(variant).unwrap(), &Options::default(), Stage::Source).unwrap();
         let best = ["vpdpbusd", "vpdpwssd", "vpmaddubsw", "vpmaddwd"].into_iter().find(|name| code.contains(name));
         assert_eq!(best, Some(wanted), "{rows} rows of {left} by {right} for {variant}");
     }
