@@ -20,8 +20,8 @@ unsafe impl Send for Linked {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Linked {}
 
-/// From LLVM 20 on, the default linker looks for LLVM's own functions among the process's global symbols. They are not
-/// there, as the library is opened privately.
+/// In some builds of LLVM 17, the default linker looks for LLVM's own functions among the process's global symbols. They
+/// are not there, as the library is opened privately.
 unsafe extern "C" fn plain_linker(api: Handle, session: Handle, _: Text) -> Handle {
     // SAFETY: `Linked::new` passes the static `Api`, and LLVM a live session.
     unsafe { ((&*api.cast::<Api>()).create_linker)(session) }
