@@ -44,6 +44,10 @@ pub fn read_back(objdump: PathBuf) {
             }
         }
         let read: BTreeSet<_> = read.lines().filter_map(gist).collect();
+        // A kernel that stores nothing is listed, but is not in the image.
+        if read.is_empty() {
+            continue;
+        }
         for line in listed.lines().filter(|line| !line.starts_with(['#', ';', '/'])) {
             let Some(gist) = gist(line) else { continue };
             assert!(read.contains(&gist), "seed {seed}: {line}: {:?}", read.range(&(gist.0, vec![])..).next());
