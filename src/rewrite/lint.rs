@@ -1,5 +1,6 @@
 //! What can be seen to be wrong with rules without running them.
 
+use super::generalisations::Generalisations;
 use super::guard::{Class, Term};
 use super::lanes::Lanes;
 use super::pattern::{Pattern, Shape, covers};
@@ -17,11 +18,16 @@ impl<C> PatternMatcher<C> {
     /// This takes far longer than parsing, so call it for rules from users, and in a test for your own.
     pub fn lint(&self) -> Result<Vec<String>> {
         let rules: Vec<&Rule> = self.rules().collect();
-        let mut warnings = Vec::new();
+        let (mut warnings, mut known) = (Vec::new(), Generalisations::default());
         for (position, rule) in rules.iter().enumerate() {
             warnings.extend(check_types(rule)?);
-            if let Some(earlier) = rules[..position].iter().find(|earlier| shadows(earlier, rule)) {
+            let suspects = rule.plain_variants().next().map(|variant| known.of(&variant.pattern)).unwrap_or_default();
+            if let Some(earlier) = suspects.into_iter().map(|at| rules[at]).find(|earlier| shadows(earlier, rule)) {
                 warnings.push(format!("rule {rule} never fires: the earlier rule {earlier} takes all that it matches"));
+            }
+            let may_decline = |hole: &Hole| matches!(hole, Hole::Function(_) | Hole::Constant(..));
+            if rule.template.as_ref().is_some_and(|template| !template.holes.iter().any(may_decline)) {
+                rule.variants.iter().for_each(|variant| known.insert(&variant.pattern, position));
             }
         }
         Ok(warnings)
@@ -54,10 +60,6 @@ fn check_types(rule: &Rule) -> Result<Option<String>> {
 }
 
 fn shadows(earlier: &Rule, later: &Rule) -> bool {
-    let may_decline = |hole: &Hole| matches!(hole, Hole::Function(_) | Hole::Constant(..));
-    if earlier.template.as_ref().is_none_or(|template| template.holes.iter().any(may_decline)) {
-        return false;
-    }
     later.plain_variants().all(|special| {
         earlier.variants.iter().any(|general| {
             let mut bound = vec![None; earlier.names.len()];
@@ -67,21 +69,13 @@ fn shadows(earlier: &Rule, later: &Rule) -> bool {
     })
 }
 
-/// The pattern, and those that it wraps with a name or a dtype.
-fn layers(pattern: &Pattern) -> impl Iterator<Item = &Shape> {
-    std::iter::successors(Some(&pattern.shape), |shape| match shape {
-        Shape::Bind(_, inner) | Shape::Typed(_, inner) | Shape::Like(_, inner) => Some(&inner.shape),
-        _ => None,
-    })
-}
-
 fn name(pattern: &Pattern) -> Option<usize> {
-    layers(pattern).find_map(|shape| if let Shape::Bind(slot, _) = shape { Some(*slot) } else { None })
+    pattern.layers().find_map(|shape| if let Shape::Bind(slot, _) = shape { Some(*slot) } else { None })
 }
 
 /// Whether `general` matches all that `special` does. `bound` gets the part of `special` under each name.
 fn subsumes<'p>(general: &Pattern, special: &'p Pattern, bound: &mut [Option<&'p Pattern>]) -> bool {
-    match (&general.shape, layers(special).last()) {
+    match (&general.shape, special.layers().last()) {
         (Shape::Any, _) => true,
         (Shape::Bind(slot, inner), _) => {
             let agrees =
@@ -89,7 +83,7 @@ fn subsumes<'p>(general: &Pattern, special: &'p Pattern, bound: &mut [Option<&'p
             agrees && subsumes(inner, special, bound)
         }
         (Shape::Typed(dtype, inner), _) => {
-            layers(special).any(|shape| matches!(shape, Shape::Typed(stated, _) if covers(*dtype, *stated)))
+            special.layers().any(|shape| matches!(shape, Shape::Typed(stated, _) if covers(*dtype, *stated)))
                 && subsumes(inner, special, bound)
         }
         (Shape::Literal(a), Some(Shape::Literal(b))) => a.to_string() == b.to_string(),
@@ -119,7 +113,7 @@ fn follows(term: &Term, bound: &[Option<&Pattern>], later: &Rule) -> bool {
     let Term::Is(slot, wanted) = term else { return false };
     let has = |classes: &[Class], op, dtype| classes.iter().any(|class| class.has(op, dtype));
     let pattern_admits = |op: Op, dtype: DType| {
-        bound[*slot].into_iter().flat_map(layers).all(|shape| match shape {
+        bound[*slot].into_iter().flat_map(Pattern::layers).all(|shape| match shape {
             Shape::Typed(stated, _) => stated.scalar() == dtype.scalar(),
             Shape::Literal(Literal::Int(_)) => op == Op::Const && dtype.is_int(),
             Shape::Literal(literal) => op == Op::Const && literal.encode(dtype.scalar()).is_some(),

@@ -19,6 +19,7 @@ mod driver;
 #[cfg(feature = "egraph")]
 mod egraph;
 mod firing;
+mod generalisations;
 mod guard;
 mod helpers;
 mod instance;

@@ -21,6 +21,16 @@ pub(super) struct Pattern {
     pub swapped: bool,
 }
 
+impl Pattern {
+    /// Its shape, and those that it wraps with a name or a dtype.
+    pub fn layers(&self) -> impl Iterator<Item = &Shape> {
+        std::iter::successors(Some(&self.shape), |shape| match shape {
+            Shape::Bind(_, inner) | Shape::Typed(_, inner) | Shape::Like(_, inner) => Some(&inner.shape),
+            _ => None,
+        })
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Shape {
     Any,
