@@ -2,12 +2,16 @@
 
 mod bisect;
 mod compare;
+mod dot;
 #[cfg(feature = "cli")]
 mod firings;
 mod shrink;
 mod viz;
 
 pub use bisect::{Bisection, Culprit, bisect, bisect_stages};
+pub use dot::dot;
 #[cfg(feature = "cli")]
 pub(crate) use firings::check_firings;
-pub use viz::{dot, page};
+pub use viz::page;
+#[cfg(feature = "cli")]
+pub(crate) use viz::page_and_failure;

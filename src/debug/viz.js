@@ -1,18 +1,20 @@
 "use strict";
 // Names reach the page only through textContent. Only one kernel's steps and one step's nodes are ever in the DOM.
 addEventListener("DOMContentLoaded", () => {
-  const MOST_DRAWN = 150, ROW = 44, GAP = 36;
+  const MOST_DRAWN = 150, MOST_LISTED = 500, ROW = 44, GAP = 36;
   const byId = (id) => document.getElementById(id);
-  const { title, error, nodes, sections } = JSON.parse(byId("data").textContent);
+  const { title, error, nodes, kernels } = JSON.parse(byId("data").textContent);
   const sourcesOf = (node) => nodes[node][2];
 
-  const kernels = new Map();
-  for (const section of sections) {
-    if (!kernels.has(section.kernel)) kernels.set(section.kernel, []);
-    kernels.get(section.kernel).push(section);
-  }
-  const names = [...kernels.keys()];
-  let steps = [], current = 0;
+  // A step is a firing, or the end of a stage.
+  kernels.forEach((kernel, number) => {
+    kernel.steps = kernel.sections.flatMap((section, at) => [
+      ...section.firings.map((firing) => ({ section, firing })),
+      { section, earlier: kernel.sections.slice(0, at).findLast(({ root }) => root !== null) },
+    ]);
+    kernel.steps.forEach((step, position) => Object.assign(step, { kernel: number, position }));
+  });
+  let current = null, listed = [];
 
   function add(parent, tag, attributes = {}, text = "") {
     const namespace = tag === "svg" ? "http://www.w3.org/2000/svg" : parent.namespaceURI;
@@ -21,6 +23,8 @@ addEventListener("DOMContentLoaded", () => {
     element.textContent = text;
     return parent.appendChild(element);
   }
+
+  // The drawing
 
   // Nearest first. A Set iterates over what is added to it meanwhile.
   function reach(roots, enter = () => true, limit = Infinity) {
@@ -60,98 +64,166 @@ addEventListener("DOMContentLoaded", () => {
     return { boxes, width: right, height };
   }
 
-  function draw(shown, kindOf, opened) {
-    const { boxes, width, height } = layOut(shown), pane = byId("drawing");
-    const size = byId("fit").checked ? { width: "100%", height: "100%" } : { width, height };
-    pane.replaceChildren();
-    const svg = add(pane, "svg", { viewBox: `0 0 ${width} ${height}`, ...size }), edges = add(svg, "g");
+  function fit() {
+    const svg = byId("drawing").firstChild;
+    if (!svg) return;
+    for (const side of ["width", "height"]) svg.setAttribute(side, byId("fit").checked ? "100%" : svg.viewBox.baseVal[side]);
+  }
+
+  function drawEdges(parent, boxes) {
     for (const box of boxes.values()) box.edges = [];
     for (const box of boxes.values()) {
-      const { node, x, y } = box, sources = sourcesOf(node), hidden = sources.filter((source) => !shown.has(source));
-      sources.forEach((source, position) => {
+      sourcesOf(box.node).forEach((source, position, all) => {
         const from = boxes.get(source);
         if (!from) return;
-        const [x0, y0, y1] = [from.x + from.width, from.y + 16, y + (32 * (position + 1)) / (sources.length + 1)];
-        const edge = add(edges, "path", { d: `M${x0} ${y0}C${x0 + GAP} ${y0} ${x - GAP} ${y1} ${x} ${y1}` });
+        const [x0, y0, y1] = [from.x + from.width, from.y + 16, box.y + (32 * (position + 1)) / (all.length + 1)];
+        const edge = add(parent, "path", { d: `M${x0} ${y0}C${x0 + GAP} ${y0} ${box.x - GAP} ${y1} ${box.x} ${y1}` });
         [from, box].forEach((end) => end.edges.push(edge));
       });
-      const group = add(svg, "g", { class: `${kindOf(node)} ${hidden.length ? "cut" : ""}`, transform: `translate(${x} ${y})` });
-      for (const layer of ["", "tint"]) add(group, "rect", { class: layer, width: box.width, height: 32, rx: 4 });
-      add(group, "text", { x: box.width / 2, y: nodes[node][1] ? 14 : 20 }, nodes[node][0]);
-      add(group, "text", { x: box.width / 2, y: 27, class: "dtype" }, nodes[node][1]);
-      group.onmouseenter = group.onmouseleave = ({ type }) => box.edges.forEach((edge) => edge.classList.toggle("lit", type === "mouseenter"));
-      if (!hidden.length) continue;
-      add(group, "title", {}, "Click to show its sources");
-      group.onclick = () => draw(new Set([...shown, ...reach(hidden, () => true, 12)]), kindOf, node);
     }
+  }
+
+  function draw(shown, kindOf, opened) {
+    const { boxes, width, height } = layOut(shown), pane = byId("drawing");
+    pane.replaceChildren();
+    const svg = add(pane, "svg", { viewBox: `0 0 ${width} ${height}` });
+    drawEdges(add(svg, "g"), boxes);
+    for (const { node, x, y, width, edges } of boxes.values()) {
+      const hidden = sourcesOf(node).filter((source) => !shown.has(source)), [label, dtype] = nodes[node];
+      const group = add(svg, "g", { class: `${kindOf(node)} ${hidden.length ? "cut" : ""}`, transform: `translate(${x} ${y})` });
+      for (const layer of ["", "tint"]) add(group, "rect", { class: layer, width, height: 32, rx: 4 });
+      add(group, "text", { x: width / 2, y: dtype ? 14 : 20 }, label);
+      add(group, "text", { x: width / 2, y: 27, class: "dtype" }, dtype);
+      group.onmouseenter = group.onmouseleave = ({ type }) => edges.forEach((edge) => edge.classList.toggle("lit", type === "mouseenter"));
+      if (hidden.length || node === opened) group.setAttribute("tabindex", 0);
+      if (node === opened) group.focus({ preventScroll: true });
+      if (!hidden.length) continue;
+      add(group, "title", {}, "Show its sources");
+      group.setAttribute("role", "button");
+      group.onclick = () => draw(new Set([...shown, ...reach(hidden, () => true, 12)]), kindOf, node);
+      group.onkeydown = ({ key }) => ["Enter", " "].includes(key) && group.onclick();
+    }
+    fit();
     const focus = boxes.get(opened);
     pane.scrollTo(focus ? focus.x - pane.clientWidth / 2 : width, focus ? focus.y - pane.clientHeight / 2 : 0);
   }
 
+  // Draws two graphs as one, and returns how many nodes that has and shows.
+  function drawChange(oldRoot, newRoot, enter) {
+    const [before, after] = [oldRoot, newRoot].map((root) => reach([root]));
+    const kindOf = (node) => (!after.has(node) ? "removed" : before.has(node) && (node !== newRoot || node === oldRoot) ? "" : "added");
+    const shown = reach([newRoot, oldRoot], (node) => enter(kindOf(node)), MOST_DRAWN);
+    draw(shown, kindOf);
+    return { all: after.size, isCut: [...after].some((node) => !shown.has(node)) };
+  }
+
+  // The text
+
   function write(lines) {
     byId("text").replaceChildren();
     for (const [kind, line] of lines) add(byId("text"), "div", { class: kind }, { added: "+ ", removed: "− ", "": "  " }[kind] + line);
+    byId("text").scrollTo(0, 0);
   }
 
-  function showFiring({ rule, place, nodes: roots, texts }, section) {
+  // The new lines, each after the removed ones that stood above it.
+  function difference(oldText, newText) {
+    const [before, after] = [oldText, newText].map((text) => text.trimEnd().split("\n"));
+    const [places, kept] = [new Map(before.map((line, at) => [line, at]).reverse()), new Set(after)];
+    let next = 0;
+    const removedUpTo = (end) => before.slice(next, (next = Math.max(next, end))).filter((line) => !kept.has(line)).map((line) => ["removed", line]);
+    const lines = after.flatMap((line) => (places.has(line) ? [...removedUpTo(places.get(line)), ["", line]] : [["added", line]]));
+    return [...lines, ...removedUpTo(before.length)];
+  }
+
+  // Every node of a firing on a line of its own.
+  function writeWhole(roots) {
     const [before, after] = roots.map((root) => reach([root]));
-    const kindOf = (node) => (!after.has(node) ? "removed" : before.has(node) && node !== roots[1] ? "" : "added");
+    write([...reach(roots)].sort((a, b) => a - b).map((node) => {
+      const [label, dtype, sources] = nodes[node], operands = sources.length ? `(${sources.map((source) => `n${source}`).join(", ")})` : "";
+      return [!after.has(node) ? "removed" : before.has(node) ? "" : "added", `n${node}${dtype && `: ${dtype}`} = ${label}${operands}`];
+    }));
+  }
+
+  // Steps
+
+  function showFiring({ firing: { rule, place, nodes: roots, texts }, section }) {
     byId("caption").textContent = `${section.stage}: rule ${rule} (${place})`;
-    draw(reach(roots, (node) => kindOf(node) !== "", MOST_DRAWN), kindOf);
+    drawChange(...roots, (kind) => kind !== "");
     write([["removed", texts[0]], ["added", texts[1]]]);
+    if (texts.some((text) => text.includes("…"))) add(byId("links"), "button", {}, "Whole text").onclick = () => writeWhole(roots);
   }
 
-  function showStage(section, earlier) {
-    const known = earlier && section.root !== null ? new Set(earlier.text.split("\n")) : null;
-    write(section.text.trimEnd().split("\n").map((line) => [known && !known.has(line) ? "added" : "", line]));
+  function showStage({ section, earlier = section }) {
     byId("caption").textContent = `after ${section.stage}`;
+    write(difference(section.root === null ? section.text : earlier.text, section.text));
     if (section.root === null) return;
-    const all = reach([section.root]), shown = reach([section.root], () => true, MOST_DRAWN), old = known && reach([earlier.root]);
-    byId("caption").textContent += `: ${all.size} nodes` + (shown.size < all.size ? `, the nearest ${shown.size} drawn; click a dashed one for more` : "");
-    draw(shown, (node) => (old && !old.has(node) ? "added" : ""));
+    const { all, isCut } = drawChange(earlier.root, section.root, () => true);
+    byId("caption").textContent += `: ${all} nodes${isCut ? ", the nearest drawn; open a dashed one for more" : ""}`;
   }
 
-  function go(position) {
-    if (!steps.length) return;
-    steps[current]?.button.removeAttribute("aria-current");
-    current = Math.max(0, Math.min(steps.length - 1, position));
-    const { button, section, earlier, firing } = steps[current];
-    button.setAttribute("aria-current", "step");
-    button.scrollIntoView({ block: "nearest" });
-    byId("drawing").hidden = !firing && section.root === null;
-    if (firing) showFiring(firing, section);
-    else showStage(section, earlier);
-    history.replaceState(null, "", `#${byId("kernels").selectedIndex}.${current}`);
-  }
-
-  function list(position = 0) {
-    const list = byId("steps");
-    list.replaceChildren();
-    steps = [];
-    const step = (parts, kind, text) => {
-      const number = steps.length, button = add(list, "button", { class: kind }, text);
-      button.onclick = () => go(number);
-      steps.push({ ...parts, button });
-    };
-    (kernels.get(names[byId("kernels").selectedIndex]) ?? []).forEach((section, at, all) => {
-      for (const firing of section.firings.filter(({ rule }) => rule.includes(byId("filter").value))) step({ section, firing }, "", firing.rule);
-      step({ section, earlier: all.slice(0, at).findLast(({ stage, root }) => stage !== section.stage && root !== null) }, "stage", `after ${section.stage}`);
+  function list() {
+    const sought = byId("filter").value;
+    const matches = sought ? kernels.flatMap(({ steps }) => steps.filter(({ firing }) => firing?.rule.includes(sought))) : null;
+    byId("count").textContent = matches ? `${matches.length} firings in ${new Set(matches.map(({ kernel }) => kernel)).size} kernels` : "";
+    listed = matches ?? kernels[current.kernel].steps;
+    byId("steps").replaceChildren();
+    const first = matches ? Math.max(0, listed.indexOf(current) - MOST_LISTED / 2) : 0;
+    listed.slice(first, matches ? first + MOST_LISTED : undefined).forEach((step, at, all) => {
+      const { section, firing, kernel } = step;
+      if (section !== all[at - 1]?.section) add(byId("steps"), "h2", {}, matches ? `${kernels[kernel].name}: ${section.stage}` : section.stage);
+      step.button = add(byId("steps"), "button", { class: firing ? "" : "stage" }, firing ? firing.rule : `after ${section.stage}`);
+      step.button.onclick = () => go(step);
     });
-    go(position);
+    current.button?.setAttribute("aria-current", "step");
+  }
+
+  function go(step) {
+    if (!step) return;
+    current?.button?.removeAttribute("aria-current");
+    current = step;
+    if (!step.button?.isConnected) list();
+    step.button?.setAttribute("aria-current", "step");
+    step.button?.scrollIntoView({ block: "nearest" });
+    byId("kernels").selectedIndex = step.kernel;
+    byId("drawing").hidden = !step.firing && step.section.root === null;
+    byId("links").replaceChildren();
+    (step.firing ? showFiring : showStage)(step);
+    const { steps, onward } = kernels[step.kernel];
+    for (const next of step === steps.at(-1) ? onward : []) add(byId("links"), "a", { href: `#${next}.0` }, `goes on in ${kernels[next].name}`);
+    history.replaceState(null, "", `#${step.kernel}.${step.position}`);
+  }
+
+  // To the nearest of some steps in a direction.
+  function move(direction, steps = listed) {
+    const isAhead = (step) => direction * (step.kernel - current.kernel || step.position - current.position) > 0;
+    go(direction > 0 ? steps.find(isAhead) : steps.findLast(isAhead));
+  }
+
+  function goToAddress() {
+    const [kernel, position = 0] = location.hash.slice(1).split(".").map((part) => Math.max(0, parseInt(part) || 0));
+    const { steps } = kernels[Math.min(kernel, kernels.length - 1)];
+    go(steps[Math.min(position, steps.length - 1)]);
   }
 
   document.title = byId("title").textContent = title;
   Object.assign(byId("error"), { hidden: !error, textContent: error });
-  for (const [name, all] of kernels) add(byId("kernels"), "option", {}, `${name} (${all[0].stage} to ${all.at(-1).stage})`);
-  byId("kernels").onchange = byId("filter").oninput = () => list();
-  byId("fit").onchange = () => go(current);
-  byId("back").onclick = () => go(current - 1);
-  byId("next").onclick = () => go(current + 1);
-  addEventListener("keydown", ({ key, target }) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
-    if (move && !target.matches("select, [type=search]")) go(current + move);
+  if (!kernels.length) return;
+  for (const { name, sections } of kernels) add(byId("kernels"), "option", {}, `${name} (${sections[0].stage} to ${sections.at(-1).stage})`);
+  byId("kernels").onchange = () => go(kernels[byId("kernels").selectedIndex].steps[0]);
+  byId("filter").oninput = list;
+  byId("fit").onchange = fit;
+  byId("back").onclick = () => move(-1);
+  byId("next").onclick = () => move(1);
+  byId("fold").onclick = () => byId("fold").setAttribute("aria-expanded", document.body.classList.toggle("unfolded"));
+  addEventListener("hashchange", goToAddress);
+  addEventListener("keydown", (event) => {
+    const direction = { ArrowLeft: -1, ArrowRight: 1, "[": -1, "]": 1 }[event.key];
+    if (!direction || event.target.matches("[type=search]") || event.metaKey || (event.altKey && event.key.length > 1)) return;
+    event.preventDefault();
+    if (event.key.length > 1) move(direction);
+    else move(direction, kernels[current.kernel].steps.filter(({ firing }) => !firing));
   });
-  const [kernel, position] = location.hash.slice(1).split(".").map((part) => parseInt(part) || 0);
-  byId("kernels").selectedIndex = Math.min(kernel, names.length - 1);
-  list(position);
+  const failure = kernels.flatMap(({ steps }) => steps).findLast(({ section }) => section.stage === "error");
+  if (failure && !location.hash) go(failure);
+  else goToAddress();
 });

@@ -1,75 +1,56 @@
-//! Lowering as one self-contained web page, and graphs as DOT.
+//! Lowering as one self-contained web page.
 
-use std::fmt::Write;
+use std::sync::Arc;
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use serde::Serialize;
 
+use super::dot::{label, shown_dtype};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::{Options, Stage, Target, lower_observed};
 use crate::rewrite::{Observer, Rule};
-use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Program};
+use crate::uop::{Arg, Graph, Id, Program};
 
-/// The op and argument of a node, or the name of a leaf.
-fn label(graph: &Graph, id: Id) -> String {
-    let (op, name) = (graph.op(id), graph.name(id).map(|name| format!("{:.60}", name.escape_debug().to_string())));
-    match (graph.arg(id), name) {
-        (Arg::Axis { id, kind }, _) => format!("{} r{id}", kind.name()),
-        (Arg::Memory { size, .. }, _) => format!("{}[{size}]", graph.brief(id)),
-        (Arg::Placed { size, space, .. }, _) => format!("{}[{size}] {}", graph.brief(id), space.name()),
-        (Arg::Engine(engine), _) => format!("{op} {}", engine.name()),
-        (Arg::Layout(layout), _) => format!("{op} {:?}", layout.sides()),
-        (Arg::Fold(fold), _) => format!("{op} {fold}"),
-        (_, Some(name)) if matches!(op, Op::Var | Op::Custom | Op::Effect) => name,
-        (_, Some(name)) => format!("{op} {name}"),
-        _ if op == Op::Const => graph
-            .const_int(id)
-            .filter(|_| graph.dtype(id).is_int())
-            .map_or_else(|| graph.brief(id).to_string(), |value| value.to_string()),
-        _ => op.to_string(),
-    }
-}
+/// An endless rewrite has tens of thousands of firings, of which the first show how it began.
+const MOST_FAILED_FIRINGS: usize = 500;
 
-fn shown_dtype(graph: &Graph, id: Id) -> String {
-    if graph.dtype(id) == DType::VOID { String::new() } else { graph.dtype(id).to_string() }
-}
-
-/// The node and everything under it, for Graphviz.
-pub fn dot(graph: &Graph, root: Id) -> String {
-    let order = graph.postorder(root);
-    let numbers: IdMap<usize> = order.iter().enumerate().map(|(number, &id)| (id, number)).collect();
-    let mut text = String::from("digraph uop {\n  node [shape=box, fontname=monospace];\n");
-    for (number, &id) in order.iter().enumerate() {
-        let quoted = label(graph, id).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
-        let _ = writeln!(text, "  n{number} [label=\"{quoted}\\n{}\"];", shown_dtype(graph, id));
-        for (position, source) in graph.sources(id).iter().enumerate() {
-            let _ = writeln!(text, "  n{} -> n{number} [headlabel={position}];", numbers[source]);
-        }
-    }
-    text + "}\n"
-}
-
-/// What the page's script reads. Nodes are positions in `nodes`.
+/// What the page's script reads. Nodes are positions in `nodes`, and kernels in `kernels`.
 #[derive(Default, Serialize)]
 struct Recording {
     title: String,
     error: Option<String>,
     /// A label, a dtype and sources.
     nodes: Vec<(String, String, Vec<usize>)>,
-    sections: Vec<Section>,
+    kernels: Vec<Kernel>,
+    /// The kernel at hand, and its firings since its last stage.
+    #[serde(skip)]
+    current: Option<usize>,
     #[serde(skip)]
     pending: Vec<Firing>,
     /// By fingerprint, for kernels are lowered in graphs of their own.
     #[serde(skip)]
     positions: HashMap<u64, usize>,
+    /// The kernels by their names in the program, and by those of their code.
     #[serde(skip)]
-    seen: HashSet<(String, usize)>,
+    named: HashMap<String, Vec<usize>>,
+    #[serde(skip)]
+    symbols: HashMap<String, usize>,
+}
+
+#[derive(Default, Serialize)]
+struct Kernel {
+    name: String,
+    sections: Vec<Section>,
+    /// Those that are made of it.
+    onward: Vec<usize>,
+    /// The last stage that it has begun.
+    #[serde(skip)]
+    reached: Option<Stage>,
 }
 
 /// One stage of one kernel.
 #[derive(Serialize)]
 struct Section {
-    kernel: String,
     stage: String,
     root: Option<usize>,
     text: String,
@@ -94,19 +75,57 @@ impl Recording {
         self.positions[&graph.fingerprint(root)]
     }
 
-    fn close(&mut self, kernel: &str, stage: &str, root: Option<usize>, text: String) {
+    fn new_kernel(&mut self, name: &str) -> usize {
+        self.kernels.push(Kernel { name: name.into(), ..Kernel::default() });
+        self.kernels.len() - 1
+    }
+
+    fn close(&mut self, kernel: usize, stage: &str, root: Option<usize>, text: String) {
         let firings = std::mem::take(&mut self.pending);
-        self.sections.push(Section { kernel: kernel.into(), stage: stage.into(), root, text, firings });
+        self.kernels[kernel].sections.push(Section { stage: stage.into(), root, text, firings });
+    }
+
+    /// The kernel that a scheduled piece belongs to. One that a schedule has hoisted is new.
+    fn piece(&mut self, symbol: &str, whole: usize) -> usize {
+        if let Some(&known) = self.symbols.get(symbol) {
+            return known;
+        }
+        let own = if symbol.contains("__stage") { self.new_kernel(symbol) } else { whole };
+        self.kernels[whole].onward.extend((own != whole).then_some(own));
+        *self.symbols.entry_ref(symbol).or_insert(own)
     }
 }
 
 impl Observer for Recording {
-    fn stage(&mut self, name: &str, graph: &Graph, kernel: Id) {
-        let root = self.add(graph, kernel);
-        if self.seen.insert((name.into(), root)) {
-            self.close(graph.name(kernel).unwrap_or_default(), name, Some(root), graph.display(kernel).to_string());
+    fn began(&mut self, stage: &str, name: &str, parts: &[Arc<str>]) {
+        if !self.pending.is_empty() {
+            let between = self.new_kernel("(between kernels)");
+            self.close(between, stage, None, "These rules fired while kernels were joined and reshaped.".into());
         }
-        self.pending.clear();
+        let stage = stage.parse().ok();
+        let earlier = |name: &str| self.named.get(name).into_iter().flatten().copied();
+        let same = earlier(name).find(|&kernel| self.kernels[kernel].reached < stage);
+        let parts = parts.iter().flat_map(|part| earlier(part)).filter(|&part| self.kernels[part].reached < stage);
+        let parts: Vec<usize> = parts.filter(|&part| Some(part) != same && self.kernels[part].name != name).collect();
+        let own = same.unwrap_or_else(|| {
+            self.named.entry_ref(name).or_default().push(self.kernels.len());
+            self.new_kernel(name)
+        });
+        for part in parts {
+            let onward = &mut self.kernels[part].onward;
+            onward.extend((!onward.contains(&own)).then_some(own));
+        }
+        (self.kernels[own].reached, self.current) = (stage, Some(own));
+    }
+
+    fn stage(&mut self, name: &str, graph: &Graph, kernel: Id) {
+        let Some(mut own) = self.current else { return };
+        if self.kernels[own].reached >= Some(Stage::Schedule) {
+            own = self.piece(graph.name(kernel).unwrap_or_default(), own);
+        }
+        let root = self.add(graph, kernel);
+        self.close(own, name, Some(root), graph.display(kernel).to_string());
+        self.current.take_if(|_| name.parse().is_ok_and(|stage: Stage| stage < Stage::Schedule));
     }
 
     fn fired(&mut self, rule: &Rule, graph: &Graph, before: Id, after: Id) -> Result<()> {
@@ -126,26 +145,44 @@ impl Observer for Recording {
 ///
 /// Where lowering fails, the page shows the error and all that led to it.
 pub fn page(program: &Program, target: &Target, options: &Options) -> Result<String> {
+    page_and_failure(program, target, options).map(|(page, _)| page)
+}
+
+/// The page, and the error that it shows.
+pub(crate) fn page_and_failure(
+    program: &Program,
+    target: &Target,
+    options: &Options,
+) -> Result<(String, Option<Error>)> {
     let mut recording =
         Recording { title: format!("{} for {}", program.name(), target.name()), ..Recording::default() };
-    match lower_observed(program, target, options, Stage::Source, &mut recording) {
+    let lowered = lower_observed(program, target, options, Stage::Source, &mut recording);
+    match &lowered {
         Ok(lowered) => {
             for id in lowered.graph().postorder(lowered.root()) {
-                if let Arg::Code(code) = lowered.graph().arg(id) {
-                    let kernel = code.name.strip_prefix("uop_").unwrap_or(&code.name);
-                    recording.close(kernel, Stage::Source.name(), None, code.source.clone());
-                }
+                let Arg::Code(code) = lowered.graph().arg(id) else { continue };
+                let symbol = code.name.strip_prefix("uop_").unwrap_or(&code.name);
+                let own = recording.symbols.get(symbol).copied().unwrap_or_else(|| recording.new_kernel(symbol));
+                // What is left fired while code for unaligned buffers was selected.
+                recording.pending.clear();
+                recording.close(own, Stage::Source.name(), None, code.source.clone());
             }
         }
         Err(error) => {
-            // An endless rewrite has tens of thousands of firings, of which the first show how it began.
-            recording.pending.truncate(500);
-            recording.close("(failed)", "error", None, error.to_string());
+            recording.pending.truncate(MOST_FAILED_FIRINGS);
+            let own = recording.current.unwrap_or_else(|| recording.new_kernel("(failed)"));
+            recording.close(own, "error", None, error.to_string());
             recording.error = Some(error.to_string());
+        }
+    }
+    for own in 0..recording.kernels.len() {
+        if recording.kernels[own].sections.is_empty() {
+            recording.close(own, "error", None, "It was not lowered.".into());
         }
     }
     let data = serde_json::to_string(&recording).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
     // Without `<`, no name can end the script element that holds it.
     let data = data.replace('<', "\\u003c");
-    Ok(include_str!("viz.html").replace("/*SCRIPT*/", include_str!("viz.js")).replace("/*DATA*/", &data))
+    let page = include_str!("viz.html").replace("/*SCRIPT*/", include_str!("viz.js")).replace("/*DATA*/", &data);
+    Ok((page, lowered.err()))
 }

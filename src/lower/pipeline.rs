@@ -77,6 +77,7 @@ fn run_stages(
         }
         calls.map_kernels(|graph, call| {
             let mut body = call.body;
+            observer.began(stage.name(), &call.name, &call.name.parts);
             if stage == Stage::Input {
                 let target = &devices.passes(graph, call).target;
                 body =
@@ -160,6 +161,7 @@ fn lower_kernels(
     };
     let positions: Vec<usize> = entries.iter().map(position).collect();
     let lower = |(variant, symbol, name): &(Variant, String, KernelName), observer: &mut dyn Observer| {
+        observer.began(Stage::Schedule.name(), name, &name.parts);
         let mut graph = Graph::with_capacity(3500);
         let body = graph.import(&calls.graph, variant.body);
         let job = Job {

@@ -1,5 +1,6 @@
 //! The hooks through which tools watch and steer rewriting.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Rule;
@@ -9,6 +10,9 @@ use crate::uop::{Graph, Id};
 /// Watches rewriting. `()` watches nothing.
 #[allow(unused_variables)]
 pub trait Observer {
+    /// Lowering turns to a kernel, which is made of the kernels of these names, for this stage and maybe later ones.
+    fn began(&mut self, stage: &str, kernel: &str, parts: &[Arc<str>]) {}
+
     /// Lowering has finished this stage of a kernel.
     fn stage(&mut self, name: &str, graph: &Graph, root: Id) {}
 
@@ -37,6 +41,10 @@ pub trait Observer {
 impl Observer for () {}
 
 impl<O: Observer + ?Sized> Observer for &mut O {
+    fn began(&mut self, stage: &str, kernel: &str, parts: &[Arc<str>]) {
+        O::began(self, stage, kernel, parts);
+    }
+
     fn stage(&mut self, name: &str, graph: &Graph, root: Id) {
         O::stage(self, name, graph, root);
     }
@@ -64,6 +72,10 @@ impl<O: Observer + ?Sized> Observer for &mut O {
 
 /// Several observers at once.
 impl<O: Observer> Observer for Vec<O> {
+    fn began(&mut self, stage: &str, kernel: &str, parts: &[Arc<str>]) {
+        self.iter_mut().for_each(|observer| observer.began(stage, kernel, parts));
+    }
+
     fn stage(&mut self, name: &str, graph: &Graph, root: Id) {
         self.iter_mut().for_each(|observer| observer.stage(name, graph, root));
     }

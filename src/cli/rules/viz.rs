@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use crate::cli::args::{LowerArgs, ProgramArg};
 use crate::cli::{Context, Outcome};
-use crate::debug::{dot, page};
+use crate::debug::{dot, page_and_failure};
 use crate::error::{Error, ErrorKind};
 use crate::frontend::files::write_atomically;
 use crate::lower::{Stage, lower_to};
@@ -42,12 +42,11 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let target = context.registry.target(&args.device)?.ok_or_else(no_stages)?;
     let is_dot = args.output.extension().is_some_and(|extension| extension == "dot" || extension == "gv");
     let text = match args.stage.or(is_dot.then_some(Stage::Input)) {
-        Some(stage) => {
-            lower_to(capture.program(), &target, &options, stage).map(|lowered| dot(lowered.graph(), lowered.root()))
-        }
-        None => page(capture.program(), &target, &options),
+        Some(stage) => lower_to(capture.program(), &target, &options, stage)
+            .map(|lowered| (dot(lowered.graph(), lowered.root()), None)),
+        None => page_and_failure(capture.program(), &target, &options),
     };
-    let text = text.map_err(|error| error.in_file(&args.program.path))?;
+    let (text, failure) = text.map_err(|error| error.in_file(&args.program.path))?;
     write_atomically(&args.output, |file| file.write_all(text.as_bytes()))?;
-    Ok(ExitCode::SUCCESS)
+    failure.map_or(Ok(ExitCode::SUCCESS), |error| Err(error.in_file(&args.program.path).into()))
 }

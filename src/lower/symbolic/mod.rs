@@ -19,13 +19,18 @@ use crate::uop::{DType, Graph, Id, Op};
 /// A rule that is a function of the matched node alone.
 type Fold = fn(&mut Graph, Id) -> Option<Id>;
 
-fn with_folds(rules: PatternMatcher, folds: &[(&str, &str, Fold)]) -> Result<PatternMatcher> {
-    folds.iter().try_fold(rules, |rules, &(name, pattern, fold)| {
-        rules.with_rule(name, pattern, move |found: &mut Match<()>| {
+trait WithFold: Sized {
+    fn with_fold(self, name: &str, pattern: &str, fold: Fold) -> Result<Self>;
+}
+
+impl WithFold for PatternMatcher {
+    #[track_caller]
+    fn with_fold(self, name: &str, pattern: &str, fold: Fold) -> Result<Self> {
+        self.with_rule(name, pattern, move |found: &mut Match<()>| {
             let root = found.root();
             fold(found.graph, root)
         })
-    })
+    }
 }
 
 fn pair(graph: &Graph, id: Id) -> (Id, Id) {
@@ -41,50 +46,46 @@ fn value_rules() -> Result<PatternMatcher> {
     let foldable = Op::all()
         .filter(|op| op.lanewise_arity().is_some() || matches!(op, Op::Bitcast | Op::Splat | Op::Pick | Op::Var));
     let any_foldable = foldable.map(|op| format!("{op}(...)")).collect::<Vec<_>>().join(" || ");
-    let constants = with_folds(PatternMatcher::default(), &[("fold_constant", &any_foldable, arithmetic::constant)])?;
+    let constants = PatternMatcher::default().with_fold("fold_constant", &any_foldable, arithmetic::constant)?;
     let algebra = PatternMatcher::parse("algebra.rules", include_str!("../rules/algebra.rules"))?;
-    with_folds(
-        constants + algebra,
-        &[
-            ("canonical_sum", "add(a, b) || sub(a, b) || mul(a, b) || neg(a) if a: int", arithmetic::canonical_sum),
-            ("fold_division", "floordiv(a, b) || floormod(a, b)", fold_division),
-            ("canonical_less", "lt(a, b) if a: int", |graph, id| {
-                let (a, b) = pair(graph, id);
-                arithmetic::less(graph, &Facts::default(), a, b)
-            }),
-            ("not_less", "lt(a, b) != true if a: int", |graph, id| {
-                let (first, second) = pair(graph, id);
-                let (a, b) = pair(graph, if graph.op(first) == Op::Lt { first } else { second });
-                arithmetic::not_less(graph, a, b)
-            }),
-            ("decide_equality", "eq(a, b) || ne(a, b) if a: int", |graph, id| {
-                let (a, b) = pair(graph, id);
-                arithmetic::equality(graph, id, a, b)
-            }),
-            ("index_under_gate", "load(p, i, gate) || store(p, i, v, gate)", gates::gated_access),
-            ("select_into_gate", "where(c, a, b)", gates::select_into_gate),
-            ("trivial_reduce", "reduce(v, ranges...)", sums::trivial),
-            ("single_point_loop", "reduce(v, ranges...) || end(v, ranges...)", sums::single_point),
-        ],
-    )
+    (constants + algebra)
+        .with_fold(
+            "canonical_sum",
+            "add(a, b) || sub(a, b) || mul(a, b) || neg(a) if a: int",
+            arithmetic::canonical_sum,
+        )?
+        .with_fold("fold_division", "floordiv(a, b) || floormod(a, b)", fold_division)?
+        .with_fold("canonical_less", "lt(a, b) if a: int", |graph, id| {
+            let (a, b) = pair(graph, id);
+            arithmetic::less(graph, &Facts::default(), a, b)
+        })?
+        .with_fold("not_less", "lt(a, b) != true if a: int", |graph, id| {
+            let (first, second) = pair(graph, id);
+            let (a, b) = pair(graph, if graph.op(first) == Op::Lt { first } else { second });
+            arithmetic::not_less(graph, a, b)
+        })?
+        .with_fold("decide_equality", "eq(a, b) || ne(a, b) if a: int", |graph, id| {
+            let (a, b) = pair(graph, id);
+            arithmetic::equality(graph, id, a, b)
+        })?
+        .with_fold("index_under_gate", "load(p, i, gate) || store(p, i, v, gate)", gates::gated_access)?
+        .with_fold("select_into_gate", "where(c, a, b)", gates::select_into_gate)?
+        .with_fold("trivial_reduce", "reduce(v, ranges...)", sums::trivial)?
+        .with_fold("single_point_loop", "reduce(v, ranges...) || end(v, ranges...)", sums::single_point)
 }
 
 fn loop_rules() -> Result<PatternMatcher> {
     const REDUCE: &str = "reduce(v, ranges...)";
     let using = |freedom: &str| format!("{REDUCE} using {freedom}");
-    with_folds(
-        PatternMatcher::default(),
-        &[
-            ("assume_condition", "where(c, a, b)", gates::assume_condition),
-            ("drop_added_zero", REDUCE, sums::drop_added_zero),
-            ("flatten_reduce", &using("reorder"), sums::flatten),
-            ("widen_product", &using("contract"), sums::widen_product),
-            ("one_hot_gather", REDUCE, sums::one_hot),
-            ("closed_form_sum", &using("reorder"), sums::closed_form),
-            ("hoist_factors", &using("factor"), sums::hoist_factors),
-            ("join_ranges", &using("reorder"), sums::join_ranges),
-        ],
-    )
+    PatternMatcher::default()
+        .with_fold("assume_condition", "where(c, a, b)", gates::assume_condition)?
+        .with_fold("drop_added_zero", REDUCE, sums::drop_added_zero)?
+        .with_fold("flatten_reduce", &using("reorder"), sums::flatten)?
+        .with_fold("widen_product", &using("contract"), sums::widen_product)?
+        .with_fold("one_hot_gather", REDUCE, sums::one_hot)?
+        .with_fold("closed_form_sum", &using("reorder"), sums::closed_form)?
+        .with_fold("hoist_factors", &using("factor"), sums::hoist_factors)?
+        .with_fold("join_ranges", &using("reorder"), sums::join_ranges)
 }
 
 /// The built-in rule sets, compiled once.
