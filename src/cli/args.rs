@@ -210,12 +210,5 @@ fn assignment(text: &str) -> Result<(String, i64), String> {
 }
 
 fn staged_file(text: &str) -> Result<(Stage, PathBuf)> {
-    match text.split_once('=').filter(|_| !Path::new(text).exists()) {
-        Some((stage, path)) => {
-            let stage: Stage = stage.parse()?;
-            ensure!(stage.takes_rules(), Parse, "stage {stage} takes no rules");
-            Ok((stage, path.into()))
-        }
-        None => Ok((Stage::Simplify, text.into())),
-    }
+    Stage::of_rules(text, |path| Path::new(path).exists()).map(|(stage, path)| (stage, path.into()))
 }

@@ -14,6 +14,8 @@ mod queues;
 mod rules;
 mod run;
 mod runnable;
+#[cfg(feature = "testing")]
+mod snapshot;
 mod sources;
 mod tune;
 
@@ -53,6 +55,9 @@ enum Command {
     Tune(tune::Args),
     /// Hold a device against the reference evaluator, on every op, dtype and command
     Conform(conform::Args),
+    /// Run the snapshot tests in a folder
+    #[cfg(feature = "testing")]
+    Snapshot(snapshot::Args),
     /// List the devices, and say why one is unavailable
     Devices,
     /// Show the cache of compiled kernels, or clear it
@@ -113,6 +118,8 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Encode(args) => queues::run(args, context),
         Command::Build(args) => build::run(args, context),
         Command::Conform(args) => conform::run(args, context),
+        #[cfg(feature = "testing")]
+        Command::Snapshot(args) => snapshot::run(args, context),
         Command::Devices => devices::run(context),
         Command::Cache(args) => cache::run(args, context),
         Command::Rules(command) => rules::run(command, context),

@@ -36,6 +36,17 @@ pub enum Stage {
 }
 
 impl Stage {
+    /// The parts of `STAGE=FILE`. A plain name, or that of a file which exists, is for `simplify`.
+    #[allow(dead_code, reason = "only optional features name files of rules")]
+    pub(crate) fn of_rules(text: &str, exists: impl Fn(&str) -> bool) -> Result<(Self, &str)> {
+        let Some((stage, file)) = text.split_once('=').filter(|_| !exists(text)) else {
+            return Ok((Self::Simplify, text));
+        };
+        let stage: Self = stage.parse()?;
+        crate::error::ensure!(stage.takes_rules(), Parse, "stage {stage} takes no rules");
+        Ok((stage, file))
+    }
+
     /// Every stage, in order.
     pub const ALL: &[Stage] = {
         use Stage::*;

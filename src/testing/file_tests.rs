@@ -8,7 +8,8 @@ use libtest_mimic::{Arguments, Trial};
 use super::Setup;
 use crate::error::{Result, bail, ensure};
 use crate::frontend::files::{io_error, read_text};
-use crate::rewrite::PatternMatcher;
+use crate::lower::Stage;
+use crate::rewrite::{Helpers, PatternMatcher};
 use crate::sort::Sort;
 
 /// The `main` of a test with `harness = false`: runs each `.uop` file under a folder of the crate as a test of its own.
@@ -59,7 +60,8 @@ pub fn run_file_tests(folder: &Path, setup: &Setup, assert: fn(&str, String)) ->
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-fn inputs(root: &Path) -> Result<Vec<PathBuf>> {
+/// The `.uop` files under a folder, in order.
+pub(crate) fn inputs(root: &Path) -> Result<Vec<PathBuf>> {
     let (mut folders, mut files) = (vec![root.to_path_buf()], Vec::new());
     while let Some(folder) = folders.pop() {
         let located = |error| io_error(error).context(folder.display());
@@ -77,7 +79,8 @@ fn inputs(root: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn run(path: &Path, mut setup: Setup) -> Result<String> {
+/// The text that a file asks for.
+pub(crate) fn run(path: &Path, mut setup: Setup) -> Result<String> {
     let input = read_text(path)?;
     let header = input.trim_start_matches('\u{feff}').lines().map_while(|line| line.trim().strip_prefix('#'));
     let (mut action, mut must_fail, mut rules) = (None, false, Vec::new());
@@ -85,7 +88,10 @@ fn run(path: &Path, mut setup: Setup) -> Result<String> {
         match (key.trim(), value.trim()) {
             ("run", value) => action = Some(value.split_whitespace().collect::<Vec<_>>()),
             ("device", device) => setup = setup.with_device(device),
-            ("rules", file) => rules.push((file, read_text(&path.with_file_name(file))?)),
+            ("rules", value) => {
+                let (stage, file) = Stage::of_rules(value, |file| path.with_file_name(file).exists())?;
+                rules.push((stage, file, read_text(&path.with_file_name(file))?));
+            }
             ("expect", "error") => must_fail = true,
             ("with", "fast-math") => setup.options = setup.options.with_fast_math(true),
             ("with", "tf32") => setup.options = setup.options.with_tf32(true),
@@ -93,12 +99,27 @@ fn run(path: &Path, mut setup: Setup) -> Result<String> {
             ("with", "profile") => setup.profiles = true,
             ("with", "no-check") => setup = setup.with_checking(false),
             (key @ ("with" | "expect"), value) => bail!(Parse, "unknown setting `{key}: {value}`"),
+            (key, _)
+                if !key.is_empty()
+                    && key.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '-')
+                    && !key.starts_with(char::is_uppercase) =>
+            {
+                bail!(Parse, "unknown header `{key}:`; there are run, rules, device, with and expect")
+            }
             _ => {}
         }
     }
-    let setup = rules.iter().try_fold(setup, |setup, (file, text)| {
-        let rules = PatternMatcher::parse(file, text)?;
-        rules.lint().map(|_| setup.with_rules(rules))
+    let mut declared = Vec::new();
+    let setup = rules.iter().try_fold(setup, |mut setup, (stage, file, text)| {
+        let rules = PatternMatcher::parse_with(file, text, Helpers::new().with_ops(declared.iter().cloned()))?;
+        declared = rules.declared_ops().to_vec();
+        rules.lint()?;
+        if *stage == Stage::Simplify {
+            return Ok::<_, crate::Error>(setup.with_rules(rules));
+        }
+        ensure!(!matches!(action.as_deref(), Some(["rewrite" | "trace"])), Parse, "a rewrite has no stage {stage}");
+        setup.options = setup.options.with_rules(*stage, rules);
+        Ok(setup)
     });
     let result = match action.as_deref() {
         Some(["rewrite"]) => setup.and_then(|setup| setup.rewrite(&input)),

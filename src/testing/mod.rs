@@ -1,6 +1,6 @@
 //! Snapshot tests of rewrites, stages, source and command buffers, on insta. `docs/snapshots.md` is the guide.
 
-mod file_tests;
+pub(crate) mod file_tests;
 mod snapshot;
 
 #[doc(hidden)]

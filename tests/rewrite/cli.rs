@@ -11,7 +11,8 @@ pub fn all() -> Vec<Trial> {
         rewrite_takes_its_flags,
         prove_says_that_z3_is_missing,
         bisect_and_viz_write_files,
-        check_passes_only_what_it_compared
+        check_passes_only_what_it_compared,
+        snapshot_needs_no_crate,
     ]
 }
 
@@ -84,4 +85,29 @@ fn bisect_and_viz_write_files() {
     ] {
         assert_has(std::fs::read_to_string(expect(arguments, status, &[]).path().join(file)).unwrap(), &[content]);
     }
+}
+
+fn snapshot_needs_no_crate() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let expect = |flag: &str, status: i32, parts: &[&str]| {
+        let (own, text) = uopc(folder.path(), &format!("snapshot . {flag}"));
+        assert_eq!(own, Some(status), "{text}");
+        assert_has(text, parts);
+    };
+    let program = "state y: i32[1]; kernel k(y: i32[1]) { y[0] = y[0] ^ 5 }; k(y)";
+    write("late.rules", "rule late: x ^ 5 => x ^ 77");
+    write(
+        "a.uop",
+        &format!("\u{feff}# run: stage guard\r\n# Note: a comment\r\n# rules: decompose=late.rules\r\n{program}"),
+    );
+    expect("", 1, &["it has no snapshot", "^ 77"]);
+    expect("--bless", 0, &["0 passed, 1 blessed"]);
+    expect("", 0, &["1 passed, 0 blessed, 0 failed"]);
+    write("a.uop", &format!("# run: stage simplify\n# rules: decompose=late.rules\n{program}"));
+    expect("", 1, &["it differs", "\n-  p0[0] = p0[0] ^ 77", "\n+  p0[0] = p0[0] ^ 5"]);
+    write("a.uop", &format!("# run: rewrite\n# rule: late.rules\n{program}"));
+    expect("--bless", 1, &["unknown header `rule:`"]);
+    let (status, text) = uopc(Path::new(env!("CARGO_MANIFEST_DIR")), "snapshot snapshots");
+    assert_eq!(status, Some(0), "{text}");
 }
