@@ -126,6 +126,11 @@ pub(super) struct LowerArgs {
     pub no_tuning: bool,
 }
 
+/// The user's rules for the stages up to one.
+pub(super) fn rules_up_to(options: &lower::Options, last: Stage) -> Vec<&crate::rewrite::Rule> {
+    options.rules().filter(|&(stage, _)| stage <= last).flat_map(|(_, rules)| rules.rules()).collect()
+}
+
 impl LowerArgs {
     pub fn is_default(&self) -> bool {
         !(self.no_fuse || self.fast_math || self.tf32 || self.deterministic || self.weights_in_place || self.no_tuning)

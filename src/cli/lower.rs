@@ -5,9 +5,11 @@ use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::args::{LowerArgs, ProgramArg};
+use super::args::{LowerArgs, ProgramArg, rules_up_to};
+use super::watch::WatchArgs;
 use super::{Context, Outcome};
-use crate::lower::{Stage, listing};
+use crate::lower::{Stage, listing_observed};
+use crate::rewrite::Observer;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -24,6 +26,8 @@ pub(super) struct Args {
     trusted: bool,
     #[command(flatten)]
     lowering: LowerArgs,
+    #[command(flatten)]
+    watch: WatchArgs,
 }
 
 fn stages() -> impl TypedValueParser<Value = Stage> {
@@ -33,8 +37,16 @@ fn stages() -> impl TypedValueParser<Value = Stage> {
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (capture, options) = (args.program.load()?, args.lowering.options(args.trusted)?);
     let text = match context.registry.target(&args.device)? {
-        Some(target) => listing(capture.program(), &target, &options, args.stage)
-            .map_err(|error| error.in_file(&args.program.path))?,
+        Some(target) => {
+            let list = |observer: Option<&mut dyn Observer>| {
+                listing_observed(capture.program(), &target, &options, args.stage, observer)
+                    .map_err(|error| error.in_file(&args.program.path))
+            };
+            match rules_up_to(&options, args.stage) {
+                users if users.is_empty() && !args.watch.is_asked() => list(None)?,
+                users => args.watch.watch(&users, &mut context.out, |observer| list(Some(observer)))?,
+            }
+        }
         // Such a device runs kernels as they are.
         None => capture.program().to_string(),
     };

@@ -18,6 +18,7 @@ mod runnable;
 mod snapshot;
 mod sources;
 mod tune;
+mod watch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

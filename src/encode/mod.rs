@@ -24,6 +24,7 @@ pub use queued::kernel_variables;
 pub(crate) use work::STAGING;
 
 use crate::error::Result;
+use crate::rewrite::Observer;
 use crate::uop::{Id, Program};
 use hazards::Hazards;
 use work::Workload;
@@ -86,17 +87,34 @@ pub fn encode(
     models: &dyn Fn(&str) -> Result<QueueModel>,
     options: &Options,
 ) -> Result<Encoding> {
+    encode_observed(program, device, models, options, &mut ())
+}
+
+pub(crate) fn encode_observed(
+    program: &Program,
+    device: &str,
+    models: Models,
+    options: &Options,
+    observer: &mut dyn Observer,
+) -> Result<Encoding> {
     let locate = |error| program.origins().locate(error);
     let (replay, derivations) = derive::split(program).map_err(locate)?;
     let plain = Options { profile: false, ..options.clone() };
-    let derivations = derivations.iter().map(|steps| encode_steps(program, steps, device, models, &plain));
+    let derivations = derivations.iter().map(|steps| encode_steps(program, steps, device, models, &plain, observer));
     Ok(Encoding {
         derivations: derivations.collect::<Result<_>>().map_err(locate)?,
-        replay: encode_steps(program, &replay, device, models, options).map_err(locate)?,
+        replay: encode_steps(program, &replay, device, models, options, observer).map_err(locate)?,
     })
 }
 
-fn encode_steps(program: &Program, steps: &[Id], device: &str, models: Models, options: &Options) -> Result<Encoded> {
+fn encode_steps(
+    program: &Program,
+    steps: &[Id],
+    device: &str,
+    models: Models,
+    options: &Options,
+    observer: &mut dyn Observer,
+) -> Result<Encoded> {
     let mut workload = Workload::new(program.graph(), steps, device, models)?;
     memory::plan(&mut workload)?;
     let can_overlap =
@@ -108,7 +126,7 @@ fn encode_steps(program: &Program, steps: &[Id], device: &str, models: Models, o
     if options.profile {
         tables.queues.iter_mut().for_each(|queue| queue.timestamps = 2 * tables.commands.len());
     }
-    let rewritten = rules::apply(&queued, &workload, &batches, options)?;
+    let rewritten = rules::apply(&queued, &workload, &batches, options, observer)?;
     let (graph, root) = (rewritten.graph(), rewritten.root());
     let (buffer, callees) = assemble::assemble(graph, graph.sources(root)[0], tables)?;
     check_bounds(&buffer)?;

@@ -6,13 +6,19 @@ use super::Options;
 use super::sync::Batch;
 use super::work::Workload;
 use crate::error::{Result, ensure};
-use crate::rewrite::PatternMatcher;
+use crate::rewrite::{Observer, PatternMatcher};
 use crate::uop::{Command, Id, Op, Program};
 
 static PROFILE: LazyLock<Result<PatternMatcher>> =
     LazyLock::new(|| PatternMatcher::parse("encode/profile.rules", include_str!("profile.rules")));
 
-pub(super) fn apply(queued: &Program, workload: &Workload, batches: &[Batch], options: &Options) -> Result<Program> {
+pub(super) fn apply(
+    queued: &Program,
+    workload: &Workload,
+    batches: &[Batch],
+    options: &Options,
+    observer: &mut dyn Observer,
+) -> Result<Program> {
     let (mut graph, mut steps) = (queued.graph().clone(), queued.steps().to_vec());
     for (place, device) in workload.places.iter().enumerate() {
         let Some(rules) = &device.model.rules else { continue };
@@ -20,9 +26,9 @@ pub(super) fn apply(queued: &Program, workload: &Workload, batches: &[Batch], op
         let own: Vec<usize> = (0..batches.len()).filter(|&position| is_own(&batches[position])).collect();
         let mut root = graph.apply(Op::Seq, &own.iter().map(|&position| steps[position]).collect::<Vec<Id>>());
         if options.profile {
-            root = PROFILE.clone()?.single_pass(&mut graph, root, &mut (), &mut ())?;
+            root = PROFILE.clone()?.single_pass(&mut graph, root, &mut (), observer)?;
         }
-        root = rules.bottom_up(&mut graph, root, &mut (), &mut ()).map_err(|error| error.context(&device.name))?;
+        root = rules.bottom_up(&mut graph, root, &mut (), observer).map_err(|error| error.context(&device.name))?;
         let rewritten = graph.sources(root).to_vec();
         let kept_apart = graph.op(root) == Op::Seq && rewritten.len() == own.len();
         ensure!(kept_apart, Rewrite, "the queue rules of {} rewrite the list of its batches", device.name);

@@ -11,6 +11,7 @@ use super::{Description, Device, Instance, Kernel, kernels};
 use crate::encode::{self, CommandBuffer, Encoded, Encoding, STAGING};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower;
+use crate::rewrite::Observer;
 use crate::uop::{Op, Program};
 
 /// How a program is compiled and run.
@@ -77,6 +78,7 @@ pub(super) fn lower<'a>(
     device: &str,
     describe: Describe,
     options: &CompileOptions,
+    observer: Option<&mut dyn Observer>,
 ) -> Result<Cow<'a, Program>> {
     let graph = program.graph();
     let mut runners: Vec<&str> = Vec::new();
@@ -98,7 +100,7 @@ pub(super) fn lower<'a>(
         let position = runners.iter().position(|runner| *runner == name.unwrap_or(device));
         Ok(position.and_then(|position| targets[position].as_ref()).unwrap_or(any).clone())
     };
-    lower::lower_across(program, &target, &options.lowering()).map(Cow::Owned)
+    lower::lower_across_observed(program, &target, &options.lowering(), observer).map(Cow::Owned)
 }
 
 pub(super) fn encode(
@@ -106,9 +108,10 @@ pub(super) fn encode(
     device: &str,
     describe: Describe,
     options: &CompileOptions,
+    observer: &mut dyn Observer,
 ) -> Result<Encoding> {
     let options = encode::Options { profile: options.profile, signal_each: options.signal_each };
-    encode::encode(lowered, device, &|name| Ok(describe(name)?.queues), &options)
+    encode::encode_observed(lowered, device, &|name| Ok(describe(name)?.queues), &options, observer)
 }
 
 /// A command buffer with its kernels loaded and its devices open.
@@ -171,9 +174,9 @@ impl Compiled {
         let devices = Devices::open(device.name(), device, named)?;
         let describe = |name: &str| Ok(devices.get(name)?.description().clone());
         let started = Instant::now();
-        let lowered = lower(program, device.name(), &describe, options)?;
+        let lowered = lower(program, device.name(), &describe, options, None)?;
         let lower_time = started.elapsed();
-        let Encoding { replay, derivations } = encode(&lowered, device.name(), &describe, options)?;
+        let Encoding { replay, derivations } = encode(&lowered, device.name(), &describe, options, &mut ())?;
         let encode_time = started.elapsed() - lower_time;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
         let kernels =

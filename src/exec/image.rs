@@ -55,8 +55,8 @@ impl Image {
         options: &CompileOptions,
     ) -> Result<Self> {
         compile::check_allowed(program, options)?;
-        let lowered = compile::lower(program, device, describe, options)?;
-        let Encoding { replay, derivations } = compile::encode(&lowered, device, describe, options)?;
+        let lowered = compile::lower(program, device, describe, options, None)?;
+        let Encoding { replay, derivations } = compile::encode(&lowered, device, describe, options, &mut ())?;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
         let (jobs, uses) = kernels::gather(&encoded, find)?;
         let binaries = kernels::run_all(&jobs, options, |job| job.compile(options, |binary| Ok(binary.to_vec())))

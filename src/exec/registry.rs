@@ -79,7 +79,26 @@ impl Registry {
     /// Lowers and encodes a program for a device, which need not be present. Nothing is compiled or run.
     pub fn encode(&self, program: &Program, device: &str, options: &CompileOptions) -> Result<Encoding> {
         let describe = |name: &str| self.describe(name);
-        compile::encode(&*compile::lower(program, device, &describe, options)?, device, &describe, options)
+        compile::encode(
+            &*compile::lower(program, device, &describe, options, None)?,
+            device,
+            &describe,
+            options,
+            &mut (),
+        )
+    }
+
+    /// The same on one thread, telling the observer of every firing, those of queue rules too.
+    pub fn encode_observed(
+        &self,
+        program: &Program,
+        device: &str,
+        options: &CompileOptions,
+        observer: &mut dyn crate::rewrite::Observer,
+    ) -> Result<Encoding> {
+        let describe = |name: &str| self.describe(name);
+        let lowered = compile::lower(program, device, &describe, options, Some(&mut *observer))?;
+        compile::encode(&lowered, device, &describe, options, observer)
     }
 
     /// Compiles a program into data that can be saved, and loaded where there is no compiler. The device need not be

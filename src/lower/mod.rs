@@ -64,7 +64,16 @@ pub fn lower_across(
     targets: &dyn Fn(Option<&str>) -> Result<Target>,
     options: &Options,
 ) -> Result<Program> {
-    Ok(pipeline::run(program, targets, options, Stage::Source, None)?.0)
+    lower_across_observed(program, targets, options, None)
+}
+
+pub(crate) fn lower_across_observed(
+    program: &Program,
+    targets: &dyn Fn(Option<&str>) -> Result<Target>,
+    options: &Options,
+    observer: Option<&mut dyn Observer>,
+) -> Result<Program> {
+    Ok(pipeline::run(program, targets, options, Stage::Source, observer)?.0)
 }
 
 /// The program after a stage.
@@ -85,7 +94,17 @@ pub fn lower_observed(
 
 /// The program after a stage as text: `.uop` text, except for the steps of `linear` and the source of `source`.
 pub fn listing(program: &Program, target: &Target, options: &Options, stage: Stage) -> Result<String> {
-    let (lowered, schedules) = pipeline::run(program, &|_| Ok(target.clone()), options, stage, None)?;
+    listing_observed(program, target, options, stage, None)
+}
+
+pub(crate) fn listing_observed(
+    program: &Program,
+    target: &Target,
+    options: &Options,
+    stage: Stage,
+    observer: Option<&mut dyn Observer>,
+) -> Result<String> {
+    let (lowered, schedules) = pipeline::run(program, &|_| Ok(target.clone()), options, stage, observer)?;
     listing::listing(&lowered, &schedules, target, stage)
 }
 

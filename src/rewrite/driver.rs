@@ -106,6 +106,7 @@ pub(super) fn run<C>(
     context: &mut C,
     observer: &mut dyn Observer,
 ) -> Result<Id> {
+    observer.runs(&mut matcher.entries().map(|entry| &entry.rule));
     graph.take_error()?;
     if matcher.rules().len() == 0 {
         return Ok(root);

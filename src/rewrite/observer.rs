@@ -16,6 +16,9 @@ pub trait Observer {
     /// Lowering has finished this stage of a kernel.
     fn stage(&mut self, name: &str, graph: &Graph, root: Id) {}
 
+    /// A rewrite with these rules starts.
+    fn runs(&mut self, rules: &mut dyn Iterator<Item = &Arc<Rule>>) {}
+
     /// Whether a rule, whose pattern and guard have matched, may fire.
     fn allows(&mut self, rule: &Rule) -> bool {
         true
@@ -41,6 +44,10 @@ pub trait Observer {
 impl Observer for () {}
 
 impl<O: Observer + ?Sized> Observer for &mut O {
+    fn runs(&mut self, rules: &mut dyn Iterator<Item = &Arc<Rule>>) {
+        O::runs(self, rules);
+    }
+
     fn began(&mut self, stage: &str, kernel: &str, parts: &[Arc<str>]) {
         O::began(self, stage, kernel, parts);
     }
@@ -72,6 +79,11 @@ impl<O: Observer + ?Sized> Observer for &mut O {
 
 /// Several observers at once.
 impl<O: Observer> Observer for Vec<O> {
+    fn runs(&mut self, rules: &mut dyn Iterator<Item = &Arc<Rule>>) {
+        let rules: Vec<&Arc<Rule>> = rules.collect();
+        self.iter_mut().for_each(|observer| observer.runs(&mut rules.iter().copied()));
+    }
+
     fn began(&mut self, stage: &str, kernel: &str, parts: &[Arc<str>]) {
         self.iter_mut().for_each(|observer| observer.began(stage, kernel, parts));
     }

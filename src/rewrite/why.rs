@@ -11,11 +11,15 @@ use crate::uop::{Graph, Id};
 
 /// How many nodes are shown, of those where the rule came nearest to firing.
 const SHOWN: usize = 20;
+const NO_NODE: &str = "no node has the op at the top of its pattern";
 
 /// Says, at each node that has the op of a rule's pattern, where that pattern or its guard failed. Display it to see.
 #[derive(Debug)]
 pub struct Why {
-    rule: Arc<Rule>,
+    name: String,
+    /// The rule, once it is known, and whether it is among those that are running.
+    rule: Option<Arc<Rule>>,
+    is_running: bool,
     notes: Vec<Note>,
     /// Whether the last note is of the node that is being tried, and all of the rule held there.
     is_open: bool,
@@ -53,12 +57,33 @@ impl Facts for Bound<'_> {
 impl Why {
     /// Watches the first rule of this name.
     pub fn new<C>(rules: &PatternMatcher<C>, name: &str) -> Result<Self> {
-        Ok(Self { rule: rules.entry(name)?.rule.clone(), notes: Vec::new(), is_open: false })
+        Ok(Self { rule: Some(rules.entry(name)?.rule.clone()), ..Self::named(name) })
     }
 
+    /// Watches the first rule of this name that runs, in whichever set.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), rule: None, is_running: false, notes: Vec::new(), is_open: false }
+    }
+
+    /// Whether it has met a rule of its name.
+    pub fn has_run(&self) -> bool {
+        self.rule.is_some()
+    }
+
+    /// Where the rule came nearest to firing, on one line.
+    pub fn nearest(&self) -> String {
+        match self.notes.iter().min_by_key(|note| usize::MAX - note.progress) {
+            Some(note) => format!("at `{}`, {}", note.node, note.outcome),
+            None if self.has_run() => NO_NODE.into(),
+            None => "it was not run".into(),
+        }
+    }
+}
+
+impl Rule {
     /// How far a variant gets, and what stops it.
     fn attempt(&self, variant: &Variant, graph: &Graph, root: Id) -> (usize, Option<String>) {
-        let (source, mut registers) = (self.rule.source(), Registers::new());
+        let (source, mut registers) = (self.source(), Registers::new());
         if !variant.run(graph, root, &mut registers) {
             let check = &variant.checks[registers.len()];
             let (node, wanted) = (check.node(graph, root, &registers), source.slice(check.span));
@@ -75,16 +100,16 @@ impl Why {
         let bound = Bound { graph, root, slots: &variant.slots, registers: &registers };
         let calls_rust = |term: &Term| term.parts().iter().any(|part| matches!(part, Term::Predicate(..)));
         let failed =
-            self.rule.guard.iter().position(|condition| !calls_rust(&condition.term) && !condition.term.holds(&bound));
-        let progress = registers.len() + failed.unwrap_or(self.rule.guard.len());
-        (progress, failed.map(|position| self.failed_guard(&self.rule.guard[position], &bound)))
+            self.guard.iter().position(|condition| !calls_rust(&condition.term) && !condition.term.holds(&bound));
+        let progress = registers.len() + failed.unwrap_or(self.guard.len());
+        (progress, failed.map(|position| self.failed_guard(&self.guard[position], &bound)))
     }
 
     fn failed_guard(&self, condition: &Condition, bound: &Bound) -> String {
         let mut facts: Vec<String> = Vec::new();
         for part in condition.term.parts() {
             let (Term::Value(slot) | Term::Is(slot, _) | Term::Query(_, [slot, _])) = *part else { continue };
-            let (name, node) = (&self.rule.names[slot], bound.node(slot));
+            let (name, node) = (&self.names[slot], bound.node(slot));
             let fact = match (part, part.evaluate(bound)) {
                 (Term::Query(Query::Min, _), Some(Datum::Int(value))) => format!("min({name}) is {value}"),
                 (Term::Query(Query::Max, _), Some(Datum::Int(value))) => format!("max({name}) is {value}"),
@@ -95,7 +120,7 @@ impl Why {
                 facts.push(fact);
             }
         }
-        format!("the guard `{}` fails: {}", self.rule.source().slice(condition.span), facts.join(", "))
+        format!("the guard `{}` fails: {}", self.source().slice(condition.span), facts.join(", "))
     }
 }
 
@@ -104,10 +129,18 @@ impl Observer for Why {
         true
     }
 
+    fn runs(&mut self, mut rules: &mut dyn Iterator<Item = &Arc<Rule>>) {
+        let is_own =
+            |rule: &&Arc<Rule>| self.rule.as_ref().map_or(rule.name == self.name, |own| Arc::ptr_eq(own, rule));
+        let found = (&mut rules).find(is_own).cloned();
+        (self.is_running, self.is_open) = (found.is_some(), false);
+        self.rule = found.or(self.rule.take());
+    }
+
     fn visited(&mut self, graph: &Graph, node: Id) {
-        let variants =
-            self.rule.variants.iter().filter(|variant| variant.root_op().is_none_or(|op| op == graph.op(node)));
-        let attempts = variants.map(|variant| self.attempt(variant, graph, node));
+        let Some(rule) = self.rule.as_ref().filter(|_| self.is_running) else { return };
+        let variants = rule.variants.iter().filter(|variant| variant.root_op().is_none_or(|op| op == graph.op(node)));
+        let attempts = variants.map(|variant| rule.attempt(variant, graph, node));
         let best = attempts.min_by_key(|(progress, failure)| (failure.is_some(), usize::MAX - progress));
         self.is_open = matches!(best, Some((_, None)));
         if let Some((progress, failure)) = best {
@@ -119,7 +152,7 @@ impl Observer for Why {
 
     fn fired(&mut self, rule: &Rule, graph: &Graph, _: Id, after: Id) -> Result<()> {
         if let Some(note) = self.notes.last_mut().filter(|_| self.is_open) {
-            note.outcome = match std::ptr::eq(rule, &*self.rule) {
+            note.outcome = match self.rule.as_deref().is_some_and(|own| std::ptr::eq(rule, own)) {
                 true => format!("it fires, and gives `{}`", graph.brief(after)),
                 false => format!("it matches, but rule {rule} fires instead"),
             };
@@ -130,10 +163,11 @@ impl Observer for Why {
 
 impl fmt::Display for Why {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rule: &dyn fmt::Display = if let Some(rule) = &self.rule { rule } else { &self.name };
         if self.notes.is_empty() {
-            return writeln!(f, "rule {}: no node has the op at the top of its pattern", self.rule);
+            return writeln!(f, "rule {rule}: {}", self.nearest());
         }
-        writeln!(f, "rule {}:", self.rule)?;
+        writeln!(f, "rule {rule}:")?;
         let mut notes: Vec<&Note> = self.notes.iter().collect();
         notes.sort_by_key(|note| usize::MAX - note.progress);
         notes.iter().take(SHOWN).try_for_each(|note| writeln!(f, "  at `{}`\n    {}", note.node, note.outcome))?;

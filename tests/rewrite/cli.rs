@@ -13,6 +13,7 @@ pub fn all() -> Vec<Trial> {
         bisect_and_viz_write_files,
         check_passes_only_what_it_compared,
         snapshot_needs_no_crate,
+        lower_and_encode_are_watched,
     ]
 }
 
@@ -110,4 +111,32 @@ fn snapshot_needs_no_crate() {
     expect("--bless", 1, &["unknown header `rule:`"]);
     let (status, text) = uopc(Path::new(env!("CARGO_MANIFEST_DIR")), "snapshot snapshots");
     assert_eq!(status, Some(0), "{text}");
+}
+
+fn lower_and_encode_are_watched() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = "state y: i32[1]; kernel k(y: i32[1]) { y[0] = y[0] ^ 5 }; k(y)";
+    let rules = "rule hit: x ^ 5 => x ^ 77\nrule miss: x ^ const(c) => x if c == 0";
+    for (name, text) in [("k.uop", program), ("own.rules", rules)] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    for (line, status, parts, absent) in [
+        (
+            "lower --rules own.rules",
+            0,
+            &["^ 77", "rule miss (own.rules:2) never fired: at `", "`c == 0` fails"][..],
+            "rule hit",
+        ),
+        ("lower --rules own.rules --disable hit --disable miss", 0, &["^ 5"], "warning"),
+        ("lower --rules decompose=own.rules --stage simplify", 0, &["^ 5"], "warning"),
+        ("lower --rules decompose=own.rules --why hit", 0, &["it fires, and gives"], "declines"),
+        ("lower --trace", 0, &["(c/c.rules:", "# end of stage select"], "queue.rules"),
+        ("encode --trace --stats", 0, &["queue.rules:", "nodes visited"], "warning"),
+        ("encode --disable nothing", 1, &["there is no rule `nothing`"], "warning"),
+        ("lower --why nothing", 1, &["there is no rule `nothing`"], "warning"),
+    ] {
+        let (own, text) = uopc(folder.path(), &format!("{line} k.uop -d cpu:generic"));
+        assert!(own == Some(status) && !text.contains(absent), "{line}: {text}");
+        assert_has(text, parts);
+    }
 }

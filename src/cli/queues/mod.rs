@@ -4,12 +4,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::args::{LowerArgs, ProgramArg};
+use super::args::{LowerArgs, ProgramArg, rules_up_to};
 use super::sources::Sources;
+use super::watch::WatchArgs;
 use super::{Context, Failure, Outcome};
 use crate::exec::Image;
 use crate::frontend::files::{io_error, write_atomically};
-use crate::{CompileOptions, Instance};
+use crate::{CompileOptions, Error, Instance};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -22,7 +23,7 @@ pub(super) struct Args {
     #[arg(long, value_enum, default_value_t = Stage::Buffer)]
     stage: Stage,
     /// Compile the kernels too, and write their binaries and the command buffers into this folder
-    #[arg(long, short, value_name = "DIR", conflicts_with = "stage")]
+    #[arg(long, short, value_name = "DIR", conflicts_with_all = ["stage", "watch"])]
     output: Option<PathBuf>,
     /// Add the timestamps of a profile
     #[arg(long)]
@@ -32,6 +33,8 @@ pub(super) struct Args {
     trusted: bool,
     #[command(flatten)]
     lowering: LowerArgs,
+    #[command(flatten)]
+    watch: WatchArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -62,8 +65,16 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
             context,
         );
     }
-    let encoding = context.registry.encode(capture.program(), &args.device, &options);
-    let encoding = encoding.map_err(|error| error.in_file(&args.program.path))?;
+    let (registry, program, located) =
+        (&context.registry, capture.program(), |error: Error| error.in_file(&args.program.path));
+    let encoding = match rules_up_to(&options.lower, crate::lower::Stage::Source) {
+        users if users.is_empty() && !args.watch.is_asked() => {
+            registry.encode(program, &args.device, &options).map_err(located)?
+        }
+        users => args.watch.watch(&users, &mut context.out, |observer| {
+            registry.encode_observed(program, &args.device, &options, observer).map_err(located)
+        })?,
+    };
     let mut text = match args.stage {
         Stage::Queued => encoding.replay.queued().to_string(),
         Stage::Rewritten => encoding.replay.rewritten().to_string(),

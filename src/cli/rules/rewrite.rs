@@ -4,12 +4,13 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use crate::cli::watch::{WatchArgs, comment};
 use crate::cli::{Context, Outcome};
 use crate::error::Result;
 use crate::frontend::Capture;
 use crate::frontend::files::read_text;
 use crate::lower::{Options, simplifier};
-use crate::rewrite::{Checker, Observer, PatternMatcher, Stats, Trace, Why};
+use crate::rewrite::{Checker, Observer, PatternMatcher};
 use crate::uop::{Graph, Id};
 
 #[derive(clap::Args)]
@@ -25,21 +26,11 @@ pub(in crate::cli) struct Args {
     /// Add the built-in rules that are wrong for NaN, infinities and signed zeros
     #[arg(long)]
     fast_math: bool,
-    /// Leave out the rule of this name
-    #[arg(long, value_name = "NAME")]
-    disable: Vec<String>,
     /// The order in which nodes are tried
     #[arg(long, value_enum, default_value = "bottom-up")]
     order: Order,
-    /// Show each firing
-    #[arg(long)]
-    trace: bool,
-    /// Say where this rule's pattern or guard fails
-    #[arg(long, value_name = "RULE")]
-    why: Option<String>,
-    /// Show tries, hits and time by rule
-    #[arg(long)]
-    stats: bool,
+    #[command(flatten)]
+    watch: WatchArgs,
     /// Compare each firing with the evaluator, and fail at the first that changes a result
     #[arg(long)]
     check: bool,
@@ -63,11 +54,6 @@ fn read(path: &Path) -> Result<(Graph, Id)> {
     Graph::parse(&path.to_string_lossy(), &text)
 }
 
-/// Reports go before the graph as comments, so that the output can be read back.
-fn comment(out: &mut impl Write, report: &dyn std::fmt::Display) -> std::io::Result<()> {
-    report.to_string().lines().try_for_each(|line| writeln!(out, "# {line}"))
-}
-
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let mut greedy = super::load(&args.rules)?;
     if args.rules.is_empty() || args.simplify || args.fast_math {
@@ -77,8 +63,10 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let all = args.search.rules(&greedy, args.rules.is_empty() || args.simplify)?;
     #[cfg(not(feature = "egraph"))]
     let all = greedy.clone();
-    args.disable.iter().try_for_each(|name| all.rule(name).map(drop))?;
-    let enabled = |rules: &PatternMatcher| rules.filter(|rule| args.disable.iter().all(|name| name != rule.name()));
+    args.watch.disable.iter().try_for_each(|name| all.rule(name).map(drop))?;
+    #[cfg(feature = "egraph")]
+    let enabled =
+        |rules: &PatternMatcher| rules.filter(|rule| args.watch.disable.iter().all(|name| name != rule.name()));
     let (mut graph, mut root) = read(&args.file)?;
     let out = &mut BufWriter::new(&mut context.out);
     #[cfg(feature = "egraph")]
@@ -88,12 +76,12 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         }
         // Rules for a search may undo one another, so only the built-in ones also run greedily.
         if args.rules.is_empty() {
-            root = rewrite(&args, &enabled(&greedy), &mut graph, root, out)?;
+            root = rewrite(&args, &greedy, &mut graph, root, out)?;
         }
-        root = args.search.improve(&enabled(&all), &mut graph, root, args.trace, out)?;
+        root = args.search.improve(&enabled(&all), &mut graph, root, args.watch.trace, out)?;
         return print(&graph, root, out);
     }
-    root = rewrite(&args, &enabled(&greedy), &mut graph, root, out)?;
+    root = rewrite(&args, &greedy, &mut graph, root, out)?;
     print(&graph, root, out)
 }
 
@@ -110,26 +98,22 @@ fn rewrite(
     root: Id,
     out: &mut impl Write,
 ) -> Result<Id, crate::cli::Failure> {
-    let mut trace = args.trace.then(Trace::new);
-    let mut why = args.why.as_ref().map(|name| Why::new(rules, name)).transpose()?;
-    let (mut stats, mut checker) = (args.stats.then(Stats::new), args.check.then(Checker::new));
-    let mut observers: Vec<&mut dyn Observer> = Vec::new();
-    observers.extend(trace.as_mut().map(|trace| trace as &mut dyn Observer));
-    observers.extend(why.as_mut().map(|why| why as &mut dyn Observer));
-    observers.extend(stats.as_mut().map(|stats| stats as &mut dyn Observer));
-    observers.extend(checker.as_mut().map(|checker| checker as &mut dyn Observer));
     let driver = match args.order {
         Order::BottomUp => PatternMatcher::bottom_up,
         Order::TopDown => PatternMatcher::top_down,
         Order::SinglePass => PatternMatcher::single_pass,
     };
-    let result = driver(rules, graph, root, &mut (), &mut observers);
-    // What led to an error is what is wanted most.
-    trace.map_or(Ok(()), |trace| comment(out, &trace))?;
-    why.map_or(Ok(()), |why| comment(out, &why))?;
-    stats.map_or(Ok(()), |stats| comment(out, &stats))?;
-    checker.filter(|_| result.is_ok()).map_or(Ok(()), |checker| comment(out, &checker))?;
-    Ok(result?)
+    let mut checker = args.check.then(Checker::new);
+    // A rule that only the search has is none of this rewrite's.
+    let disable = args.watch.disable.iter().filter(|name| rules.rule(name).is_ok()).cloned().collect();
+    let result = WatchArgs { disable, ..args.watch.clone() }.watch(&[], out, |observer| {
+        let checker = checker.as_mut().map(|checker| checker as &mut dyn Observer);
+        let mut observers: Vec<&mut dyn Observer> = vec![observer];
+        observers.extend(checker);
+        driver(rules, graph, root, &mut (), &mut observers)
+    })?;
+    checker.map_or(Ok(()), |checker| comment(out, &checker))?;
+    Ok(result)
 }
 
 #[cfg(feature = "egraph")]
