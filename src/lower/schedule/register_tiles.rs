@@ -100,6 +100,11 @@ impl Scheduler<'_> {
         Sources::from_slice(ranges.chunk_by(joins).max_by_key(|run| points(graph, run)).unwrap_or_default())
     }
 
+    /// The rows of this many terms that stay in the cache, or in a local, while the panels pass.
+    fn rows_held(&self, depth: u64) -> u64 {
+        (self.target().cache_bytes().min(self.local_room()) * 3 / 8 / depth.saturating_mul(4).max(1)).max(1)
+    }
+
     /// The nest's largest sum of products, if tiles over the `free` ranges suit it.
     pub(super) fn register_tiling(&self, nest: &LoopNest, free: &[Id]) -> Option<Tiling> {
         let graph = &*self.graph;
@@ -162,7 +167,11 @@ impl Scheduler<'_> {
                 (!self.is_fixed(rows) || stays[1 - side]) && (graph.op(rows) != Op::Load || graph.gate(rows).is_some());
             f64::from(is_staged) * depth as f64 / columns as f64 / 2.0
         };
-        let is_better = |dots: &DotTiling| panels.is_none_or(|(cycles, side)| dots.cycles < cycles + staging(side));
+        let is_better = |dots: &DotTiling| {
+            panels.is_none_or(|(cycles, side)| {
+                dots.cycles < cycles + staging(side) || (stays[1 - side] && self.rows_held(depth) < 3)
+            })
+        };
         if let Some(dots) = self.dot_tiling(nest, found, free, lanes).filter(is_better) {
             return Some(Tiling::Dots(dots));
         }
@@ -222,7 +231,14 @@ impl Scheduler<'_> {
         let rows = row.map_or(1, |row| self.extent(row));
         // A dot product may need a register before it is added.
         let registers = self.target().vector_registers() - u64::from(sums.iter().any(|sum| sum.terms.is_some()));
-        let tiles = tile_shapes(rows, columns, shape.lanes, registers);
+        let depths = sums.iter().map(|sum| Ok(points(self.graph, &closed(self.graph, self.site(sum.result)?.0))));
+        let held = self.rows_held(depths.sum::<Result<u64>>()?);
+        let tiles = tile_shapes(
+            if shape.is_in_place && held < MOST_TILE_ROWS { rows.min(held) } else { rows },
+            columns,
+            shape.lanes,
+            registers,
+        );
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
         let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
         let mut order: Vec<u32> =
@@ -234,10 +250,6 @@ impl Scheduler<'_> {
         let most_rows = self.choose(most_rows, &[most_rows / 2, most_rows * 2, most_rows / 4]);
         let mut multiple = height * shape.lanes / gcd(height, shape.lanes);
         let most_rows = if shape.is_in_place {
-            // A block of rows stays in the cache, or in a local, while the panels pass.
-            let depths = sums.iter().map(|sum| Ok(points(self.graph, &closed(self.graph, self.site(sum.result)?.0))));
-            let bytes = depths.sum::<Result<u64>>()?.saturating_mul(4);
-            let held = (self.target().cache_bytes().min(self.local_room()) * 3 / 8 / bytes).max(1);
             multiple = if held < multiple { height.min(held) } else { multiple };
             most_rows.min(held) / multiple * multiple
         } else {

@@ -71,11 +71,8 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     }
     printer.run(false, &vec![true; kernel.nest.steps().len()])?;
     let body = &printer.out.text;
-    let target = if limits.architecture < 90 {
-        "sm_80"
-    } else {
-        ["sm_90", "sm_90a"][usize::from(lends || body.contains("wgmma."))]
-    };
+    let is_specific = lends || body.contains("wgmma.");
+    let target = if limits.architecture < 90 { "sm_80" } else { ["sm_90", "sm_90a"][usize::from(is_specific)] };
     // Bytes of mixed signs and `mma.sync` on fp8 need the later version, and all else runs on older drivers too.
     let version =
         if [".s8.u8", ".u8.s8", ".col.f32.e"].iter().any(|types| body.contains(types)) { "8.4" } else { "8.1" };
