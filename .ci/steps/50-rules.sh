@@ -1,5 +1,6 @@
 # No text rule of the core or of any device is refuted. One is unchecked only if it gives an op with no meaning, which the
 # conformance suite runs, or matches a reduction, a hint or tiles, which the tests compare with the evaluator.
+# A rule that is exact on every one of its inputs counts as proved.
 #
 #   prove LEAST_PERCENT_PROVED ARGUMENTS...
 prove() {
@@ -7,7 +8,7 @@ prove() {
     { sub(/: rests on [a-z_ ]+,/, ":") }
     /has no meaning to compare|this `(reduce|prefetch|tile\.[a-z]+|async\.[a-z]+|group\.effect)` is beyond the prover/ { next }
     { print }
-    /\): / { rules++ } /\): proved/ { proved++ } /\): unchecked/ { unchecked++ }
+    /\): / { rules++ } /\): (proved|tested exactly, on all )/ { proved++ } /\): unchecked/ { unchecked++ }
     END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 100 >= rules * least) }'
 }
 
