@@ -11,7 +11,9 @@ pub(super) fn scalars() -> impl Iterator<Item = Scalar> {
 /// Scalars, an odd vector, and the device's own vectors; four lanes if it has none.
 pub(super) fn batches(vector_bytes: u64) -> Vec<Batch> {
     let widths = |scalar: Scalar| {
-        let own = (vector_bytes as usize / scalar.bytes()).min(256) as u16;
+        // Schedules give fp8 the lanes of the `f32` that it is computed in.
+        let bytes = if scalar.is_fp8() { 4 } else { scalar.bytes() };
+        let own = (vector_bytes as usize / bytes).min(256) as u16;
         [1, 3, if own > 1 { own } else { 4 }].map(|lanes| DType::from(scalar).with_lanes(lanes))
     };
     scalars().flat_map(widths).flat_map(|dtype| [arithmetic(dtype), movement(dtype)]).collect()
