@@ -50,6 +50,17 @@ fn product(factor: &str, sum: &str, [rows, columns, depth]: [u32; 3], right: &st
     )
 }
 
+/// Words that are put together from bytes, as the fields of quantised blocks are.
+const FIELDS: &str = "input b: u8[64]; output y: f32[8]
+    kernel fields(y: f32[8], b: u8[64]) {
+      for i in range<serial>(8) {
+        at = i * 8; half = bitcast<f16>(cast<u16>(b[at]) | cast<u16>(b[at + 1]) << 8)
+        word = cast<u32>(b[at + 2]) | cast<u32>(b[at + 3]) << 8 | cast<u32>(b[at + 4]) << 16 | cast<u32>(b[at + 5]) << 24
+        y[i] = cast<f32>(half) * cast<f32>(word)
+      }
+    }
+    fields(y, b)";
+
 fn lower_samples(target: &Target, records: &mut Records) -> Result<()> {
     let kinds = [
         ("f16", "f32", "across"),
@@ -61,7 +72,7 @@ fn lower_samples(target: &Target, records: &mut Records) -> Result<()> {
     let sizes = [[2048, 2048, 512], [1024, 1024, 256], [200, 136, 72]];
     let products =
         sizes.into_iter().flat_map(|size| kinds.map(|(factor, sum, right)| product(factor, sum, size, right)));
-    for text in kernel_programs(target.vector_bytes()).chain(products) {
+    for text in kernel_programs(target.vector_bytes()).chain(products).chain([FIELDS.into()]) {
         records.0.values_mut().for_each(|record| record.room = MOST_FIRINGS);
         let (program, options) = (Program::parse("sample", &text)?, Options::default().with_tf32(true));
         match lower_observed(&program, target, &options, Stage::Source, records) {

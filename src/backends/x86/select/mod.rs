@@ -84,8 +84,8 @@ pub(super) fn dot_products(isa: Isa) -> Result<Vec<DotProduct>> {
 fn dots(isa: Isa) -> Result<&'static PatternMatcher> {
     static DOTS: [OnceLock<Result<PatternMatcher>>; Isa::ALL.len()] = [const { OnceLock::new() }; Isa::ALL.len()];
     let parsed = || {
-        let helpers = Helpers::new().with_predicate("has_vnni", move |_, (), _| isa == Isa::Vnni);
-        PatternMatcher::parse_with("x86/dots.rules", include_str!("../rules/dots.rules"), helpers)
+        let all = PatternMatcher::parse("x86/dots.rules", include_str!("../rules/dots.rules"))?;
+        Ok(all.filter(|rule| isa == Isa::Vnni || !rule.name().starts_with("vnni")))
     };
     DOTS[isa as usize].get_or_init(parsed).as_ref().map_err(Clone::clone)
 }
