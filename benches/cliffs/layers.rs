@@ -14,6 +14,7 @@ struct Dice {
     /// The shapes of its buffers so far.
     shapes: RefCell<Vec<String>>,
     operations: Cell<u64>,
+    scale: u64,
 }
 
 type Layer = for<'b> fn(&'b Dice) -> Tensor<'b>;
@@ -42,9 +43,9 @@ const LAYERS: [(&str, Layer); 21] = [
     ("distance", distance),
 ];
 
-pub(crate) fn draw(seed: u64) -> uopc::Result<Draw> {
+pub(crate) fn draw(seed: u64, scale: u64) -> uopc::Result<Draw> {
     let (builder, shapes, operations) = (Builder::new("draw"), RefCell::default(), Cell::new(0));
-    let dice = Dice { builder, state: seed.into(), dtype: DType::F32.into(), shapes, operations };
+    let dice = Dice { builder, state: seed.into(), dtype: DType::F32.into(), shapes, operations, scale };
     dice.dtype.set(dice.pick([DType::F32, DType::F32, DType::F32, DType::F16, DType::BF16]));
     let (kind, layer) = dice.pick(LAYERS);
     _ = layer(&dice).output("out");
@@ -78,9 +79,14 @@ impl Dice {
         }
     }
 
-    /// A shape of about a million elements.
+    /// A size that grows with the scale.
+    fn many(&self, least: u64, most: u64) -> u64 {
+        self.size(least * self.scale, most * self.scale)
+    }
+
+    /// A shape of about a million elements, times the scale.
     fn shape(&self, rank: usize) -> Vec<u64> {
-        let (mut left, mut shape) = (self.size(1 << 18, 1 << 22), Vec::new());
+        let (mut left, mut shape) = (self.many(1 << 18, 1 << 22), Vec::new());
         for _ in 1..rank {
             shape.push(self.size(2, (left / 2).clamp(2, 1 << (24 / rank))));
             left = (left / shape[shape.len() - 1]).max(2);
@@ -91,7 +97,7 @@ impl Dice {
 
     fn image(&self) -> [u64; 4] {
         let side = self.size(7, 96);
-        [self.size(1, 8), self.size(3, 4096 / side), side, side]
+        [self.many(1, 8), self.size(3, 4096 / side), side, side]
     }
 
     fn buffer(&self, dtype: DType, shape: &[u64], is_weight: bool) -> Tensor<'_> {
@@ -138,14 +144,14 @@ impl Dice {
 }
 
 fn linear(dice: &Dice) -> Tensor<'_> {
-    let (rows, depth, columns) = (dice.size(1, 512), dice.size(16, 4096), dice.size(8, 2048));
+    let (rows, depth, columns) = (dice.size(1, 512 * dice.scale), dice.size(16, 4096), dice.many(8, 2048));
     let x = dice.input(&if dice.flip() { vec![rows, depth] } else { vec![rows, 1, depth] });
     let y = dice.activation(dice.count(x.matmul(dice.matrix(depth, columns)), depth) + dice.weight(&[columns]));
     if dice.below(4) == 0 { (y * y).reshape([-1]).mean(&[0]) } else { y }
 }
 
 fn linear_gradient(dice: &Dice) -> Tensor<'_> {
-    let (rows, inputs, outputs) = (dice.size(4, 4096), dice.size(8, 1024), dice.size(8, 1024));
+    let (rows, inputs, outputs) = (dice.many(4, 4096), dice.size(8, 1024), dice.size(8, 1024));
     let upstream = dice.input(&[rows, outputs]);
     let upstream = if dice.flip() { dice.input(&[rows, outputs]).gt(0).select(upstream, 0) } else { upstream };
     dice.count(upstream.transpose(0, 1).matmul(dice.input(&[rows, inputs])), rows)
@@ -153,7 +159,7 @@ fn linear_gradient(dice: &Dice) -> Tensor<'_> {
 
 fn batched_product(dice: &Dice) -> Tensor<'_> {
     let [rows, depth, columns] = [1, 3, 1].map(|least| dice.size(least, 128));
-    let batch = dice.size(1 << 18, 1 << 21).div_ceil(depth * (rows + columns) + rows * columns);
+    let batch = dice.many(1 << 18, 1 << 21).div_ceil(depth * (rows + columns) + rows * columns);
     let right = if dice.flip() {
         dice.input(&[batch, depth, columns])
     } else {
@@ -164,7 +170,7 @@ fn batched_product(dice: &Dice) -> Tensor<'_> {
 
 fn quantised(dice: &Dice) -> Tensor<'_> {
     let (rows, blocks, block, columns) =
-        (dice.size(1, 128), dice.size(8, 64), dice.pick([32, 64, 128]), dice.size(64, 2048));
+        (dice.size(1, 128), dice.size(8, 64), dice.pick([32, 64, 128]), dice.many(64, 2048));
     let digits = if dice.flip() {
         dice.buffer(DType::I8, &[columns, blocks, block], true).cast(dice.dtype.get())
     } else {
@@ -215,7 +221,7 @@ fn pool(dice: &Dice) -> Tensor<'_> {
 }
 
 fn attention(dice: &Dice) -> Tensor<'_> {
-    let (heads, keys, size) = (dice.size(1, 16), dice.size(32, 1024), dice.pick([32, 64, 80, 128]));
+    let (heads, keys, size) = (dice.many(1, 16), dice.size(32, 1024), dice.pick([32, 64, 80, 128]));
     let queries = dice.pick([1, keys, keys, keys.div_ceil(4)]);
     let [q, k, v] = [queries, keys, keys].map(|length| dice.input(&[heads, length, size]));
     let scores = dice.count(q.matmul(k.transpose(1, 2)), size) * (size as f64).powf(-0.5);
@@ -267,7 +273,7 @@ fn scan(dice: &Dice) -> Tensor<'_> {
 
 fn embedding(dice: &Dice) -> Tensor<'_> {
     let (words, width) = (dice.size(64, 4096), dice.size(4, 512));
-    let tokens = dice.indices(&[dice.size(words, 16384)], words);
+    let tokens = dice.indices(&[dice.many(words, 16384)], words);
     if dice.flip() {
         dice.weight(&[words, width]).gather(0, tokens)
     } else {
@@ -276,7 +282,7 @@ fn embedding(dice: &Dice) -> Tensor<'_> {
 }
 
 fn scatter(dice: &Dice) -> Tensor<'_> {
-    let (rows, width, updates) = (dice.size(16, 16384), dice.size(1, 256), dice.size(256, 16384));
+    let (rows, width, updates) = (dice.size(16, 16384), dice.size(1, 256), dice.many(256, 16384));
     let (x, indices) = (dice.input(&[rows, width]), dice.indices(&[updates, dice.pick([1, 1, width])], rows));
     let updates = dice.input(&[updates, width]);
     if dice.flip() { x.scatter_add(0, indices, updates) } else { x.scatter(0, indices, updates) }
@@ -314,11 +320,11 @@ fn dropout(dice: &Dice) -> Tensor<'_> {
 }
 
 fn topk(dice: &Dice) -> Tensor<'_> {
-    dice.input(&[dice.size(1, 64), dice.size(4096, 131_072)]).topk(1, dice.size(1, 64)).0
+    dice.input(&[dice.size(1, 64 * dice.scale), dice.size(4096, 131_072)]).topk(1, dice.size(1, 64)).0
 }
 
 fn distance(dice: &Dice) -> Tensor<'_> {
-    let (points, centres, depth) = (dice.size(64, 4096), dice.size(8, 512), dice.size(3, 256));
+    let (points, centres, depth) = (dice.many(64, 4096), dice.size(8, 512), dice.size(3, 256));
     let difference = dice.input(&[points, 1, depth]) - dice.input(&[centres, depth]);
     let squares = dice.count((difference * difference).sum(&[2]), depth * 3 / 2);
     if dice.flip() { squares } else { (-squares).argmax(1) }

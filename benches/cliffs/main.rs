@@ -1,8 +1,8 @@
 //! Looks for cliffs: times programs that nobody has tuned for, and ranks them by their time over their roofline bound.
 //!
-//!     cargo bench --bench cliffs -- [--device D] [--seeds FIRST..END] [--captures FOLDER] [--keep FOLDER] [--against D]
+//!     cargo bench --bench cliffs -- [--device D] [--seeds FIRST..END] [--scale N] [--captures FOLDER] [--keep FOLDER] [--against D]
 //!
-//! The seeds draw programs through the builder. `draw_captures.py` fills a folder with captures. `--keep` writes the text
+//! The seeds draw programs through the builder, `--scale` times as large for a GPU. `draw_captures.py` fills a folder with captures. `--keep` writes the text
 //! of each program that is listed, and `--against` compares every result with another device's.
 
 mod layers;
@@ -18,7 +18,7 @@ use uopc::{Device, Peaks};
 const SHORT: Duration = Duration::from_micros(100);
 /// A cliff takes more than this many times its bound.
 const CLIFF: f64 = 10.0;
-const LISTED: usize = 20;
+const LISTED: usize = 40;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -67,7 +67,9 @@ fn main() -> Outcome<()> {
     let option = |name: &str| arguments.iter().skip_while(|&word| word != name).nth(1).map(String::as_str);
     let device = Device::open(option("--device").unwrap_or("cpu"))?;
     let (first, end) = option("--seeds").unwrap_or("0..300").split_once("..").ok_or("--seeds takes FIRST..END")?;
-    let mut draws = (first.parse()?..end.parse()?).map(layers::draw).collect::<uopc::Result<Vec<_>>>()?;
+    let scale = option("--scale").unwrap_or("1").parse::<std::num::NonZeroU64>()?.get();
+    let mut draws =
+        (first.parse()?..end.parse()?).map(|seed| layers::draw(seed, scale)).collect::<uopc::Result<Vec<_>>>()?;
     draws.extend(option("--captures").map_or(Ok(Vec::new()), |folder| captures(folder.as_ref()))?);
 
     let (peaks, mut ranked) = (Peaks::measure(&device)?, Vec::new());

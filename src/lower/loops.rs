@@ -1,6 +1,6 @@
 //! Changing the ranges under a node.
 
-use super::analysis::{Linear, closed, contiguous_pair, count, fixed_count, kind, number, points};
+use super::analysis::{Linear, LoopNest, closed, contiguous_pair, count, fixed_count, kind, number, points};
 use super::symbolic::also_gated;
 use crate::uop::{Arg, AxisKind, Bounds, DType, Graph, Id, IdMap, IdSet, Op, Sources};
 
@@ -95,6 +95,18 @@ pub(crate) fn join_contiguous(graph: &mut Graph, root: Id, ranges: &[Id]) -> Opt
     let total = graph.index(points(graph, &[outer, inner]) as i64);
     let (joined, zero) = (graph.range(total, AxisKind::Loop), graph.index(0));
     Some((outer, inner, joined, substitute(graph, root, &[(outer, zero), (inner, joined)])?))
+}
+
+/// A nest with two loops in place of one, of which the inner has `factor` points. That divides the one's count.
+pub(crate) fn split_loop(graph: &mut Graph, nest: &LoopNest, (range, factor): (Id, u64)) -> Option<Id> {
+    let [outer, inner] = [points(graph, &[range]) / factor, factor].map(|count| {
+        let count = graph.index(count as i64);
+        graph.range(count, AxisKind::Loop)
+    });
+    let position = row_major(graph, &[(outer, 1), (inner, factor)]);
+    let store = substitute(graph, nest.store, &[(range, position)])?;
+    let ranges = nest.ranges.iter().flat_map(|&own| if own == range { vec![outer, inner] } else { vec![own] });
+    Some(graph.end(store, &ranges.collect::<Sources>()))
 }
 
 /// Numbers ranges and locals from 0 in the order of their use, so that kernels which differ only in those numbers are

@@ -20,9 +20,11 @@ pub fn assemble(ptxas: &Path, program: &Program, architecture: &str, options: &O
             let (path, machine) =
                 (folder.path().join("kernel.ptx"), source.lines().find_map(|line| line.strip_prefix(".target ")));
             std::fs::write(&path, source).unwrap();
+            // As relocatable code where the driver's linker would get it.
             let mut command = Command::new(ptxas);
             let output = command
-                .args(["-arch", machine.unwrap(), "-o"])
+                .args((machine != Some("sm_90a")).then_some("--compile-only"))
+                .args(["--warn-on-spills", "-arch", machine.unwrap(), "-o"])
                 .arg(path.with_extension("cubin"))
                 .arg(&path)
                 .output()
@@ -30,6 +32,8 @@ pub fn assemble(ptxas: &Path, program: &Program, architecture: &str, options: &O
             // It only warns where it must run matrix instructions one by one.
             let log = String::from_utf8_lossy(&output.stderr);
             assert!(output.status.success() && !log.contains("serialized"), "{}: {log}", code.name);
+            let is_fed = source.contains("cp.async.bulk.tensor");
+            assert!(!is_fed || !log.contains("spilled"), "{}: {log}", code.name);
             assembled += source;
         }
     }

@@ -249,7 +249,18 @@ fn a_window_with_holes_splits_into_dense_phases() {
         let text = program(&["output y: f32[722]", "input x: f32[108]", "weight w: f32[384]"], &body);
         checked(&text);
         assert!(operations(&text) < 722 * (6 * taps.div_ceil(stride).pow(2) + 3), "{stride} {taps}");
+        // On work groups, phases with as many taps each are one product and a copy.
+        assert_eq!(kernels(&text, &targets()[4]).len() == 2, taps % stride == 0 && dilation == 1, "{stride} {taps}");
     }
+}
+
+#[test]
+fn phases_of_a_few_terms_are_one_choice_on_work_groups() {
+    let body = "a = range(3)
+        for c in 20, i in 41 { y[c * 41 + i] = reduce<add>(x[c * 21 + (i + a) // 2 if (i + a) % 2 == 0], a) }";
+    let text = program(&["output y: f32[820]", "input x: f32[441]"], body);
+    checked(&text);
+    assert_eq!(kernels(&text, &targets()[4]).len(), 1);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod edges;
 mod floats;
 mod forms;
 mod fusion;
+mod gpu_fusion;
 mod harness;
 mod integer_products;
 mod limits;

@@ -216,7 +216,9 @@ fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Optio
         let mut nodes = graph.postorder(before);
         // A rule that may round otherwise is judged on ordinary numbers only.
         let is_odd = |&id: &Id| graph.const_float(id).is_some_and(|c| c != 0.0 && !(0.5..4.0).contains(&c.abs()));
-        if after == before || may_round && nodes.iter().any(is_odd) {
+        // One rounding to fp8 changes a value as much as a wrong rule does.
+        let is_coarse = |&id: &Id| graph.dtype(id).scalar().is_fp8();
+        if after == before || may_round && nodes.iter().any(|id| is_odd(id) || is_coarse(id)) {
             continue;
         }
         let may_give_either_zero = nodes.iter().any(|&id| graph.op(id) == Op::Max);

@@ -136,7 +136,7 @@ unsafe impl Backend for Cuda {
         let variant = Variant::parse(variant)?;
         let context = self.context(if let Variant::Card(device) = variant { device } else { 0 })?;
         let card = context.card()?;
-        let identity = format!("cuda {} sm_{}", card.driver, card.limits.architecture);
+        let identity = format!("cuda {} sm_{}, sm_90a as a whole program", card.driver, card.limits.architecture);
         let assembler = Assembler { context: Some(context.clone()), identity };
         Ok(Arc::new(CudaDriver {
             description: description(&card.name, variant.limits_on(&card)?)?,

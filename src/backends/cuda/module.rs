@@ -1,7 +1,7 @@
 //! Assembles PTX with the driver, and loads it.
 //!
 //! A binary is [`MAGIC`], the length of its launch's needs as eight bytes, those as JSON, the length of a cubin, the cubin,
-//! and the PTX that it was made of. Where no device was at hand the cubin is empty, and the PTX is assembled when it is
+//! and the PTX that it was made of. Where no device was at hand, or the linker will not do, the cubin is empty, and the PTX is assembled when it is
 //! loaded. A binary of version 1 starts at the length of its cubin.
 #![allow(unsafe_code)]
 
@@ -51,8 +51,8 @@ impl Compiler for Assembler {
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let cubin =
-            self.context.as_ref().map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
+        let context = self.context.as_ref().filter(|_| !needs_whole_program(&code.source));
+        let cubin = context.map(|context| assemble(context, &code.source)).transpose()?.unwrap_or_default();
         let needs = serde_json::to_vec(&needs_of(code)).unwrap_or_default();
         let [needs_length, length] = [&needs, &cubin].map(|part| (part.len() as u64).to_le_bytes());
         Ok([&MAGIC[..], &needs_length, &needs, &length, &cubin, code.source.as_bytes()].concat())
@@ -62,6 +62,17 @@ impl Compiler for Assembler {
         let each = kernels.iter().map(|code| Requirements::of(&code.source, &needs_of(code)));
         each.fold(Requirements::default(), Requirements::and).to_string()
     }
+}
+
+/// The driver's linker assembles relocatable code, in which it ignores `setmaxnreg`, and may run `wgmma`s one by one.
+/// Only the loader assembles a whole program, and keeps the result in the driver's own cache.
+fn needs_whole_program(source: &str) -> bool {
+    source.contains(".target sm_90a")
+}
+
+/// What the loader is given for a source.
+fn image(context: &Context, source: &str) -> Result<Vec<u8>> {
+    if needs_whole_program(source) { Ok(c_string(source)?.into_bytes_with_nul()) } else { assemble(context, source) }
 }
 
 fn assemble(context: &Context, source: &str) -> Result<Vec<u8>> {
@@ -141,7 +152,7 @@ impl Loaded {
         let load = |cubin: &[u8]| unsafe { Module::load(context, name, cubin, needs.shared_bytes) };
         // A cubin for another architecture does not load, but its PTX may.
         let loaded = (!cubin.is_empty()).then(|| load(cubin).ok()).flatten();
-        let module = loaded.map_or_else(|| load(&assemble(context, source)?), Ok)?;
+        let module = loaded.map_or_else(|| load(&image(context, source)?), Ok)?;
         Ok(Self { name: name.into(), needs, module, unaligned: OnceLock::new() })
     }
 
@@ -156,7 +167,7 @@ impl Loaded {
         }
         let Self { name, needs, module: Module { context, .. }, .. } = self;
         // SAFETY: the source came with the binary that was vouched for.
-        let load = || unsafe { Module::load(context, name, &assemble(context, &needs.unaligned)?, needs.shared_bytes) };
+        let load = || unsafe { Module::load(context, name, &image(context, &needs.unaligned)?, needs.shared_bytes) };
         self.unaligned.get_or_init(load).as_ref().map(|module| module.function).map_err(|error| {
             tracing::error!("kernel {name:?}, for unaligned buffers: {error}");
             INVALID_VALUE

@@ -7,6 +7,7 @@
 mod grouped;
 mod hoist;
 mod masked;
+mod phase_fit;
 mod phases;
 mod pieces;
 mod scan;

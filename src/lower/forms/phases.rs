@@ -4,108 +4,20 @@
 //! Frameworks spell these with divisions and remainders in many ways. So every pair of a result and a tap is tried, and
 //! each division is replaced by the line that gives its value at all pairs that count.
 
+use super::phase_fit::{Alike, Line, Pair, Phase};
 use super::{Draft, narrowed, own_reductions};
 use crate::lower::analysis::{
-    Contraction, Linear, LoopNest, Masked, by_stride, closed, divided_range, extent, fixed_count, gcd, nodes_under,
-    stride,
+    Contraction, Linear, LoopNest, Masked, by_stride, closed, count, divided_range, extent, fixed_count, nodes_under,
+    points, stride,
 };
-use crate::lower::loops::{row_major, substitute};
+use crate::lower::loops::{split_loop, substitute};
+use crate::lower::symbolic::also_gated;
 use crate::uop::{DType, Graph, Id, Op, Pointwise, Sources};
 
 const MOST_PHASES: i64 = 16;
 const MOST_PAIRS: i64 = 1 << 21;
-
-/// A result and a tap that count, and the value of each division there.
-struct Pair {
-    place: [i64; 2],
-    values: smallvec::SmallVec<[i64; 6]>,
-}
-
-/// `constant + slopes[0] * result + slopes[1] * tap`.
-#[derive(Clone, Copy)]
-struct Line {
-    slopes: [i64; 2],
-    constant: i64,
-}
-
-impl Line {
-    fn at(self, [result, tap]: [i64; 2]) -> i128 {
-        let wide = i128::from;
-        wide(self.constant) + wide(self.slopes[0]) * wide(result) + wide(self.slopes[1]) * wide(tap)
-    }
-
-    /// The one through all the points, which are sorted.
-    fn through(points: &[([i64; 2], i64)]) -> Option<Self> {
-        let &(origin, first) = points.first()?;
-        let along_taps = points.windows(2).find(|pair| pair[0].0[0] == pair[1].0[0]);
-        let tap = along_taps
-            .map_or(Some(0), |pair| Some(pair[1].1.checked_sub(pair[0].1)? / (pair[1].0[1] - pair[0].0[1])))?;
-        let result = points.iter().find(|(place, _)| place[0] != origin[0]).map_or(Some(0), |(place, value)| {
-            Some(
-                value.checked_sub(first)?.checked_sub(tap.checked_mul(place[1] - origin[1])?)? / (place[0] - origin[0]),
-            )
-        })?;
-        let mut line = Self { slopes: [result, tap], constant: 0 };
-        line.constant = (i128::from(first) - line.at(origin)).try_into().ok()?;
-        points.iter().all(|&(place, value)| line.at(place) == value.into()).then_some(line)
-    }
-
-    fn build(self, graph: &mut Graph, ranges: [Id; 2]) -> Option<Id> {
-        let sum = Linear::constant(self.constant).plus(&Linear::term(ranges[0]), self.slopes[0])?;
-        Some(sum.plus(&Linear::term(ranges[1]), self.slopes[1])?.index(graph))
-    }
-}
-
-/// The results with one remainder, and the taps that they use.
-struct Phase {
-    counts: [i64; 2],
-    first_tap: i64,
-    tap_step: i64,
-    divisions: Vec<Line>,
-    /// A pair counts where each of these lies within its ends.
-    bands: Vec<(Line, [i64; 2])>,
-}
-
-impl Phase {
-    fn of(pairs: &[Pair], results: i64, [phase, period]: [i64; 2]) -> Option<Self> {
-        let own: Vec<&Pair> = pairs.iter().filter(|pair| pair.place[0] % period == phase).collect();
-        let (results, taps) = ((results - phase + period - 1) / period, || own.iter().map(|pair| pair.place[1]));
-        let Some((first_tap, last_tap)) = taps().min().zip(taps().max()) else {
-            return Some(Self {
-                counts: [results, 0],
-                first_tap: 0,
-                tap_step: 1,
-                divisions: Vec::new(),
-                bands: Vec::new(),
-            });
-        };
-        let tap_step = taps().fold(0, |step, tap| gcd(step, tap - first_tap)).max(1);
-        let places: Vec<[i64; 2]> =
-            own.iter().map(|pair| [pair.place[0] / period, (pair.place[1] - first_tap) / tap_step]).collect();
-        let line = |at: usize| {
-            Line::through(&places.iter().zip(&own).map(|(&place, pair)| (place, pair.values[at])).collect::<Vec<_>>())
-        };
-        let divisions: Vec<Line> = (0..own[0].values.len()).map(line).collect::<Option<_>>()?;
-        let band = |line: Line| {
-            let values = || places.iter().map(|&place| line.at(place) as i64);
-            Some((line, [values().min()?, values().max()?]))
-        };
-        let counts = [results, (last_tap - first_tap) / tap_step + 1];
-        let along = Line { slopes: [1, 0], constant: 0 };
-        let mut bands: Vec<_> = divisions.iter().copied().filter_map(band).collect();
-        let is_exact = |bands: &[(Line, [i64; 2])]| {
-            let all = (0..counts[0]).flat_map(|result| (0..counts[1]).map(move |tap| [result, tap]));
-            let counts = |&place: &[i64; 2]| {
-                bands.iter().all(|(line, ends)| (ends[0]..=ends[1]).contains(&(line.at(place) as i64)))
-            };
-            all.filter(counts).count() == places.len()
-        };
-        if !is_exact(&bands) {
-            bands.extend(band(along));
-        }
-        is_exact(&bands).then_some(Self { counts, first_tap, tap_step, divisions, bands })
-    }
-}
+/// Terms of all phases together that cost less than a pass through memory.
+const FEW_TERMS: u64 = 8;
 
 /// The divisions under a node that depend on these two ranges alone, and on both.
 fn divisions(graph: &Graph, root: Id, ranges: [Id; 2]) -> Sources {
@@ -123,76 +35,175 @@ fn pointwise(graph: &Graph, id: Id, ranges: [Id; 2]) -> Option<Pointwise> {
     Pointwise::of(graph, id).filter(|found| found.leaves().all(|leaf| ranges.contains(&leaf)))
 }
 
-/// The nest in phases along `ranges[0]`. `node` is a reduction's term, or a factor of it.
+/// A window of a reduction. `node` is its term, or a factor of that.
+struct Window<'a> {
+    nest: &'a LoopNest,
+    reduce: Id,
+    node: Id,
+    /// That of the results, and that of the taps.
+    ranges: [Id; 2],
+    divisions: Sources,
+    /// The node's conditions on the two ranges alone, and the node without them.
+    tests: Sources,
+    rest: Masked,
+}
+
+fn renamed(all: &[Id], old: Id, new: &[Id]) -> Sources {
+    all.iter().flat_map(|id| if *id == old { new } else { std::slice::from_ref(id) }).copied().collect()
+}
+
+impl Window<'_> {
+    /// The pairs that count.
+    fn pairs(&self, graph: &Graph, [results, taps]: [i64; 2]) -> Option<Vec<Pair>> {
+        let all = |nodes: &[Id]| nodes.iter().map(|&id| pointwise(graph, id, self.ranges)).collect::<Option<Vec<_>>>();
+        let (mut tests, mut values, mut pairs) = (all(&self.tests)?, all(&self.divisions)?, Vec::new());
+        for place in (0..results).flat_map(|result| (0..taps).map(move |tap| [result, tap])) {
+            let leaf = |leaf: Id| place[usize::from(leaf == self.ranges[1])];
+            if tests.iter_mut().all(|test| test.at(leaf) != 0) {
+                pairs.push(Pair { place, values: values.iter_mut().map(|value| value.at(leaf)).collect() });
+            }
+        }
+        Some(pairs)
+    }
+
+    /// The reduction over a phase's own taps, moved by `offset`, at a place among its results. What else it has of the
+    /// results' range is left.
+    fn dense(&self, draft: &mut Draft<'_>, phase: &Phase, place: Id, offset: Linear) -> Option<Id> {
+        let (new, graph) = ([place, draft.range(phase.counts[1] as u64)], &mut *draft.graph);
+        let fold = graph.fold_op(self.reduce)?;
+        let mut known: Vec<(Id, Id)> = self.tests.iter().map(|&test| (test, graph.boolean(true))).collect();
+        for (&division, line) in self.divisions.iter().zip(&phase.divisions) {
+            known.push((division, line.build(graph, new)?));
+        }
+        let mut conditions: Sources = self.rest.conditions.iter().map(|&other| graph.replace(other, &known)).collect();
+        for &(line, [least, most]) in &phase.bands {
+            let [value, below, above] = [line.build(graph, new)?, graph.index(least - 1), graph.index(most + 1)];
+            conditions.extend([[below, value], [value, above]].map(|sides| graph.apply(Op::Lt, &sides)));
+        }
+        let masked = Masked { conditions, value: graph.replace(self.rest.value, &known) }.build(graph, fold);
+        let term = graph.replace(graph.sources(self.reduce)[0], &[(self.node, masked)]);
+        let tap = offset.offset(phase.first_tap)?.plus(&Linear::term(new[1]), phase.tap_step)?.index(graph);
+        let term = substitute(graph, term, &[(self.ranges[1], tap)])?;
+        Some(graph.reduce(fold, term, &renamed(&closed(graph, self.reduce), self.ranges[1], &new[1..])))
+    }
+
+    /// The place and the phase of a result.
+    fn parts(&self, graph: &mut Graph, period: i64, shift: i64) -> [Id; 2] {
+        let shifted = graph.apply_int(Op::Add, self.ranges[0], shift);
+        [Op::FloorDiv, Op::FloorMod].map(|op| graph.apply_int(op, shifted, period))
+    }
+
+    fn alternates(&self, graph: &Graph) -> bool {
+        stride(graph, self.nest.store, self.ranges[0]) == Some(1)
+    }
+
+    /// One product, in which the phases are more channels of the other factor (a sub-pixel convolution).
+    fn as_channels(&self, draft: &mut Draft<'_>, alike: &Alike, period: i64) -> Option<Vec<Id>> {
+        let (Alike { common, shift, direction }, Self { nest, reduce, node, ranges, .. }) = (alike, self);
+        let [place, phase] = [common.counts[0], period].map(|count| draft.range(count as u64));
+        let dense = self.dense(draft, common, place, Linear::term(phase).times(*direction)?)?;
+        let graph = &mut *draft.graph;
+        (!graph.depends_on(dense, ranges[0])).then_some(())?;
+        if !self.alternates(graph) {
+            let result = Line { slopes: [period, 1], constant: -shift }.build(graph, [place, phase])?;
+            let [before, past] = [graph.index(-1), count(graph, ranges[0])];
+            let [is_after, is_before] = [[before, result], [result, past]].map(|sides| graph.apply(Op::Lt, &sides));
+            let store = graph.replace(nest.store, &[(*reduce, dense)]);
+            let store = substitute(graph, store, &[(ranges[0], result)])?;
+            let store = [is_after, is_before].into_iter().fold(store, |store, inside| also_gated(graph, store, inside));
+            return Some(vec![graph.end(store, &renamed(&nest.ranges, ranges[0], &[place, phase]))]);
+        }
+        // A table with the channels last, which a copy then transposes.
+        let (mut open, kept) =
+            (by_stride(graph, nest.store, graph.open_ranges(*reduce)), narrowed(graph, nest, *reduce));
+        let channels = open.iter().copied().filter(|&range| !graph.depends_on(*node, range));
+        let widest = channels.max_by_key(|&range| extent(graph, range));
+        open.sort_by_key(|&range| Some(range) == widest);
+        let dense = graph.cast(dense, graph.dtype(kept));
+        let (table, fill) = draft.tabulate(dense, &renamed(&open, ranges[0], &[place, phase]))?;
+        let point = renamed(&open, ranges[0], &self.parts(draft.graph, period, *shift));
+        let value = table.at(draft.graph, &point);
+        Some(vec![fill, draft.with(nest, kept, value)])
+    }
+
+    /// One nest that picks each result from its phase.
+    fn as_choice(&self, draft: &mut Draft<'_>, phases: &[Phase]) -> Option<Vec<Id>> {
+        let ([place, number], mut value) = (self.parts(draft.graph, phases.len() as i64, 0), None);
+        for (phase, at) in phases.iter().zip(0..) {
+            let (dense, graph) = (self.dense(draft, phase, place, Linear::default())?, &mut *draft.graph);
+            let is_own = graph.apply_int(Op::Eq, number, at);
+            value = Some(value.map_or(dense, |others| graph.apply(Op::Where, &[is_own, dense, others])));
+        }
+        Some(vec![draft.with(self.nest, self.reduce, value?)])
+    }
+
+    /// A nest for each phase. Those that alternate along a row go to a table, where each has rows of its own, and are
+    /// interleaved afterwards.
+    fn as_nests(&self, draft: &mut Draft<'_>, phases: &[Phase]) -> Option<Vec<Id>> {
+        let (&Self { nest, reduce, ranges, .. }, period, graph) = (self, phases.len() as i64, &*draft.graph);
+        let (open, kept) = (by_stride(graph, nest.store, graph.open_ranges(reduce)), narrowed(graph, nest, reduce));
+        let length = |&range: &Id| extent(graph, range).div_ceil(if range == ranges[0] { period as u64 } else { 1 });
+        let (extents, dtype) =
+            ([period as u64].into_iter().chain(open.iter().map(length)).collect(), graph.dtype(kept));
+        let table = (period > 1 && self.alternates(graph)).then(|| draft.table(dtype, extents)).flatten();
+        let mut nests = Vec::new();
+        for (phase, at) in phases.iter().zip(0..) {
+            let place = draft.range(phase.counts[0] as u64);
+            let (dense, graph) = (self.dense(draft, phase, place, Linear::default())?, &mut *draft.graph);
+            let result = Linear::constant(at).plus(&Linear::term(place), period)?.index(graph);
+            let (store, own) = match &table {
+                None => (graph.replace(nest.store, &[(reduce, dense)]), renamed(&nest.ranges, ranges[0], &[place])),
+                Some(table) => {
+                    let (own, at) = (renamed(&open, ranges[0], &[place]), graph.index(at));
+                    let (index, dense) = (table.index(graph, &[&[at], &own[..]].concat()), graph.cast(dense, dtype));
+                    (graph.apply(Op::Store, &[table.param, index, dense]), own)
+                }
+            };
+            let store = substitute(graph, store, &[(ranges[0], result)])?;
+            nests.push(graph.end(store, &own));
+        }
+        if let Some(table) = table {
+            let [place, phase] = self.parts(draft.graph, period, 0);
+            let value = table.at(draft.graph, &[&[phase], &renamed(&open, ranges[0], &[place])[..]].concat());
+            nests.push(draft.with(nest, kept, value));
+        }
+        Some(nests)
+    }
+}
+
+/// The nest in phases along `ranges[0]`.
 fn in_phases(draft: &mut Draft<'_>, nest: &LoopNest, [reduce, node]: [Id; 2], ranges: [Id; 2]) -> Option<Vec<Id>> {
     let graph = &mut *draft.graph;
     let (fold, [results, taps]) =
         (graph.fold_op(reduce)?, [fixed_count(graph, ranges[0])?, fixed_count(graph, ranges[1])?]);
-    let found = divisions(graph, node, ranges);
-    (!found.is_empty() && results.checked_mul(taps)? <= MOST_PAIRS).then_some(())?;
+    let divisions = divisions(graph, node, ranges);
+    (!divisions.is_empty() && results.checked_mul(taps)? <= MOST_PAIRS).then_some(())?;
     let Masked { conditions, value } = Masked::of(graph, node, fold);
-    let (own, others): (Sources, Sources) =
+    let (tests, conditions): (Sources, Sources) =
         conditions.into_iter().partition(|&id| pointwise(graph, id, ranges).is_some());
-    let all = |nodes: &[Id]| nodes.iter().map(|&id| pointwise(graph, id, ranges)).collect::<Option<Vec<_>>>();
-    let (mut tests, mut values, mut pairs) = (all(&own)?, all(&found)?, Vec::new());
-    for place in (0..results).flat_map(|result| (0..taps).map(move |tap| [result, tap])) {
-        let leaf = |leaf: Id| place[usize::from(leaf == ranges[1])];
-        if tests.iter_mut().all(|test| test.at(leaf) != 0) {
-            pairs.push(Pair { place, values: values.iter_mut().map(|value| value.at(leaf)).collect() });
-        }
-    }
+    let window = Window { nest, reduce, node, ranges, divisions, tests, rest: Masked { conditions, value } };
+    let pairs = window.pairs(graph, [results, taps])?;
     // With nothing to leave out, phases would only make the stores strided.
     let most = if pairs.len() as i64 * 4 > results * taps * 3 { 1 } else { MOST_PHASES.min(results) };
     let with_period =
         |period| (0..period).map(|phase| Phase::of(&pairs, results, [phase, period])).collect::<Option<Vec<_>>>();
     let phases = (1..=most).find_map(with_period)?;
-    let period = phases.len() as i64;
-    // Phases that alternate along a row go to a table, where each has rows of its own, and are interleaved afterwards.
-    let (open, kept) = (by_stride(graph, nest.store, graph.open_ranges(reduce)), narrowed(graph, nest, reduce));
-    let length = |&range: &Id| extent(graph, range).div_ceil(if range == ranges[0] { period as u64 } else { 1 });
-    let (extents, dtype) = ([period as u64].into_iter().chain(open.iter().map(length)).collect(), graph.dtype(kept));
-    let alternates = period > 1 && stride(graph, nest.store, ranges[0]) == Some(1);
-    let (table, mut nests) = (alternates.then(|| draft.table(dtype, extents)).flatten(), Vec::new());
-    for (Phase { counts, first_tap, tap_step, divisions, bands }, phase) in phases.into_iter().zip(0..) {
-        let (new, graph) = (counts.map(|count| draft.range(count as u64)), &mut *draft.graph);
-        let mut known: Vec<(Id, Id)> = own.iter().map(|&test| (test, graph.boolean(true))).collect();
-        for (&division, line) in found.iter().zip(divisions) {
-            known.push((division, line.build(graph, new)?));
+    let (period, is_product) = (phases.len() as i64, node != graph.sources(reduce)[0]);
+    let terms = points(graph, &closed(graph, reduce)) / taps as u64
+        * phases.iter().map(|own| own.counts[1] as u64).sum::<u64>();
+    let is_rewritten = nest.with_op(graph, Op::Load).any(|load| graph.sources(load)[0] == graph.sources(nest.store)[0]);
+    let alternates = window.alternates(graph);
+    // Cores keep what the phases share in their caches, and gain nothing from fewer nests.
+    if period > 1 && !is_rewritten && draft.has_work_groups() {
+        if alternates && terms <= FEW_TERMS {
+            return window.as_choice(draft, &phases);
         }
-        let mut conditions: Sources = others.iter().map(|&other| graph.replace(other, &known)).collect();
-        for (line, [least, most]) in bands {
-            let [value, below, above] = [line.build(graph, new)?, graph.index(least - 1), graph.index(most + 1)];
-            conditions.extend([[below, value], [value, above]].map(|sides| graph.apply(Op::Lt, &sides)));
+        let alike = is_product.then(|| Alike::of(&pairs, results, period)).flatten();
+        if let Some(nests) = alike.and_then(|alike| window.as_channels(draft, &alike, period)) {
+            return Some(nests);
         }
-        let masked = Masked { conditions, value: graph.replace(value, &known) }.build(graph, fold);
-        let term = graph.replace(graph.sources(reduce)[0], &[(node, masked)]);
-        let result = Line { slopes: [period, 0], constant: phase }.build(graph, new)?;
-        let tap = Line { slopes: [0, tap_step], constant: first_tap }.build(graph, new)?;
-        let term = substitute(graph, term, &[(ranges[1], tap)])?;
-        let renamed = |all: &[Id], at: usize| {
-            all.iter().map(|&id| if id == ranges[at] { new[at] } else { id }).collect::<Sources>()
-        };
-        let dense = graph.reduce(fold, term, &renamed(&closed(graph, reduce), 1));
-        let Some(table) = &table else {
-            let store = graph.replace(nest.store, &[(reduce, dense)]);
-            let store = substitute(graph, store, &[(ranges[0], result)])?;
-            nests.push(graph.end(store, &renamed(&nest.ranges, 0)));
-            continue;
-        };
-        let (dense, own, phase) =
-            (substitute(graph, dense, &[(ranges[0], result)])?, renamed(&open, 0), graph.index(phase));
-        let (index, dense) = (table.index(graph, &[&[phase], &own[..]].concat()), graph.cast(dense, graph.dtype(kept)));
-        let store = graph.apply(Op::Store, &[table.param, index, dense]);
-        nests.push(graph.end(store, &own));
     }
-    if let Some(table) = table {
-        let graph = &mut *draft.graph;
-        let [place, phase] = [Op::FloorDiv, Op::FloorMod].map(|op| graph.apply_int(op, ranges[0], period));
-        let point: Sources = open.iter().map(|&range| if range == ranges[0] { place } else { range }).collect();
-        let value = table.at(graph, &[&[phase], &point[..]].concat());
-        nests.push(draft.with(nest, kept, value));
-    }
-    Some(nests)
+    window.as_nests(draft, &phases)
 }
 
 pub(super) fn split(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
@@ -217,12 +228,8 @@ pub(super) fn split(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
     // A reshape can have merged the axes of an image, and each has a window of its own.
     let is_merged = |range: Id| nest.ranges.contains(&range) && windows.contains(&range);
     let alone: Vec<Id> = nest.nodes.iter().copied().filter(|&id| graph.open_ranges(id).len() == 1).collect();
-    if let Some((range, factor)) = divided_range(graph, &alone, is_merged) {
-        let [outer, inner] = [extent(graph, range) / factor, factor].map(|count| draft.range(count));
-        let position = row_major(draft.graph, &[(outer, 1), (inner, factor)]);
-        let store = substitute(draft.graph, nest.store, &[(range, position)])?;
-        let ranges = nest.ranges.iter().flat_map(|&own| if own == range { vec![outer, inner] } else { vec![own] });
-        return Some(vec![draft.graph.end(store, &ranges.collect::<Sources>())]);
+    if let Some(division) = divided_range(graph, &alone, is_merged) {
+        return Some(vec![split_loop(draft.graph, nest, division)?]);
     }
     // Outer axes go first, so that a table's rows lie next to each other.
     candidates.sort_by_key(|&(nodes, ranges)| {

@@ -1,17 +1,17 @@
-//! A producer's value in place of the one load that reads it.
+//! A producer's value in place of the loads that read it.
 
 use hashbrown::HashMap;
 
 use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::Stage;
-use crate::lower::analysis::{LoopNest, expands, points};
+use crate::lower::analysis::{LoopNest, expands, loads_under, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::{also_gated, divisions};
+use crate::lower::{Stage, Target};
 use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op, Role};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
@@ -50,7 +50,7 @@ fn is_flag(graph: &Graph, nest: &LoopNest) -> bool {
 }
 
 /// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
-fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bool) -> Option<bool> {
+fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load: Id, unpacks: bool) -> Option<bool> {
     let (made, used) = (producer.nest.as_ref()?, consumer.nest.as_ref()?);
     let encloses = |&&reduce: &&Id| graph.sources(reduce)[1..].iter().any(|&range| graph.depends_on(load, range));
     let mut around = used
@@ -67,7 +67,9 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bo
         && (is_choice || is_arm || points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges));
     let value = graph.sources(made.store)[2];
     let continues = |&reduce: &Id| graph.sources(reduce)[0] == load && graph.fold_op(reduce) == graph.fold_op(value);
-    let is_split_reduction = consumer.reductions.iter().any(continues) && producer.contractions(graph).next().is_none();
+    // A GPU's scheduler cuts a product into the parts that its tiles need.
+    let is_split_reduction = consumer.reductions.iter().any(continues)
+        && (target.warps().is_some() || producer.contractions(graph).next().is_none());
     // Only beside its product can it become a gather or a scatter.
     let is_one_hot = is_flag(graph, made) && consumer.contractions(graph).next().is_some();
     Some(
@@ -75,6 +77,24 @@ fn pays(graph: &Graph, producer: &Shape, consumer: &Shape, load: Id, unpacks: bo
             && producer.nodes + consumer.nodes <= if is_choice { LARGEST_CHOICE } else { LARGEST }
             && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction),
     )
+}
+
+/// Whether computing a value again at each of a stencil's loads takes a GPU less time than its round trip through memory.
+fn recomputing_pays(graph: &Graph, producer: &Shape, consumer: &Shape, loads: &[Id]) -> Option<bool> {
+    /// The operations that take as long as a byte of memory, as a launch, and as a load from the cache.
+    const COSTS: [u64; 3] = [9, 1 << 25, 4];
+    let (made, _) = (producer.nest.as_ref()?, consumer.nest.as_ref()?);
+    let cost = |&id: &Id| match graph.op(id) {
+        _ if graph.open_ranges(id).len() < made.ranges.len() => 0,
+        Op::Load => COSTS[2],
+        Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Div | Op::Recip | Op::Sqrt | Op::Custom => 4 * COSTS[2],
+        _ => u64::from(graph.dtype(id) != DType::INDEX),
+    };
+    let (own, uses) = (points(graph, &made.ranges), loads.iter().map(|&load| points(graph, graph.open_ranges(load))));
+    let added = uses.fold(0, u64::saturating_add).saturating_sub(own).saturating_mul(made.nodes.iter().map(cost).sum());
+    let saved = own.saturating_mul(2 * COSTS[0] * graph.dtype(*loads.first()?).bytes() as u64).saturating_add(COSTS[1]);
+    let are_maps = producer.reductions.is_empty() && consumer.reductions.is_empty();
+    Some(are_maps && added <= saved && loads.len() * producer.nodes + consumer.nodes <= LARGEST)
 }
 
 impl Fuser<'_> {
@@ -175,21 +195,34 @@ impl Fuser<'_> {
     ) -> Result<Option<(Id, Slots)>> {
         let (made, used) = (self.shape(producer.body), self.shape(consumer.body));
         let graph = &mut self.calls.graph;
-        let &[load] = used.slots[slot].loads.as_slice() else { return Ok(None) };
-        let passes = self.devices.passes(graph, consumer);
-        let value = (pays(graph, &made, &used, load, unpacks) == Some(true)).then(|| {
-            value_at(graph, producer.body, moved_to, load).or_else(|| {
+        let (loads, passes) = (&used.slots[slot].loads, self.devices.passes(graph, consumer));
+        let verdict = match loads[..] {
+            [load] => pays(graph, &passes.target, &made, &used, load, unpacks),
+            _ => passes.target.warps().and_then(|_| recomputing_pays(graph, &made, &used, loads)),
+        };
+        // One load's index or gate may not hold another.
+        let is_apart =
+            |&load: &Id| loads.len() == 1 || loads_under(graph, load).all(|own| own == load || !loads.contains(&own));
+        if verdict != Some(true) || !loads.iter().all(is_apart) {
+            return Ok(None);
+        }
+        let (mut values, mut is_reshaped) = (Vec::new(), false);
+        for &load in loads {
+            let value = value_at(graph, producer.body, moved_to, load).or_else(|| {
                 let load = where_chosen(graph, used.nest.as_ref()?, load)?;
                 value_at(graph, producer.body, moved_to, load)
-            })
-        });
-        let Some((value, is_reshaped)) = value.flatten() else { return Ok(None) };
-        let fused = graph.replace(consumer.body, &[(load, value)]);
+            });
+            let Some((value, divides)) = value else { return Ok(None) };
+            values.push((load, value));
+            is_reshaped |= divides;
+        }
+        let fused = graph.replace(consumer.body, &values);
         graph.take_error()?;
         let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
         let is_as_affine = !is_reshaped
             || unpacks
-            || divisions(graph, fused) <= divisions(graph, producer.body) + divisions(graph, consumer.body);
+            || divisions(graph, fused)
+                <= loads.len() * divisions(graph, producer.body) + divisions(graph, consumer.body);
         let fused = is_as_affine.then(|| compacted(graph, fused));
         Ok(fused.filter(|(body, slots)| slots.len() <= room(graph, *body, passes.target.most_arguments())))
     }

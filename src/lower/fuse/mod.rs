@@ -3,11 +3,11 @@
 mod bands;
 mod inline;
 mod layout;
-mod precompute;
 mod redundant;
 mod rows;
 mod shape;
 mod stages;
+mod tables;
 mod unread;
 
 use std::rc::Rc;
@@ -33,6 +33,8 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     fuser.derive_from_weights();
     fuser.precompute_from_weights();
     fuser.choose_layouts();
+    fuser.tabulate_normalised_factors();
+    fuser.split_grouped_axes()?;
     fuser.fuse_rows()?;
     fuser.split_into_bands()?;
     fuser.calls.graph.take_error()

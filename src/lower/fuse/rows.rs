@@ -11,10 +11,12 @@ use smallvec::SmallVec;
 use super::stages::staged;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{Contraction, count, fixed_count, points, stride};
+use crate::lower::Stage;
+use crate::lower::analysis::{Contraction, count, divided_range, fixed_count, nodes_under, points, stride};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
 use crate::lower::kernel_name::KernelName;
+use crate::lower::loops::split_loop;
 use crate::lower::schedule::LONGEST_ACROSS;
 use crate::uop::{Id, IdMap, Op, Sources};
 
@@ -25,6 +27,10 @@ const LARGEST_STAGE: usize = 1024;
 const SMALL_WORK: u64 = 1 << 16;
 /// Rows that are enough to share among threads.
 const ENOUGH_ROWS: u64 = 8;
+/// Results that share a statistic, from which they are worth a row.
+const GROUP: u64 = 16;
+/// Points that one multiprocessor reads in the time of two launches.
+const LONG_ROW: u64 = 1 << 16;
 /// Keys from which even one query is worth flash attention.
 const MANY_KEYS: u64 = 256;
 /// Elements of a contraction's factor that each block of rows can afford to read again.
@@ -53,6 +59,39 @@ struct Memo {
 }
 
 impl Fuser<'_> {
+    /// Splits an axis whose points share statistics in groups, as the channels of a group norm do. Each group is then a row.
+    pub(super) fn split_grouped_axes(&mut self) -> Result<()> {
+        let (usage, mut known) = (self.usage(), HashMap::new());
+        for position in 0..self.calls.entries.len() {
+            let Some(call) = self.call(position).cloned() else { continue };
+            let shape = self.shape(call.body);
+            let Some(nest) = shape.nest.as_ref().filter(|_| shape.reductions.is_empty()) else { continue };
+            let mut indices = Vec::new();
+            for (&buffer, slot) in call.args.iter().zip(&shape.slots) {
+                let Some(body) = self.producer(&usage, buffer).and_then(|at| Some(self.call(at)?.body)) else {
+                    continue;
+                };
+                let (made, graph) = (self.shape(body), &self.calls.graph);
+                if !made.reductions.is_empty()
+                    && graph.size(buffer).saturating_mul(GROUP) <= points(graph, &nest.ranges)
+                {
+                    indices.extend(slot.loads.iter().flat_map(|&load| nodes_under(graph, graph.sources(load)[1])));
+                }
+            }
+            let graph = &mut self.calls.graph;
+            let Some(division) = divided_range(graph, &indices, |_| true) else { continue };
+            let key = (call.body, division, self.devices.position(graph, &call));
+            if !known.contains_key(&key) {
+                let Some(body) = split_loop(graph, nest, division) else { continue };
+                let body = self.devices.passes(graph, &call).rewrite(Stage::Fuse, graph, body, self.observer);
+                known.insert(key, compacted(graph, body.map_err(|error| call.name.blame(error))?));
+            }
+            let (body, slots) = &known[&key];
+            self.calls.entries[position] = Entry::Call(Call::new(call.name, *body, slots, &call.args));
+        }
+        Ok(())
+    }
+
     pub(super) fn fuse_rows(&mut self) -> Result<()> {
         let (usage, mut memo) = (self.usage(), Memo::default());
         let mut is_absorbed = vec![false; self.calls.entries.len()];
@@ -146,7 +185,7 @@ impl Fuser<'_> {
     }
 
     fn pays(&mut self, group: &Group, last: usize) -> Option<bool> {
-        let (mut work, mut row_bytes, mut has_contraction) = (0u64, 0u64, false);
+        let (mut work, mut row_bytes, mut longest, mut has_contraction) = (0u64, 0u64, 0, false);
         let (mut are_halves, is_flash) = (true, self.may_be_flash_attention(group, last) == Some(true));
         for (&member, alignment) in &group.members {
             let call = self.call(member)?.clone();
@@ -190,6 +229,7 @@ impl Fuser<'_> {
             let result = (member == last).then_some(&nest.store);
             let length =
                 nest.nodes.iter().map(|&id| points(graph, graph.open_ranges(id))).max()? / points(graph, &rows).max(1);
+            longest = longest.max(length);
             let has_lanes = self.devices.passes(graph, &call).target.work_group_items() == 1 && !has_contraction;
             let is_blocked =
                 has_lanes && length <= LONGEST_ACROSS && rows.iter().all(|&row| fixed_count(graph, row).is_some());
@@ -207,9 +247,12 @@ impl Fuser<'_> {
         let target = &self.devices.passes(graph, &call).target;
         // Half the room is for values that stages share, and a contraction needs several rows at once.
         let room = target.local_bytes() / if has_contraction { 16 } else { 2 };
+        // It takes half of the multiprocessors to use the memory's bandwidth.
+        let (count, busy) = (points(graph, &rows), target.warps().map_or(0, |warps| warps.multiprocessors / 2));
+        let are_enough = count >= ENOUGH_ROWS && longest.saturating_mul(busy.saturating_sub(count)) <= LONG_ROW * busy;
         Some(
             (row_bytes <= room || is_flash)
-                && (points(graph, &rows) >= ENOUGH_ROWS || work <= SMALL_WORK || is_flash)
+                && (are_enough || work <= SMALL_WORK || is_flash)
                 && !(has_contraction
                     && target.work_group_items() > 1
                     && !(are_halves && target.matrix_unit().is_some())),

@@ -23,6 +23,14 @@ impl Kernel<'_> {
         (starts, bytes)
     }
 
+    /// The bytes that an item has in all locals in [`Space::Registers`].
+    pub fn register_bytes(&self) -> u64 {
+        let (graph, nodes) = (self.graph, self.nest.steps().iter().map(NestStep::node));
+        let locals: IdSet =
+            nodes.filter(|&id| graph.op(id) == Op::Local && graph.space(id) == Some(Space::Registers)).collect();
+        locals.into_iter().map(|local| graph.size(local) * graph.dtype(local).bytes() as u64).sum()
+    }
+
     /// For each step, an earlier one that has its value already, if each item runs a loop over all items as straight code.
     /// So what one phase has loaded or computed, such as a row or a pipeline's first fills, is not done again in the next.
     pub fn repeated_steps(&self) -> Vec<Option<usize>> {

@@ -39,8 +39,8 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     let bytes = if has_producer { mbarriers + 128 } else { locals };
     ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
     (needs.shared_bytes, needs.starts_early) = (bytes as u32, limits.architecture >= 90);
-    // Registers change hands only between whole warp groups, and where no second group fits beside them.
-    let lends = has_producer && kernel.items == 8 * Warps::ITEMS && locals > most / 2;
+    // Registers change hands only between whole warp groups, and where an item's even share of 168 is too few.
+    let lends = has_producer && kernel.items == 8 * Warps::ITEMS && kernel.register_bytes() > 4 * 144;
     let [lend, borrow, alone] = if lends { LENDING } else { [""; 3] };
     needs.idle_warps = if lends { 3 } else { 0 };
     let items = kernel.items + u64::from(u32::from(has_producer) + needs.idle_warps) * Warps::ITEMS;

@@ -15,6 +15,9 @@ use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 /// which cost a GPU more than the product, can be left out.
 const LIFT: f64 = 8.0;
 
+/// The keys and values that groups which run together can share through the last cache.
+const CACHED_BYTES: u64 = 16 << 20;
+
 /// A side of a panel that holds this many halves.
 pub(super) fn padded(points: u64) -> u64 {
     points.next_power_of_two().max(LINE / 2)
@@ -308,6 +311,18 @@ impl Group<'_, '_> {
         Ok(self.end(&[store], &[&nest.rows[..], &nest.ranges].concat()))
     }
 
+    /// Opens the loops over heads and blocks of queries. Under a causal mask the last blocks take longest, so they start
+    /// first, in up to `most` heads at a time.
+    fn launch_longest_first(&mut self, heads: Id, blocks: Id, most: u64) -> (Id, Id) {
+        let count = self.read().const_int(heads).unwrap_or(1) as u64;
+        let together = (1..=most.min(count)).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
+        let counts = [self.by(Op::FloorDiv, heads, together), self.by(Op::Mul, blocks, together)];
+        let [section, within] = counts.map(|count| self.launch(count));
+        let (earlier, head) = self.divide(within, together);
+        let next = self.by(Op::Add, earlier, 1);
+        (self.sum(&[(section, together), (head, 1)], 0), self.apply(Op::Sub, blocks, next))
+    }
+
     pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
         let found = attention_of_halves(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
@@ -326,12 +341,12 @@ impl Group<'_, '_> {
         let [batch, queries, key_count] =
             [&found.batch[..], &found.queries, &[key]].map(|own| self.runs(&Space::new(own, 1)));
         let (blocks, steps) = (self.rounded_up(queries, tiling.rows), self.rounded_up(key_count, keys));
-        let (batch, mut number) = (self.launch(batch), self.launch(blocks));
-        if edges.iter().any(|edge| edge.fall < 0) {
-            // Under a causal mask the last queries take longest, so they start first.
-            let next = self.by(Op::Add, number, 1);
-            number = self.apply(Op::Sub, blocks, next);
-        }
+        let (batch, number) = if edges.iter().any(|edge| edge.fall < 0) {
+            let head_bytes = 2 * extent(self.read(), key) * (tiling.depth + width);
+            self.launch_longest_first(batch, blocks, CACHED_BYTES / head_bytes.max(1))
+        } else {
+            (self.launch(batch), self.launch(blocks))
+        };
         let (mut first, mut steps) = self.unmasked_steps(&edges, number, tiling, steps);
         let part = (parts > 1).then(|| {
             let (count, each) = (self.number(parts), self.rounded_up(steps, parts));

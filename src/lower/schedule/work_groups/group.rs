@@ -132,6 +132,19 @@ impl<'s, 'a> Group<'s, 'a> {
         group
     }
 
+    /// Opens a loop over `each` groups for each multiprocessor, and in it one over a group's tasks. Returns the task.
+    pub fn launch_persistent(&mut self, tasks: Id, each: u64) -> Id {
+        let count = each * self.scheduler.multiprocessors();
+        let groups = self.number(count);
+        let groups = minimum(self.graph(), groups, tasks);
+        let group = self.launch(groups);
+        let left = self.apply(Op::Sub, tasks, group);
+        let turns = self.rounded_up(left, count);
+        let turn = self.range_to(turns, AxisKind::Loop);
+        self.scope.push(turn);
+        self.sum(&[(turn, count), (group, 1)], 0)
+    }
+
     /// A local that all items see.
     pub fn shared(&mut self, dtype: DType, size: u64) -> Id {
         let scope = self.scope.clone();

@@ -7,13 +7,13 @@ use super::group::WARP;
 use super::panels::CHUNK;
 use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
 use super::product_plans::SMALLEST_CONTRACTION;
-use super::share::{Folding, result_space, transposed_axis};
+use super::share::{Folding, SHORTEST_FOLDING, result_space, transposed_axis};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, NestKey, by_stride, closed, divided_range, extent, fixed_count, is_uniform, kind, number,
+    Contraction, NestKey, by_stride, closed, divided_range, extent, fixed_count, is_uniform, kind, loads_under, number,
     outer_reductions, points,
 };
-use crate::uop::{AxisKind, Engine, Id, Op};
+use crate::uop::{AxisKind, Engine, Graph, Id, Op};
 
 const GROUP_ITEMS: u64 = 256;
 /// For a target that does not say.
@@ -23,11 +23,28 @@ const BUSY_ITEMS: u64 = 1024;
 /// Points up to which a reduction is unrolled.
 pub(super) const SHORT_REDUCTION: u64 = 32;
 
+/// Bytes of a fused row that are too many for registers, and that a multiprocessor's own cache holds.
+const CACHED_ROWS: std::ops::RangeInclusive<u64> = 96 << 10..=224 << 10;
+
+/// The bytes that a multiprocessor reads in the time that it takes to start a group, and the small groups that fill it.
+const GROUP_BYTES: u64 = 2048;
+const RESIDENT_GROUPS: u64 = 24;
+
 /// An axis of a reduction, and the points of it that one partial result covers.
 pub(super) type Part = (u32, u64);
 
 pub(super) fn power_below(size: u64) -> u64 {
     1 << size.max(1).ilog2()
+}
+
+/// The most bytes of one buffer that a stage of a fused kernel reads for a row.
+fn row_bytes(graph: &Graph, nest: &Launch) -> u64 {
+    let loads = nest.stages.iter().flat_map(|&stage| loads_under(graph, graph.sources(stage)[1]));
+    let bytes = |load: Id| {
+        let all = points(graph, graph.open_ranges(load)).min(graph.size(graph.sources(load)[0]));
+        all / points(graph, &nest.rows).max(1) * graph.dtype(load).bytes() as u64
+    };
+    loads.map(bytes).max().unwrap_or(0)
 }
 
 impl Scheduler<'_> {
@@ -103,22 +120,22 @@ impl Scheduler<'_> {
         let items = self.choose_items(usual.items);
         let slices = self.choose(usual.slices, &[usual.slices / 4, usual.slices / 2, 2 * usual.slices]).clamp(1, items);
         let sharing =
-            Sharing { items, slices, unroll: self.choose(usual.unroll, &[usual.unroll.div_ceil(2), 2 * usual.unroll]) };
+            Sharing::new(items, slices, self.choose(usual.unroll, &[usual.unroll.div_ceil(2), 2 * usual.unroll]));
         if sharing.slices == 1 {
-            self.unroll_short_reductions(slot)?;
+            self.unroll_short_reductions(&[self.launch_of(slot)?.store], SHORT_REDUCTION)?;
         }
         self.apply(Step::Group(slot, GroupPlan(Plan::Share(sharing))))
     }
 
-    fn unroll_short_reductions(&mut self, slot: u32) -> Result<()> {
+    fn unroll_short_reductions(&mut self, stores: &[Id], most: u64) -> Result<()> {
         let graph = &*self.graph;
         let is_short = |&reduce: &Id| {
             let ranges = closed(graph, reduce);
-            points(graph, &ranges) <= SHORT_REDUCTION
+            points(graph, &ranges) <= most
                 && ranges.iter().all(|&range| fixed_count(graph, range).is_some())
                 && graph.postorder_where(reduce, |id| !graph.op(id).is_memory()).len() < 64
         };
-        let short = outer_reductions(graph, self.launch_of(slot)?.store).into_iter().filter(is_short);
+        let short = stores.iter().flat_map(|&store| outer_reductions(graph, store)).filter(is_short);
         let axes: Vec<u32> = short.flat_map(|reduce| self.axes_of(reduce)).collect();
         axes.into_iter().try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))
     }
@@ -141,7 +158,7 @@ impl Scheduler<'_> {
                 (items, wanted.min(power_below(depth / 2)).min(items / side.min(items)))
             };
             if slices > 1 && (depth * folding.depth.lanes > SHORT_REDUCTION || results < busy / 16) {
-                return Sharing { items, slices, unroll: 8 };
+                return Sharing::new(items, slices, 8);
             }
         }
         if transposed_axis(graph, nest.store, &nest.ranges).is_some()
@@ -149,22 +166,21 @@ impl Scheduler<'_> {
             && outer_reductions(graph, nest.store).is_empty()
         {
             let is_large = points(graph, &nest.ranges) >= 512 * busy && self.most_items(512) == 512;
-            return if is_large {
-                Sharing { items: 512, slices: 32, unroll: 1 }
-            } else {
-                Sharing { items, slices: 16, unroll: 1 }
-            };
+            return if is_large { Sharing::new(512, 32, 1) } else { Sharing::new(items, 16, 1) };
         }
-        let runs = result_space(graph, self.target(), nest.store, &nest.ranges).most_runs(graph);
-        let unroll = if runs >= 8 * busy && outer_reductions(graph, nest.store).is_empty() { 2 } else { 1 };
-        Sharing {
-            items: (runs / self.multiprocessors())
-                .next_power_of_two()
-                .max(runs.next_power_of_two().clamp(WARP, 128))
-                .min(items),
-            slices: 1,
-            unroll,
-        }
+        let space = result_space(graph, self.target(), nest.store, &nest.ranges);
+        let (runs, stored) = (space.most_runs(graph), graph.dtype(graph.sources(nest.store)[2]).bytes() as u64);
+        let terms: u64 =
+            outer_reductions(graph, nest.store).iter().map(|&own| points(graph, &closed(graph, own))).sum();
+        // Narrow accesses need more of them under way.
+        let unroll = match terms {
+            _ if runs < 8 * busy => 1,
+            0..=8 if space.lanes * stored <= 4 => 4,
+            0 => 2,
+            _ => 1,
+        };
+        let wanted = (runs / self.multiprocessors()).next_power_of_two().max(runs.next_power_of_two().clamp(WARP, 128));
+        Sharing::new(wanted.min(items), 1, unroll)
     }
 
     /// Returns the parts that the keys are in, if the nest has become flash attention.
@@ -229,10 +245,13 @@ impl Scheduler<'_> {
         let (graph, target) = (&*self.graph, self.target());
         let fills =
             nest.stages.iter().map(|&stage| graph.sources(graph.sources(stage)[1])).map(|fill| (fill[0], &fill[1..]));
-        let (mut runs, mut folds_cooperatively) = (1, false);
+        let (mut runs, mut folds_cooperatively, mut stores) = (1, false, Vec::new());
+        let mut lanes = u64::MAX;
         for (store, ranges) in fills.chain([(nest.store, &nest.ranges[..])]) {
             let ranges = by_stride(graph, store, ranges);
             let folding = Folding::of(graph, target, store, &ranges);
+            stores.push(store);
+            lanes = folding.as_ref().map_or(lanes, |folding| lanes.min(folding.depth.lanes));
             folds_cooperatively |= folding.is_some() && !ranges.is_empty();
             runs = runs.max(match folding {
                 Some(folding) => folding.depth.most_runs(graph).saturating_mul(folding.results.most_runs(graph)),
@@ -247,11 +266,25 @@ impl Scheduler<'_> {
         let wanted = runs.div_ceil(each).next_multiple_of(WARP);
         let is_even = |&items: &u64| runs % items == 0 && !folds_cooperatively && target.warps().is_some();
         let even = (wanted..=(2 * wanted).min(most)).step_by(WARP as usize).find(is_even);
-        let mut sharing = Sharing { items: even.unwrap_or(wanted.min(most).next_power_of_two()), slices: 1, unroll: 8 };
+        let (rows, bytes) = (points(graph, &nest.rows).div_ceil(self.multiprocessors()), row_bytes(graph, nest));
+        let (has_warps, start) = (target.warps().is_some(), self.checkpoint());
+        let mut sharing = if has_warps && rows > 1 && CACHED_ROWS.contains(&bytes) {
+            // A group that is alone keeps its row in the cache, and needs as many bytes under way as several.
+            Sharing { persistent: Some(1), ..Sharing::new(self.most_items(1024), 1, if lanes == 1 { 32 } else { 8 }) }
+        } else {
+            let groups = rows.div_ceil(GROUP_BYTES.div_ceil(bytes.max(1))).clamp(RESIDENT_GROUPS, 8 * RESIDENT_GROUPS);
+            let persistent = Some(groups).filter(|_| has_warps && bytes < GROUP_BYTES && 2 * groups <= rows);
+            Sharing { persistent, ..Sharing::new(even.unwrap_or(wanted.min(most).next_power_of_two()), 1, 8) }
+        };
         sharing.items = self.choose_items(sharing.items);
+        // Longer ones are shared among items.
+        if self.unroll_short_reductions(&stores, SHORTEST_FOLDING - 1).is_err() {
+            self.restore(start.clone());
+        }
         // Fewer items need less memory to fold in.
         while !self.try_plan(slot, Plan::Share(sharing)) {
             if sharing.items <= 2 {
+                self.restore(start);
                 return false;
             }
             sharing.items = power_below(sharing.items / 4).max(2);

@@ -12,6 +12,14 @@ pub(super) struct Sharing {
     pub slices: u64,
     /// The vectors that an item has under way at once.
     pub unroll: u64,
+    /// The groups for each multiprocessor that take fused rows in turn, in place of one for each row.
+    pub persistent: Option<u64>,
+}
+
+impl Sharing {
+    pub fn new(items: u64, slices: u64, unroll: u64) -> Self {
+        Self { items, slices, unroll, persistent: None }
+    }
 }
 
 /// A group computes a tile of a sum of products, from panels of its factors that pass through shared memory.
@@ -72,7 +80,7 @@ pub(super) enum Plan {
 
 /// How a loop nest is laid over work groups; see [`crate::lower::Step::Group`]. It is made from a schedule's text:
 ///
-/// - `share ITEMS SLICES UNROLL`
+/// - `share ITEMS SLICES UNROLL [persistent GROUPS]`
 /// - `tile ROWS COLUMNS DEPTH [STAGES AHEAD] ITEM_ROWS ITEM_COLUMNS SLICES`
 /// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD [unpacking] [twin]`, or `matrix ROWS COLUMNS DEPTH [boxes] [staged] [unpacking] [twin]`
 /// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD split`, or `matrix ROWS COLUMNS DEPTH [boxes] split`
@@ -87,9 +95,9 @@ impl GroupPlan {
     pub(crate) fn parse(words: &[&str]) -> Option<Self> {
         let (name, mut sizes) = words.split_first()?;
         let size = |word: &&str| word.parse().ok().filter(|size| (1..=1024).contains(size));
-        let mut parts = 1;
-        if let ("attend", [rest @ .., "parts", count]) = (*name, sizes) {
-            (sizes, parts) = (rest, size(count)?);
+        let mut count = None;
+        if let ("attend", [rest @ .., "parts", word]) | ("share", [rest @ .., "persistent", word]) = (*name, sizes) {
+            (sizes, count) = (rest, Some(size(word)?));
         }
         let mut has = |flag: &'static str, names: &[&str]| {
             sizes.strip_suffix(&[flag]).filter(|_| names.contains(name)).map(|rest| sizes = rest).is_some()
@@ -99,7 +107,9 @@ impl GroupPlan {
         let as_boxes = has("boxes", &["matrix", "attend"]);
         let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
         match (*name, &sizes[..]) {
-            ("share", &[items, slices, unroll]) => return Some(Self(Plan::Share(Sharing { items, slices, unroll }))),
+            ("share", &[items, slices, unroll]) => {
+                return Some(Self(Plan::Share(Sharing { items, slices, unroll, persistent: count })));
+            }
             ("apart", []) => return Some(Self(Plan::Unfuse)),
             _ => {}
         }
@@ -112,7 +122,7 @@ impl GroupPlan {
             ("matrix", []) if !(splits && (is_staged || unpacks || has_twin)) => {
                 Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin, splits })))
             }
-            ("attend", []) => Some(Self(Plan::FlashAttention(tiling, Keys { as_boxes, parts }))),
+            ("attend", []) => Some(Self(Plan::FlashAttention(tiling, Keys { as_boxes, parts: count.unwrap_or(1) }))),
             _ => None,
         }
     }
@@ -141,7 +151,10 @@ impl fmt::Display for GroupPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let flag = |is_set: bool, word: &'static str| if is_set { word } else { "" };
         match self.0 {
-            Plan::Share(Sharing { items, slices, unroll }) => write!(f, "share {items} {slices} {unroll}"),
+            Plan::Share(Sharing { items, slices, unroll, persistent }) => {
+                write!(f, "share {items} {slices} {unroll}")?;
+                persistent.map_or(Ok(()), |groups| write!(f, " persistent {groups}"))
+            }
             Plan::Tile(tiling, ThreadTile { rows, columns, slices }) => {
                 write!(f, "tile {tiling} {rows} {columns} {slices}")
             }

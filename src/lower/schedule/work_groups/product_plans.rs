@@ -3,13 +3,15 @@
 use super::super::{Dimension, Scheduler, Step, Tail};
 use super::Launch;
 use super::heuristic::{Part, SHORT_REDUCTION, power_below};
-use super::panels::{CHUNK, LINE};
+use super::panels::{CHUNK, Factor, LINE};
 use super::plan::{Moves, Plan, ThreadTile, Tiling};
 use super::split::can_split;
 use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
-use crate::lower::analysis::{closed, expands, extent, fixed_count, loads_under, number, outer_reductions, points};
-use crate::uop::{Engine, Id, Op};
+use crate::lower::analysis::{
+    closed, expands, extent, fixed_count, loads_under, number, outer_reductions, points, read_stride,
+};
+use crate::uop::{Engine, Graph, Id, Op};
 
 /// Products below which tiles do not repay their code.
 pub(super) const SMALLEST_CONTRACTION: u64 = 1 << 17;
@@ -19,12 +21,17 @@ const DEEPEST_TILE: u64 = 1 << 14;
 const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
 
+/// The parts that a depth may be cut into.
+const PARTS: [u64; 18] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16, 24, 28, 32, 64, 128, 256];
+
 /// Rows, columns, depth, an item's rows and columns, the slices of the depth, and multiply-adds a cycle of one multiprocessor.
-const TILES: [[u64; 7]; 7] = [
+const TILES: [[u64; 7]; 9] = [
     [128, 256, 32, 8, 16, 1, 100],
     [128, 128, 32, 8, 8, 1, 88],
     [64, 128, 32, 8, 8, 2, 80],
     [64, 64, 32, 8, 4, 2, 70],
+    [128, 32, 16, 4, 4, 1, 55],
+    [128, 16, 16, 4, 4, 1, 40],
     [32, 64, 32, 4, 4, 2, 52],
     [32, 32, 32, 4, 4, 4, 45],
     [16, 16, 64, 4, 4, 8, 20],
@@ -60,20 +67,73 @@ fn ends(plan: Plan, tiling: Tiling, bytes: u64, waves: u64, room: u64) -> u64 {
     (TILE_CYCLES + tiling.rows * tiling.columns / 8) >> u32::from(is_hidden)
 }
 
+/// Whether the tail of a split can lose its mask, which would take the product off its tiles.
+fn can_unmask(graph: &Graph, found: &Matmul, range: Id) -> bool {
+    found.factors.iter().all(|&factor| {
+        graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range)
+    })
+}
+
+/// A plan whose ring suits the number of its groups. A thin tile waits for memory, so a second wave would start too
+/// late, and two groups share a multiprocessor instead. One that is alone there, and gathers many terms
+/// along several axes, hides that behind a deeper ring.
+fn with_ring_for(plan: Plan, waves: u64, gathered: u64, bytes: u64, room: u64) -> Plan {
+    let Plan::TensorCores(mut tiling, moves @ Moves { splits: false, has_twin: false, .. }) = plan else { return plan };
+    let stage = bytes * tiling.depth * (tiling.rows + tiling.columns);
+    if tiling.depth * bytes > LINE {
+        tiling.depth >>= u32::from(waves > 1 && 2 * tiling.stages * stage > room);
+    } else if waves == 1 && gathered >= 16 * tiling.depth && bytes == 2 && room >= 6 * stage {
+        (tiling.stages, tiling.ahead) = (6, 4);
+    }
+    Plan::TensorCores(tiling, moves)
+}
+
 impl Scheduler<'_> {
-    /// The elements that copies of both factors have. One that slides has no more than what it reads.
-    fn copied_elements(&self, found: &Matmul) -> u64 {
-        let graph = &*self.graph;
-        let may_slide = found.depth.last().is_some_and(|&last| extent(graph, last).is_multiple_of(8));
-        let elements = |&factor: &Id| {
-            let read = loads_under(graph, factor).map(|load| graph.size(graph.sources(load)[0])).max();
-            points(graph, graph.open_ranges(factor)).min(read.filter(|_| may_slide).unwrap_or(u64::MAX))
+    /// What copies of both factors cost, in elements that are read in order. One that slides along whole channels has
+    /// no more than what it reads, and any other is padded to whole lines.
+    fn copied_elements(&mut self, found: &Matmul) -> u64 {
+        let elements = |side: usize| {
+            let (value, dimensions) = (found.factors[side], self.footprint(found.reduce, found.factors[side]));
+            let (graph, depth) = (&*self.graph, points(self.graph, &found.depth).max(1));
+            let is_channel = |&last: &Id| {
+                extent(graph, last).is_multiple_of(8) && dimensions.contains(&Dimension::Axis(number(graph, last)))
+            };
+            let all =
+                (points(graph, graph.open_ranges(value)) / depth).saturating_mul(depth.next_multiple_of(LINE / 2));
+            let slides = dimensions.iter().any(|dimension| matches!(dimension, Dimension::Window(..)));
+            match loads_under(graph, value).map(|load| graph.size(graph.sources(load)[0])).max() {
+                Some(read) if slides && found.depth.last().is_some_and(is_channel) => all.min(read),
+                _ if Factor::new(graph, value, &found.sides[side], &found.depth).lanes > 1 => all,
+                _ => all.saturating_mul(2),
+            }
         };
-        found.factors.iter().map(elements).fold(0, u64::saturating_add)
+        [0, 1].map(elements).into_iter().fold(0, u64::saturating_add)
+    }
+
+    /// How to cut the depth into about this many parts, each of whole steps.
+    fn part_of(&self, found: &Matmul, parts: u64, step: u64) -> Option<Part> {
+        let graph = &*self.graph;
+        let whole = |range: Id| if found.depth.last() == Some(&range) { step } else { 1 };
+        let divides = |&range: &Id| {
+            fixed_count(graph, range).is_some_and(|count| (count as u64).is_multiple_of(parts * whole(range)))
+        };
+        // A mask along a factor's lines would keep it from being read in vectors.
+        let may_mask = |&range: &Id| {
+            parts.is_power_of_two()
+                && fixed_count(graph, range).is_some_and(|count| count as u64 >= parts * whole(range))
+                && can_unmask(graph, found, range)
+                && found.factors.iter().all(|&factor| read_stride(graph, factor, range) > 1)
+        };
+        let range =
+            found.depth.iter().copied().rfind(divides).or_else(|| found.depth.iter().copied().find(may_mask))?;
+        Some((number(graph, range), extent(graph, range).div_ceil(parts).next_multiple_of(whole(range))))
     }
 
     /// The plans that could tile a contraction, each with its cycles and the parts that the depth is cut into.
-    fn tilings(&self, found: &Matmul, may_split: bool, has_twin: bool) -> Vec<(u64, Plan, Option<Part>)> {
+    fn tilings(&mut self, found: &Matmul, may_split: bool, has_twin: bool) -> Vec<(u64, Plan, Option<Part>)> {
+        // Six products of parts are faster than one of `f32` only where they run beside the items' own work.
+        let splits = self.target().has_engine(Engine::Matrix) && can_split(self.graph, found, self.target());
+        let copied = splits.then(|| self.copied_elements(found));
         let (graph, warps) = (&*self.graph, self.target().warps());
         let [rows, columns, depth, batch] =
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
@@ -120,12 +180,8 @@ impl Scheduler<'_> {
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
             }));
         }
-        // Six products of parts are faster than one of `f32` only where they run beside the items' own work.
-        if on_matrix_units.is_none()
-            && self.target().has_engine(Engine::Matrix)
-            && can_split(graph, found, self.target())
-        {
-            let before = 2 * LAUNCH_CYCLES + self.copied_elements(found) / SPLIT_RATE;
+        if let Some(copied) = copied.filter(|_| on_matrix_units.is_none()) {
+            let before = 2 * LAUNCH_CYCLES + copied / SPLIT_RATE;
             plans.extend(SPLIT_TILES.map(|[rows, columns, stages, speed]| {
                 let tiling = Tiling { rows, columns, depth: LINE / 2, stages, ahead: stages - 1 };
                 (Plan::TensorCores(tiling, Moves { splits: true, ..Moves::default() }), tiling, speed, before)
@@ -143,25 +199,19 @@ impl Scheduler<'_> {
         let mut costed = Vec::new();
         for (plan, tiling, speed, before) in plans {
             let tiles = batch.saturating_mul(rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
-            for parts in [1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64].into_iter().filter(|&parts| parts == 1 || may_split) {
-                let divides = |&&range: &&Id| {
-                    let whole = if found.depth.last() == Some(&range) { tiling.depth } else { 1 };
-                    fixed_count(graph, range).is_some_and(|count| (count as u64).is_multiple_of(parts * whole))
-                };
-                let part = found
-                    .depth
-                    .iter()
-                    .rev()
-                    .find(divides)
-                    .map(|&range| (number(graph, range), extent(graph, range) / parts));
+            for parts in PARTS.into_iter().filter(|&parts| parts == 1 || may_split) {
+                let part = self.part_of(found, parts, tiling.depth);
+                let own = part.map_or(depth, |(axis, size)| depth / self.extent(axis).max(1) * size);
                 let (work, summing) = (
-                    tiling.rows * tiling.columns * (depth / parts).next_multiple_of(tiling.depth),
+                    tiling.rows * tiling.columns * own.next_multiple_of(tiling.depth),
                     (batch * rows * columns).saturating_mul(parts) / 256,
                 );
                 let waves = tiles.saturating_mul(parts).div_ceil(self.multiprocessors());
                 let cycles = waves
                     .saturating_mul(work / speed + ends(plan, tiling, on_matrix_units.unwrap_or(2), waves, room))
                     .saturating_add(before);
+                let gathered = if found.depth.len() > 1 { own } else { 0 };
+                let plan = with_ring_for(plan, waves, gathered, on_matrix_units.unwrap_or(2), room);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
                     Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
@@ -185,11 +235,7 @@ impl Scheduler<'_> {
         let (most, count) = (DEEPEST_TILE / points(graph, &inside), fixed_count(graph, range));
         let even =
             count.and_then(|count| (most.div_ceil(16)..=most).rfind(|&size| (count as u64).is_multiple_of(size)));
-        // A tail that keeps its mask would take the product off its tiles.
-        let is_load = |&factor: &Id| {
-            graph.op(narrow_source(graph, factor).unwrap_or(factor)) == Op::Load && graph.depends_on(factor, range)
-        };
-        let size = even.or(found.factors.iter().all(is_load).then(|| power_below(most)))?;
+        let size = even.or(can_unmask(graph, found, range).then(|| power_below(most)))?;
         Some((number(graph, range), size))
     }
 

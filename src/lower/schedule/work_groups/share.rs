@@ -13,10 +13,14 @@ use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// Vectors of a fused row that an item takes with no loop, so that they can stay in its registers.
 const MOST_UNROLLED: u64 = 8;
+/// Terms from which several items can share a reduction.
+pub(super) const SHORTEST_FOLDING: u64 = 16;
 /// Reductions of one nest that its items share.
 const MOST_FOLDS: usize = 8;
 /// Results from which vectors are worth the items that they cost a nest with reductions.
 const MANY_RESULTS: u64 = 1 << 18;
+/// The same within a fused row.
+const MANY_IN_ROW: u64 = 1024;
 
 /// The lanes of a vector of the widest element that is loaded or stored consecutively along the range.
 fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
@@ -55,7 +59,8 @@ impl Folding {
         let is_plain = |reduce: &Id| {
             let ranges = closed(graph, *reduce);
             let is_apart = |range: Id| ranges.iter().all(|&other| other == range || !graph.depends_on(range, other));
-            length(reduce) >= 16 && ranges.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_apart(range))
+            length(reduce) >= SHORTEST_FOLDING
+                && ranges.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_apart(range))
         };
         let mut all: Sources = outer_reductions(graph, store).into_iter().filter(is_plain).collect();
         all.sort_by_key(length);
@@ -116,7 +121,8 @@ pub(super) fn transposed_axis(graph: &Graph, store: Id, ranges: &[Id]) -> Option
 /// The results of a nest, in vectors where that pays.
 pub(super) fn result_space(graph: &Graph, target: &Target, store: Id, ranges: &[Id]) -> Space {
     let varies = |reduce: Id| ranges.iter().any(|&range| graph.depends_on(reduce, range));
-    let has_room = !outer_reductions(graph, store).into_iter().any(varies) || points(graph, ranges) >= MANY_RESULTS;
+    let has_room = !outer_reductions(graph, store).into_iter().any(varies)
+        || (points(graph, graph.open_ranges(store)) >= MANY_RESULTS && points(graph, ranges) >= MANY_IN_ROW);
     Space::widest(
         graph,
         ranges,
@@ -126,10 +132,10 @@ pub(super) fn result_space(graph: &Graph, target: &Target, store: Id, ranges: &[
 
 impl Group<'_, '_> {
     pub fn share(&mut self, nest: &Launch, sharing: Sharing) -> Result<Id> {
-        let Sharing { items, slices, unroll } = sharing;
+        let Sharing { items, slices, unroll, persistent } = sharing;
         ensure!(unroll <= 32, Schedule, "at most 32 vectors can be under way");
         if !nest.stages.is_empty() {
-            return self.share_stages(nest, unroll);
+            return self.share_stages(nest, unroll, persistent);
         }
         let are_powers = items.is_power_of_two() && slices.is_power_of_two() && slices <= items;
         ensure!(are_powers, Schedule, "the group and its slices must have a power of two of items");
@@ -299,8 +305,8 @@ impl Group<'_, '_> {
         Ok(self.end(&[store], &[item, lane]))
     }
 
-    /// A fused kernel: one group for each row, whose items share every stage.
-    fn share_stages(&mut self, nest: &Launch, unroll: u64) -> Result<Id> {
+    /// A fused kernel: a group takes one row at a time, and its items share every stage.
+    fn share_stages(&mut self, nest: &Launch, unroll: u64, persistent: Option<u64>) -> Result<Id> {
         ensure!(
             self.items.is_power_of_two() || self.items.is_multiple_of(WARP),
             Schedule,
@@ -308,8 +314,11 @@ impl Group<'_, '_> {
         );
         let rows = Space::new(&nest.rows, 1);
         let groups = self.runs(&rows);
-        let group = self.launch(groups);
-        let row = self.locate(&rows, group, None);
+        let row = match persistent {
+            Some(each) => self.launch_persistent(groups, each),
+            None => self.launch(groups),
+        };
+        let row = self.locate(&rows, row, None);
         let body = self.graph().end(nest.store, &nest.ranges);
         let body = self.at(body, &row)?;
         let mut new = crate::uop::IdMap::<Id>::default();
@@ -341,7 +350,7 @@ impl Group<'_, '_> {
             };
             new.insert(id, node);
         }
-        Ok(self.end(&[new[&body]], &[group]))
+        Ok(self.finish(new[&body]))
     }
 
     /// A value that is the same for all items, with its longest reduction shared among them.
@@ -379,7 +388,11 @@ impl Group<'_, '_> {
         }
         let space = result_space(self.read(), target, store, &ranges);
         let (turns, runs) = (space.most_runs(self.read()).div_ceil(self.items), self.runs(&space));
-        let unroll = if turns <= MOST_UNROLLED && self.read().const_int(runs).is_some() { turns } else { 1 };
+        let unroll = match self.read().const_int(runs) {
+            Some(_) if turns <= MOST_UNROLLED => turns,
+            Some(_) if outer_reductions(self.read(), store).is_empty() => MOST_UNROLLED / 2,
+            _ => 1,
+        };
         let blocks = self.rounded_up(runs, self.items * unroll);
         let block = self.range_to(blocks, AxisKind::Loop);
         self.map(store, &space, block, unroll)

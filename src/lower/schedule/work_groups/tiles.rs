@@ -1,5 +1,7 @@
 //! Sums of products: a tile of results for each group, in the registers of its items.
 
+use std::cmp::Reverse;
+
 use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{Factor, LINE, Panel, Source};
@@ -81,9 +83,13 @@ impl Matmul {
             extent(graph, range) >= 8 && factors.iter().all(|&factor| read_stride(graph, factor, range) == 1)
         };
         depth.sort_by_key(|&range| (is_near(range), extent(graph, range)));
-        // A range that only picks a part of each packed byte comes just before the last, so that one step has both.
+        // The others go through memory in order. One that only picks a part of each packed byte comes just before the
+        // last, so that one step has both.
         if let Some((_, others)) = depth.split_last_mut() {
-            others.sort_by_key(|&range| factors.iter().any(|&factor| picks(graph, factor, range)));
+            let step = |range: Id| factors.iter().map(|&factor| read_stride(graph, factor, range)).max();
+            others.sort_by_key(|&range| {
+                (factors.iter().any(|&factor| picks(graph, factor, range)), Reverse(step(range)))
+            });
         }
         // Where the depth slides over a few taps, as for the gradient of a filter, the channels come last.
         for (side, factor) in sides.iter_mut().zip(factors) {

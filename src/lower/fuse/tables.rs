@@ -1,15 +1,22 @@
-//! Costly values inside a kernel that follow from weights alone, such as a batch norm's scale, as calls of their own.
+//! Values inside a kernel as calls of their own: costly ones that follow from weights alone, such as a batch norm's scale,
+//! and the normalised factor of a product, which then fuses with the sums of its rows.
 
 use hashbrown::HashMap;
 
 use super::Fuser;
-use crate::lower::analysis::{expands, extent, fixed_count, number, points};
+use crate::lower::Target;
+use crate::lower::analysis::{Contraction, expands, extent, fixed_count, loads_under, number, points, read_stride};
 use crate::lower::calls::{Call, Calls, Entry, Slots, compacted};
 use crate::lower::loops::row_major;
 use crate::uop::{DType, Graph, Id, IdMap, Op, Role, Sources};
 
 /// How many times a value must be used for each time that it is computed.
 const REUSE: u64 = 8;
+/// The same for a factor, which narrower products compute as they go.
+const WIDE: u64 = 256;
+
+/// Finds a value for a table under a store, given the slots that hold weights, with its ranges from the outermost on.
+type Finder = fn(&Graph, &Target, Id, &[bool]) -> Option<(Id, Sources)>;
 
 /// A kernel that fills one more slot, and the kernel that is left, which reads it.
 struct Split {
@@ -19,7 +26,7 @@ struct Split {
 }
 
 /// The largest costly value of a plain kernel that needs only these slots and is worth a table.
-fn costly_fixed_value(graph: &Graph, store: Id, is_fixed: &[bool]) -> Option<Id> {
+fn costly_fixed_value(graph: &Graph, _: &Target, store: Id, is_fixed: &[bool]) -> Option<(Id, Sources)> {
     let uses = points(graph, graph.open_ranges(store));
     // For each fixed node, whether it is costly.
     let (mut fixed, mut found): (IdMap<bool>, _) = (IdMap::default(), None);
@@ -51,25 +58,58 @@ fn costly_fixed_value(graph: &Graph, store: Id, is_fixed: &[bool]) -> Option<Id>
             fixed.insert(id, is_costly);
         }
     }
-    found
+    let mut ranges = Sources::from_slice(graph.open_ranges(found?));
+    ranges.sort_unstable_by_key(|&range| number(graph, range));
+    Some((found?, ranges))
 }
 
-fn split(graph: &mut Graph, body: Id, store: Id, is_fixed: &[bool]) -> Option<Split> {
-    let value = costly_fixed_value(graph, store, is_fixed)?;
-    let mut ranges = Sources::from_slice(graph.open_ranges(value));
-    ranges.sort_unstable_by_key(|&range| number(graph, range));
+/// A factor of halves that has a statistic of each row in it, and that tensor cores would need a copy of.
+fn normalised_factor(graph: &Graph, target: &Target, store: Id, is_fixed: &[bool]) -> Option<(Id, Sources)> {
+    target.matrix_unit()?;
+    let is_weight = |load: Id| graph.slot(graph.sources(load)[0]).is_some_and(|slot| is_fixed[slot as usize]);
+    Contraction::under(graph, store).find_map(|found| {
+        let (depth, side) =
+            (found.depth(graph), found.factors.iter().position(|&own| !loads_under(graph, own).all(is_weight))?);
+        let (Op::Cast, &[value]) = (graph.op(found.factors[side]), graph.sources(found.factors[side])) else {
+            return None;
+        };
+        let is_statistic = |load: Id| !is_weight(load) && depth.iter().all(|&range| !graph.depends_on(load, range));
+        let mut ranges = Sources::from_slice(graph.open_ranges(value));
+        ranges.sort_by_key(|&range| (depth.contains(&range), std::cmp::Reverse(read_stride(graph, value, range))));
+        let pays = graph.dtype(value).scalar().is_narrow_float()
+            && loads_under(graph, found.factors[1 - side]).all(is_weight)
+            && loads_under(graph, value).any(|load| is_statistic(load) && graph.dtype(load).is_float())
+            && points(graph, &ranges).saturating_mul(WIDE) <= found.size(graph)
+            && !expands(graph, value);
+        pays.then_some((value, ranges))
+    })
+}
+
+fn split(graph: &mut Graph, body: Id, (value, ranges): (Id, Sources), slot: u32) -> Split {
     let table = (graph.dtype(value), points(graph, &ranges));
     let coordinates: Vec<(Id, u64)> = ranges.iter().map(|&range| (range, extent(graph, range))).collect();
-    let (param, index) = (graph.param(table.0, is_fixed.len() as u32, table.1), row_major(graph, &coordinates));
+    let (param, index) = (graph.param(table.0, slot, table.1), row_major(graph, &coordinates));
     let (store, load) = (graph.apply(Op::Store, &[param, index, value]), graph.apply(Op::Load, &[param, index]));
     let (fill, rest) = (graph.end(store, &ranges), graph.replace(body, &[(value, load)]));
-    Some(Split { table, fill: compacted(graph, fill), rest: compacted(graph, rest) })
+    Split { table, fill: compacted(graph, fill), rest: compacted(graph, rest) }
 }
 
 impl Fuser<'_> {
     pub(super) fn precompute_from_weights(&mut self) {
+        self.tabulate(costly_fixed_value, "derived", Role::Derived);
+    }
+
+    pub(super) fn tabulate_normalised_factors(&mut self) {
+        if self.tabulate(normalised_factor, "factor", Role::Temp) {
+            self.drop_repeated_calls();
+        }
+    }
+
+    /// Returns whether it has added a table.
+    fn tabulate(&mut self, find: Finder, stem: &str, role: Role) -> bool {
         const MOST_TABLES: usize = 8;
-        let mut splits: HashMap<(Id, Vec<bool>), Option<Split>> = HashMap::new();
+        let mut splits: HashMap<(Id, Vec<bool>, usize), Option<Split>> = HashMap::new();
+        let count = self.calls.entries.len();
         for entry in std::mem::take(&mut self.calls.entries) {
             let Entry::Call(mut call) = entry else {
                 self.calls.entries.push(entry);
@@ -82,12 +122,14 @@ impl Fuser<'_> {
                     break;
                 };
                 let graph = &mut self.calls.graph;
-                let known = splits
-                    .entry((call.body, is_fixed))
-                    .or_insert_with_key(|(body, is_fixed)| split(graph, *body, store, is_fixed));
+                let target = &self.devices.passes(graph, &call).target;
+                let key = (call.body, is_fixed, self.devices.position(graph, &call));
+                let known = splits.entry(key).or_insert_with_key(|(body, is_fixed, _)| {
+                    find(graph, target, store, is_fixed).map(|found| split(graph, *body, found, is_fixed.len() as u32))
+                });
                 let Some(Split { table: (dtype, size), fill, rest }) = known else { break };
                 let device = Calls::device(&self.calls.graph, &call).map(String::from);
-                call.args.push(self.calls.add_buffer("derived", *dtype, *size, Role::Derived, device.as_deref()));
+                call.args.push(self.calls.add_buffer(stem, *dtype, *size, role, device.as_deref()));
                 self.calls.entries.push(Entry::Call(Call::new(
                     call.name.of_part("table"),
                     fill.0,
@@ -98,5 +140,6 @@ impl Fuser<'_> {
             }
             self.calls.entries.push(Entry::Call(call));
         }
+        self.calls.entries.len() > count
     }
 }
