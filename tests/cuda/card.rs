@@ -223,7 +223,8 @@ pub fn trials() -> Vec<Trial> {
         lent_memory_is_checked_by_its_address,
         an_image_for_a_later_card_is_refused,
     ];
-    trials.extend(crate::large_kernels().into_iter().map(|(name, program)| {
+    let gradient = ("attention_gradient".into(), crate::chains::attention_gradient(8, [1100, 1100, 64], "i < j"));
+    trials.extend(crate::large_kernels().into_iter().chain([gradient]).map(|(name, program)| {
         on_card(name, "cuda", move |device| {
             let [tested, reference] =
                 [device, Device::open("cpu").unwrap()].map(|device| device.compile(&program).unwrap());

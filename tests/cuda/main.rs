@@ -2,6 +2,7 @@
 
 mod assembler;
 mod card;
+mod chains;
 mod embedding;
 mod formulas;
 mod layouts;
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
     support::run(
         [
             schedules::trials(),
+            chains::trials(),
             layouts::trials(),
             formulas::trials(),
             requirements::trials(),

@@ -27,7 +27,7 @@ pub(crate) struct Attention {
     pub depth: Sources,
 }
 
-fn without_casts(graph: &Graph, mut value: Id) -> Id {
+pub(super) fn without_casts(graph: &Graph, mut value: Id) -> Id {
     while graph.op(value) == Op::Cast && graph.dtype(graph.sources(value)[0]).is_float() {
         value = graph.sources(value)[0];
     }
@@ -191,11 +191,12 @@ fn scaled_dot(graph: &mut Graph, score: Id, dot: Id, depth: u32) -> Option<(f64,
 }
 
 /// The conditions on indices without which a score is minus infinity, whether a mask chooses that or adds it.
-fn mask(graph: &mut Graph, score: Id, depth: u32) -> Sources {
+pub(super) fn mask(graph: &mut Graph, score: Id, depth: u32) -> Sources {
     let score = without_casts(graph, score);
     let is_positive = |id: Id| graph.const_float(id).is_some_and(|scale| scale > 0.0);
     let parts = match (graph.op(score), graph.sources(score)) {
         (Op::Add, &[a, b]) => vec![a, b],
+        (Op::Sub, &[a, _]) => vec![a],
         (Op::Mul, &[a, b]) if is_positive(a) || is_positive(b) => vec![a, b],
         _ => Vec::new(),
     };
@@ -215,8 +216,15 @@ pub(crate) struct Edge {
 impl Attention {
     /// Those of a causal or a window mask.
     pub fn edges(&self, graph: &mut Graph) -> Vec<Edge> {
-        let (&[query], key) = (&self.queries[..], self.key) else { return Vec::new() };
         let tests = mask(graph, self.score, 3);
+        Edge::all(graph, &tests, &self.queries, &[self.key])
+    }
+}
+
+impl Edge {
+    /// Those among a mask's conditions.
+    pub(super) fn all(graph: &mut Graph, tests: &[Id], queries: &[Id], keys: &[Id]) -> Vec<Self> {
+        let (&[query], &[key]) = (queries, keys) else { return Vec::new() };
         let edge =
             |test: Id| {
                 let (Op::Lt, &[a, b]) = (graph.op(test), graph.sources(test)) else { return None };
@@ -227,6 +235,6 @@ impl Attention {
                 (is_uniform && fall.abs() == 1 && rise.abs() <= 1 << 16 && rest.fits(graph, DType::I32))
                     .then_some(Edge { test, rest, rise, fall })
             };
-        tests.into_iter().filter_map(edge).collect()
+        tests.iter().copied().filter_map(edge).collect()
     }
 }

@@ -20,7 +20,18 @@ const LARGEST: usize = 256;
 const LARGEST_CHOICE: usize = 4096;
 
 /// The fused kernel for a consumer, the slot that it reads, a producer, and where the producer's slots go.
-type Memo = HashMap<(Id, usize, Id, Slots, usize, bool), Option<(Id, Slots)>>;
+pub(super) type Memo = HashMap<(Id, usize, Id, Slots, usize, Reason), Option<(Id, Slots)>>;
+
+/// Why a producer is to be inlined.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Reason {
+    /// Only if that pays.
+    Cost,
+    /// It makes weights larger, which each reader does better in its registers.
+    Unpacks,
+    /// The caller has found that computing it again pays.
+    Recomputes,
+}
 
 /// Whether a node only chooses among loads, as those of a concatenation do.
 fn moves(graph: &Graph, id: Id) -> bool {
@@ -149,8 +160,7 @@ impl Fuser<'_> {
         is_copy && call.args.iter().any(|buffer| self.calls.role(*buffer) == Role::Temp && is_updated(buffer))
     }
 
-    /// `unpacks` says that the producer makes weights larger, which each reader does better in its registers. With
-    /// `is_shared` it stays, for its other readers.
+    /// With `is_shared` the producer stays, for its other readers.
     fn inline(
         &mut self,
         usage: &mut IdMap<Usage>,
@@ -164,25 +174,37 @@ impl Fuser<'_> {
         if !self.can_move(usage, from, into) {
             return Ok(false);
         }
-        let mut buffers = consumer.args.clone();
-        let device = self.devices.position(&self.calls.graph, &consumer);
-        let key = (consumer.body, slot, producer.body, positions(&mut buffers, &producer.args), device, unpacks);
-        let name = || KernelName::joined(&producer.name, &consumer.name);
-        if !memo.contains_key(&key) {
-            let fused =
-                self.inlined(&producer, &key.3, &consumer, slot, unpacks).map_err(|error| name().blame(error))?;
-            memo.insert(key.clone(), fused);
-        }
-        let Some((body, slots)) = &memo[&key] else { return Ok(false) };
+        let reason = if unpacks { Reason::Unpacks } else { Reason::Cost };
+        let Some(merged) = self.merged(memo, &producer, &consumer, slot, reason)? else { return Ok(false) };
         for &buffer in &producer.args {
-            let readers = &mut usage.entry(self.calls.graph.storage(buffer)).or_default().readers;
-            if let Ok(at) = readers.binary_search(&from) {
-                readers.drain(at..at + usize::from(!is_shared));
-                readers.binary_search(&into).map_or_else(|at| readers.insert(at, into), drop);
+            let usage = usage.entry(self.calls.graph.storage(buffer)).or_default();
+            if let Ok(at) = usage.readers.binary_search(&from) {
+                usage.readers.drain(at..at + usize::from(!is_shared));
+                usage.add_reader(into);
             }
         }
-        self.calls.entries[into] = Entry::Call(Call::new(name(), *body, slots, &buffers));
+        self.calls.entries[into] = Entry::Call(merged);
         Ok(true)
+    }
+
+    /// The consumer with the producer in place of its loads of a slot.
+    pub(super) fn merged(
+        &mut self,
+        memo: &mut Memo,
+        producer: &Call,
+        consumer: &Call,
+        slot: usize,
+        reason: Reason,
+    ) -> Result<Option<Call>> {
+        let mut buffers = consumer.args.clone();
+        let device = self.devices.position(&self.calls.graph, consumer);
+        let key = (consumer.body, slot, producer.body, positions(&mut buffers, &producer.args), device, reason);
+        let name = || KernelName::joined(&producer.name, &consumer.name);
+        if !memo.contains_key(&key) {
+            let fused = self.inlined(producer, &key.3, consumer, slot, reason).map_err(|error| name().blame(error))?;
+            memo.insert(key.clone(), fused);
+        }
+        Ok(memo[&key].as_ref().map(|(body, slots)| Call::new(name(), *body, slots, &buffers)))
     }
 
     fn inlined(
@@ -191,12 +213,16 @@ impl Fuser<'_> {
         moved_to: &Slots,
         consumer: &Call,
         slot: usize,
-        unpacks: bool,
+        reason: Reason,
     ) -> Result<Option<(Id, Slots)>> {
+        let unpacks = reason == Reason::Unpacks;
         let (made, used) = (self.shape(producer.body), self.shape(consumer.body));
         let graph = &mut self.calls.graph;
         let (loads, passes) = (&used.slots[slot].loads, self.devices.passes(graph, consumer));
         let verdict = match loads[..] {
+            _ if reason == Reason::Recomputes => {
+                used.nest.as_ref().map(|_| used.nodes + loads.len() * made.nodes <= 2 * LARGEST)
+            }
             [load] => pays(graph, &passes.target, &made, &used, load, unpacks),
             _ => passes.target.warps().and_then(|_| recomputing_pays(graph, &made, &used, loads)),
         };

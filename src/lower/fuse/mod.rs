@@ -3,6 +3,7 @@
 mod bands;
 mod inline;
 mod layout;
+mod recompute;
 mod redundant;
 mod rows;
 mod shape;
@@ -31,6 +32,7 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
         fuser.inline_producers()?;
     }
     fuser.derive_from_weights();
+    fuser.recompute_short_products()?;
     fuser.precompute_from_weights();
     fuser.choose_layouts();
     fuser.tabulate_normalised_factors();
@@ -57,6 +59,10 @@ struct Usage {
 }
 
 impl Usage {
+    fn add_reader(&mut self, position: usize) {
+        self.readers.binary_search(&position).map_or_else(|at| self.readers.insert(at, position), drop);
+    }
+
     fn is_written_within(&self, positions: std::ops::RangeInclusive<usize>) -> bool {
         let first = self.writers.partition_point(|writer| writer < positions.start());
         self.writers.get(first).is_some_and(|writer| positions.contains(writer))

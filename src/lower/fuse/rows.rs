@@ -209,7 +209,10 @@ impl Fuser<'_> {
                 let is_long = member != last
                     && points(graph, &graph.sources(reduce)[1..]) > 2 * points(graph, &rest).min(SHARED_FACTOR);
                 let is_large = is_long || factors.iter().any(|&factor| size(factor) > SHARED_FACTOR);
+                let is_chained = graph.open_ranges(reduce).iter().any(|range| !nest.ranges.contains(range))
+                    && self.devices.passes(graph, &call).target.matrix_unit().is_some();
                 if (is_large && !is_flash)
+                    || is_chained
                     || rest.len() != 1
                     || factors.iter().any(|&factor| self.is_fixed(&call, factor))
                 {

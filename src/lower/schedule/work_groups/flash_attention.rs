@@ -1,106 +1,35 @@
 //! Flash attention: two products on tensor cores with an online softmax between them, so that no score is stored.
 
 use super::Launch;
-use super::group::{Group, Point, Space};
+use super::group::Group;
 use super::matrix::{Fragment, Fragments};
-use super::panels::{Factor, LINE, Panel, Source};
+use super::panels::{Factor, Panel, Source};
 use super::plan::{Keys, Tiling};
+use super::sweep::{Sweep, padded};
 use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::analysis::{Attention, Edge, Linear, conjunction, extent, minimum, points};
+use crate::lower::analysis::{Attention, extent, minimum, points};
 use crate::lower::loops::row_major;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
+use crate::uop::{AxisKind, DType, Graph, Id, Op, scalar};
 
 /// Weights are two to this power too large. Then all that a half can hold are normal in `f32`, and the subnormal powers,
 /// which cost a GPU more than the product, can be left out.
 const LIFT: f64 = 8.0;
 
-/// The keys and values that groups which run together can share through the last cache.
-const CACHED_BYTES: u64 = 16 << 20;
-
-/// A side of a panel that holds this many halves.
-pub(super) fn padded(points: u64) -> u64 {
-    points.next_power_of_two().max(LINE / 2)
-}
-
 fn lowest() -> u64 {
     scalar::identity(Op::Max, DType::F32.scalar())
-}
-
-impl Edge {
-    /// The greatest or the least of its sum over a block of queries, but for the key.
-    fn over_block(&self, graph: &mut Graph, block: Id, rows: u64, pick: fn(i64, i64) -> i64) -> Id {
-        let (rest, first) = (self.rest.clone().index(graph), graph.apply_int(Op::Mul, block, self.rise * rows as i64));
-        let sum = graph.apply(Op::Add, &[rest, first]);
-        let sum = graph.apply_int(Op::Add, sum, pick(self.rise, 0) * (rows as i64 - 1));
-        Linear::of(graph, sum).index(graph)
-    }
 }
 
 /// What one group works on.
 struct Block {
     found: Attention,
-    edges: Vec<Edge>,
-    tiling: Tiling,
-    /// Its number among the blocks of queries, and its point of the batch.
-    number: Id,
-    batch: Point,
-    key_count: Id,
+    sweep: Sweep,
     /// Those of the queries, the keys and the values.
     panels: Vec<Panel>,
-    scores: Fragments,
     results: Fragments,
 }
 
 impl Group<'_, '_> {
-    /// The first block of keys that the mask leaves to a block of queries, and the number of such blocks.
-    fn unmasked_steps(&mut self, edges: &[Edge], block: Id, tiling: Tiling, steps: Id) -> (Id, Id) {
-        let (mut first, mut end) = (self.number(0), steps);
-        for edge in edges {
-            let most = edge.over_block(self.graph(), block, tiling.rows, i64::max);
-            let key = self.graph().apply_int(Op::Mul, most, -edge.fall);
-            let step = self.by(Op::FloorDiv, key, tiling.columns);
-            if edge.fall > 0 {
-                first = self.apply(Op::Max, first, step);
-            } else {
-                let past = self.by(Op::Add, step, 1);
-                end = minimum(self.graph(), end, past);
-            }
-        }
-        if edges.is_empty() {
-            return (first, end);
-        }
-        let count = self.apply(Op::Sub, end, first);
-        (first, self.by(Op::Max, count, 0))
-    }
-
-    /// Whether every key of a step is there, and no edge hides it from any query. `None` if that is always so.
-    fn is_inner(&mut self, block: &Block, step: Id) -> Option<Id> {
-        let Tiling { rows, columns, .. } = block.tiling;
-        let [first, last] = [0, columns - 1].map(|key| self.sum(&[(step, columns)], key));
-        let is_even = self.read().const_int(block.key_count).is_some_and(|count| count % i128::from(columns) == 0);
-        let mut tests = Sources::from_iter((!is_even).then(|| self.apply(Op::Lt, last, block.key_count)));
-        for edge in &block.edges {
-            let graph = self.graph();
-            let least = edge.over_block(graph, block.number, rows, i64::min);
-            let key = graph.apply_int(Op::Mul, if edge.fall > 0 { first } else { last }, edge.fall);
-            let sides = [graph.index(-1), graph.apply(Op::Add, &[least, key])];
-            tests.push(graph.apply(Op::Lt, &sides));
-        }
-        conjunction(self.graph(), tests)
-    }
-
-    /// An item's results folded into one lane for each of its rows.
-    fn by_row(&mut self, results: Id, fragments: &Fragments, fold: Op) -> Id {
-        let (graph, rows) = (self.graph(), fragments.rows());
-        let folded = |row: u16| {
-            let own = graph.pick(results, (0..).zip(&rows).filter(|&(_, &own)| own == row).map(|(slot, _)| slot));
-            graph.apply_with(Op::Across, &[own], Arg::Fold(fold))
-        };
-        let folded: Sources = (0..=rows.iter().copied().max().unwrap_or(0)).map(folded).collect();
-        graph.apply(Op::Concat, &folded)
-    }
-
     /// The weight of a score, times two to the [`LIFT`].
     fn power(&mut self, score: Id, shift: Id, slope: f64) -> Id {
         let (difference, graph) = (self.apply(Op::Sub, score, shift), self.graph());
@@ -128,62 +57,28 @@ impl Group<'_, '_> {
         self.or_else(greatest, &[has_score], 0)
     }
 
-    fn query_at(&mut self, block: &Block, row: Id) -> Point {
-        let row = self.sum(&[(block.number, block.tiling.rows), (row, 1)], 0);
-        self.locate(&Space::new(&block.found.queries, 1), row, None).and(&block.batch)
-    }
-
-    /// Turns the dot products of a step into scores. Most steps lie inside the mask, and take a branch that tests nothing.
-    fn scores(&mut self, block: &Block, dots: Id, step: Id) -> Result<Id> {
-        let (found, truth) = (&block.found, self.graph().boolean(true));
-        let phase = |group: &mut Self, is_inner: bool| {
-            group.over_results(
-                &block.scores,
-                &[found.key],
-                step,
-                |group, Fragment { item, index, row, point: key, .. }| {
-                    let (dot, point) = (group.own_element(dots, item, index), group.query_at(block, row).and(&key));
-                    let known = block.edges.iter().filter(|_| is_inner).map(|edge| (edge.test, truth));
-                    let score =
-                        group.graph().replace(found.score, &known.chain([(found.dot, dot)]).collect::<Vec<_>>());
-                    let score = group.at(score, &point)?;
-                    let score = group.graph().cast(score, DType::F32);
-                    let score = if is_inner { score } else { group.or_else(score, &key.inside, lowest()) };
-                    let scores = group.of_item(dots, item);
-                    Ok(group.store(scores, index, score, &[]))
-                },
-            )
-        };
-        // Both are built in any case, so that later axes have the same numbers.
-        let (phases, is_inner) = ([phase(self, true)?, phase(self, false)?], self.is_inner(block, step));
-        let (inner, one) = (self.graph().cast(is_inner.unwrap_or(truth), DType::INDEX), self.number(1));
-        let branches = [inner, self.apply(Op::Sub, one, inner)].map(|count| self.range_to(count, AxisKind::Loop));
-        let filled =
-            [0, 1].map(|at| if is_inner.is_some() { self.end(&[phases[at]], &[branches[at]]) } else { phases[0] });
-        Ok(self.after(dots, &filled[..1 + usize::from(is_inner.is_some())]))
-    }
-
     /// The two products of one step, which update the maxima, the totals and the results.
     fn attend(&mut self, block: &Block, factors: [Id; 3], state: [Id; 3], step: Id) -> Result<[Id; 2]> {
         let ([queries, keys, values], [maxima, totals, results], slope) = (factors, state, block.found.slope);
-        let dots = self.registers(DType::F32, block.scores.slots);
-        let weights = self.registers(self.read().dtype(values), block.scores.slots);
-        let dot_tile = self.fragment_tile(dots, &block.scores);
+        let dots = self.registers(DType::F32, block.sweep.scores.slots);
+        let weights = self.registers(self.read().dtype(values), block.sweep.scores.slots);
+        let dot_tile = self.fragment_tile(dots, &block.sweep.scores);
         let first_product = self.multiply([dot_tile, queries, keys], false);
         let dots = self.after(dots, &[first_product]);
-        let scores = self.scores(block, dots, step)?;
+        let scores =
+            self.map_scores(&block.sweep, step, &[(block.found.dot, dots)], (block.found.score, Op::Max), dots)?;
         let greatest = self.keep(|group, item| {
             let own = group.own(scores, item);
-            group.by_row(own, &block.scores, Op::Max)
+            group.by_row(own, &block.sweep.scores, Op::Max)
         });
-        let (greatest, item) = (self.butterfly(greatest, Op::Max, block.scores.row_mates()), self.item());
+        let (greatest, item) = (self.butterfly(greatest, Op::Max, block.sweep.scores.row_mates()), self.item());
         let [greatest, earlier, scores, total, sums] =
             [greatest, maxima, scores, totals, results].map(|memory| self.own(memory, item));
         let greatest = self.apply(Op::Max, earlier, greatest);
         let shift = self.shift(greatest);
-        let (decay, shifts) = (self.decay(earlier, shift, slope), self.graph().pick(shift, block.scores.rows()));
+        let (decay, shifts) = (self.decay(earlier, shift, slope), self.graph().pick(shift, block.sweep.scores.rows()));
         let (powers, decays) = (self.power(scores, shifts, slope), self.graph().pick(decay, block.results.rows()));
-        let (total, added) = (self.apply(Op::Mul, total, decay), self.by_row(powers, &block.scores, Op::Add));
+        let (total, added) = (self.apply(Op::Mul, total, decay), self.by_row(powers, &block.sweep.scores, Op::Add));
         let half = self.read().dtype(weights);
         let updates = [
             (maxima, greatest),
@@ -194,16 +89,17 @@ impl Group<'_, '_> {
         let stores = updates.map(|(memory, value)| self.set_own(memory, item, value));
         let updated = self.end(&stores, &[item]);
         let [weights, results] = [weights, results].map(|memory| self.after(memory, &[updated]));
-        let tiles = [self.fragment_tile(results, &block.results), self.fragment_tile(weights, &block.scores), values];
+        let tiles =
+            [self.fragment_tile(results, &block.results), self.fragment_tile(weights, &block.sweep.scores), values];
         Ok([first_product, self.multiply(tiles, true)])
     }
 
     /// The maxima, the totals and the results after some steps.
     fn over_keys(&mut self, block: &Block, first: Id, steps: Id, as_boxes: bool) -> Result<[Id; 3]> {
-        let source = |first: Id, moves_across: bool| Source { first, batch: block.batch.clone(), moves_across };
+        let source = |first: Id, moves_across: bool| Source { first, batch: block.sweep.batch.clone(), moves_across };
         let (zero, panels) = (self.number(0), &block.panels);
-        let queries = self.filled(&panels[0], &source(block.number, false), zero, false)?;
-        let rows = DType::F32.with_lanes(block.scores.rows().into_iter().max().unwrap_or(0) + 1);
+        let queries = self.filled(&panels[0], &source(block.sweep.number, false), zero, false)?;
+        let rows = DType::F32.with_lanes(block.sweep.scores.own_rows());
         let maxima = self.keep(|group, _| group.graph().constant(rows, lowest()));
         let ((totals, no_totals), (results, no_results)) =
             (self.zeros(DType::F32, rows.lanes().into()), self.zeros(DType::F32, block.results.slots));
@@ -215,19 +111,14 @@ impl Group<'_, '_> {
         let so_far = state(self, step);
         self.scope.push(step);
         let at = if first == zero { step } else { self.apply(Op::Add, first, step) };
-        let both = |group: &mut Self, as_box: bool| {
-            let [keys, values] =
-                [1, 2].map(|panel| group.filled(&panels[panel], &source(zero, panel == 1), at, as_box));
-            Ok([keys?, values?])
-        };
-        let [keys, values] = both(self, as_boxes).or_else(|_: Error| both(self, false))?;
-        let factors =
-            [(0, queries), (1, keys), (2, values)].map(|(panel, memory)| self.factor_tile(&panels[panel], memory));
+        let tiles =
+            self.filled_tiles(&[(&panels[1], source(zero, true)), (&panels[2], source(zero, false))], at, as_boxes)?;
+        let factors = [self.factor_tile(&panels[0], queries), tiles[0], tiles[1]];
         let products = self.attend(block, factors, so_far, at)?;
         self.scope.pop();
         let steps = self.end(&products, &[step]);
         let [maxima, totals, results] = state(self, steps);
-        Ok([maxima, self.butterfly(totals, Op::Add, block.scores.row_mates()), results])
+        Ok([maxima, self.butterfly(totals, Op::Add, block.sweep.scores.row_mates()), results])
     }
 
     /// What the nest's reductions are, given a row's maximum and total and one of its sums.
@@ -248,7 +139,7 @@ impl Group<'_, '_> {
         });
         // A sum of nothing is 0, whatever the factors that have left it are.
         let zero = self.number(0);
-        let has_keys = self.apply(Op::Lt, zero, block.key_count);
+        let has_keys = self.apply(Op::Lt, zero, block.sweep.key_count);
         known.push((found.sum, self.or_else(scaled, &[has_keys], 0)));
         known
     }
@@ -264,7 +155,7 @@ impl Group<'_, '_> {
             let index = row_major(group.graph(), &digits);
             group.by(Op::Add, index, first)
         };
-        let (narrow, first_pair) = (self.fragments([block.tiling.rows, 8]), parts * rows * width);
+        let (narrow, first_pair) = (self.fragments([block.sweep.tiling.rows, 8]), parts * rows * width);
         let phases =
             [(&block.results, &nest.ranges[..], 0), (&narrow, &[pair], first_pair)].map(|(tile, columns, first)| {
                 self.over_results(
@@ -281,7 +172,7 @@ impl Group<'_, '_> {
                             group.graph().apply(Op::Where, &[is_maximum, maximum, total])
                         };
                         let (index, point) =
-                            (index(group, part, columns, first), group.query_at(block, row).and(&point));
+                            (index(group, part, columns, first), group.query_at(&block.sweep, row).and(&point));
                         let store = group.store(param, index, value, &[]);
                         group.store_at(store, &point, &[])
                     },
@@ -311,18 +202,6 @@ impl Group<'_, '_> {
         Ok(self.end(&[store], &[&nest.rows[..], &nest.ranges].concat()))
     }
 
-    /// Opens the loops over heads and blocks of queries. Under a causal mask the last blocks take longest, so they start
-    /// first, in up to `most` heads at a time.
-    fn launch_longest_first(&mut self, heads: Id, blocks: Id, most: u64) -> (Id, Id) {
-        let count = self.read().const_int(heads).unwrap_or(1) as u64;
-        let together = (1..=most.min(count)).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
-        let counts = [self.by(Op::FloorDiv, heads, together), self.by(Op::Mul, blocks, together)];
-        let [section, within] = counts.map(|count| self.launch(count));
-        let (earlier, head) = self.divide(within, together);
-        let next = self.by(Op::Add, earlier, 1);
-        (self.sum(&[(section, together), (head, 1)], 0), self.apply(Op::Sub, blocks, next))
-    }
-
     pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
         let found = attention_of_halves(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
@@ -337,17 +216,9 @@ impl Group<'_, '_> {
             (&[key], &found.depth, [keys, tiling.depth]),
             (&nest.ranges, &[key], [width, keys]),
         ];
-        let (batches, edges) = (Space::new(&found.batch, 1), found.edges(self.graph()));
-        let [batch, queries, key_count] =
-            [&found.batch[..], &found.queries, &[key]].map(|own| self.runs(&Space::new(own, 1)));
-        let (blocks, steps) = (self.rounded_up(queries, tiling.rows), self.rounded_up(key_count, keys));
-        let (batch, number) = if edges.iter().any(|edge| edge.fall < 0) {
-            let head_bytes = 2 * extent(self.read(), key) * (tiling.depth + width);
-            self.launch_longest_first(batch, blocks, CACHED_BYTES / head_bytes.max(1))
-        } else {
-            (self.launch(batch), self.launch(blocks))
-        };
-        let (mut first, mut steps) = self.unmasked_steps(&edges, number, tiling, steps);
+        let edges = found.edges(self.graph());
+        let (sweep, [mut first, mut steps]) =
+            self.open_sweep([&found.batch, &found.queries, &[key]], edges, tiling, width);
         let part = (parts > 1).then(|| {
             let (count, each) = (self.number(parts), self.rounded_up(steps, parts));
             let part = self.launch(count);
@@ -357,22 +228,15 @@ impl Group<'_, '_> {
             (first, steps) = (self.apply(Op::Add, first, skipped), self.by(Op::Max, own, 0));
             part
         });
-        let (batch, mut panels) = (self.locate(&batches, batch, None), Vec::new());
+        let mut panels = Vec::new();
         for (value, (own, depth, sides)) in operands.into_iter().zip(shapes) {
-            let factor = Factor::new(self.read(), value, own, depth);
-            // Keys and values are read again by every block of queries.
-            let is_repeated =
-                !panels.is_empty() && self.read().op(value) != Op::Load && self.read().bounds(blocks).max() > 2;
-            let is_gathered = factor.lanes == 1 && !(panels.is_empty() && parts > 1);
-            let factor = if is_gathered || (is_repeated && as_boxes) {
-                self.packed(&factor, &found.batch, &[])?
-            } else {
-                factor
-            };
-            panels.push(self.panel(factor, sides, true)?);
+            // The few queries of keys that are in parts do not repay a copy.
+            panels.push(match panels.is_empty() && parts > 1 {
+                true => self.panel(Factor::new(self.read(), value, own, depth), sides, true)?,
+                false => self.swept_panel(&sweep, value, [own, depth], sides, as_boxes && !panels.is_empty())?,
+            });
         }
-        let [scores, results] = [keys, width].map(|columns| self.fragments([tiling.rows, columns]));
-        let block = Block { found, edges, tiling, number, batch, key_count, panels, scores, results };
+        let block = Block { results: self.fragments([tiling.rows, width]), found, sweep, panels };
         let (state, zero) = (self.over_keys(&block, first, steps, as_boxes)?, self.number(0));
         if let Some(part) = part {
             return self.in_parts(nest, &block, part, state);
@@ -381,7 +245,7 @@ impl Group<'_, '_> {
             let Fragment { item, index, row, row_index, point, .. } = fragment;
             let own = [(0, row_index), (1, row_index), (2, index)]
                 .map(|(at, index)| group.own_element(state[at], item, index));
-            let (known, point) = (group.outcome(&block, own), group.query_at(&block, row).and(&point));
+            let (known, point) = (group.outcome(&block, own), group.query_at(&block.sweep, row).and(&point));
             group.store_at(block.found.store, &point, &known)
         })?;
         Ok(self.finish(phase))

@@ -2,12 +2,14 @@
 
 use super::super::{Dimension, Scheduler, Site, Step, Tail};
 use super::Launch;
-use super::flash_attention::{attention_of_halves, padded};
+use super::chains::chain_of;
+use super::flash_attention::attention_of_halves;
 use super::group::WARP;
 use super::panels::CHUNK;
 use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
 use super::product_plans::SMALLEST_CONTRACTION;
 use super::share::{Folding, SHORTEST_FOLDING, result_space, transposed_axis};
+use super::sweep::padded;
 use crate::error::Result;
 use crate::lower::analysis::{
     Contraction, NestKey, by_stride, closed, divided_range, extent, fixed_count, is_uniform, kind, loads_under, number,
@@ -108,7 +110,7 @@ impl Scheduler<'_> {
         let nest = self.launch_of(slot)?;
         let key = self.key(&nest);
         key.map_or(Ok(()), |key| self.split_divided_axes(key))?;
-        if self.plan_contraction(slot, may_split)? {
+        if self.plan_chain(slot)? || self.plan_contraction(slot, may_split)? {
             return Ok(());
         }
         key.map_or(Ok(()), |key| self.merge_contiguous_axes(key))?;
@@ -223,6 +225,32 @@ impl Scheduler<'_> {
         }
         self.restore(start);
         None
+    }
+
+    /// Returns whether the nest is a fold over short products, and has its plan.
+    fn plan_chain(&mut self, slot: u32) -> Result<bool> {
+        let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
+        let found = self.target().matrix_unit().and_then(|_| chain_of(graph, &nest));
+        let Some(found) = found.filter(|found| found.is_large(graph, self.multiprocessors())) else { return Ok(false) };
+        if let Some(other) = self.other_long_reduction(&nest, found.reduce) {
+            return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_chain(slot));
+        }
+        let depths = found.dots.iter().map(|dot| points(graph, &closed(graph, dot.reduce)));
+        let (depth, queries) = (padded(depths.max().unwrap_or(0)), points(graph, &found.queries));
+        let as_boxes = self.target().has_engine(Engine::Box) && points(graph, &found.keys) >= 1024;
+        // Several products leave registers for two groups only if those are small.
+        let has_many = queries > 64 && points(graph, &found.batch) * queries >= 256 * self.multiprocessors();
+        let rows = if has_many && (found.dots.len() == 1 || depth > 64) { 128 } else { 64 };
+        let usual = (self.choose(rows, &[192 - rows]), 64, 3);
+        Ok([usual, (64, 64, 2), (64, 32, 2), (64, 16, 2)].into_iter().any(|(rows, columns, stages)| {
+            let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
+            self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts: 1 }))
+        }))
+    }
+
+    pub(super) fn other_long_reduction(&self, nest: &Launch, own: Id) -> Option<Id> {
+        let is_long = |&other: &Id| other != own && points(self.graph, &closed(self.graph, other)) > SHORT_REDUCTION;
+        outer_reductions(self.graph, nest.store).into_iter().find(is_long)
     }
 
     /// Whether the rows of a large fused kernel all multiply by one matrix, which a group for each would read again.

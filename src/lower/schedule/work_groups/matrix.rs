@@ -57,6 +57,11 @@ impl Fragments {
         self.places(0)
     }
 
+    /// The number of rows that an item has results of.
+    pub fn own_rows(&self) -> u16 {
+        self.rows().into_iter().max().unwrap_or(0) + 1
+    }
+
     /// What the bits of a row's number among an item's rows add to its row in the tile, and those of the item's number.
     pub fn row_bases(&self) -> [Vec<u32>; 2] {
         [

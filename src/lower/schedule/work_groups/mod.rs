@@ -1,5 +1,6 @@
 //! Schedules for devices with work groups: the step that lays a nest over them, and the heuristic that plans it.
 
+mod chains;
 mod flash_attention;
 mod group;
 mod heuristic;
@@ -11,6 +12,7 @@ mod product_plans;
 mod promotion;
 mod share;
 mod split;
+mod sweep;
 mod tiles;
 mod unfuse;
 mod unpacking;
@@ -21,7 +23,9 @@ pub use warps::{MatrixUnit, Warps};
 
 use super::Scheduler;
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{NestKey, by_stride, extent, is_uniform, is_unscheduled, kind, number, points};
+use crate::lower::analysis::{
+    Contraction, NestKey, by_stride, expands, extent, is_uniform, is_unscheduled, kind, number, points,
+};
 use crate::uop::{AxisKind, Id, Op, Sources, Space};
 use group::Group;
 use plan::Plan;
@@ -38,6 +42,8 @@ struct Launch {
     ranges: Sources,
     /// The filled locals that it reads, producers first.
     stages: Vec<Id>,
+    /// Its factors that are halves made of weights which are stored packed.
+    packed: Sources,
 }
 
 impl Scheduler<'_> {
@@ -68,7 +74,10 @@ impl Scheduler<'_> {
             all.into_iter().partition(|&range| stages.iter().any(|&stage| graph.depends_on(stage, range)));
         let is_by_rows = stages.iter().all(|&stage| graph.open_ranges(stage).iter().all(|range| rows.contains(range)));
         ensure!(is_by_rows, Schedule, "a stage of the nest that fills p{slot} lies inside a reduction");
-        Ok(Launch { statement, store, rows, ranges, stages })
+        let is_packed = |own: Id| self.is_fixed(own) && (expands(graph, own) || graph.dtype(own).bytes() == 1);
+        let factors = Contraction::under(graph, store).flat_map(|found| found.factors);
+        let packed = factors.filter(|&factor| tiles::narrow_source(graph, factor).is_some_and(is_packed)).collect();
+        Ok(Launch { statement, store, rows, ranges, stages, packed })
     }
 
     pub(super) fn group_nest(&mut self, slot: u32, GroupPlan(plan): GroupPlan) -> Result<Id> {
@@ -85,6 +94,9 @@ impl Scheduler<'_> {
             }
             Plan::TensorCores(tiling, moves) => {
                 Group::on_matrix_unit(self, tiling)?.tile_on_matrix_units(&nest, tiling, moves)
+            }
+            Plan::FlashAttention(tiling, keys) if nest.stages.is_empty() => {
+                Group::on_matrix_unit(self, tiling)?.chain(&nest, tiling, keys)
             }
             Plan::FlashAttention(tiling, keys) => {
                 Group::on_matrix_unit(self, tiling)?.flash_attention(&nest, tiling, keys)

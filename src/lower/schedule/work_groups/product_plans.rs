@@ -9,7 +9,7 @@ use super::split::can_split;
 use super::tiles::{Matmul, narrow_source};
 use crate::error::Result;
 use crate::lower::analysis::{
-    closed, expands, extent, fixed_count, loads_under, number, outer_reductions, points, read_stride,
+    closed, contiguous_pair, extent, fixed_count, loads_under, number, outer_reductions, points, read_stride,
 };
 use crate::uop::{Engine, Graph, Id, Op};
 
@@ -63,7 +63,8 @@ const SPLIT_RATE: u64 = 192;
 fn ends(plan: Plan, tiling: Tiling, bytes: u64, waves: u64, room: u64) -> u64 {
     let Plan::TensorCores(_, Moves { splits, has_twin, .. }) = plan else { return TILE_CYCLES };
     let bytes = bytes * tiling.stages * tiling.depth * (tiling.rows + tiling.columns);
-    let is_hidden = !splits && !has_twin && 2 * bytes <= room && waves > 1;
+    let fit_twice = !splits && !has_twin && 2 * bytes <= room && tiling.rows * tiling.columns <= 128 * 128;
+    let is_hidden = fit_twice && waves > 1;
     (TILE_CYCLES + tiling.rows * tiling.columns / 8) >> u32::from(is_hidden)
 }
 
@@ -144,10 +145,12 @@ impl Scheduler<'_> {
         // Each with its tiling, its speed, and the cycles that come before it.
         let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
         if self.unpacks(found) {
-            let (own, stages) = (if depth >= 1024 { 256 } else { 64 }, 3);
+            // Past a few columns the other factor's panels are most of what a group reads, so it shares them among more rows.
+            let (is_wide, stages) = (columns > 64, 3);
+            let own = if depth < 1024 { 64 } else { 256 >> u32::from(columns > 32) };
             let tiling = Tiling {
-                rows: 64,
-                columns: columns.next_power_of_two().clamp(16, 64),
+                rows: 64 << u32::from(is_wide),
+                columns: columns.next_power_of_two().clamp(16, 128),
                 depth: own,
                 stages,
                 ahead: stages - 1,
@@ -155,7 +158,7 @@ impl Scheduler<'_> {
             // Only other groups hide the time that one waits for its weights.
             let (first, tiles) =
                 (found.depth[0], batch * rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
-            let most = (16 * self.multiprocessors() / tiles).min(depth / (4 * own));
+            let most = (if is_wide { 2 } else { 16 } * self.multiprocessors() / tiles).min(depth / (4 * own));
             let divides =
                 |parts: &u64| fixed_count(graph, first).is_some_and(|count| (count as u64).is_multiple_of(*parts));
             let parts = (2..=most).rev().filter(|_| may_split).find(divides);
@@ -174,8 +177,10 @@ impl Scheduler<'_> {
             let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
             plans.extend(tiles.iter().filter(fits).map(|&[rows, columns, lines, stages, speed]| {
                 let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE));
-                let stages = stages.min(depth.div_ceil(lines * LINE / bytes)).max(2);
-                let ahead = if stages > 3 && lines == 1 && !is_fp8 { stages - 2 } else { stages - 1 };
+                // Results leave through the ring, which takes three stages to hold them.
+                let steps = depth.div_ceil(lines * LINE / bytes);
+                let stages = stages.min(steps.max(if lines == 1 { 3 } else { 2 })).max(2);
+                let ahead = (if stages > 3 && lines == 1 && !is_fp8 { stages - 2 } else { stages - 1 }).min(steps);
                 let tiling = Tiling { rows, columns, depth: lines * LINE / bytes, stages, ahead };
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
             }));
@@ -239,11 +244,8 @@ impl Scheduler<'_> {
         Some((number(graph, range), size))
     }
 
-    /// Whether the left factor is weights that are stored packed.
     fn unpacks(&self, found: &Matmul) -> bool {
-        let graph = &*self.graph;
-        let is_packed = |left: Id| self.is_fixed(left) && (expands(graph, left) || graph.dtype(left).bytes() == 1);
-        self.multiplies_halves(found) && narrow_source(graph, found.factors[0]).is_some_and(is_packed)
+        found.is_packed && self.multiplies_halves(found)
     }
 
     fn multiplies_halves(&self, found: &Matmul) -> bool {
@@ -284,20 +286,32 @@ impl Scheduler<'_> {
             })
     }
 
+    /// Merges the last axis of a side with the one around it, if it is no whole number of chunks. Returns whether it has.
+    fn join_short_lines(&mut self, store: Id, found: &Matmul) -> bool {
+        let graph = &*self.graph;
+        let pair = found.sides.iter().find_map(|side| {
+            let last = side.last_chunk::<2>().filter(|last| !extent(graph, last[1]).is_multiple_of(CHUNK / 2))?;
+            contiguous_pair(graph, store, last)
+        });
+        pair.is_some_and(|(outer, inner)| {
+            self.apply(Step::Merge(number(self.graph, outer), number(self.graph, inner))).is_ok()
+        })
+    }
+
     /// Returns whether the nest has its plan.
     pub(super) fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
         let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
         let [rows, columns, depth] =
             [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
-        let fewest = if found.matrix_dtypes(graph, self.target()).is_some() && rows.max(columns) >= 64 { 4 } else { 8 };
+        let fewest = if found.matrix_dtypes(graph, self.target()).is_some() && rows.max(columns) >= 64 { 2 } else { 8 };
         if (rows.min(columns) < fewest && !self.unpacks(&found))
             || depth < 8
             || points(graph, &nest.ranges).saturating_mul(depth) < SMALLEST_CONTRACTION
         {
             return Ok(false);
         }
-        if self.pad_channels(&found) {
+        if self.pad_channels(&found) || self.join_short_lines(nest.store, &found) {
             return self.plan_contraction(slot, may_split);
         }
         let graph = &*self.graph;
@@ -305,9 +319,7 @@ impl Scheduler<'_> {
         if is_busy && depth <= DEEPEST_TILE && !self.unpacks(&found) && self.plan_twins(slot, &nest, &found) {
             return Ok(true);
         }
-        let graph = &*self.graph;
-        let is_long = |&other: &Id| other != found.reduce && points(graph, &closed(graph, other)) > SHORT_REDUCTION;
-        if let Some(other) = outer_reductions(graph, nest.store).into_iter().find(is_long) {
+        if let Some(other) = self.other_long_reduction(&nest, found.reduce) {
             return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_contraction(slot, may_split));
         }
         let mut tilings = self.tilings(&found, may_split, false);

@@ -94,11 +94,14 @@ impl Folding {
             1 => 1,
             some => some.max(lanes_along(graph, target, heaviest, last)),
         };
+        // Results that read the same lines, as those of a few rows do a matrix, are folded side by side.
+        let mut results = Sources::from_slice(results);
+        results.sort_by_key(|&range| is_along && !graph.depends_on(heaviest, range) && extent(graph, range) < 8);
         Some(Self {
             reduce,
             depth: Space::widest(graph, &ranges, deep_lanes),
             picking,
-            results: Space::widest(graph, results, lanes(beside.filter(|_| !is_along))),
+            results: Space::widest(graph, &results, lanes(beside.filter(|_| !is_along))),
             is_along,
         })
     }

@@ -28,6 +28,8 @@ pub(super) struct Matmul {
     pub reduce: Id,
     /// The left one varies with the rows, and the right one with the columns.
     pub factors: [Id; 2],
+    /// Whether the left one is weights that are stored packed.
+    pub is_packed: bool,
     pub batch: Sources,
     pub sides: [Sources; 2],
     pub depth: Sources,
@@ -74,7 +76,15 @@ impl Matmul {
             [0, 1].map(|side| points(graph, &sides[side]) <= THIN && points(graph, &sides[1 - side]) >= 4 * THIN);
         // Tiles have more rows than columns. Otherwise results are stored along the columns.
         let is_turned = step(&sides[0]).zip(step(&sides[1])).map(|(rows, columns)| rows < columns);
-        if (is_turned.or((is_thin || is_other_thin).then_some(false))? && !is_other_thin) || is_thin {
+        // Items can unpack only the left factor.
+        let [is_packed, is_other_packed] = [0, 1].map(|side| {
+            let is_half = |factor: Id| narrow_source(graph, factor).is_some_and(|own| graph.dtype(own).bytes() == 2);
+            nest.packed.contains(&factors[side])
+                && is_half(factors[1 - side])
+                && points(graph, &sides[side]) >= 4 * THIN
+        });
+        let is_turned = (is_turned.or((is_thin || is_other_thin).then_some(false))? && !is_other_thin) || is_thin;
+        if if is_packed == is_other_packed { is_turned } else { is_other_packed } {
             factors.reverse();
             sides.reverse();
         }
@@ -104,7 +114,14 @@ impl Matmul {
             nest.ranges.iter().copied().filter(|range| sides.iter().all(|side| !side.contains(range))).collect();
         let is_plain = !depth.is_empty()
             && depth.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_uniform(graph, range));
-        (is_plain && nest.stages.is_empty()).then_some(Self { reduce, factors, batch, sides, depth })
+        (is_plain && nest.stages.is_empty()).then_some(Self {
+            reduce,
+            is_packed: nest.packed.contains(&factors[0]),
+            factors,
+            batch,
+            sides,
+            depth,
+        })
     }
 
     /// Another product of halves in the nest that has one of this one's factors.

@@ -1,0 +1,132 @@
+//! Large results of short products, such as the scores in attention's gradient, which every fold over them computes again.
+//! Tensor cores do that sooner than memory gives them back, and nothing of their size is stored.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::inline::{Memo, Reason};
+use super::{Fuser, Usage};
+use crate::error::Result;
+use crate::lower::analysis::{Chain, outer_reductions, points};
+use crate::lower::calls::{Call, Entry};
+use crate::uop::{Id, IdMap, Op};
+
+/// The bytes of a result that stay in a multiprocessor's share of the last cache.
+const CACHED_BYTES: u64 = 128 << 10;
+/// Calls that would compute one product again.
+const MOST_READERS: usize = 16;
+
+/// The calls that depend on a product's whole result, by their position.
+struct Family {
+    /// It and the elementwise functions of it, with their results.
+    maps: BTreeMap<usize, Id>,
+    folds: BTreeSet<usize>,
+}
+
+impl Fuser<'_> {
+    pub(super) fn recompute_short_products(&mut self) -> Result<()> {
+        if !(0..self.calls.entries.len()).any(|position| self.multiprocessors(position).is_some()) {
+            return Ok(());
+        }
+        let (mut usage, mut memo) = (self.usage(), Memo::new());
+        let mut is_gone = vec![false; self.calls.entries.len()];
+        for position in 0..is_gone.len() {
+            let Some(family) = (!is_gone[position]).then(|| self.family(&usage, position)).flatten() else { continue };
+            let Some(folds) = self.recomputed(&usage, &mut memo, &family)? else { continue };
+            for &map in family.maps.keys() {
+                is_gone[map] = true;
+                for (buffer, ..) in self.touched(map) {
+                    usage.entry(self.calls.graph.storage(buffer)).or_default().readers.retain(|&reader| reader != map);
+                }
+            }
+            for (position, call) in folds {
+                self.calls.entries[position] = Entry::Call(call);
+                for (buffer, ..) in self.touched(position).into_iter().filter(|&(_, reads, _)| reads) {
+                    usage.entry(self.calls.graph.storage(buffer)).or_default().add_reader(position);
+                }
+            }
+        }
+        self.remove(&is_gone);
+        Ok(())
+    }
+
+    /// Those of a call's device, if that has tensor cores.
+    fn multiprocessors(&self, position: usize) -> Option<u64> {
+        let target = &self.devices.passes(&self.calls.graph, self.call(position)?).target;
+        Some(target.matrix_unit().and(target.warps())?.multiprocessors)
+    }
+
+    fn family(&mut self, usage: &IdMap<Usage>, product: usize) -> Option<Family> {
+        let (cached, (_, result)) = (CACHED_BYTES * self.multiprocessors(product)?, self.own_result(usage, product)?);
+        let (shape, graph) = (self.shape(self.call(product)?.body), &self.calls.graph);
+        let (size, depth) = (graph.size(result), shape.contractions(graph).next()?.depth(graph));
+        (size * graph.dtype(result).bytes() as u64 > cached && points(graph, &depth) <= Chain::WIDEST).then_some(())?;
+        let mut family = Family { maps: [(product, result)].into(), folds: BTreeSet::new() };
+        let (mut pending, mut counts) = (BTreeSet::from_iter(usage[&result].readers.clone()), [0; 3]);
+        while let Some(reader) = pending.pop_first().filter(|_| family.maps.len() + family.folds.len() < MOST_READERS) {
+            let (shape, result) = (self.shape(self.call(reader)?.body), self.own_result(usage, reader));
+            let graph = &self.calls.graph;
+            if let Some((_, result)) =
+                result.filter(|&(_, result)| graph.size(result) == size && shape.reductions.is_empty())
+            {
+                family.maps.insert(reader, result);
+                pending.extend(&usage[&result].readers);
+                continue;
+            }
+            family.folds.insert(reader);
+            let products = shape.contractions(graph).count();
+            counts[0] += products;
+            counts[1] += shape.reductions.len() - products;
+            counts[2] += shape.reductions.iter().filter(|&&reduce| graph.fold_op(reduce) == Some(Op::Max)).count();
+        }
+        // A softmax and one product are flash attention, which needs only one pass.
+        (pending.is_empty()
+            && family.maps.len() + family.folds.len() < MOST_READERS
+            && !matches!(counts, [1, 1..=2, 1]))
+        .then_some(family)
+    }
+
+    /// The folds with the maps inside them, if each is then one that tensor cores can run.
+    fn recomputed(
+        &mut self,
+        usage: &IdMap<Usage>,
+        memo: &mut Memo,
+        family: &Family,
+    ) -> Result<Option<Vec<(usize, Call)>>> {
+        let mut folds = Vec::new();
+        for &position in &family.folds {
+            let Some(mut call) = self.call(position).cloned() else { return Ok(None) };
+            for (&map, result) in family.maps.iter().rev() {
+                let (Some(slot), Some(producer)) =
+                    (call.args.iter().position(|arg| arg == result), self.call(map).cloned())
+                else {
+                    continue;
+                };
+                let can_move = self.can_move(usage, map, position);
+                match self.merged(memo, &producer, &call, slot, Reason::Recomputes)?.filter(|_| can_move) {
+                    Some(merged) => call = merged,
+                    None => return Ok(None),
+                }
+            }
+            if self.has_only_chains(position, &call) != Some(true) {
+                return Ok(None);
+            }
+            folds.push((position, call));
+        }
+        Ok(Some(folds))
+    }
+
+    /// Whether a call for this position has products inside its folds, and each such fold is a large chain.
+    fn has_only_chains(&mut self, position: usize, call: &Call) -> Option<bool> {
+        let (multiprocessors, shape, graph) =
+            (self.multiprocessors(position)?, self.shape(call.body), &self.calls.graph);
+        let nest = shape.nest.as_ref()?;
+        let (nested, plain): (Vec<Id>, Vec<Id>) = outer_reductions(graph, nest.store)
+            .into_iter()
+            .partition(|&outer| !outer_reductions(graph, graph.sources(outer)[0]).is_empty());
+        let is_chain = |&reduce: &Id| {
+            Chain::of(graph, reduce, &nest.ranges).is_some_and(|chain| chain.is_large(graph, multiprocessors))
+        };
+        let before = self.shapes.get(&self.call(position)?.body)?.reductions.len();
+        Some(!nested.is_empty() && nested.iter().all(is_chain) && nested.len() + plain.len() <= before)
+    }
+}

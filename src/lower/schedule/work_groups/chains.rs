@@ -1,0 +1,105 @@
+//! A fold over the results of short products, on tensor cores. Those results stay in registers, a block of keys at a time.
+
+use super::Launch;
+use super::group::Group;
+use super::matrix::Fragment;
+use super::panels::{Panel, Source};
+use super::plan::{Keys, Tiling};
+use super::sweep::{Sweep, padded};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::lower::analysis::{Chain, closed, outer_reductions, points};
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
+
+pub(super) fn chain_of(graph: &Graph, nest: &Launch) -> Option<Chain> {
+    outer_reductions(graph, nest.store).into_iter().find_map(|reduce| Chain::of(graph, reduce, &nest.ranges))
+}
+
+impl Group<'_, '_> {
+    /// The panels of each dot product's query, and those that change with the step: each one's key, and then the value.
+    fn chain_panels(&mut self, found: &Chain, sweep: &Sweep, as_boxes: bool) -> Result<[Vec<Panel>; 2]> {
+        let (Tiling { rows, columns, .. }, mut panels) = (sweep.tiling, [Vec::new(), Vec::new()]);
+        for dot in &found.dots {
+            let depth = closed(self.read(), dot.reduce);
+            let length = padded(points(self.read(), &depth));
+            let [query, key] = dot.operands;
+            panels[0].push(self.swept_panel(sweep, query, [&found.queries, &depth], [rows, length], false)?);
+            panels[1].push(self.swept_panel(sweep, key, [&found.keys, &depth], [columns, length], as_boxes)?);
+        }
+        if let Some(value) = found.value {
+            let width = padded(points(self.read(), &found.width));
+            panels[1].push(self.swept_panel(sweep, value, [&found.width, &found.keys], [width, columns], as_boxes)?);
+        }
+        Ok(panels)
+    }
+
+    pub fn chain(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
+        let found = chain_of(self.read(), nest)
+            .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest has no fold over short products of halves"))?;
+        let mut halves = found.dots.iter().map(|dot| dot.operands[0]).chain(found.value);
+        let are_listed = halves.all(|half| self.scheduler.target().multiplies(self.read().dtype(half)));
+        ensure!(
+            are_listed && parts == 1,
+            Schedule,
+            "the matrix units do not take these halves, or their keys in parts"
+        );
+        let (edges, width) = (found.edges(self.graph()), padded(points(self.read(), &found.width)));
+        let (sweep, [first, steps]) =
+            self.open_sweep([&found.batch, &found.queries, &found.keys], edges, tiling, width);
+        let ([queries, others], zero) = (self.chain_panels(&found, &sweep, as_boxes)?, self.number(0));
+        let source = |first: Id, moves_across: bool| Source { first, batch: sweep.batch.clone(), moves_across };
+        let filled = queries.iter().map(|panel| self.filled(panel, &source(sweep.number, false), zero, false));
+        let filled: Sources = filled.collect::<Result<_>>()?;
+
+        // With values an item has a tile's share of the results, and otherwise one for each of its rows.
+        let results = self.fragments([tiling.rows, if found.value.is_some() { width } else { 8 }]);
+        let lanes = if found.value.is_some() { results.slots as u16 } else { results.own_rows() };
+        let nothing = scalar::identity(found.fold, DType::F32.scalar());
+        let totals = self.keep(|group, _| group.graph().constant(DType::F32.with_lanes(lanes), nothing));
+        let (started, step) = (self.read().sources(totals)[1], self.range_to(steps, AxisKind::Serial));
+        let so_far = self.after(totals, &[started, step]);
+        self.scope.push(step);
+        let at = self.apply(Op::Add, first, step);
+        let sources: Vec<_> =
+            others.iter().zip(0..).map(|(panel, at)| (panel, source(zero, at < queries.len()))).collect();
+        let tiles = self.filled_tiles(&sources, at, as_boxes)?;
+        let (mut dots, mut products) = (Vec::new(), Sources::new());
+        for (at, dot) in found.dots.iter().enumerate() {
+            let registers = self.registers(DType::F32, sweep.scores.slots);
+            let own =
+                [self.fragment_tile(registers, &sweep.scores), self.factor_tile(&queries[at], filled[at]), tiles[at]];
+            products.push(self.multiply(own, false));
+            dots.push((dot.reduce, registers));
+        }
+        let products = if let [only] = products[..] { only } else { self.graph().apply(Op::Group, &products) };
+        dots.iter_mut().for_each(|(_, registers)| *registers = self.after(*registers, &[products]));
+        let dtype = found.value.map_or(DType::F32, |value| self.read().dtype(value));
+        let terms = self.registers(dtype, sweep.scores.slots);
+        let terms = self.map_scores(&sweep, at, &dots, (found.term, found.fold), terms)?;
+        let folded = if found.value.is_some() {
+            let own =
+                [self.fragment_tile(so_far, &results), self.fragment_tile(terms, &sweep.scores), tiles[queries.len()]];
+            self.multiply(own, true)
+        } else {
+            let item = self.item();
+            let [terms, total] = [terms, so_far].map(|memory| self.own(memory, item));
+            let added = self.by_row(terms, &sweep.scores, found.fold);
+            let total = self.apply(found.fold, total, added);
+            let store = self.set_own(so_far, item, total);
+            self.end(&[store], &[item])
+        };
+        self.scope.pop();
+
+        let steps = self.end(&[products, folded], &[step]);
+        let totals = self.after(totals, &[started, steps]);
+        let totals =
+            self.butterfly(totals, found.fold, if found.value.is_some() { 0 } else { sweep.scores.row_mates() });
+        let phase = self.over_results(&results, &found.width, zero, |group, fragment| {
+            let Fragment { item, index, row, row_index, point, .. } = fragment;
+            let total = group.own_element(totals, item, if found.value.is_some() { index } else { row_index });
+            let dtype = group.read().dtype(found.reduce);
+            let (total, point) = (group.graph().cast(total, dtype), group.query_at(&sweep, row).and(&point));
+            group.store_at(nest.store, &point, &[(found.reduce, total)])
+        })?;
+        Ok(self.finish(phase))
+    }
+}
