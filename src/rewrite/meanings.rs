@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use super::Rule;
+use super::template::Hole;
+use crate::error::Error;
 use crate::uop::text::lexer::{Lexer, Token};
 use crate::uop::text::source::Source;
 use crate::uop::{DType, Op, OpDecl};
@@ -20,6 +23,19 @@ pub(super) fn with_parts<'d>(ops: impl Iterator<Item = &'d Arc<OpDecl>>) -> Vec<
         }
     }
     all
+}
+
+impl Rule {
+    /// The declared ops that its result names.
+    pub(crate) fn given_ops(&self) -> impl Iterator<Item = &Arc<OpDecl>> {
+        let holes = self.template.iter().flat_map(|template| &template.holes);
+        holes.filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None })
+    }
+
+    /// An error about an op that it gives, with both names.
+    pub(crate) fn blame_op(&self, op: &OpDecl, error: Error) -> Error {
+        error.context(format!("op `{}`, which rule {} gives", op.name.escape_debug(), self.name)).at(self.place())
+    }
 }
 
 /// Each token in the declaration of an instruction, with the text of the next.

@@ -16,23 +16,39 @@ pub struct OpDecl {
     pub operands: Vec<DType>,
     /// Its dtype, unless it is generic.
     pub result: DType,
-    /// How a renderer writes it, with `{0}`, `{1}`, ... for the sources. This is raw source.
+    /// How a renderer writes it, with `{0}`, `{1}`, ... for the sources and `{r}` for the result. This is raw source.
     pub spelling: String,
+    /// The headers that the spelling needs.
+    pub includes: Vec<String>,
+    /// What takes the place of those two in some languages.
+    pub(crate) translations: Vec<Translation>,
     /// What it computes, for the evaluator and the prover, unless it is generic.
     pub meaning: Option<Meaning>,
     pub(crate) generic: Option<Generic>,
 }
 
+/// An op's spelling in one [language](crate::lower::Target::language).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Translation {
+    pub language: String,
+    pub spelling: String,
+    pub includes: Vec<String>,
+}
+
 /// The signature and the meaning of an op that serves many dtypes, takes memory, or has no result.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Generic {
+    /// Whether it is declared as an `op`, which lowering keeps from the schedule on, rather than as an `instruction`.
+    pub is_op: bool,
     pub operands: Vec<Operand>,
+    /// For each operand that is memory, what it must hold, if that is stated.
+    pub elements: Vec<Option<DType>>,
     /// Whether more sources may follow, which only say what runs before it.
     pub has_rest: bool,
     pub returns: Returns,
     /// The names of its operands, then of the rest or of a dtype that each use states.
     pub names: Vec<String>,
-    /// Its declaration from the operands on, and where in that its meaning starts.
+    /// Its declaration from the operands on, and where in that its meaning starts: at the end, if it has none.
     pub text: String,
     pub meaning_at: usize,
     /// The declared ops that the meaning calls, each with its word there.
@@ -64,17 +80,45 @@ pub(crate) enum Returns {
 impl OpDecl {
     /// An op with no stated meaning.
     pub fn new(name: impl Into<String>, operands: Vec<DType>, result: DType, spelling: impl Into<String>) -> Self {
-        Self { name: name.into(), operands, result, spelling: spelling.into(), meaning: None, generic: None }
+        let (name, spelling, includes, translations) = (name.into(), spelling.into(), Vec::new(), Vec::new());
+        Self { name, operands, result, spelling, includes, translations, meaning: None, generic: None }
     }
 
-    /// Whether its dtypes follow from each use. Text declares such an op as an `instruction`, always with a meaning.
+    /// Whether its dtypes follow from each use, as for an `instruction`, and an `op` that takes memory or has no result.
     pub fn is_generic(&self) -> bool {
         self.generic.is_some()
     }
 
     /// Whether [`Graph::meaning`] can say what it computes.
     pub fn has_meaning(&self) -> bool {
-        self.is_generic() || self.meaning.is_some()
+        self.generic.as_ref().map_or(self.meaning.is_some(), |generic| generic.meaning_at < generic.text.len())
+    }
+
+    /// Whether it has a spelling in any language.
+    pub fn has_spelling(&self) -> bool {
+        !self.spelling.is_empty() || !self.translations.is_empty()
+    }
+
+    /// Whether it is an `op` that takes memory or has no result.
+    pub(crate) fn has_effects(&self) -> bool {
+        self.generic.as_ref().is_some_and(|generic| generic.is_op)
+    }
+
+    /// The number of its operands.
+    pub(crate) fn arity(&self) -> usize {
+        self.generic.as_ref().map_or(self.operands.len(), |generic| generic.operands.len())
+    }
+
+    /// The op with only the spelling that it has in this language.
+    pub(crate) fn in_language(self: &Arc<Self>, language: &str) -> Arc<Self> {
+        if self.translations.is_empty() {
+            return self.clone();
+        }
+        let mut own = Self { translations: Vec::new(), ..Self::clone(self) };
+        if let Some(found) = self.translations.iter().find(|translation| translation.language == language) {
+            (own.spelling, own.includes) = (found.spelling.clone(), found.includes.clone());
+        }
+        Arc::new(own)
     }
 
     /// The op of its nodes: `custom`, or `group.effect` if it has no result.
@@ -100,7 +144,14 @@ impl OpDecl {
 
     fn key(&self) -> impl Eq {
         let meaning = self.meaning.as_ref().map(|meaning| meaning.graph.fingerprint(meaning.result));
-        (&self.name, &self.operands, self.result, &self.spelling, meaning, &self.generic)
+        (
+            &self.name,
+            &self.operands,
+            self.result,
+            (&self.spelling, &self.includes, &self.translations),
+            meaning,
+            &self.generic,
+        )
     }
 }
 
@@ -150,7 +201,7 @@ impl Graph {
     /// What a declared op computes, over its own sources. That may hold other declared ops.
     pub fn meaning(&mut self, id: Id) -> Result<Id> {
         let Some(decl) = self.declared(id).cloned() else { return Ok(id) };
-        if let Some(generic) = &decl.generic {
+        if let Some(generic) = decl.generic.as_ref().filter(|_| decl.has_meaning()) {
             let meaning = super::text::read_meaning(self, id, generic);
             return meaning.map_err(|error| error.context(format!("the meaning of `{}`", decl.name)));
         }
@@ -173,15 +224,19 @@ impl Graph {
     }
 
     /// `root` with every generic op replaced by its meaning.
-    pub fn without_generic_ops(&mut self, mut root: Id) -> Result<Id> {
-        while self.has_generic_ops(root) {
+    pub fn without_generic_ops(&mut self, root: Id) -> Result<Id> {
+        self.with_generic_ops(root, |_| false)
+    }
+
+    /// The same, but for those that `keep` accepts.
+    pub(crate) fn with_generic_ops(&mut self, mut root: Id, keep: impl Fn(&Arc<OpDecl>) -> bool) -> Result<Id> {
+        let goes = |graph: &Graph, id: Id| graph.declared(id).is_some_and(|decl| decl.is_generic() && !keep(decl));
+        while self.may_have(&[Op::Custom, Op::Effect]) && self.postorder(root).iter().any(|&id| goes(self, id)) {
             root = self.transform(
                 root,
                 |_, _| true,
                 |graph, id, sources| match graph.with_sources(id, sources) {
-                    node if graph.generic(node).is_some() => {
-                        graph.meaning(node).unwrap_or_else(|error| graph.fail(error))
-                    }
+                    node if goes(graph, node) => graph.meaning(node).unwrap_or_else(|error| graph.fail(error)),
                     node => node,
                 },
             );

@@ -15,8 +15,13 @@ impl Graph {
             (Op::TileCopy, _) => smallvec![(0, Access::Write), (1, Access::Read)],
             (Op::Mma, _) => smallvec![(0, Access::ReadWrite), (1, Access::Read), (2, Access::Read)],
             (_, Some(generic)) => {
+                let is_memory = |position: usize| self.op(self.sources(id)[position]).is_memory();
                 let access = |(position, operand): (usize, &Operand)| match *operand {
                     Operand::Memory(access) => Some((position, access?)),
+                    // Where an op does not say, its first buffer is its destination.
+                    Operand::Of(_) if is_memory(position) => {
+                        Some((position, if (0..position).any(is_memory) { Access::Read } else { Access::ReadWrite }))
+                    }
                     _ => None,
                 };
                 generic.operands.iter().enumerate().filter_map(access).collect()

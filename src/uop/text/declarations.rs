@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use super::file::{Reader, is_callable, is_reserved};
 use super::lexer::{Lexer, Token};
 use super::source::{Parsed, Source, Span};
 use crate::error::{Result, ensure};
-use crate::uop::declared::{Generic, Operand, Returns};
+use crate::uop::declared::{Generic, Operand, Returns, Translation};
 use crate::uop::{Access, DType, Graph, Id, Meaning, OpDecl};
 
 /// How deep the meaning of a declared op may rest on other declared ops.
@@ -24,13 +24,14 @@ pub(crate) fn declares_op(word: &str) -> bool {
 
 /// Reads an `op` or an `instruction`.
 pub(crate) fn parse_op_decl(lexer: &mut Lexer, ops: &mut DeclaredOps) -> Parsed<Arc<OpDecl>> {
-    let is_generic = lexer.word("`op`")? == "instruction";
+    let is_op = lexer.word("`op`")? == "op";
     let (word, name) = lexer.declared_name()?;
     let alias = lexer.source.slice(word);
     if !is_callable(alias) || ops.contains_key(alias) {
         return Err(word.fault(format!("`{alias}` already names an op or a dtype")));
     }
-    let (decl, nesting) = if is_generic { generic(lexer, ops, name)? } else { fixed(lexer, ops, word, name)? };
+    let is_fixed = is_op && !has_effects(lexer.clone())?;
+    let (decl, nesting) = if is_fixed { fixed(lexer, ops, word, name)? } else { generic(lexer, ops, name, is_op)? };
     if nesting > MEANING_NESTING {
         return Err(word.limit(format!("meanings nest past the limit of {MEANING_NESTING}")));
     }
@@ -39,8 +40,70 @@ pub(crate) fn parse_op_decl(lexer: &mut Lexer, ops: &mut DeclaredOps) -> Parsed<
     Ok(decl)
 }
 
-fn spelling(lexer: &mut Lexer) -> Parsed<String> {
-    if lexer.token == Token::String { lexer.strings() } else { Ok(String::new()) }
+/// Whether the signature that starts here takes memory or has no result.
+fn has_effects(mut lexer: Lexer) -> Parsed<bool> {
+    while lexer.text != ")" && lexer.token != Token::End {
+        if !lexer.eat(":")? {
+            lexer.advance()?;
+        } else if lexer.text == "memory" || Access::from_name(lexer.text).is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(lexer.eat(")")?
+        && (!lexer.eat("->")? || lexer.text == "void")
+        && DType::from_name(lexer.text).is_none_or(|dtype| dtype == DType::VOID))
+}
+
+/// Reads a keyword, if such a token follows it. Otherwise it is a name that starts the next line.
+fn keyword(lexer: &mut Lexer, word: &str, next: Token) -> Parsed<bool> {
+    Ok(lexer.text == word && lexer.peek()?.token == next && lexer.eat(word)?)
+}
+
+/// Reads `"SPELLING" include "HEADER" ...`.
+fn spelling(lexer: &mut Lexer) -> Parsed<(String, Vec<String>)> {
+    let (text, mut includes) = (lexer.strings()?, Vec::new());
+    while keyword(lexer, "include", Token::String)? {
+        let header = lexer.string()?;
+        if header.is_empty() || header.contains(|letter: char| letter.is_control() || "<>\"".contains(letter)) {
+            return Err(lexer.previous.fault("a header is named as in `include \"immintrin.h\"`"));
+        }
+        includes.push(header);
+    }
+    Ok((text, includes))
+}
+
+/// Reads an op's spelling, and then `on LANGUAGE, ... "SPELLING"` for any languages. Each is optional.
+fn spelled(lexer: &mut Lexer, mut decl: OpDecl) -> Parsed<OpDecl> {
+    if lexer.token == Token::String {
+        (decl.spelling, decl.includes) = spelling(lexer)?;
+    }
+    while keyword(lexer, "on", Token::Word)? {
+        let mut languages = Vec::new();
+        while languages.is_empty() || lexer.eat(",")? {
+            let language = lexer.word("a target's name")?;
+            if languages.contains(&language) || decl.translations.iter().any(|known| known.language == language) {
+                return Err(lexer.previous.fault(format!("the op has a spelling on `{language}` already")));
+            }
+            languages.push(language);
+        }
+        let (spelling, includes) = spelling(lexer)?;
+        decl.translations.extend(languages.into_iter().map(|language| Translation {
+            language: language.into(),
+            spelling: spelling.clone(),
+            includes: includes.clone(),
+        }));
+    }
+    Ok(decl)
+}
+
+/// The spellings of an op, as they are declared.
+pub(super) fn show_spellings(decl: &OpDecl) -> String {
+    let shown = |spelling: &str, includes: &[String]| {
+        includes.iter().fold(format!("{spelling:?}"), |text, header| format!("{text} include {header:?}"))
+    };
+    decl.translations.iter().fold(shown(&decl.spelling, &decl.includes), |text, own| {
+        format!("{text} on {} {}", own.language, shown(&own.spelling, &own.includes))
+    })
 }
 
 /// Reads `(OPERAND: DTYPE, ...) -> DTYPE "SPELLING" { MEANING }`, of which the last two parts are optional.
@@ -49,13 +112,14 @@ fn fixed(lexer: &mut Lexer, ops: &mut DeclaredOps, word: Span, name: String) -> 
     let mut reader = Reader::new(lexer, &mut graph, ops);
     reader.list(|reader| reader.variable().map(|operand| operands.push(operand)))?;
     reader.lexer.expect("->")?;
-    let (result, spelling) = (reader.lexer.dtype()?, spelling(reader.lexer)?);
+    let result = reader.lexer.dtype()?;
+    let mut decl = spelled(reader.lexer, OpDecl::new(name, Vec::new(), result, ""))?;
     let value = if reader.lexer.text == "{" { Some(reader.block(Some(result), &[])?) } else { None };
     let nesting = reader.meaning_nesting() + 1;
     if let Some(found) = value.map(|value| graph.dtype(value)).filter(|&found| found != result) {
         return Err(word.fault(format!("the meaning of `{}` is {found}, not {result}", lexer.source.slice(word))));
     }
-    let mut decl = OpDecl::new(name, operands.iter().map(|&operand| graph.dtype(operand)).collect(), result, spelling);
+    decl.operands = operands.iter().map(|&operand| graph.dtype(operand)).collect();
     decl.meaning = value.map(|value| Meaning::new(graph, operands, value));
     Ok((decl, nesting))
 }
@@ -74,20 +138,26 @@ fn operand(lexer: &mut Lexer, earlier: &[String]) -> Parsed<Operand> {
 }
 
 /// Reads `(OPERAND: KIND, ...) -> RESULT "SPELLING" { MEANING }`. The meaning is built anew over each use.
-fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String) -> Parsed<(OpDecl, usize)> {
+fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String, is_op: bool) -> Parsed<(OpDecl, usize)> {
     let (start, mut names, mut operands, mut has_rest) = (lexer.span, Vec::new(), Vec::new(), false);
+    let mut elements = Vec::new();
     lexer.list(["(", ")"], |lexer| {
         let name = lexer.word("an operand")?;
         if has_rest || is_reserved(name) || names.iter().any(|earlier| earlier == name) {
             return Err(lexer.previous.fault(format!("`{name}` cannot name an operand here")));
         }
         has_rest = lexer.eat("...")?;
-        operands.extend((!has_rest).then(|| operand(lexer, &names)).transpose()?);
+        if !has_rest {
+            let operand = operand(lexer, &names)?;
+            let is_typed = matches!(operand, Operand::Memory(_)) && lexer.token == Token::Word;
+            elements.push(is_typed.then(|| lexer.dtype()).transpose()?);
+            operands.push(operand);
+        }
         names.push(name.to_owned());
         Ok(())
     })?;
     let mut returns = Returns::Nothing;
-    if lexer.eat("->")? {
+    if lexer.eat("->")? && !lexer.eat("void")? {
         let word = lexer.word("a dtype or a name")?;
         if has_rest || operands.first() == Some(&Operand::Statement) {
             return Err(lexer.previous.fault("an op with a statement or `...` among its operands has no result"));
@@ -96,9 +166,10 @@ fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String) -> Parsed<(OpDecl
         returns = DType::from_name(word).map(Returns::Of).or(like).unwrap_or(Returns::Stated);
         names.extend((returns == Returns::Stated).then(|| word.to_owned()));
     }
-    let (spelling, meaning) = (spelling(lexer)?, lexer.span);
-    let (mut calls, mut nesting, mut depth) = (Vec::new(), 0, 1);
-    lexer.expect("{")?;
+    let decl = spelled(lexer, OpDecl::new(name, Vec::new(), DType::VOID, ""))?;
+    let has_meaning = !is_op || lexer.text == "{";
+    let meaning = if has_meaning { lexer.expect("{")?.start } else { lexer.previous.end };
+    let (mut calls, mut nesting, mut depth) = (Vec::new(), 0, i32::from(has_meaning));
     while depth > 0 {
         match (lexer.token, lexer.text) {
             (Token::End, _) => return Err(lexer.expected("`}`")),
@@ -113,10 +184,22 @@ fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String) -> Parsed<(OpDecl
         }
         lexer.advance()?;
     }
-    let (text, meaning_at) =
-        (lexer.source.slice(start.to(lexer.previous)).into(), (meaning.start - start.start) as usize);
-    let generic = Generic { operands, has_rest, returns, names, text, meaning_at, calls };
-    Ok((OpDecl { generic: Some(generic), ..OpDecl::new(name, Vec::new(), DType::VOID, spelling) }, nesting + 1))
+    let (text, meaning_at) = (lexer.source.slice(start.to(lexer.previous)).into(), (meaning - start.start) as usize);
+    let generic = Generic { is_op, operands, elements, has_rest, returns, names, text, meaning_at, calls };
+    Ok((OpDecl { generic: Some(generic), ..decl }, nesting + 1))
+}
+
+/// The names that a text calls without declaring them. It ends at the first fault, which its reader reports.
+pub(crate) fn undeclared_calls(text: &str) -> HashSet<&str> {
+    let first = Source::new("", text).ok().and_then(|source| Lexer::new(source).ok());
+    let (mut called, mut declared, mut last) = (HashSet::new(), HashSet::new(), ["", ""]);
+    for lexer in std::iter::successors(first, |lexer| lexer.peek().ok().filter(|next| next.token != Token::End)) {
+        if matches!(lexer.text, "(" | "<") {
+            if declares_op(last[0]) { &mut declared } else { &mut called }.insert(last[1]);
+        }
+        last = [last[1], lexer.text];
+    }
+    &called - &declared
 }
 
 /// The meaning of a generic op, over the sources of one of its nodes.

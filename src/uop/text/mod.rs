@@ -14,7 +14,7 @@ pub(crate) mod source;
 
 use std::fmt;
 
-pub(crate) use declarations::{DeclaredOps, declares_op, parse_op_decl, read_meaning};
+pub(crate) use declarations::{DeclaredOps, declares_op, parse_op_decl, read_meaning, undeclared_calls};
 use source::Source;
 
 use super::origins::{File, Origin, Origins};

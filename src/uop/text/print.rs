@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::declarations::show_generic;
+use super::declarations::{show_generic, show_spellings};
 use super::file::{is_callable, is_reserved};
 use super::lexer::is_word;
 use super::print_expr::{self, Text};
@@ -121,7 +121,8 @@ impl Printer<'_> {
         if let Some(generic) = &decl.generic {
             return writeln!(
                 self.out,
-                "instruction {declared}{}",
+                "{} {declared}{}",
+                if generic.is_op { "op" } else { "instruction" },
                 show_generic(generic, |called| self.ops[called].clone())
             );
         }
@@ -140,7 +141,7 @@ impl Printer<'_> {
                 None => format!("a{position}: {dtype}"),
             });
         }
-        write!(self.out, "op {declared}({}) -> {} {:?}", operands.join(", "), decl.result, decl.spelling)?;
+        write!(self.out, "op {declared}({}) -> {} {}", operands.join(", "), decl.result, show_spellings(decl))?;
         if let Some(meaning) = &decl.meaning {
             writeln!(self.out, " {{")?;
             Block::new(self, &meaning.graph, &globals, meaning.result, "  ").body(false, Some(decl.result))?;

@@ -116,16 +116,18 @@ impl Candidate<'_> {
         let (graph, count) = (self.graph, generic.operands.len());
         let has_all = self.sources.len() == count || generic.has_rest && self.sources.len() > count;
         require!(has_all, "`{name}` takes {count} sources, not {}", self.sources.len());
-        for ((&operand, &source), own) in generic.operands.iter().zip(self.sources).zip(&generic.names) {
+        let operands = generic.operands.iter().zip(&generic.elements);
+        for (((&operand, element), &source), own) in operands.zip(self.sources).zip(&generic.names) {
             let (op, dtype, is_value) = (graph.op(source), graph.dtype(source), is_value(graph, source));
             let fits = match operand {
                 Operand::Value => is_value,
+                Operand::Of(stated) if generic.is_op && op.is_memory() => stated == dtype,
                 Operand::Of(stated) => is_value && (stated == dtype || stated == dtype.with_lanes(1)),
                 Operand::Like(position) => is_value && dtype == self.of(position),
                 Operand::Memory(_) => op.is_memory() || matches!(op, Op::Tile | Op::TileBox),
                 Operand::Statement => op.is_statement(),
             };
-            require!(fits, "this does not fit `{own}` of `{name}`");
+            require!(fits && element.is_none_or(|element| element == dtype), "this does not fit `{own}` of `{name}`");
         }
         self.require_earlier(&self.sources[count..])
     }
