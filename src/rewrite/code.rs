@@ -27,7 +27,7 @@ impl<'k> RawCode<'k> {
     /// The declared ops whose meanings must stand in for their spellings.
     pub fn spelled_ops<C>(&self, rules: &PatternMatcher<C>) -> Vec<Arc<OpDecl>> {
         let mut ops = with_parts(rules.declared_ops().iter());
-        ops.retain(|op| !op.spelling.is_empty() && !self.known.contains(op));
+        ops.retain(|op| op.has_spelling() && !self.known.contains(op));
         ops.sort_by(|a, b| a.name.cmp(&b.name));
         ops
     }
@@ -42,7 +42,7 @@ impl<'k> RawCode<'k> {
             .collect();
         let declared = template.holes.iter().filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None });
         for op in with_parts(declared).into_iter().filter(|op| !self.known.contains(op)) {
-            if !op.has_meaning() && !op.spelling.is_empty() {
+            if !op.has_meaning() && op.has_spelling() {
                 return Some(op.name.clone());
             }
             built.extend(meanings::ops(&op));
@@ -55,7 +55,12 @@ impl<C> PatternMatcher<C> {
     /// What lowering does instead of using the raw code in these rules, unless
     /// [code is allowed](crate::lower::Options::with_code). It is empty if they hold none.
     pub fn code_warnings(&self) -> Vec<String> {
-        let code = RawCode::beside(&[]);
+        self.code_warnings_beside(&[])
+    }
+
+    /// The same, where the spellings of these ops are trusted.
+    pub(crate) fn code_warnings_beside(&self, known: &[Arc<OpDecl>]) -> Vec<String> {
+        let code = RawCode::beside(known);
         let spelled = code.spelled_ops(self).into_iter().filter(|op| op.has_meaning());
         let spelled = spelled
             .map(|op| format!("op `{}` is computed by its meaning: its spelling is code", op.name.escape_debug()));
