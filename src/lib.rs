@@ -93,6 +93,8 @@ mod error;
 pub mod exec;
 mod explain;
 mod float_mode;
+#[cfg(feature = "folders")]
+mod folder;
 pub mod frontend;
 pub mod lower;
 #[cfg(feature = "models")]

@@ -9,7 +9,7 @@ pub mod cuda;
 mod disk;
 #[cfg(feature = "dsp")]
 mod dsp;
-mod interp;
+pub(crate) mod interp;
 #[cfg(feature = "llvm")]
 mod llvm;
 #[cfg(feature = "metal")]

@@ -8,9 +8,9 @@ use super::output;
 use super::sources::Sources;
 use crate::error::{Result, ensure};
 use crate::frontend::{Capture, Inputs, Interface, SavedExecutable, StoredTensor, TensorFiles};
-use crate::lower::{self, Stage};
+use crate::lower::{self, Schedule, Stage};
 use crate::uop::{Program, Role};
-use crate::{CompileOptions, Compiled, Device};
+use crate::{CompileOptions, Compiled, Device, Registry};
 
 #[derive(clap::Args)]
 pub(super) struct ProgramArg {
@@ -39,7 +39,7 @@ impl ProgramArg {
 
 #[derive(clap::Args)]
 pub(super) struct DeviceArgs {
-    /// The device; `uopc devices` lists them [default: cpu]
+    /// The device, or a backend folder; `uopc devices` lists them [default: cpu]
     #[arg(long, short, value_name = "D")]
     device: Option<String>,
     /// Threads for kernels on the CPU [default: one for each core]
@@ -48,7 +48,7 @@ pub(super) struct DeviceArgs {
     /// Compile every kernel afresh, without the cache on disk
     #[arg(long)]
     pub no_cache: bool,
-    /// Allow a program that holds raw source, commands or machine code, and the spellings in rule files, which can do whatever you can
+    /// Allow a program that holds raw source, commands or machine code, the spellings in rule files, and a backend folder's library, which can do whatever you can
     #[arg(long)]
     pub trusted: bool,
 }
@@ -62,13 +62,11 @@ impl DeviceArgs {
         self.device.as_deref().unwrap_or(default)
     }
 
-    pub fn options(&self, lowering: &LowerArgs) -> Result<CompileOptions> {
+    pub fn options(&self, registry: &Registry, lowering: &LowerArgs) -> Result<CompileOptions> {
         Ok(CompileOptions {
-            lower: lowering.options(self.trusted)?,
             cache: !self.no_cache,
             threads: self.threads.map(NonZeroUsize::get),
-            allow_code: self.trusted,
-            ..CompileOptions::default()
+            ..lowering.options(registry, self.name(), self.trusted)?
         })
     }
 }
@@ -115,9 +113,12 @@ pub(super) struct LowerArgs {
     /// Keep no packed copies of weights for products on the CPU
     #[arg(long)]
     weights_in_place: bool,
-    /// Apply these rules ahead of the built-in ones, at a stage [default stage: simplify]
+    /// Apply these rules ahead of the built-in ones, at a stage or on the `queue` [default stage: simplify]
     #[arg(long, value_name = "[STAGE=]FILE.rules", value_parser = staged_file)]
-    rules: Vec<(Stage, PathBuf)>,
+    rules: Vec<(Option<Stage>, PathBuf)>,
+    /// Schedule a kernel by these steps, with `;` between them. The only kernel needs no name
+    #[arg(long, value_name = "[KERNEL=]STEPS", value_parser = named_steps)]
+    schedule: Vec<(Option<String>, Schedule)>,
     /// Take schedules from this tuning file, not from the one that `uopc tune` keeps
     #[arg(long, value_name = "FILE")]
     tuning: Vec<PathBuf>,
@@ -135,6 +136,7 @@ impl LowerArgs {
     pub fn is_default(&self) -> bool {
         !(self.no_fuse || self.fast_math || self.tf32 || self.deterministic || self.weights_in_place || self.no_tuning)
             && self.rules.is_empty()
+            && self.schedule.is_empty()
             && self.tuning.is_empty()
     }
 
@@ -146,14 +148,34 @@ impl LowerArgs {
         self.tuning.iter().cloned().chain(super::tune::usual_file())
     }
 
-    pub fn options(&self, is_trusted: bool) -> Result<lower::Options> {
+    pub fn options(&self, registry: &Registry, device: &str, is_trusted: bool) -> Result<CompileOptions> {
         let options =
             lower::Options::default().with_fuse(!self.no_fuse).with_fast_math(self.fast_math).with_tf32(self.tf32);
         let options = options.with_deterministic(self.deterministic).with_weights_in_place(self.weights_in_place);
         let options = if self.no_tuning { options } else { options.with_tuning(super::tune::load(&self.tuning)?) };
-        self.rules.iter().try_fold(options.with_code(is_trusted), |options, (stage, path)| {
-            Ok(options.with_rules(*stage, super::rules::load_for_lowering(path, is_trusted)?))
-        })
+        let lower = self.schedule.iter().fold(options.with_code(is_trusted), |options, (kernel, steps)| {
+            options.with_schedule(kernel.as_deref(), steps.clone())
+        });
+        let mut options = CompileOptions { lower, allow_code: is_trusted, ..CompileOptions::default() };
+        for (stage, path) in &self.rules {
+            let target = registry.target(device)?;
+            match *stage {
+                Some(stage) => {
+                    let rules = super::rules::load_for_lowering(path, target.as_slice(), is_trusted)?;
+                    options.lower = options.lower.with_rules(stage, rules);
+                }
+                None => {
+                    ensure!(
+                        is_trusted,
+                        Invalid,
+                        "{}: queue rules make native calls, so they need --trusted",
+                        path.display()
+                    );
+                    options.queue_rules = options.queue_rules + super::rules::load_for_lowering(path, &[], is_trusted)?;
+                }
+            }
+        }
+        Ok(options)
     }
 }
 
@@ -214,6 +236,11 @@ fn assignment(text: &str) -> Result<(String, i64), String> {
     Ok((name.into(), value.trim().parse().map_err(|_| format!("{value:?} is not a 64-bit integer"))?))
 }
 
-fn staged_file(text: &str) -> Result<(Stage, PathBuf)> {
+fn named_steps(text: &str) -> Result<(Option<String>, Schedule)> {
+    let (kernel, steps) = text.split_once('=').map_or((None, text), |(kernel, steps)| (Some(kernel.trim()), steps));
+    Ok((kernel.map(String::from), steps.parse()?))
+}
+
+fn staged_file(text: &str) -> Result<(Option<Stage>, PathBuf)> {
     Stage::of_rules(text, |path| Path::new(path).exists()).map(|(stage, path)| (stage, path.into()))
 }

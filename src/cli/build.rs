@@ -21,7 +21,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.device.options(&args.lowering)?);
+    let (capture, options) = (args.program.load()?, args.device.options(&context.registry, &args.lowering)?);
     args.program.protect(&capture, &args.lowering, &args.output)?;
     let build = |options: &_| context.registry.build(capture.program(), args.device.name(), options);
     let image =

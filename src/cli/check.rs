@@ -42,7 +42,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let checker = Checker {
         device: context.registry.open(args.device.name())?,
         reference: args.against.as_deref().map(|name| context.registry.open(name)).transpose()?,
-        options: args.device.options(&args.lowering)?,
+        options: args.device.options(&context.registry, &args.lowering)?,
         large: Mutex::new(()),
         args: &args,
     };

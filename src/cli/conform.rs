@@ -25,7 +25,7 @@ pub(super) struct Args {
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (device, filter) = (context.registry.open(args.device.name())?, args.filter.unwrap_or_default());
     let bar = output::bar("checking", 0);
-    let suite = Suite::new().with_filter(&filter).with_options(args.device.options(&args.lowering)?);
+    let suite = Suite::new().with_filter(&filter).with_options(args.device.options(&context.registry, &args.lowering)?);
     let progress = move |done: usize, total: usize| {
         bar.set_length(total as u64);
         bar.set_position(done as u64);

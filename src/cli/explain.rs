@@ -19,7 +19,7 @@ pub(super) struct Args {
 }
 
 fn explained(args: &RunnableArgs, registry: &Registry) -> Result<Explanation> {
-    let (capture, options) = (Capture::load_any(&args.path)?, args.lowering.options(args.device.trusted)?);
+    let (capture, options) = (Capture::load_any(&args.path)?, args.device.options(registry, &args.lowering)?.lower);
     let name = args.device.name();
     let Some(target) = registry.target(name)? else { bail!(Unsupported, "device {name} lowers nothing") };
     Explanation::new(capture.program(), &target, &options).map_err(|error| error.in_file(&args.path))

@@ -8,14 +8,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use super::args::{LowerArgs, ProgramArg, rules_up_to};
 use super::watch::WatchArgs;
 use super::{Context, Outcome};
+use crate::error::{Error, ErrorKind};
 use crate::lower::{Stage, listing_observed};
-use crate::rewrite::Observer;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     #[command(flatten)]
     program: ProgramArg,
-    /// The device to lower for, which need not be present
+    /// The device or the backend folder to lower for, which need not be present
     #[arg(long, short, value_name = "D", default_value = "cpu")]
     device: String,
     /// Stop after this stage
@@ -35,19 +35,25 @@ fn stages() -> impl TypedValueParser<Value = Stage> {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.lowering.options(args.trusted)?);
+    let (capture, options) =
+        (args.program.load()?, args.lowering.options(&context.registry, &args.device, args.trusted)?);
+    if options.queue_rules.rules().len() > 0 {
+        return Err(
+            Error::new(ErrorKind::Invalid, "lowering ends before the queue rules; `uopc encode` applies them").into()
+        );
+    }
+    let options = options.lower;
     let text = match context.registry.target(&args.device)? {
         Some(target) => {
-            let list = |observer: Option<&mut dyn Observer>| {
+            args.watch.watch_if_needed(&rules_up_to(&options, args.stage), &mut context.out, |observer| {
                 listing_observed(capture.program(), &target, &options, args.stage, observer)
                     .map_err(|error| error.in_file(&args.program.path))
-            };
-            match rules_up_to(&options, args.stage) {
-                users if users.is_empty() && !args.watch.is_asked() => list(None)?,
-                users => args.watch.watch(&users, &mut context.out, |observer| list(Some(observer)))?,
-            }
+            })?
         }
-        // Such a device runs kernels as they are.
+        None if args.watch.is_asked() => {
+            let cause = format!("device {} runs kernels as they are, so there are no rules to watch", args.device);
+            return Err(Error::new(ErrorKind::Unsupported, cause).into());
+        }
         None => capture.program().to_string(),
     };
     writeln!(context.out, "{}", text.trim_end())?;

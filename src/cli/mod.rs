@@ -8,6 +8,7 @@ mod check;
 mod conform;
 mod devices;
 mod explain;
+mod folders;
 mod lower;
 mod output;
 mod queues;
@@ -23,7 +24,7 @@ mod watch;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{Error, Registry};
 use output::Output;
@@ -59,6 +60,9 @@ enum Command {
     /// Run the snapshot tests in a folder
     #[cfg(feature = "testing")]
     Snapshot(snapshot::Args),
+    /// Write files to start from
+    #[command(subcommand)]
+    New(folders::New),
     /// List the devices, and say why one is unavailable
     Devices,
     /// Show the cache of compiled kernels, or clear it
@@ -102,10 +106,15 @@ impl From<io::Error> for Failure {
 /// }
 /// ```
 #[allow(clippy::needless_doctest_main)]
-pub fn main(registry: Registry) -> ExitCode {
-    let command = CommandLine::parse().command;
+pub fn main(mut registry: Registry) -> ExitCode {
+    let line = CommandLine::command().get_matches();
+    let command = CommandLine::from_arg_matches(&line).unwrap_or_else(|error| error.exit()).command;
     if let Err(error) = crate::exec::scratch::remove_on_signals() {
         output::note(format_args!("error: cannot watch for signals: {error}"));
+        return ExitCode::FAILURE;
+    }
+    if let Err(error) = folders::load_named(&line, &mut registry) {
+        output::note(format_args!("error: {error}"));
         return ExitCode::FAILURE;
     }
     let context = &mut Context { registry, out: Output };
@@ -121,6 +130,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Conform(args) => conform::run(args, context),
         #[cfg(feature = "testing")]
         Command::Snapshot(args) => snapshot::run(args, context),
+        Command::New(what) => folders::run(what, context),
         Command::Devices => devices::run(context),
         Command::Cache(args) => cache::run(args, context),
         Command::Rules(command) => rules::run(command, context),

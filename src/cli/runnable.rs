@@ -64,7 +64,7 @@ impl RunnableArgs {
             source,
             interface,
             device: registry.open(&device)?,
-            options: self.device.options(&self.lowering)?,
+            options: self.device.options(registry, &self.lowering)?,
         })
     }
 

@@ -1,6 +1,6 @@
 //! The flags that watch and steer rules, and the warning about a rule that never fires.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::Arc;
@@ -30,11 +30,12 @@ pub(super) struct WatchArgs {
     pub stats: bool,
 }
 
-/// Keeps some rules from firing, and notes which have run and which have fired.
+/// Keeps some rules from firing, and notes which have run and which have not fired.
 struct Roll<'a> {
     disabled: &'a [String],
     names: BTreeSet<String>,
-    fired: BTreeSet<String>,
+    /// The user's rules that have not fired, by their addresses.
+    idle: HashSet<*const Rule>,
 }
 
 impl Observer for Roll<'_> {
@@ -48,7 +49,7 @@ impl Observer for Roll<'_> {
     }
 
     fn fired(&mut self, rule: &Rule, _: &Graph, _: Id, _: Id) -> Result<()> {
-        self.fired.insert(rule.to_string());
+        self.idle.remove(&std::ptr::from_ref(rule));
         Ok(())
     }
 }
@@ -63,6 +64,19 @@ impl WatchArgs {
         self.trace || self.stats || self.why.is_some() || !self.disable.is_empty()
     }
 
+    /// Like [`WatchArgs::watch`], for work that is faster with no observer. It gets none if nothing would be reported.
+    pub fn watch_if_needed<T>(
+        &self,
+        users: &[&Rule],
+        out: &mut impl Write,
+        mut work: impl FnMut(Option<&mut dyn Observer>) -> Result<T>,
+    ) -> Result<T, Failure> {
+        if users.is_empty() && !self.is_asked() {
+            return Ok(work(None)?);
+        }
+        self.watch(users, out, |observer| work(Some(observer)))
+    }
+
     /// Does the work under the observers that the flags ask for, and writes their reports. It warns of each of the user's
     /// rules that has not fired, and does the work again to say why.
     pub fn watch<T>(
@@ -73,7 +87,8 @@ impl WatchArgs {
     ) -> Result<T, Failure> {
         let (mut trace, mut stats) = (self.trace.then(Trace::new), self.stats.then(Stats::new));
         let mut why = self.why.as_deref().map(Why::named);
-        let mut roll = Roll { disabled: &self.disable, names: BTreeSet::new(), fired: BTreeSet::new() };
+        let idle = users.iter().map(|&rule| std::ptr::from_ref(rule)).collect();
+        let mut roll = Roll { disabled: &self.disable, names: BTreeSet::new(), idle };
         let mut observers: Vec<&mut dyn Observer> = vec![&mut roll];
         observers.extend(trace.as_mut().map(|trace| trace as &mut dyn Observer));
         observers.extend(why.as_mut().map(|why| why as &mut dyn Observer));
@@ -90,7 +105,8 @@ impl WatchArgs {
             return Err(Error::new(ErrorKind::Rewrite, cause).into());
         }
 
-        let is_idle = |rule: &&&Rule| !roll.fired.contains(&rule.to_string()) && !roll.names.contains(rule.name());
+        let is_idle =
+            |rule: &&&Rule| roll.idle.contains(&std::ptr::from_ref(**rule)) && !roll.names.contains(rule.name());
         let idle: Vec<&Rule> = users.iter().filter(is_idle).copied().collect();
         let mut misses: Vec<Why> = idle.iter().take(MOST_EXPLAINED).map(|rule| Why::named(rule.name())).collect();
         if !misses.is_empty() {

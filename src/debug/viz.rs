@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 use serde::Serialize;
 
 use super::dot::{label, shown_dtype};
+use crate::encode::QUEUED;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::{Options, Stage, Target, lower_observed};
 use crate::rewrite::{Observer, Rule};
@@ -102,6 +103,10 @@ impl Observer for Recording {
             let between = self.new_kernel("(between kernels)");
             self.close(between, stage, None, "These rules fired while kernels were joined and reshaped.".into());
         }
+        if stage == QUEUED {
+            self.current = Some(self.new_kernel(&format!("(commands of {name})")));
+            return;
+        }
         let stage = stage.parse().ok();
         let earlier = |name: &str| self.named.get(name).into_iter().flatten().copied();
         let same = earlier(name).find(|&kernel| self.kernels[kernel].reached < stage);
@@ -145,35 +150,36 @@ impl Observer for Recording {
 ///
 /// Where lowering fails, the page shows the error and all that led to it.
 pub fn page(program: &Program, target: &Target, options: &Options) -> Result<String> {
-    page_and_failure(program, target, options).map(|(page, _)| page)
+    page_and_failure(program, target, options, |_, _| Ok(())).map(|(page, _)| page)
 }
 
-/// The page, and the error that it shows.
+/// The page, and the error that it shows. `encode` takes the lowered program on through its queue rules.
 pub(crate) fn page_and_failure(
     program: &Program,
     target: &Target,
     options: &Options,
+    encode: impl FnOnce(&Program, &mut dyn Observer) -> Result<()>,
 ) -> Result<(String, Option<Error>)> {
     let mut recording =
         Recording { title: format!("{} for {}", program.name(), target.name()), ..Recording::default() };
     let lowered = lower_observed(program, target, options, Stage::Source, &mut recording);
-    match &lowered {
-        Ok(lowered) => {
-            for id in lowered.graph().postorder(lowered.root()) {
-                let Arg::Code(code) = lowered.graph().arg(id) else { continue };
-                let symbol = code.name.strip_prefix("uop_").unwrap_or(&code.name);
-                let own = recording.symbols.get(symbol).copied().unwrap_or_else(|| recording.new_kernel(symbol));
-                // What is left fired while code for unaligned buffers was selected.
-                recording.pending.clear();
-                recording.close(own, Stage::Source.name(), None, code.source.clone());
-            }
+    let lowered = lowered.and_then(|lowered| {
+        for id in lowered.graph().postorder(lowered.root()) {
+            let Arg::Code(code) = lowered.graph().arg(id) else { continue };
+            let symbol = code.name.strip_prefix("uop_").unwrap_or(&code.name);
+            let own = recording.symbols.get(symbol).copied().unwrap_or_else(|| recording.new_kernel(symbol));
+            // What is left fired while code for unaligned buffers was selected.
+            recording.pending.clear();
+            recording.close(own, Stage::Source.name(), None, code.source.clone());
         }
-        Err(error) => {
-            recording.pending.truncate(MOST_FAILED_FIRINGS);
-            let own = recording.current.unwrap_or_else(|| recording.new_kernel("(failed)"));
-            recording.close(own, "error", None, error.to_string());
-            recording.error = Some(error.to_string());
-        }
+        recording.current = None;
+        encode(&lowered, &mut recording)
+    });
+    if let Err(error) = &lowered {
+        recording.pending.truncate(MOST_FAILED_FIRINGS);
+        let own = recording.current.unwrap_or_else(|| recording.new_kernel("(failed)"));
+        recording.close(own, "error", None, error.to_string());
+        recording.error = Some(error.to_string());
     }
     for own in 0..recording.kernels.len() {
         if recording.kernels[own].sections.is_empty() {

@@ -21,6 +21,7 @@ pub use check::{check_bounds, check_queues};
 pub use command_buffer::CommandBuffer;
 pub use model::{CopyQueue, Order, QueueKind, QueueModel};
 pub use queued::kernel_variables;
+pub(crate) use rules::QUEUED;
 pub(crate) use work::STAGING;
 
 use crate::error::Result;

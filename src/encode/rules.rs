@@ -12,6 +12,9 @@ use crate::uop::{Command, Id, Op, Program};
 static PROFILE: LazyLock<Result<PatternMatcher>> =
     LazyLock::new(|| PatternMatcher::parse("encode/profile.rules", include_str!("profile.rules")));
 
+/// The stage with which an observer is told that a device's commands begin.
+pub(crate) const QUEUED: &str = "queued";
+
 pub(super) fn apply(
     queued: &Program,
     workload: &Workload,
@@ -25,10 +28,13 @@ pub(super) fn apply(
         let is_own = |batch: &Batch| matches!(batch, Batch::Submit { queue, .. } if workload.queues[*queue].0 == place);
         let own: Vec<usize> = (0..batches.len()).filter(|&position| is_own(&batches[position])).collect();
         let mut root = graph.apply(Op::Seq, &own.iter().map(|&position| steps[position]).collect::<Vec<Id>>());
+        observer.began(QUEUED, &device.name, &[]);
+        observer.stage(QUEUED, &graph, root);
         if options.profile {
             root = PROFILE.clone()?.single_pass(&mut graph, root, &mut (), observer)?;
         }
         root = rules.bottom_up(&mut graph, root, &mut (), observer).map_err(|error| error.context(&device.name))?;
+        observer.stage("rewritten", &graph, root);
         let rewritten = graph.sources(root).to_vec();
         let kept_apart = graph.op(root) == Op::Seq && rewritten.len() == own.len();
         ensure!(kept_apart, Rewrite, "the queue rules of {} rewrite the list of its batches", device.name);

@@ -11,7 +11,7 @@ use super::{Description, Device, Instance, Kernel, kernels};
 use crate::encode::{self, CommandBuffer, Encoded, Encoding, STAGING};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower;
-use crate::rewrite::Observer;
+use crate::rewrite::{Observer, PatternMatcher};
 use crate::uop::{Op, Program};
 
 /// How a program is compiled and run.
@@ -20,6 +20,8 @@ use crate::uop::{Op, Program};
 pub struct CompileOptions {
     /// How kernels are lowered.
     pub lower: lower::Options,
+    /// Queue rules that run ahead of the device's own. They are code, and need `allow_code`.
+    pub queue_rules: PatternMatcher,
     /// Whether compiled kernels are looked for on disk, and kept there.
     pub cache: bool,
     /// Where; by default, in [`super::cache_dir`].
@@ -49,6 +51,7 @@ impl Default for CompileOptions {
     fn default() -> Self {
         Self {
             lower: lower::Options::default(),
+            queue_rules: PatternMatcher::default(),
             cache: true,
             cache_dir: None,
             threads: None,
@@ -110,8 +113,17 @@ pub(super) fn encode(
     options: &CompileOptions,
     observer: &mut dyn Observer,
 ) -> Result<Encoding> {
+    let cause = "queue rules make native calls, so they need `--trusted` or `CompileOptions::allow_code`";
+    ensure!(options.allow_code || options.queue_rules.rules().len() == 0, Unsupported, "{cause}");
+    let model = |name: &str| {
+        let mut model = describe(name)?.queues;
+        if name == device {
+            model.rules = model.rules.map(|own| &options.queue_rules + &own);
+        }
+        Ok(model)
+    };
     let options = encode::Options { profile: options.profile, signal_each: options.signal_each };
-    encode::encode_observed(lowered, device, &|name| Ok(describe(name)?.queues), &options, observer)
+    encode::encode_observed(lowered, device, &model, &options, observer)
 }
 
 /// A command buffer with its kernels loaded and its devices open.

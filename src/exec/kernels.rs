@@ -114,7 +114,7 @@ impl Job<'_> {
         if let Some(Ok(accepted)) = entry.as_ref().and_then(Entry::read).map(|binary| accept(&binary)) {
             return Ok(accepted);
         }
-        let binary = compiler.compile(code)?;
+        let binary = compiler.compile(code).map_err(|error| options.lowering().blame_spellings(error))?;
         let accepted = accept(&binary)?;
         if let Some(entry) = entry {
             entry.write(&binary);

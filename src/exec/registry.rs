@@ -45,6 +45,11 @@ impl Registry {
         self
     }
 
+    /// Whether it has the backend of a device.
+    pub fn knows(&self, device: &str) -> bool {
+        self.backend(device).is_ok()
+    }
+
     fn backend(&self, device: &str) -> Result<&dyn Backend> {
         let Some(backend) = self.backends.iter().find(|backend| backend.name() == split(device).0) else {
             let names: Vec<&str> = self.backends.iter().map(|backend| backend.name()).collect();

@@ -7,6 +7,7 @@ use super::formula::Formula;
 use super::symbolic::evaluate;
 use crate::error::{Result, ensure};
 use crate::rewrite::{Helpers, Match, PatternMatcher};
+use crate::uop::updates::{tied, updates};
 use crate::uop::{Bounds, DType, Graph, Id, Op, Scalar, Sources};
 
 fn is_narrow(dtype: DType) -> bool {
@@ -28,7 +29,7 @@ fn lacks(graph: &Graph, target: &Target, id: Id) -> bool {
 /// Fails if a node is left that the target has not listed. Group nodes and atomics that it lacks are gone by then.
 pub(super) fn check_listed(graph: &Graph, target: &Target, id: Id) -> Result<()> {
     let (op, result, operand) = signature(graph, id);
-    if matches!(op, Op::Order | Op::Atomic) || super::groups::OPS[1..].contains(&op) {
+    if matches!(op, Op::Order | Op::Atomic | Op::Effect) || super::groups::OPS[1..].contains(&op) {
         return Ok(());
     }
     let what = || match op {
@@ -98,11 +99,20 @@ fn fit_in_f64(graph: &mut Graph, value: Id) -> Id {
     graph.apply(Op::Where, &[is_small, value, short])
 }
 
-/// The meaning of a declared op that the renderer cannot spell.
+/// The meaning of a declared op that the renderer cannot spell, or whose accesses would need guards.
 fn meaning(found: &mut Match<Target>) -> Option<Id> {
     let (id, graph) = (found.root(), &mut *found.graph);
-    graph.declared(id).filter(|decl| decl.has_meaning() && !found.context.spells(decl))?;
-    Some(graph.meaning(id).unwrap_or_else(|error| graph.fail(error)))
+    let decl = graph.declared(id).filter(|decl| decl.has_meaning())?.clone();
+    let is_spelled = found.context.spells(&decl);
+    if is_spelled && !decl.has_effects() {
+        return None;
+    }
+    let meaning = graph.meaning(id).unwrap_or_else(|error| graph.fail(error));
+    if is_spelled && super::guard::stays_inside(graph, id, meaning) {
+        return None;
+    }
+    let accumulating = if decl.has_effects() { updates(graph, meaning, |a, b| a == b) } else { Vec::new() };
+    Some(tied(graph, meaning, &accumulating))
 }
 
 /// The first node, with a quiet NaN for any NaN if the second can be the number that the third is.

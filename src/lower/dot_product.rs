@@ -35,6 +35,11 @@ impl DotProduct {
         }
     }
 
+    /// The op as one, if that is what its meaning computes.
+    pub(super) fn by_meaning(op: &Arc<OpDecl>) -> Option<Self> {
+        Self::new(op.clone()).ok().filter(|_| super::dot_meaning::is_dot_product(op))
+    }
+
     /// It is right only while no product is larger than this in size, as when it saturates.
     #[must_use]
     pub fn with_largest_product(self, largest: u32) -> Self {

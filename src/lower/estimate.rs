@@ -70,7 +70,8 @@ fn cycles(graph: &Graph, nodes: &[Id], rates: &Rates, target: &Target) -> f64 {
     };
     let is_issued = |&&id: &&Id| {
         let op = graph.op(id);
-        graph.dtype(id) != DType::INDEX && (op.lanewise_arity().is_some() || op == Op::Load || op.is_store())
+        graph.dtype(id) != DType::INDEX
+            && (op.lanewise_arity().is_some() || matches!(op, Op::Load | Op::Effect) || op.is_store())
     };
     let instructions: f64 = nodes.iter().filter(is_issued).map(runs).sum();
     let count = |wanted: AxisKind| {

@@ -9,8 +9,8 @@ use super::estimate::{Estimate, operations};
 use super::passes::Passes;
 use super::schedule::extract_hoisted;
 use super::{
-    Scheduled, Selection, Stage, Tuning, bytes, groups, guard, launch, long_sums, narrow, partition, permutations,
-    render, rounding, side_by_side, strided, vectorise, widths,
+    Schedule, Scheduled, Selection, Stage, Tuning, bytes, groups, guard, launch, long_sums, narrow, partition,
+    permutations, render, rounding, side_by_side, spellings, strided, vectorise, widths,
 };
 use crate::error::Result;
 use crate::rewrite::Observer;
@@ -33,6 +33,8 @@ pub(super) struct Job<'a> {
     pub is_joint: bool,
     pub passes: &'a Passes,
     pub tuning: &'a Tuning,
+    /// The steps that the user has asked for, which must fit.
+    pub steps: Option<&'a Schedule>,
 }
 
 /// A buffer that the schedule added, in the slot after those before it.
@@ -63,6 +65,8 @@ pub(super) struct Lowered {
 
 impl Job<'_> {
     pub fn run(mut self, last: Stage, observer: &mut dyn Observer) -> Result<Lowered> {
+        let plain = self.body;
+        self.body = self.passes.give_effects(&mut self.graph, plain, observer)?;
         let (mut scheduled, body) = self.schedule()?;
         if last == Stage::Schedule && !self.is_joint {
             scheduled.keep_source(&self.graph, self.body, self.roles);
@@ -95,7 +99,7 @@ impl Job<'_> {
                 piece.fills.is_none_or(|slot| scratch[(slot - first_scratch) as usize].role == Role::Temp)
             };
             let launches: Vec<Id> = pieces.iter().filter(|piece| is_replayed(piece)).map(|piece| piece.node).collect();
-            scheduled.estimate = Estimate::of(&self.graph, self.body, &launches, &self.passes.target);
+            scheduled.estimate = Estimate::of(&self.graph, plain, &launches, &self.passes.target);
         }
         Ok(Lowered { graph: self.graph, scheduled, scratch, pieces })
     }
@@ -104,11 +108,12 @@ impl Job<'_> {
     fn schedule(&mut self) -> Result<(Scheduled, Id)> {
         let (graph, target) = (&mut self.graph, &self.passes.target);
         if !self.is_joint {
-            return Scheduled::new(&self.name, graph, self.body, self.roles, target, self.tuning);
+            return Scheduled::new(&self.name, graph, self.body, self.roles, target, self.tuning, self.steps);
         }
         let (parts, untuned) = (graph.sources(self.body).to_vec(), Tuning::default());
         let work = parts.iter().map(|&part| points(graph, graph.open_ranges(graph.sources(part)[0]))).sum();
-        let each = parts.iter().map(|&part| Scheduled::new(&self.name, graph, part, self.roles, target, &untuned));
+        let each =
+            parts.iter().map(|&part| Scheduled::new(&self.name, graph, part, self.roles, target, &untuned, None));
         let (mut schedules, bodies): (Vec<Scheduled>, Vec<Id>) = each.collect::<Result<_>>()?;
         schedules[0].choices.clear();
         Ok((schedules.swap_remove(0), side_by_side::join(graph, &bodies, work, target)?))
@@ -225,6 +230,7 @@ impl Job<'_> {
     fn select(&mut self, kernel: &Guarded, aligned: Option<Id>, observer: &mut dyn Observer) -> Result<Selected> {
         let (graph, target) = (&mut self.graph, &self.passes.target);
         let body = self.passes.rewrite(Stage::Select, graph, kernel.body, observer)?;
+        let body = spellings::translate(graph, body, target);
         let mut selection = Selection::new(graph, body, &kernel.params, kernel.items, target, observer);
         (selection.assumes_alignment, selection.aligned) = (aligned.is_none(), aligned);
         target.renderer().select(&mut selection)?;

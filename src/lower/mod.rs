@@ -6,6 +6,7 @@ mod arguments;
 mod bytes;
 mod calls;
 mod decompose;
+mod dot_meaning;
 mod dot_product;
 mod estimate;
 mod forms;
@@ -31,10 +32,12 @@ mod rounding;
 mod schedule;
 mod select;
 mod side_by_side;
+mod spellings;
 mod strided;
 mod symbolic;
 mod target;
 mod tuning;
+mod units;
 mod vectorise;
 mod widths;
 
@@ -105,7 +108,7 @@ pub(crate) fn listing_observed(
     observer: Option<&mut dyn Observer>,
 ) -> Result<String> {
     let (lowered, schedules) = pipeline::run(program, &|_| Ok(target.clone()), options, stage, observer)?;
-    listing::listing(&lowered, &schedules, target, stage)
+    listing::listing(&lowered, &schedules, target, stage).map_err(|error| options.blame_spellings(error))
 }
 
 /// Each kernel that is left after fusion, with its schedule.

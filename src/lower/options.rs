@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::Tuning;
-use crate::error::{Error, Result, bail};
+use super::{Schedule, Tuning};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::rewrite::PatternMatcher;
 
 /// A stage of lowering. Each but the last two leaves a program that the evaluator can run.
@@ -36,15 +36,19 @@ pub enum Stage {
 }
 
 impl Stage {
-    /// The parts of `STAGE=FILE`. A plain name, or that of a file which exists, is for `simplify`.
+    /// The parts of `STAGE=FILE`, with no stage for `queue`. A plain name, or that of a file which exists, is for
+    /// `simplify`.
     #[allow(dead_code, reason = "only optional features name files of rules")]
-    pub(crate) fn of_rules(text: &str, exists: impl Fn(&str) -> bool) -> Result<(Self, &str)> {
+    pub(crate) fn of_rules(text: &str, exists: impl Fn(&str) -> bool) -> Result<(Option<Self>, &str)> {
         let Some((stage, file)) = text.split_once('=').filter(|_| !exists(text)) else {
-            return Ok((Self::Simplify, text));
+            return Ok((Some(Self::Simplify), text));
         };
+        if stage == "queue" {
+            return Ok((None, file));
+        }
         let stage: Self = stage.parse()?;
         crate::error::ensure!(stage.takes_rules(), Parse, "stage {stage} takes no rules");
-        Ok((stage, file))
+        Ok((Some(stage), file))
     }
 
     /// Every stage, in order.
@@ -103,6 +107,7 @@ pub struct Options {
     pub(super) weights_in_place: bool,
     pub(super) parallel: bool,
     pub(super) tuning: Arc<Tuning>,
+    pub(super) schedules: Vec<(Option<String>, Schedule)>,
     pub(super) rules: Vec<(Stage, PatternMatcher)>,
     pub(super) allows_code: bool,
 }
@@ -117,6 +122,7 @@ impl Default for Options {
             weights_in_place: false,
             parallel: true,
             tuning: Arc::default(),
+            schedules: Vec::new(),
             rules: Vec::new(),
             allows_code: false,
         }
@@ -168,6 +174,14 @@ impl Options {
         Self { tuning: Arc::new(tuning), ..self }
     }
 
+    /// Schedules the kernel of this [name](super::Scheduled::name), or the only one, by these steps. It is an error if
+    /// there is no such kernel, or a step does not fit. No kernels then share a launch.
+    #[must_use]
+    pub fn with_schedule(mut self, kernel: Option<&str>, schedule: Schedule) -> Self {
+        self.schedules.push((kernel.map(String::from), schedule));
+        self
+    }
+
     /// Applies these rules to every kernel at a stage, ahead of the target's and the built-in ones. Their spellings are
     /// used only [`with_code`](Self::with_code).
     #[must_use]
@@ -182,6 +196,22 @@ impl Options {
     #[must_use]
     pub fn with_code(self, allows_code: bool) -> Self {
         Self { allows_code, ..self }
+    }
+
+    /// Adds to a compiler's error which spellings the added rules have put before it.
+    pub(crate) fn blame_spellings(&self, error: Error) -> Error {
+        const MOST_NAMED: usize = 4;
+        let rules = self.rules().flat_map(|(_, rules)| rules.rules());
+        let given = rules.flat_map(|rule| rule.given_ops().filter(|op| op.has_spelling()).map(move |op| (rule, op)));
+        let mut named: Vec<String> =
+            given.map(|(rule, op)| format!("op `{}`, which rule {rule} gives", op.name.escape_debug())).collect();
+        if named.is_empty() || !self.allows_code || error.kind() != ErrorKind::Compile {
+            return error;
+        }
+        if named.len() > MOST_NAMED {
+            named.splice(MOST_NAMED.., ["others".into()]);
+        }
+        error.context(format!("with the spelling of {}", named.join(", and of ")))
     }
 
     /// The rules that were added, each set with its stage.

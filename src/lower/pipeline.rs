@@ -7,8 +7,8 @@ use super::calls::{Call, Calls, Entry};
 use super::kernel::{Job, Lowered};
 use super::kernel_name::KernelName;
 use super::passes::Passes;
-use super::{Options, Scheduled, Stage, Target, accumulate, arguments, forms, fuse, rounding, side_by_side};
-use crate::error::Result;
+use super::{Options, Schedule, Scheduled, Stage, Target, accumulate, arguments, forms, fuse, rounding, side_by_side};
+use crate::error::{Result, bail};
 use crate::float_mode::with_standard_floats;
 use crate::rewrite::Observer;
 use crate::threads;
@@ -134,6 +134,19 @@ fn symbol(name: &str, taken: &mut HashSet<String>) -> String {
     candidates.find(|candidate| taken.insert(candidate.clone())).unwrap_or_default()
 }
 
+/// The user's schedules by the names of their kernels.
+fn given_schedules<'o>(options: &'o Options, kernels: &[&str]) -> Result<HashMap<String, &'o Schedule>> {
+    let named = |(name, schedule): &'o (Option<String>, Schedule)| match (name.as_deref(), kernels) {
+        (Some(name), _) if kernels.contains(&name) => Ok((name.to_owned(), schedule)),
+        (None, &[only]) => Ok((only.to_owned(), schedule)),
+        (Some(name), _) => bail!(Schedule, "there is no kernel {name:?} to schedule; there are {}", kernels.join(", ")),
+        (None, _) => {
+            bail!(Schedule, "the schedule must name its kernel, as KERNEL=STEPS; there are {}", kernels.join(", "))
+        }
+    };
+    options.schedules.iter().map(named).collect()
+}
+
 fn lower_kernels(
     calls: &mut Calls,
     devices: &Devices,
@@ -141,7 +154,7 @@ fn lower_kernels(
     last: Stage,
     observer: Option<&mut dyn Observer>,
 ) -> Result<Vec<Scheduled>> {
-    if options.fuse {
+    if options.fuse && options.schedules.is_empty() && devices.0.iter().all(|(_, passes)| !passes.gives_effects()) {
         side_by_side::gather(calls, devices);
     }
     let recomputing = if last >= Stage::Decompose { rounding::recomputing_kernels(calls) } else { IdSet::default() };
@@ -160,6 +173,7 @@ fn lower_kernels(
         })
     };
     let positions: Vec<usize> = entries.iter().map(position).collect();
+    let given = given_schedules(options, &work.iter().map(|(_, symbol, _)| symbol.as_str()).collect::<Vec<_>>())?;
     let lower = |(variant, symbol, name): &(Variant, String, KernelName), observer: &mut dyn Observer| {
         observer.began(Stage::Schedule.name(), name, &name.parts);
         let mut graph = Graph::with_capacity(3500);
@@ -173,8 +187,9 @@ fn lower_kernels(
             is_joint: calls.side_by_side.contains(&variant.body),
             passes: &devices.0[variant.device].1,
             tuning: &options.tuning,
+            steps: given.get(symbol).copied(),
         };
-        job.run(last, observer).map_err(|error| name.blame(error))
+        job.run(last, observer).map_err(|error| name.blame(options.blame_spellings(error)))
     };
     let results: Vec<Result<Lowered>> = match observer {
         Some(observer) => work.iter().map(|item| lower(item, observer)).collect(),

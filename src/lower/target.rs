@@ -6,9 +6,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::render::Renderer;
+use super::units::Units;
 use super::{DotProduct, MatrixUnit, OpSet, Options, Scheduler, Stage, Warps};
 use crate::error::Result;
-use crate::rewrite::PatternMatcher;
+use crate::rewrite::{Helpers, PatternMatcher};
+use crate::uop::text::undeclared_calls;
 use crate::uop::{DType, Engine, Op, OpDecl, Space};
 
 type Lacks = dyn Fn(Op, DType, DType) -> bool + Send + Sync;
@@ -20,11 +22,13 @@ type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
 #[derive(Clone)]
 pub struct Target {
     name: Arc<str>,
+    language: Arc<str>,
     renderer: Arc<dyn Renderer>,
     vector_bytes: u64,
     vector_registers: u64,
     most_lanes: u64,
     dot_products: Vec<DotProduct>,
+    units: Units,
     most_arguments: u64,
     largest_buffer: u64,
     has_threads: bool,
@@ -51,11 +55,13 @@ impl Target {
     pub fn new(name: &str, renderer: impl Renderer + 'static) -> Self {
         Self {
             name: name.into(),
+            language: name.split(':').next().unwrap_or(name).into(),
             renderer: Arc::new(renderer),
             vector_bytes: 0,
             vector_registers: 16,
             most_lanes: u64::MAX,
             dot_products: Vec::new(),
+            units: Units::default(),
             most_arguments: u64::MAX,
             largest_buffer: u64::MAX,
             has_threads: false,
@@ -84,6 +90,23 @@ impl Target {
         Self { renderer: Arc::new(renderer), ..self }
     }
 
+    /// Ops are written by the spelling that they have `on` this name. By default that is its own, up to any `:`.
+    #[must_use]
+    pub fn with_language(self, language: &str) -> Self {
+        Self { language: language.into(), ..self }
+    }
+
+    /// It has these declared ops. Schedules tile, stage and pack for those whose meaning is a loop nest that adds up
+    /// products, fill locals by one whose meaning is a copy, and prefer one that means a [`DotProduct`] to those that it has.
+    #[must_use]
+    pub fn with_declared_ops(mut self, ops: &[Arc<OpDecl>]) -> Self {
+        ops.iter().for_each(|op| self.units.add(op));
+        let is_new = |op: &&Arc<OpDecl>| self.spells(op) && self.dot_products.iter().all(|dot| dot.op != **op);
+        let dots: Vec<DotProduct> = ops.iter().filter(is_new).filter_map(DotProduct::by_meaning).collect();
+        let known = std::mem::take(&mut self.dot_products);
+        dots.into_iter().chain(known).fold(self, Self::with_dot_product)
+    }
+
     /// It has this many vector registers of this many bytes.
     #[must_use]
     pub fn with_vectors(self, bytes: u64, registers: u64) -> Self {
@@ -94,7 +117,8 @@ impl Target {
         }
     }
 
-    /// Its language has no vectors of more lanes than this power of two, however narrow they are. Longer ones are cut.
+    /// Its language has no vectors of more lanes than this power of two, however narrow they are. Longer ones are cut,
+    /// and with 1 there are only scalars.
     #[must_use]
     pub fn with_most_lanes(self, most_lanes: u64) -> Self {
         Self { most_lanes, ..self }
@@ -199,6 +223,7 @@ impl Target {
     /// Applies these rules at a stage, after the user's and ahead of the built-in ones.
     #[must_use]
     pub fn with_rules(mut self, stage: Stage, rules: PatternMatcher) -> Self {
+        rules.declared_ops().iter().for_each(|op| self.units.add(op));
         self.rules.push((stage, rules));
         self
     }
@@ -211,6 +236,28 @@ impl Target {
     /// Its name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name after `on` in the spellings that it takes.
+    pub fn language(&self) -> &str {
+        &self.language
+    }
+
+    /// The ops that its rules and its renderer's declare, which added rules can use too.
+    pub fn declared_ops(&self) -> Vec<Arc<OpDecl>> {
+        let selection = self.renderer.rules();
+        let declared = self.rules().map(|(_, rules)| rules).chain([&selection]).flat_map(PatternMatcher::declared_ops);
+        declared.chain(self.dot_products.iter().map(|dot| &dot.op)).cloned().collect()
+    }
+
+    /// Reads rules to add to it. They can use its [ops](Target::declared_ops), unless they declare one of that name.
+    pub fn parse_rules(&self, file_name: &str, text: &str) -> Result<PatternMatcher> {
+        PatternMatcher::parse_with(file_name, text, Helpers::new().with_ops(self.ops_called_in(text)))
+    }
+
+    pub(crate) fn ops_called_in(&self, text: &str) -> Vec<Arc<OpDecl>> {
+        let mut names = undeclared_calls(text);
+        self.declared_ops().into_iter().filter(|op| names.remove(op.name.as_str())).collect()
     }
 
     /// The size of a vector register; 0 if it has none.
@@ -292,6 +339,10 @@ impl Target {
         &self.dot_products
     }
 
+    pub(super) fn units(&self) -> &Units {
+        &self.units
+    }
+
     pub(super) fn warps(&self) -> Option<&Warps> {
         self.warps.as_deref()
     }
@@ -340,7 +391,11 @@ impl Target {
 
     /// Whether a declared op is written by its spelling, rather than replaced with its meaning.
     pub(super) fn spells(&self, op: &Arc<OpDecl>) -> bool {
-        !op.spelling.is_empty() && !op.is_generic() && !self.barred_spellings.contains(op) && self.renderer.spells(op)
+        let own = op.in_language(&self.language);
+        !own.spelling.is_empty()
+            && (!op.is_generic() || op.has_effects())
+            && !self.barred_spellings.contains(op)
+            && self.renderer.spells(&own)
     }
 
     pub(super) fn heuristic(&self) -> Option<&Heuristic> {

@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind};
 use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources};
 
 pub(super) fn at_most(graph: &mut Graph, body: Id, most: u64) -> Id {
-    let Ok(most) = u16::try_from(most.max(2)) else { return body };
+    let Ok(most) = u16::try_from(most.max(1)) else { return body };
     let order = graph.postorder(body);
     if order.iter().all(|&id| graph.dtype(id).lanes() <= most) {
         return body;
@@ -68,6 +68,9 @@ impl Cutter<'_> {
                 let wanted = if let Arg::Lanes(lanes) = &arg { picked(lanes) } else { all };
                 wanted.chunks(self.most.into()).map(|lanes| self.gather(lanes)).collect()
             }
+            (Op::Bitcast, _) if self.most == 1 && self.graph.dtype(old[0]).lanes() != dtype.lanes() => {
+                self.bitcast_by_shifts(old[0], dtype.with_lanes(1))
+            }
             (Op::Bitcast, _) if self.graph.dtype(old[0]).lanes() != dtype.lanes() => self.bitcast(old[0], id),
             (Op::Custom, _) => {
                 let cause = format!("a declared op has more than the target's {} lanes", self.most);
@@ -110,6 +113,29 @@ impl Cutter<'_> {
         };
         let runs: Sources = lanes.chunk_by(|a, b| a.0 == b.0).map(run).collect();
         if let [only] = runs[..] { only } else { graph.apply(Op::Concat, &runs) }
+    }
+
+    /// Cuts each scalar into narrower ones, or joins several into a wider one.
+    fn bitcast_by_shifts(&mut self, source: Id, to: DType) -> Sources {
+        let word = |dtype: DType| [DType::U8, DType::U16, DType::U32, DType::U64][dtype.bytes().ilog2() as usize];
+        let (graph, from) = (&mut *self.graph, &self.parts[&source]);
+        let (from_word, to_word) = (word(graph.dtype(from[0])), word(to));
+        let words: Sources = from.iter().map(|&part| graph.bitcast(part, from_word)).collect();
+        let step = 8 * from_word.bytes().min(to_word.bytes());
+        let mut cut = Sources::new();
+        for run in words.chunks(to_word.bytes().div_ceil(from_word.bytes())) {
+            for down in (0..8 * from_word.bytes()).step_by(step) {
+                let pieces = run.iter().enumerate().map(|(at, &part)| {
+                    let low = if down > 0 { graph.apply_int(Op::Shr, part, down as i64) } else { part };
+                    let piece = graph.cast(low, to_word);
+                    if at > 0 { graph.apply_int(Op::Shl, piece, (at * step) as i64) } else { piece }
+                });
+                let pieces: Sources = pieces.collect();
+                let joined = pieces.into_iter().reduce(|low, high| graph.apply(Op::Or, &[low, high]));
+                cut.extend(joined.map(|joined| graph.bitcast(joined, to)));
+            }
+        }
+        cut
     }
 
     /// Goes through pieces that fit the target in both dtypes, and through lanes between if their widths are far apart.

@@ -90,6 +90,10 @@ impl Renderer for TwinRenderer {
         Ok(self.0.render_with_needs(kernel, needs)? + TWIN_FOLLOWS + &Twin::text(kernel))
     }
 
+    fn check_spelling(&self, op: &OpDecl) -> Result<()> {
+        self.0.check_spelling(op)
+    }
+
     fn spells(&self, op: &OpDecl) -> bool {
         self.0.spells(op)
     }

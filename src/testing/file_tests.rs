@@ -83,14 +83,23 @@ pub(crate) fn inputs(root: &Path) -> Result<Vec<PathBuf>> {
 pub(crate) fn run(path: &Path, mut setup: Setup) -> Result<String> {
     let input = read_text(path)?;
     let header = input.trim_start_matches('\u{feff}').lines().map_while(|line| line.trim().strip_prefix('#'));
+    let beside = |name: &str| path.parent().unwrap_or(path).join(name);
     let (mut action, mut must_fail, mut rules) = (None, false, Vec::new());
     for (key, value) in header.filter_map(|line| line.split_once(':')) {
         match (key.trim(), value.trim()) {
             ("run", value) => action = Some(value.split_whitespace().collect::<Vec<_>>()),
+            ("device", folder) if folder.contains('/') || !setup.registry.knows(folder) && beside(folder).is_dir() => {
+                setup.device = setup.registry.load(beside(folder))?;
+            }
             ("device", device) => setup = setup.with_device(device),
             ("rules", value) => {
                 let (stage, file) = Stage::of_rules(value, |file| path.with_file_name(file).exists())?;
                 rules.push((stage, file, read_text(&path.with_file_name(file))?));
+            }
+            ("schedule", value) => {
+                let (kernel, steps) =
+                    value.split_once('=').map_or((None, value), |(name, steps)| (Some(name.trim()), steps));
+                setup.options = setup.options.with_schedule(kernel, steps.parse()?);
             }
             ("expect", "error") => must_fail = true,
             ("with", "fast-math") => setup.options = setup.options.with_fast_math(true),
@@ -104,21 +113,29 @@ pub(crate) fn run(path: &Path, mut setup: Setup) -> Result<String> {
                     && key.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '-')
                     && !key.starts_with(char::is_uppercase) =>
             {
-                bail!(Parse, "unknown header `{key}:`; there are run, rules, device, with and expect")
+                bail!(Parse, "unknown header `{key}:`; there are run, rules, device, schedule, with and expect")
             }
             _ => {}
         }
     }
     let mut declared = Vec::new();
     let setup = rules.iter().try_fold(setup, |mut setup, (stage, file, text)| {
-        let rules = PatternMatcher::parse_with(file, text, Helpers::new().with_ops(declared.iter().cloned()))?;
+        let own = setup.registry.target(&setup.device).ok().flatten().map(|target| target.ops_called_in(text));
+        let helpers = Helpers::new().with_ops(own.into_iter().flatten().chain(declared.iter().cloned()));
+        let rules = PatternMatcher::parse_with(file, text, helpers)?;
         declared = rules.declared_ops().to_vec();
         rules.lint()?;
-        if *stage == Stage::Simplify {
-            return Ok::<_, crate::Error>(setup.with_rules(rules));
-        }
+        let stage = match *stage {
+            Some(Stage::Simplify) => return Ok::<_, crate::Error>(setup.with_rules(rules)),
+            Some(stage) => stage,
+            None => {
+                let encodes = matches!(action.as_deref(), Some(["commands"] | ["stage", "rewritten"]));
+                ensure!(encodes, Parse, "only `commands` and `stage rewritten` show what queue rules do");
+                return Ok(setup.with_queue_rules(rules));
+            }
+        };
         ensure!(!matches!(action.as_deref(), Some(["rewrite" | "trace"])), Parse, "a rewrite has no stage {stage}");
-        setup.options = setup.options.with_rules(*stage, rules);
+        setup.options = setup.options.with_rules(stage, rules);
         Ok(setup)
     });
     let result = match action.as_deref() {
@@ -126,6 +143,8 @@ pub(crate) fn run(path: &Path, mut setup: Setup) -> Result<String> {
         Some(["trace"]) => setup.and_then(|setup| setup.trace(&input)),
         Some(["source"]) => setup.and_then(|setup| setup.source(&input)),
         Some(["commands"]) => setup.and_then(|setup| setup.commands(&input)),
+        Some(["stage", "queued"]) => setup.and_then(|setup| setup.queued(&input)),
+        Some(["stage", "rewritten"]) => setup.and_then(|setup| setup.rewritten(&input)),
         Some(["stage", stage]) => stage.parse().map(|stage| setup?.stage(&input, stage))?,
         _ => bail!(Parse, "the file must start with `# run: rewrite`, `trace`, `stage NAME`, `source` or `commands`"),
     };

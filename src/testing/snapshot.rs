@@ -1,5 +1,6 @@
 //! What a snapshot can pin, as text that depends on nothing but the input.
 
+use crate::encode::Encoding;
 use crate::error::{Result, bail};
 use crate::exec::{CompileOptions, Registry};
 use crate::lower::{self, Options, Stage};
@@ -24,10 +25,11 @@ const FIXED_CPU: &str = "cpu:avx2";
 /// ```
 #[derive(Clone)]
 pub struct Setup {
-    registry: Registry,
-    device: String,
+    pub(super) registry: Registry,
+    pub(super) device: String,
     pub(super) options: Options,
     rules: Option<PatternMatcher>,
+    queue_rules: PatternMatcher,
     is_checked: bool,
     pub(super) profiles: bool,
 }
@@ -40,6 +42,7 @@ impl Setup {
             device: FIXED_CPU.into(),
             options: Options::default(),
             rules: None,
+            queue_rules: PatternMatcher::default(),
             is_checked: true,
             profiles: false,
         }
@@ -49,6 +52,12 @@ impl Setup {
     #[must_use]
     pub fn with_rules(self, rules: PatternMatcher) -> Self {
         Self { rules: Some(self.rules.unwrap_or_default() + rules), ..self }
+    }
+
+    /// Encodes with these queue rules ahead of the device's own.
+    #[must_use]
+    pub fn with_queue_rules(self, rules: PatternMatcher) -> Self {
+        Self { queue_rules: self.queue_rules + rules, ..self }
     }
 
     /// Finds devices here, so that a backend of your own can be named.
@@ -112,12 +121,26 @@ impl Setup {
 
     /// A program's annotated command buffer.
     pub fn commands(&self, input: &str) -> Result<String> {
-        let (lower, profile) = (self.lowering(), self.profiles);
-        let options = CompileOptions { lower, profile, allow_code: true, ..CompileOptions::default() };
-        let encoding = self.registry.encode(&Program::parse("input", input)?, &self.device, &options)?;
+        let encoding = self.encoding(input)?;
         let derivations =
             encoding.derivations.iter().map(|part| format!("# when weights are bound\n{}\n", part.command_buffer()));
         Ok(derivations.chain([encoding.replay.command_buffer().to_string()]).collect())
+    }
+
+    /// A replay's queue commands.
+    pub fn queued(&self, input: &str) -> Result<String> {
+        Ok(self.encoding(input)?.replay.queued().to_string())
+    }
+
+    /// The bytes and calls that the queue rules make of a replay's commands.
+    pub fn rewritten(&self, input: &str) -> Result<String> {
+        Ok(self.encoding(input)?.replay.rewritten().to_string())
+    }
+
+    fn encoding(&self, input: &str) -> Result<Encoding> {
+        let (lower, queue_rules, profile) = (self.lowering(), self.queue_rules.clone(), self.profiles);
+        let options = CompileOptions { lower, queue_rules, profile, allow_code: true, ..CompileOptions::default() };
+        self.registry.encode(&Program::parse("input", input)?, &self.device, &options)
     }
 
     /// Snapshots are only printed, so they may hold any spelling.

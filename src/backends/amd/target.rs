@@ -17,6 +17,7 @@ pub(super) fn target() -> Result<Target> {
         .with(&[Op::Exp2, Op::Log2], &[Scalar::F32])
         .with_casts(Scalar::F16, Scalar::F32);
     Ok(Target::new("amdgpu", HipSource)
+        .with_language("amd")
         .with_work_groups(MOST_ITEMS)
         .with_spaces(&[Space::Shared])
         .with_vectors(16, 64)

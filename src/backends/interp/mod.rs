@@ -12,7 +12,7 @@ use crate::rewrite::PatternMatcher;
 use crate::uop::eval::Evaluator;
 use crate::uop::{Access, Graph, Id, verify_kernel};
 
-pub(super) struct Interp;
+pub(crate) struct Interp;
 
 struct InterpDriver(Description);
 

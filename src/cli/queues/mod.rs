@@ -16,7 +16,7 @@ use crate::{CompileOptions, Error, Instance};
 pub(super) struct Args {
     #[command(flatten)]
     program: ProgramArg,
-    /// The device, which need not be present
+    /// The device or the backend folder, which need not be present
     #[arg(long, short, value_name = "D", default_value = "cpu")]
     device: String,
     /// What to print
@@ -49,12 +49,8 @@ enum Stage {
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let capture = args.program.load()?;
-    let options = CompileOptions {
-        lower: args.lowering.options(args.trusted)?,
-        profile: args.timestamps,
-        allow_code: args.trusted,
-        ..CompileOptions::default()
-    };
+    let options = args.lowering.options(&context.registry, &args.device, args.trusted)?;
+    let options = CompileOptions { profile: args.timestamps, ..options };
     if let Some(folder) = &args.output {
         let image = context.registry.build(capture.program(), &args.device, &options);
         let image = image.map_err(|error| error.in_file(&args.program.path))?;
@@ -67,14 +63,12 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     }
     let (registry, program, located) =
         (&context.registry, capture.program(), |error: Error| error.in_file(&args.program.path));
-    let encoding = match rules_up_to(&options.lower, crate::lower::Stage::Source) {
-        users if users.is_empty() && !args.watch.is_asked() => {
-            registry.encode(program, &args.device, &options).map_err(located)?
-        }
-        users => args.watch.watch(&users, &mut context.out, |observer| {
-            registry.encode_observed(program, &args.device, &options, observer).map_err(located)
-        })?,
-    };
+    let mut users = rules_up_to(&options.lower, crate::lower::Stage::Source);
+    users.extend(options.queue_rules.rules());
+    let encoding = args.watch.watch_if_needed(&users, &mut context.out, |observer| match observer {
+        Some(observer) => registry.encode_observed(program, &args.device, &options, observer).map_err(located),
+        None => registry.encode(program, &args.device, &options).map_err(located),
+    })?;
     let mut text = match args.stage {
         Stage::Queued => encoding.replay.queued().to_string(),
         Stage::Rewritten => encoding.replay.rewritten().to_string(),

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use super::{Context, Outcome, output};
 use crate::error::Result;
 use crate::frontend::files::read_text;
+use crate::lower::Target;
 use crate::rewrite::{Helpers, PatternMatcher};
 
 #[derive(clap::Subcommand)]
@@ -35,19 +36,27 @@ pub(super) fn run(command: Command, context: &mut Context) -> Outcome {
 
 /// The rules of several files as one set, of which a later file can use the ops that an earlier one declares.
 fn load(paths: &[PathBuf]) -> Result<PatternMatcher> {
+    load_for(paths, &[])
+}
+
+/// The same, where they can use the ops of these targets too.
+fn load_for(paths: &[PathBuf], targets: &[Target]) -> Result<PatternMatcher> {
     let mut all = PatternMatcher::default();
     for path in paths {
-        let helpers = Helpers::new().with_ops(all.declared_ops().iter().cloned());
-        all = all + PatternMatcher::parse_with(&path.to_string_lossy(), &read_text(path)?, helpers)?;
+        let text = read_text(path)?;
+        let own = targets.iter().flat_map(|target| target.ops_called_in(&text));
+        let helpers = Helpers::new().with_ops(own.chain(all.declared_ops().iter().cloned()));
+        all = all + PatternMatcher::parse_with(&path.to_string_lossy(), &text, helpers)?;
     }
     all.lint()?.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
     Ok(all)
 }
 
 /// The rules of a file, with a warning for each piece of its code that lowering will not use.
-pub(super) fn load_for_lowering(path: &Path, is_trusted: bool) -> Result<PatternMatcher> {
-    let rules = load(&[path.into()])?;
-    for warning in rules.code_warnings().iter().filter(|_| !is_trusted) {
+pub(super) fn load_for_lowering(path: &Path, targets: &[Target], is_trusted: bool) -> Result<PatternMatcher> {
+    let rules = load_for(&[path.into()], targets)?;
+    let own: Vec<_> = targets.iter().flat_map(Target::declared_ops).collect();
+    for warning in rules.code_warnings_beside(&own).iter().filter(|_| !is_trusted) {
         output::note(format_args!("warning: {}: {warning}, which needs --trusted", path.display()));
     }
     Ok(rules)

@@ -31,7 +31,8 @@ pub(in crate::cli) struct Args {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.lowering.options(args.trusted)?);
+    let (capture, options) =
+        (args.program.load()?, args.lowering.options(&context.registry, &args.device, args.trusted)?);
     args.program.protect(&capture, &args.lowering, &args.output)?;
     let no_stages = || {
         Error::new(
@@ -42,9 +43,11 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let target = context.registry.target(&args.device)?.ok_or_else(no_stages)?;
     let is_dot = args.output.extension().is_some_and(|extension| extension == "dot" || extension == "gv");
     let text = match args.stage.or(is_dot.then_some(Stage::Input)) {
-        Some(stage) => lower_to(capture.program(), &target, &options, stage)
+        Some(stage) => lower_to(capture.program(), &target, &options.lower, stage)
             .map(|lowered| (dot(lowered.graph(), lowered.root()), None)),
-        None => page_and_failure(capture.program(), &target, &options),
+        None => page_and_failure(capture.program(), &target, &options.lower, |lowered, observer| {
+            context.registry.encode_observed(lowered, &args.device, &options, observer).map(drop)
+        }),
     };
     let (text, failure) = text.map_err(|error| error.in_file(&args.program.path))?;
     write_atomically(&args.output, |file| file.write_all(text.as_bytes()))?;

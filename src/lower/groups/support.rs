@@ -172,6 +172,7 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
             _ if !op.is_statement() => {
                 !matches!(step.kind(), StepKind::Open) || matches!(batch, None | Some(Engine::Copy))
             }
+            Some(Engine::Copy) if op == Op::Effect => target.work_group_items() == 1,
             Some(Engine::Copy) => op == Op::Store && graph.space(sources[0]) == Some(Space::Shared),
             Some(Engine::Box) => op == Op::TileCopy && graph.space(sources[0]) == Some(Space::Shared),
             Some(_) => op == Op::Mma && sources[..3].iter().all(|&tile| graph.space(tile).is_some()),

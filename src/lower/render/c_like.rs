@@ -8,10 +8,13 @@ use super::spelling::Site;
 use super::values::padded;
 use super::{Dialect, Kernel, Prelude, Renderer, select};
 use crate::error::{Result, bail};
-use crate::lower::Selection;
 use crate::lower::analysis::kind;
+use crate::lower::{Selection, spellings};
 use crate::rewrite::PatternMatcher;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, NestStep, Op, OpDecl, Scalar, StepKind, scalar};
+
+/// A spelling that names its result is statements, and any other is an expression.
+const RESULT: &str = "{r}";
 
 /// Renders kernels in the language that a [`Dialect`] spells.
 #[derive(Clone, Debug)]
@@ -31,6 +34,14 @@ impl<D: Dialect + 'static> Renderer for CLike<D> {
 
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
         kernel.selected_by(self, |kernel| print(&*self.0, kernel))
+    }
+
+    fn check_spelling(&self, op: &OpDecl) -> Result<()> {
+        let is_plain = |hole: &&str| *hole == "r" || hole.parse::<usize>().is_ok();
+        match spellings::holes(&op.spelling).find(|hole| !op.is_generic() && !is_plain(hole)) {
+            Some(hole) => bail!(Compile, "{}", spellings::unknown_hole(op, hole)),
+            None => spellings::check_holes(op, op.arity()),
+        }
     }
 
     fn rules(&self) -> PatternMatcher {
@@ -136,6 +147,9 @@ impl<'a> Writer<'a> {
     fn step(&mut self, position: usize) -> Result<String> {
         let (graph, step) = (self.graph, &self.steps[position]);
         let (node, dtype, inputs) = (step.node(), graph.dtype(step.node()), step.inputs());
+        for header in graph.declared(node).iter().flat_map(|decl| &decl.includes) {
+            self.prelude.declare(header, |_| format!("#include <{header}>"));
+        }
         let value = match (step.kind(), graph.op(node), graph.arg(node)) {
             (StepKind::Open, ..) => return Ok(self.open(position)),
             (StepKind::Close, ..) => {
@@ -173,7 +187,11 @@ impl<'a> Writer<'a> {
                 let fill = |text: String, (at, &input): (usize, &u32)| {
                     text.replace(&format!("{{{at}}}"), &self.mention(input))
                 };
-                inputs.iter().enumerate().fold(decl.spelling.clone(), fill)
+                let text = inputs.iter().enumerate().fold(decl.spelling.clone(), fill);
+                if !text.contains(RESULT) {
+                    return Ok(self.bind(position, &text));
+                }
+                return Ok(self.assign(position, &text));
             }
             (_, op, _) => bail!(Unsupported, "C has no {op} on {dtype}"),
         };
@@ -189,8 +207,13 @@ impl<'a> Writer<'a> {
             ("c.pair", []) => String::new(),
             (name, []) => bail!(Unsupported, "instruction `{name}` has no spelling"),
             (_, [b'{', b'0'..=b'9', b'}']) => self.fill(site, &decl.spelling)?,
+            _ if decl.spelling.contains(RESULT) => {
+                let text = self.fill(site, &decl.spelling.replace(RESULT, &format!("t{position}")))?;
+                self.assign(position, &text)
+            }
             (_, spelling) if site.result == DType::VOID || spelling.ends_with(b";") => {
-                let text = self.fill(site, &decl.spelling)?;
+                let mut text = self.fill(site, &decl.spelling)?;
+                text.extend((decl.has_effects() && !text.ends_with([';', '}'])).then_some(';'));
                 // Outside an item loop every item would do the same store.
                 if self.kernel.items > 1 && self.item_loop.is_none() && self.graph.written(node).next().is_some() {
                     return Ok(self.statement(&format!("if ({} == 0) {{ {text} }}", self.dialect.item_index())));
@@ -213,6 +236,14 @@ impl<'a> Writer<'a> {
     fn bind(&mut self, position: usize, value: &str) -> String {
         let (type_name, name) = (self.type_name(self.dtype_of(position as u32)), format!("t{position}"));
         self.line(&[&type_name, " ", &name, " = ", value, ";"]);
+        name
+    }
+
+    /// Names a step's value, which statements write.
+    fn assign(&mut self, position: usize, statements: &str) -> String {
+        let (type_name, name) = (self.type_name(self.dtype_of(position as u32)), format!("t{position}"));
+        let end = if statements.ends_with(';') { "" } else { ";" };
+        self.line(&[&type_name, " ", &name, "; ", &statements.replace(RESULT, &name), end]);
         name
     }
 

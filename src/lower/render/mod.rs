@@ -15,7 +15,7 @@ pub use selector::Selector;
 use hashbrown::HashMap;
 
 use super::analysis::number;
-use super::{Selection, Target};
+use super::{Selection, Target, spellings};
 use crate::error::Result;
 use crate::rewrite::PatternMatcher;
 use crate::uop::{Access, Bounds, Graph, Id, LaunchNeeds, Nest, Op, OpDecl};
@@ -41,6 +41,13 @@ pub trait Renderer: Send + Sync {
     /// Whether it can write a declared op by its spelling. One that it cannot is replaced with its meaning.
     fn spells(&self, _op: &OpDecl) -> bool {
         true
+    }
+
+    /// Fails, with the cause, if the spelling of an op that a user's rule gives cannot be filled in. The caller adds
+    /// the names of the op and the rule.
+    fn check_spelling(&self, op: &OpDecl) -> Result<()> {
+        // In assembly the operand after the last source is the result too.
+        spellings::check_holes(op, op.arity() + usize::from(!op.is_generic()))
     }
 
     /// The rules with which it selects instructions, for `uopc prove`.

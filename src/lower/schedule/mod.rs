@@ -17,6 +17,7 @@ mod staging;
 mod step;
 mod tails;
 mod threads;
+mod unit_tiles;
 mod work_groups;
 
 pub(super) use hoisted::extract_hoisted;
@@ -30,9 +31,13 @@ use super::analysis::is_plain;
 use crate::error::Result;
 
 impl Scheduler<'_> {
-    /// The built-in heuristic: work groups where the target has them, and vectors and threads elsewhere. A kernel that
-    /// has marked axes or vectors already was scheduled by hand, and is left as it is.
+    /// The built-in heuristic: declared ops for the products that they fit, or else work groups where the target has
+    /// them, and vectors and threads elsewhere. A kernel that has marked axes or vectors already was scheduled by hand,
+    /// and is left as it is.
     pub fn by_default(&mut self) -> Result<()> {
+        if self.for_units() {
+            return Ok(());
+        }
         let nests = self.nests_where(is_plain);
         let Some((&root, stages)) = nests.split_last() else { return self.for_any_loops() };
         let start = self.checkpoint();

@@ -43,6 +43,8 @@ pub struct Scheduled {
 fn by_heuristic(mut scheduler: Scheduler<'_>, picks: Vec<usize>) -> Result<Outcome> {
     scheduler.picks = picks;
     match scheduler.target().heuristic() {
+        // No analysis knows where such an op reads and writes, so the loops around it stay as they are.
+        _ if scheduler.has_effects() => scheduler.refuse("an op in it takes memory or has no result"),
         Some(heuristic) => heuristic(&mut scheduler)?,
         // Every step keeps the kernel's meaning, so the steps before one that did not fit still stand.
         None => scheduler.by_default().unwrap_or_else(|error| scheduler.refuse(error)),
@@ -56,7 +58,7 @@ fn by_steps(mut scheduler: Scheduler<'_>, schedule: &Schedule) -> Result<Outcome
 }
 
 impl Scheduled {
-    /// Schedules a kernel as the tuning says, or else by the heuristic, and returns its new body too.
+    /// Schedules a kernel by the steps that are given, or as the tuning says, or else by the heuristic, and returns its new body too.
     pub(crate) fn new(
         name: &str,
         graph: &mut Graph,
@@ -64,17 +66,19 @@ impl Scheduled {
         roles: &[Role],
         target: &Target,
         tuning: &Tuning,
+        given: Option<&Schedule>,
     ) -> Result<(Self, Id)> {
         let key = roles.iter().fold(graph.fingerprint(body), |key, &role| {
             key.wrapping_mul(3).wrapping_add((role == Role::Weight).into())
         });
-        let tuned = tuning.get(target.name(), key).and_then(|schedule| {
+        let tuned = tuning.get(target.name(), key).filter(|_| given.is_none()).and_then(|schedule| {
             let scheduled = by_steps(Scheduler::new(graph, body, target, roles), schedule);
             scheduled.inspect_err(|error| tracing::warn!(kernel = name, %error, "a tuned schedule does not fit")).ok()
         });
-        let Outcome { body, schedule, choices, refusals } = match tuned {
-            Some(tuned) => tuned,
-            None => by_heuristic(Scheduler::new(graph, body, target, roles), Vec::new())?,
+        let Outcome { body, schedule, choices, refusals } = match (given, tuned) {
+            (Some(given), _) => by_steps(Scheduler::new(graph, body, target, roles), given)?,
+            (_, Some(tuned)) => tuned,
+            _ => by_heuristic(Scheduler::new(graph, body, target, roles), Vec::new())?,
         };
         let (parts, calls, estimate) = Default::default();
         Ok((Self { name: name.into(), key, schedule, refusals, parts, calls, estimate, choices, source: None }, body))

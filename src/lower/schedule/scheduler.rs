@@ -101,6 +101,9 @@ impl<'a> Scheduler<'a> {
     pub fn apply(&mut self, step: Step) -> Result<()> {
         let before = (self.next_axis, self.next_slot);
         let body = match &step {
+            _ if self.would_move_effects(&step) => {
+                Err(Error::new(ErrorKind::Schedule, "an op that takes memory or has no result stands in these loops"))
+            }
             Step::Split(axis, factor, tail) => self.split_axis(*axis, *factor, *tail),
             Step::Merge(outer, inner) => self.merge_axes(*outer, *inner),
             Step::Reorder(axes) => self.reorder_axes(axes),
@@ -114,6 +117,7 @@ impl<'a> Scheduler<'a> {
             Step::Dot(axis) => self.dot_axis(*axis),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Pipeline(slot, stages, ahead) => self.pipeline_loop(*slot, (*stages).into(), (*ahead).into()),
+            Step::Unit(axis, name, panel) => self.sum_on_unit(*axis, name, (*panel).into()),
             Step::Atomic => self.fold_atomically(),
             Step::Partial(axis) => self.partial_reduce(*axis),
             Step::Ahead(axis) => match kind(self.graph, self.range(*axis)?) {
@@ -172,7 +176,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Applies all of some steps, or none of them and notes why. Returns which.
-    pub(super) fn attempt(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> bool {
+    pub fn attempt(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> bool {
         let start = self.checkpoint();
         let Err(error) = steps(self) else { return true };
         self.restore(start);

@@ -90,6 +90,9 @@ pub enum Step {
     Pipeline(u32, u32, u32),
     /// Makes `atomic.fold` of a kernel's one update, so that the serial loops around it become plain ones.
     Atomic,
+    /// `Unit(axis, op, panel)`: the sum of products over this axis runs on the declared op of this name. Each factor is
+    /// packed as its tiles by a kernel of its own, and is staged `panel` tiles at a time.
+    Unit(u32, String, u32),
 }
 
 /// A list of steps. Its text has `;` or a new line between steps.
@@ -151,6 +154,7 @@ impl fmt::Display for Step {
             Step::Dot(axis) => write!(f, "dot r{axis}"),
             Step::Group(slot, plan) => write!(f, "group p{slot} {plan}"),
             Step::Pipeline(slot, stages, ahead) => write!(f, "pipeline p{slot} {stages} {ahead}"),
+            Step::Unit(axis, op, panel) => write!(f, "unit r{axis} {op} {panel}"),
             Step::Atomic => f.write_str("atomic"),
             Step::Partial(axis) => write!(f, "partial r{axis}"),
             Step::Ahead(axis) => write!(f, "ahead r{axis}"),
@@ -208,6 +212,7 @@ fn step(words: &[&str]) -> Option<Step> {
         ["dot", name] => Step::Dot(axis(name)?),
         ["group", param, ref plan @ ..] => Step::Group(slot(param)?, GroupPlan::parse(plan)?),
         ["pipeline", name, stages, ahead] => Step::Pipeline(slot(name)?, stages.parse().ok()?, ahead.parse().ok()?),
+        ["unit", name, op, panel] => Step::Unit(axis(name)?, op.into(), panel.parse().ok()?),
         ["atomic"] => Step::Atomic,
         ["partial", name] => Step::Partial(axis(name)?),
         ["ahead", name] => Step::Ahead(axis(name)?),
