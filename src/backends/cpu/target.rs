@@ -67,6 +67,7 @@ impl Variant {
         let named = |name: &&str| neon_ops().iter().find(|op| op.name == *name);
         let dots = self.dot_products.iter().filter_map(named).filter_map(|op| DotProduct::new(op.clone()).ok());
         let target = Target::new(&format!("cpu:{}", self.name), CLike::new(HostC))
+            .with_language("cc")
             .with_vectors(vector_bytes, self.registers)
             .with_threads()
             .with_partitioned_loops()

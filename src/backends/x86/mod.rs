@@ -39,7 +39,7 @@ unsafe impl Route for X86 {
 
     fn target(&self, variant: Option<&str>) -> Result<Target> {
         let isa = Isa::of(variant)?;
-        let target = cpu::processor(isa.processor())?.with_renderer(Assembly(isa));
+        let target = cpu::processor(isa.processor())?.with_renderer(Assembly(isa)).with_language("x86");
         let target = select::dot_products(isa)?.into_iter().fold(target, Target::with_dot_product);
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
         Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()? + select::words()?))

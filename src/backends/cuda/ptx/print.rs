@@ -156,9 +156,9 @@ impl Printer<'_> {
                 out.unpack(scalar, &words, lanes)
             }
             (_, Op::Custom, Arg::Custom(decl)) if !decl.is_generic() => {
-                // The spelling is one instruction, whose result is the operand after the last source.
+                // The spelling is one instruction, whose result is `{r}`, or the operand after the last source.
                 let result: Lanes = (0..lanes).map(|_| out.fresh(scalar)).collect();
-                let mut text = decl.spelling.clone();
+                let mut text = decl.spelling.replace("{r}", &format!("{{{}}}", inputs.len()));
                 for (at, lanes) in (0..inputs.len()).map(input).chain([&result]).enumerate() {
                     let mut listed = String::new();
                     list(&mut listed, lanes);
