@@ -90,7 +90,9 @@ impl Session<'_> {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (rules, out) = (super::load(&args.files)?, &mut context.out);
+    let targets = args.device.iter().filter_map(|device| context.registry.target(device).transpose());
+    let targets: Vec<Target> = targets.collect::<crate::Result<_>>()?;
+    let (rules, out) = (super::load_for(&args.files, &targets)?, &mut context.out);
     let prover = Prover::with_z3(&args.z3).with_timeout(args.timeout);
     if !prover.has_z3() {
         output::note(format_args!(
@@ -101,8 +103,6 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (counts, checked) = Default::default();
     let mut session = Session { prover, only: &args.only, counts, unseen: args.only.iter().collect(), checked };
     session.check(&rules, &mut (), &[], out)?;
-    let targets = args.device.iter().filter_map(|device| context.registry.target(device).transpose());
-    let targets: Vec<Target> = targets.collect::<crate::Result<_>>()?;
     for target in &targets {
         for rules in target.rules().map(|(_, rules)| rules).chain([&target.renderer().rules()]) {
             session.check(rules, &mut (), &targets, out)?;
