@@ -343,6 +343,11 @@ impl Target {
         &self.units
     }
 
+    /// Whether it has a declared op that multiplies tiles, whose factors must come from params.
+    pub(super) fn packs_products(&self) -> bool {
+        self.work_group_items == 1 && self.units.products.iter().any(|unit| self.spells(&unit.op))
+    }
+
     pub(super) fn warps(&self) -> Option<&Warps> {
         self.warps.as_deref()
     }

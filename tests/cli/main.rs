@@ -1,10 +1,12 @@
 //! The command line, run as a user runs it.
 
+mod additions;
 mod cache;
 mod check;
 mod data;
 #[cfg(feature = "hub")]
 mod downloads;
+mod folders;
 mod outputs;
 mod queues;
 mod reports;

@@ -11,6 +11,8 @@ pub fn all() -> Vec<Trial> {
         test("docs::text", || run(include_str!("../../docs/text.md"))),
         test("docs::captures", || run(include_str!("../../docs/captures.md"))),
         test("docs::cli", || run(include_str!("../../docs/cli.md"))),
+        test("docs::intrinsics", || run(include_str!("../../docs/intrinsics.md"))),
+        test("docs::backends", the_npu_is_built_as_shown),
         test("docs::rule_language", || run(include_str!("../../docs/rule-language.md"))),
         test_with("docs::rules", program(&["z3"]), |_| run(include_str!("../../docs/rules.md"))),
     ]
@@ -35,8 +37,28 @@ fn the_trace_is_true() {
     assert!(!quoted.is_empty() && quoted.iter().all(|line| rules.contains(line)));
 }
 
+fn the_npu_is_built_as_shown() {
+    let (page, folder) = (include_str!("../../docs/backends.md"), tempfile::tempdir().unwrap());
+    let (copy, mut all) = (folder.path().join("examples/npu"), String::new());
+    std::fs::create_dir_all(&copy).unwrap();
+    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/npu")).unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), copy.join(entry.file_name())).unwrap();
+        all += &std::fs::read_to_string(entry.path()).unwrap();
+    }
+    let blocks = page.split_once("## In Rust").unwrap().0.split("```").skip(1).step_by(2);
+    let quoted = blocks.filter(|block| !block.starts_with("console") && !block.contains(".uop"));
+    for line in quoted.flat_map(|block| block.lines().skip(1)) {
+        assert!(all.contains(line), "examples/npu lacks {line:?}");
+    }
+    run_in(folder, page);
+}
+
 fn run(page: &str) {
-    let (folder, page) = (tempfile::tempdir().unwrap(), page.replace("\r\n", "\n"));
+    run_in(tempfile::tempdir().unwrap(), page);
+}
+
+fn run_in(folder: tempfile::TempDir, page: &str) {
+    let page = page.replace("\r\n", "\n");
     let mut commands = 0;
     for (language, body) in page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
         let name = body.lines().next().and_then(|line| line.strip_prefix("# "));

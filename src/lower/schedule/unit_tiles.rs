@@ -156,7 +156,7 @@ impl Scheduler<'_> {
         let target = self.target();
         let units: Vec<_> = target.units().products.iter().filter(|unit| target.spells(&unit.op)).collect();
         let (mut tried, mut has_any) = (HashSet::new(), false);
-        while !units.is_empty() && target.work_group_items() == 1 && tried.len() < MOST_SUMS {
+        while target.packs_products() && tried.len() < MOST_SUMS {
             let graph = &*self.graph;
             let mut sums = self.order.iter().filter_map(|&id| Contraction::proper(graph, id));
             let Some(sum) = sums.find(|sum| tried.insert(number(graph, graph.sources(sum.reduce)[1]))) else { break };
