@@ -164,6 +164,12 @@ impl Printer<'_> {
                     list(&mut listed, lanes);
                     text = text.replace(&format!("{{{at}}}"), &listed);
                 }
+                let is_word = |hole: &&str| hole.bytes().all(|byte| byte.is_ascii_alphanumeric());
+                if let Some(hole) =
+                    text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)).find(is_word)
+                {
+                    bail!(Compile, "`{{{hole}}}` stands for nothing in {:?}; the result is `{{r}}`", decl.spelling);
+                }
                 out.text.extend(["  ", &text, ";\n"]);
                 result
             }
