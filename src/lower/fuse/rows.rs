@@ -172,6 +172,7 @@ impl Fuser<'_> {
                 let is_large = is_long || factors.iter().any(|&factor| size(factor) > SHARED_FACTOR);
                 if (is_large && !is_flash)
                     || rest.len() != 1
+                    || self.devices.passes(graph, &call).target.packs_products()
                     || factors.iter().any(|&factor| self.is_fixed(&call, factor))
                 {
                     return Some(false);
