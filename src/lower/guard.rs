@@ -18,8 +18,10 @@ pub(super) fn guard(graph: &mut Graph, root: Id) -> Id {
 /// Whether the meaning of a declared op needs no guard, and writes only what the op says that it does.
 pub(super) fn stays_inside(graph: &mut Graph, op: Id, meaning: Id) -> bool {
     let (operands, written): (Sources, Sources) = (graph.sources(op).into(), graph.written(op).collect());
+    let storages = operands.iter().map(|&operand| graph.storage(operand));
+    let unwritten: Sources = storages.filter(|memory| !written.contains(memory)).collect();
     graph.postorder_where(meaning, |id| !operands.contains(&id)).into_iter().all(|id| match graph.op(id) {
-        _ if !graph.written(id).all(|memory| written.contains(&memory)) => false,
+        _ if graph.written(id).any(|memory| unwritten.contains(&memory)) => false,
         Op::Load | Op::Store | Op::Atomic => guarded(graph, id) == id,
         _ if graph.accesses(id).is_empty() => true,
         _ => graph.meaning(id).is_ok_and(|inner| inner != id && stays_inside(graph, id, inner)),

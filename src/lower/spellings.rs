@@ -48,14 +48,13 @@ pub(super) fn holes(spelling: &str) -> impl Iterator<Item = &str> {
     closed.filter(|hole| !hole.is_empty() && hole.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
 }
 
-/// What holds in every language: a hole names an operand or the result. Those of an `instruction` may be words too.
+/// What holds in every language: a number names an operand, and `r` the result. Other words are the renderer's own.
 pub(super) fn check_holes(op: &OpDecl, most_operands: usize) -> Result<()> {
     for hole in holes(&op.spelling) {
         let letters = hole.trim_start_matches(|letter: char| letter.is_ascii_digit());
         let fits = match hole[..hole.len() - letters.len()].parse::<usize>() {
             Ok(position) => position < most_operands,
-            Err(_) if hole == "r" => op.op() == Op::Custom,
-            Err(_) => op.is_generic() || hole.len() <= 3,
+            Err(_) => hole != "r" || op.op() == Op::Custom,
         };
         ensure!(fits, Compile, "{}", unknown_hole(op, hole));
     }

@@ -45,7 +45,7 @@ fn each_target_takes_its_own_spelling() {
     #[cfg(feature = "opencl")]
     assert!(lower("-d opencl:groups --trusted").succeeds().contains("= mul_hi(t"));
     #[cfg(feature = "x86")]
-    assert!(lower("-d x86:avx2 --trusted").succeeds().contains("shr"));
+    assert!(lower("-d x86:avx2 --trusted").fails(0, "op `high` has no spelling on x86").contains("shr"));
 
     let printed = lower("-d cc --stage simplify --trusted").succeeds();
     assert!(printed.contains(r#"include "stdint.h" on cuda "mul.hi"#), "{printed}");
@@ -64,6 +64,10 @@ fn a_wrong_spelling_is_named_with_its_op_and_its_rule() {
     ] {
         with_spellings(spellings).uopc("bench words.uop --rules high.rules -d cc --trusted").fails(1, cause);
     }
+    #[cfg(feature = "cuda")]
+    with_spellings(r#""mul.hi.u32 {d}, {0}, {1}""#)
+        .uopc("lower words.uop --rules high.rules -d cuda:sm_80 --trusted")
+        .fails(1, "which rule upper (high.rules:2) gives: `{d}` stands for nothing");
 }
 
 #[test]

@@ -202,7 +202,7 @@ fn a_library_is_loaded_only_when_it_is_trusted() {
 
     let check = "check scale.uop --against interp -d npu";
     folder.edit("npu/backend.toml", "mul = \"6:20", "mul = \"6:63");
-    assert!(folder.uopc(&format!("{check} --trusted")).fails(1, "").contains("a packet is malformed"));
+    folder.uopc(&format!("{check} --trusted")).fails(1, "npu_run failed: a packet is malformed");
     folder.edit("npu/backend.toml", "simulator.c", "absent.so");
     folder.uopc(check).fails(0, "npu runs on the evaluator; with --trusted it runs on absent.so");
     folder.uopc(&format!("{check}:interp --trusted")).succeeds();

@@ -77,7 +77,9 @@ def test_a_failure_opens_first(show, tmp_path):
 
 def test_kernels_of_one_name_stay_apart(show):
     page = show(TWINS, "--no-fuse")
-    assert page.locator("#kernels option").all_inner_texts() == ["same (input to source)"] * 2
+    *kernels, commands = page.locator("#kernels option").all_inner_texts()
+    assert kernels == ["same (input to source)"] * 2
+    assert commands.endswith("(queued to rewritten)")
     page.get_by_role("button", name="after simplify").click()
     expect(page.locator("#text")).not_to_contain_text("3.0")
 

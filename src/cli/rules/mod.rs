@@ -6,12 +6,14 @@ mod rewrite;
 mod viz;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::{Context, Outcome, output};
 use crate::error::Result;
 use crate::frontend::files::read_text;
 use crate::lower::Target;
 use crate::rewrite::{Helpers, PatternMatcher};
+use crate::uop::OpDecl;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -58,6 +60,15 @@ pub(super) fn load_for_lowering(path: &Path, targets: &[Target], is_trusted: boo
     let own: Vec<_> = targets.iter().flat_map(Target::declared_ops).collect();
     for warning in rules.code_warnings_beside(&own).iter().filter(|_| !is_trusted) {
         output::note(format_args!("warning: {}: {warning}, which needs --trusted", path.display()));
+    }
+    for language in targets.iter().map(Target::language).filter(|_| is_trusted) {
+        let is_foreign = |op: &&Arc<OpDecl>| op.has_spelling() && op.in_language(language).spelling.is_empty();
+        for op in rules.declared_ops().iter().filter(is_foreign).filter(|op| op.has_meaning()) {
+            let name = op.name.escape_debug();
+            output::note(format_args!(
+                "note: op `{name}` has no spelling on {language}, and is computed by its meaning"
+            ));
+        }
     }
     Ok(rules)
 }

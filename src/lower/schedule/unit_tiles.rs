@@ -378,7 +378,8 @@ impl Scheduler<'_> {
         let Product { reduce, batch, sides: [rows, columns, _], .. } = &product;
         let tiles = [Side::Rows, Side::Columns].map(|side| product.tiles(self.graph, side));
         let sizes = [points(self.graph, batch), tiles[0], tiles[1]];
-        ensure!(sizes.iter().all(|&size| size <= MOST_ELEMENTS), Schedule, "it has too many tiles");
+        let most = sizes.into_iter().fold(product.tiles(self.graph, Side::Depth), u64::max);
+        ensure!(most <= MOST_ELEMENTS, Schedule, "it has more than {MOST_ELEMENTS} tiles along one side");
         let scope = sizes.map(|size| self.counter(size, AxisKind::Loop));
         let sums = self.tile_of_sums(&product, panel, scope)?;
         let Within { counters, element, positions: [row, column, _] } =
