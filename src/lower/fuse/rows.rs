@@ -214,6 +214,7 @@ impl Fuser<'_> {
                 if (is_large && !is_flash)
                     || is_chained
                     || rest.len() != 1
+                    || self.devices.passes(graph, &call).target.packs_products()
                     || factors.iter().any(|&factor| self.is_fixed(&call, factor))
                 {
                     return Some(false);

@@ -156,13 +156,19 @@ impl Printer<'_> {
                 out.unpack(scalar, &words, lanes)
             }
             (_, Op::Custom, Arg::Custom(decl)) if !decl.is_generic() => {
-                // The spelling is one instruction, whose result is the operand after the last source.
+                // The spelling is one instruction, whose result is `{r}`, or the operand after the last source.
                 let result: Lanes = (0..lanes).map(|_| out.fresh(scalar)).collect();
-                let mut text = decl.spelling.clone();
+                let mut text = decl.spelling.replace("{r}", &format!("{{{}}}", inputs.len()));
                 for (at, lanes) in (0..inputs.len()).map(input).chain([&result]).enumerate() {
                     let mut listed = String::new();
                     list(&mut listed, lanes);
                     text = text.replace(&format!("{{{at}}}"), &listed);
+                }
+                let is_word = |hole: &&str| hole.bytes().all(|byte| byte.is_ascii_alphanumeric());
+                if let Some(hole) =
+                    text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)).find(is_word)
+                {
+                    bail!(Compile, "`{{{hole}}}` stands for nothing in {:?}; the result is `{{r}}`", decl.spelling);
                 }
                 out.text.extend(["  ", &text, ";\n"]);
                 result
