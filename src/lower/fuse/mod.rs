@@ -35,7 +35,7 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     fuser.recompute_short_products()?;
     fuser.precompute_from_weights();
     fuser.choose_layouts();
-    fuser.tabulate_normalised_factors();
+    fuser.tabulate_for_tensor_cores();
     fuser.split_grouped_axes()?;
     fuser.fuse_rows()?;
     fuser.split_into_bands()?;

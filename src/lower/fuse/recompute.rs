@@ -24,7 +24,7 @@ struct Family {
 
 impl Fuser<'_> {
     pub(super) fn recompute_short_products(&mut self) -> Result<()> {
-        if !(0..self.calls.entries.len()).any(|position| self.multiprocessors(position).is_some()) {
+        if !self.has_tensor_cores() {
             return Ok(());
         }
         let (mut usage, mut memo) = (self.usage(), Memo::new());
@@ -47,6 +47,10 @@ impl Fuser<'_> {
         }
         self.remove(&is_gone);
         Ok(())
+    }
+
+    pub(super) fn has_tensor_cores(&self) -> bool {
+        (0..self.calls.entries.len()).any(|position| self.multiprocessors(position).is_some())
     }
 
     /// Those of a call's device, if that has tensor cores.

@@ -1,11 +1,14 @@
 //! Values inside a kernel as calls of their own: costly ones that follow from weights alone, such as a batch norm's scale,
-//! and the normalised factor of a product, which then fuses with the sums of its rows.
+//! the normalised factor of a product, which then fuses with the sums of its rows, and costly functions of a chain's keys.
 
 use hashbrown::HashMap;
 
 use super::Fuser;
 use crate::lower::Target;
-use crate::lower::analysis::{Contraction, expands, extent, fixed_count, loads_under, number, points, read_stride};
+use crate::lower::analysis::{
+    Chain, Contraction, expands, extent, fixed_count, loads_under, nodes_under, number, outer_reductions, points,
+    read_stride,
+};
 use crate::lower::calls::{Call, Calls, Entry, Slots, compacted};
 use crate::lower::loops::row_major;
 use crate::uop::{DType, Graph, Id, IdMap, Op, Role, Sources};
@@ -25,8 +28,13 @@ struct Split {
     rest: (Id, Slots),
 }
 
+fn is_costly(op: Op) -> bool {
+    matches!(op, Op::Div | Op::Recip | Op::Sqrt | Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Reduce)
+}
+
 /// The largest costly value of a plain kernel that needs only these slots and is worth a table.
 fn costly_fixed_value(graph: &Graph, _: &Target, store: Id, is_fixed: &[bool]) -> Option<(Id, Sources)> {
+    (is_fixed.contains(&true) && is_fixed.contains(&false)).then_some(())?;
     let uses = points(graph, graph.open_ranges(store));
     // For each fixed node, whether it is costly.
     let (mut fixed, mut found): (IdMap<bool>, _) = (IdMap::default(), None);
@@ -37,11 +45,7 @@ fn costly_fixed_value(graph: &Graph, _: &Target, store: Id, is_fixed: &[bool]) -
         };
         let sources = || graph.sources(id).iter().map(|source| fixed.get(source));
         if is_own_fixed && sources().all(|source| source.is_some()) {
-            let is_costly = matches!(
-                graph.op(id),
-                Op::Div | Op::Recip | Op::Sqrt | Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Reduce
-            );
-            let is_costly = is_costly || sources().any(|source| source == Some(&true));
+            let is_costly = is_costly(graph.op(id)) || sources().any(|source| source == Some(&true));
             let open = graph.open_ranges(id);
             let is_table = open.iter().all(|&range| fixed_count(graph, range).is_some())
                 && points(graph, open).saturating_mul(REUSE) <= uses;
@@ -85,6 +89,22 @@ fn normalised_factor(graph: &Graph, target: &Target, store: Id, is_fixed: &[bool
     })
 }
 
+/// A costly value of a chain's keys alone, which every item would compute at every step.
+fn costly_value_of_keys(graph: &Graph, target: &Target, store: Id, _: &[bool]) -> Option<(Id, Sources)> {
+    let (multiprocessors, ranges) =
+        (target.matrix_unit().and(target.warps())?.multiprocessors, graph.open_ranges(store));
+    let chains = outer_reductions(graph, store).into_iter().filter_map(|reduce| Chain::of(graph, reduce, ranges));
+    chains.filter(|chain| chain.is_large(graph, multiprocessors)).find_map(|Chain { term, keys, batch, .. }| {
+        let is_wanted = |&id: &Id| {
+            is_costly(graph.op(id))
+                && keys.iter().any(|&key| graph.depends_on(id, key))
+                && graph.open_ranges(id).iter().all(|range| keys.contains(range) || batch.contains(range))
+        };
+        let value = nodes_under(graph, term).into_iter().rfind(is_wanted)?;
+        Some((value, batch.into_iter().chain(keys).filter(|&range| graph.depends_on(value, range)).collect()))
+    })
+}
+
 fn split(graph: &mut Graph, body: Id, (value, ranges): (Id, Sources), slot: u32) -> Split {
     let table = (graph.dtype(value), points(graph, &ranges));
     let coordinates: Vec<(Id, u64)> = ranges.iter().map(|&range| (range, extent(graph, range))).collect();
@@ -99,8 +119,12 @@ impl Fuser<'_> {
         self.tabulate(costly_fixed_value, "derived", Role::Derived);
     }
 
-    pub(super) fn tabulate_normalised_factors(&mut self) {
-        if self.tabulate(normalised_factor, "factor", Role::Temp) {
+    pub(super) fn tabulate_for_tensor_cores(&mut self) {
+        let find: Finder = |graph, target, store, is_fixed| {
+            normalised_factor(graph, target, store, is_fixed)
+                .or_else(|| costly_value_of_keys(graph, target, store, is_fixed))
+        };
+        if self.has_tensor_cores() && self.tabulate(find, "table", Role::Temp) {
             self.drop_repeated_calls();
         }
     }
@@ -118,9 +142,7 @@ impl Fuser<'_> {
             for _ in 0..MOST_TABLES {
                 let is_fixed: Vec<bool> = call.args.iter().map(|&buffer| self.calls.is_fixed(buffer)).collect();
                 let store = self.shape(call.body).nest.as_ref().map(|nest| nest.store);
-                let Some(store) = store.filter(|_| is_fixed.contains(&true) && is_fixed.contains(&false)) else {
-                    break;
-                };
+                let Some(store) = store else { break };
                 let graph = &mut self.calls.graph;
                 let target = &self.devices.passes(graph, &call).target;
                 let key = (call.body, is_fixed, self.devices.position(graph, &call));

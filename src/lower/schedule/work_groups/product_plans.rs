@@ -177,9 +177,9 @@ impl Scheduler<'_> {
             let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
             plans.extend(tiles.iter().filter(fits).map(|&[rows, columns, lines, stages, speed]| {
                 let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE));
-                // Results leave through the ring, which takes three stages to hold them.
+                // Results leave through the ring, which must hold them however short the depth is.
                 let steps = depth.div_ceil(lines * LINE / bytes);
-                let stages = stages.min(steps.max(if lines == 1 { 3 } else { 2 })).max(2);
+                let stages = stages.min(steps.max(rows / (lines * LINE / 2) + 1)).max(2);
                 let ahead = (if stages > 3 && lines == 1 && !is_fp8 { stages - 2 } else { stages - 1 }).min(steps);
                 let tiling = Tiling { rows, columns, depth: lines * LINE / bytes, stages, ahead };
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
