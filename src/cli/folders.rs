@@ -28,15 +28,20 @@ pub(super) fn load_named(line: &ArgMatches, registry: &mut Registry) -> Result<(
     let is_trusted = matches!(args.try_get_one("trusted"), Ok(Some(true)));
     for device in ["device", "against"].into_iter().filter_map(|id| args.try_get_many::<String>(id).ok()?).flatten() {
         let path = device.strip_suffix(":interp").unwrap_or(device);
+        ensure!(!path.ends_with(MANIFEST), Device, "{path}: name the folder that holds it");
         if registry.knows(path) || !(path.contains('/') || Path::new(path).is_dir()) {
             continue;
         }
         ensure!(!path.contains(':'), Device, "{path}: the path of a backend folder cannot hold `:`, but for `:interp`");
         let folder = Folder::read(path.as_ref())?.named(path);
         folder.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
-        if let Some(library) = folder.library().filter(|_| !is_trusted && path == device && RUNNERS.contains(&command))
-        {
-            output::note(format_args!("note: {path} runs on the evaluator; with --trusted it runs on {library}"));
+        let reason = match (folder.library(), is_trusted) {
+            (Some(library), false) => Some(format!("with --trusted it runs on {library}")),
+            (None, true) => Some(format!("its {MANIFEST} has no [hardware]")),
+            _ => None,
+        };
+        if let Some(reason) = reason.filter(|_| path == device && RUNNERS.contains(&command)) {
+            output::note(format_args!("note: {path} runs on the evaluator; {reason}"));
         }
         // SAFETY: the user has passed --trusted.
         if is_trusted { unsafe { folder.trusted() } } else { folder }.register(registry);

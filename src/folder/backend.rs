@@ -36,7 +36,8 @@ impl Folder {
         let rules = Rules::read(path, source, &manifest)?;
         let select = rules.joined(|stage| stage == Some(Stage::Select));
         let set = Arc::new(InstructionSet::new(source, &manifest, select, rules.joined(|stage| stage.is_some()))?);
-        let (target, warnings) = (target(source, &manifest, &rules, &set)?, rules.lint()?);
+        let target = target(source, &manifest, &rules, &set)?;
+        let warnings = rules.lint(&target)?;
 
         let host_memory = manifest.hardware.as_ref().is_none_or(|hardware| hardware.memory.is_none());
         let of_host = HostQueue::rules()?.filter(|rule| host_memory || rule.name() != "host_transfer");

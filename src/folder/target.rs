@@ -9,9 +9,9 @@ use super::renderer::InstructionSet;
 use crate::error::Result;
 use crate::frontend::files::{descends, read_text};
 use crate::lower::{OpSet, Selection, Stage, Target, library_rules};
-use crate::rewrite::{Helpers, PatternMatcher};
+use crate::rewrite::{Helpers, PatternMatcher, Rule};
 use crate::uop::text::source::Source;
-use crate::uop::{DType, Engine, Op, Scalar, Space};
+use crate::uop::{DType, Engine, Op, OpDecl, Scalar, Space};
 
 /// The rules of each stage that has any, in the order in which they are read. Those of the queue have no stage.
 pub(super) struct Rules(Vec<(Option<Stage>, PatternMatcher)>);
@@ -42,10 +42,11 @@ impl Rules {
             let text = read_text(&path)
                 .map_err(|error| if error.place().is_some() { error } else { manifest::blame(source, file, error) })?;
             let earlier = sets.last().map(|(_, rules)| rules.clone()).unwrap_or_default();
-            // Not by the whole path, so that traces and snapshots are the same from anywhere.
+            // Not by the whole path, so that traces and snapshots are the same from anywhere. An error has that path.
+            let parse = |name: &str| PatternMatcher::parse_with(name, &text, helpers(&earlier));
             sets.push((
                 stage,
-                PatternMatcher::parse_with(&format!("{}/{file}", manifest.name), &text, helpers(&earlier))?,
+                parse(&format!("{}/{file}", manifest.name)).or_else(|_| parse(&path.to_string_lossy()))?,
             ));
         }
         Ok(Self(sets))
@@ -58,8 +59,20 @@ impl Rules {
             .fold(PatternMatcher::default(), |all, (_, more)| &all + more)
     }
 
-    pub fn lint(&self) -> Result<Vec<String>> {
-        Ok(self.0.iter().map(|(_, rules)| rules.lint()).collect::<Result<Vec<_>>>()?.concat())
+    pub fn lint(&self, target: &Target) -> Result<Vec<String>> {
+        let mut warnings = self.0.iter().map(|(_, rules)| rules.lint()).collect::<Result<Vec<_>>>()?.concat();
+        let all = self.joined(|_| true);
+        let is_given = |op: &Arc<OpDecl>| all.rules().flat_map(Rule::given_ops).any(|given| given == op);
+        let idle =
+            all.declared_ops().iter().filter(|op| op.has_effects() && !is_given(op) && !target.schedules_with(op));
+        warnings.extend(idle.map(|op| {
+            format!(
+                "op `{}` is never used: no rule gives it, and schedules take only an `op` with a spelling that copies a run, \
+                 or adds a product of tiles to their sums, each from an `index` of its own",
+                op.name.escape_debug()
+            )
+        }));
+        Ok(warnings)
     }
 }
 
@@ -101,6 +114,7 @@ pub(super) fn target(source: Source, manifest: &Manifest, rules: &Rules, set: &A
         .with_most_lanes(most_lanes.unwrap_or(if limits.vector_bytes == 0 { 1 } else { u64::MAX }))
         .with_most_arguments(limits.most_arguments.unwrap_or(u64::MAX))
         .with_largest_buffer(limits.largest_buffer.unwrap_or(u64::MAX))
+        .with_local_alignment(set.local_alignment)
         .with_declared_ops(all.declared_ops())
         .with_heuristic(move |scheduler| {
             recipes.schedule(scheduler);
@@ -114,8 +128,10 @@ pub(super) fn target(source: Source, manifest: &Manifest, rules: &Rules, set: &A
     if set.built_in.contains_key("thread") {
         target = target.with_threads();
     }
-    if ["async.start", "async.wait"].iter().all(|key| set.built_in.contains_key(*key)) {
-        target = target.with_spaces(&[Space::Shared]).with_engines(&[Engine::Copy]);
+    match manifest.spellings.keys().filter(|key| key.get_ref().starts_with("async.")).collect::<Vec<_>>()[..] {
+        [] => {}
+        [lone] => return Err(manifest::fault(source, lone, "`async.start` and `async.wait` need each other")),
+        _ => target = target.with_spaces(&[Space::Shared]).with_engines(&[Engine::Copy]),
     }
     let early =
         rules.0.iter().filter_map(|(stage, rules)| Some((stage.filter(|&stage| stage != Stage::Select)?, rules)));

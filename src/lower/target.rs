@@ -40,6 +40,7 @@ pub struct Target {
     is_deterministic: bool,
     weights_in_place: bool,
     local_bytes: u64,
+    local_alignment: u64,
     cache_bytes: u64,
     narrow_indices: bool,
     partitions_loops: bool,
@@ -73,6 +74,7 @@ impl Target {
             is_deterministic: false,
             weights_in_place: false,
             local_bytes: 32 << 10,
+            local_alignment: 1,
             cache_bytes: 256 << 10,
             narrow_indices: false,
             partitions_loops: false,
@@ -180,6 +182,11 @@ impl Target {
     #[must_use]
     pub fn with_local_bytes(self, local_bytes: u64) -> Self {
         Self { local_bytes, ..self }
+    }
+
+    /// Each local starts at a multiple of this many bytes, which schedules leave room for.
+    pub fn with_local_alignment(self, bytes: u64) -> Self {
+        Self { local_alignment: bytes.max(1), ..self }
     }
 
     /// Each core has a cache of this many bytes to itself.
@@ -298,6 +305,11 @@ impl Target {
     /// The most bytes that a kernel's locals may take.
     pub fn local_bytes(&self) -> u64 {
         self.local_bytes
+    }
+
+    /// The room that a local of this many bytes takes.
+    pub(super) fn room_for(&self, bytes: u64) -> u64 {
+        bytes.div_ceil(self.local_alignment).saturating_mul(self.local_alignment)
     }
 
     /// The size of a core's own cache.

@@ -61,13 +61,24 @@ pub(super) struct CopyUnit {
 }
 
 impl Units {
+    fn has(&self, op: &Arc<OpDecl>) -> bool {
+        self.products.iter().any(|unit| unit.op == *op) || self.copies.iter().any(|unit| unit.op == *op)
+    }
+
     /// Takes in the op if its meaning is one of the two.
     pub fn add(&mut self, op: &Arc<OpDecl>) {
-        let is_known = self.products.iter().any(|unit| unit.op == *op) || self.copies.iter().any(|unit| unit.op == *op);
-        if let Some(reading) = Some(op).filter(|op| op.has_effects() && !is_known).and_then(Reading::of) {
+        if let Some(reading) = Some(op).filter(|op| op.has_effects() && !self.has(op)).and_then(Reading::of) {
             self.products.extend(reading.product().map(Arc::new));
             self.copies.extend(reading.copy().map(Arc::new));
         }
+    }
+}
+
+#[cfg(feature = "folders")]
+impl super::Target {
+    /// Whether schedules can use a declared op by its meaning: as a product of tiles or a copy.
+    pub(crate) fn schedules_with(&self, op: &Arc<OpDecl>) -> bool {
+        self.spells(op) && self.units().has(op)
     }
 }
 

@@ -261,6 +261,9 @@ fn faults_in_a_folder_are_named() {
             "4:{0t} 10:0",
             "op `mac`, which rule mac gives: its spelling leaves out its result",
         ),
+        ("units.rules", "sums: readwrite", "sums: read", "the meaning writes `sums`, so declare it `readwrite`"),
+        ("units.rules", "sums: readwrite", "sums: write", "the meaning reads `sums`"),
+        ("backend.toml", "\"async.wait\"", "# ", "`async.start` and `async.wait` need each other"),
         ("units.rules", "10:{4}\" {\n  k", "10:{r}\" {\n  k", "op `mma`: `{r}` stands for nothing"),
     ] {
         let folder = Folder::with_backends();
@@ -274,6 +277,29 @@ fn faults_in_a_folder_are_named() {
         folder.write(&file, format!("\u{feff}{}", folder.text(&file).replace('\n', "\r\n")));
     }
     assert_eq!(folder.uopc("lower scale.uop -d npu").succeeds(), clean);
+}
+
+#[test]
+fn a_unit_that_schedules_cannot_use_is_named() {
+    for (old, new, op) in [("sums[i * 8 + j] + reduce", "reduce", "mma"), ("from[start + i]", "from[start]", "dma")] {
+        let folder = Folder::with_backends();
+        folder.edit("npu/units.rules", old, new);
+        folder.uopc("lower scale.uop -d npu").fails(0, &format!("op `{op}` is never used"));
+    }
+}
+
+#[test]
+fn schedules_leave_room_to_align_their_locals() {
+    for (bytes, alignment, unit) in [(8192, 1024, true), (1024, 512, false)] {
+        let folder = Folder::with_backends();
+        folder.edit(
+            "npu/backend.toml",
+            "local_bytes = 65536",
+            &format!("local_bytes = {bytes}\nlocal_alignment = {alignment}"),
+        );
+        folder.write("long.uop", product(["i16", "i16", "i32"], [1, 5, 3, 208]));
+        assert_eq!(folder.uopc("lower long.uop -d npu").succeeds().contains("mma"), unit);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::uop::{DType, Scalar};
 
 /// Keys up to which each is ranked by comparing it with all others.
 const RANKED: u64 = 320;
+const MANY_COMPARISONS: u64 = 1 << 21;
 /// Past this many, selecting takes as long as sorting.
 const MOST_SELECTED: u64 = 256;
 /// Elements that fill a vector.
@@ -143,7 +144,9 @@ impl<'b> Tensor<'b> {
     /// The positions of the `k` greatest keys in each row. They lie in the `k` blocks whose own greatest keys are greatest.
     fn greatest(self, length: u64, k: u64) -> Self {
         let (rows, arange) = (self.size(0), |count: u64| self.builder.arange(count).cast(DType::I32));
-        if length <= RANKED.max(8 * k) {
+        // Another level takes more launches, which many rows repay.
+        let are_many = self.max_shape()[0].saturating_mul(length.saturating_mul(length)) > MANY_COMPARISONS;
+        if length <= if are_many { 4 * k } else { RANKED.max(8 * k) } {
             let keys = self.contiguous();
             let ranks = keys.unsqueeze(1).gt(keys.unsqueeze(2)).sum(&[2]).contiguous();
             return ranks.unsqueeze(1).eq(arange(k).unsqueeze(1)).select(arange(length), 0).sum(&[2]).contiguous();

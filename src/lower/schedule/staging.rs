@@ -162,12 +162,13 @@ impl Scheduler<'_> {
     /// The bytes that locals may still take.
     pub(super) fn local_room(&self) -> u64 {
         let locals = self.order.iter().filter(|&&id| self.graph.op(id) == Op::Local);
-        self.target()
-            .local_bytes()
-            .saturating_sub(locals.map(|&id| self.graph.size(id) * self.graph.dtype(id).bytes() as u64).sum())
+        self.target().local_bytes().saturating_sub(
+            locals.map(|&id| self.target().room_for(self.graph.size(id) * self.graph.dtype(id).bytes() as u64)).sum(),
+        )
     }
 
     fn check_room(&self, bytes: u64) -> Result<()> {
+        let bytes = self.target().room_for(bytes);
         ensure!(
             bytes <= self.local_room().min(limits::LOCAL_ELEMENTS),
             Schedule,

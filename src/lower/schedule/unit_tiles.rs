@@ -6,6 +6,7 @@ use hashbrown::HashSet;
 
 use super::{Scheduler, Step};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::lower::Target;
 use crate::lower::analysis::{
     Contraction, Linear, LoopNest, conjunction, count, extent, fixed_count, is_marked, is_uniform, number, points,
 };
@@ -45,6 +46,12 @@ impl Product {
 
     fn tile_bytes(&self) -> u64 {
         self.unit.factors.iter().map(bytes).sum()
+    }
+
+    /// The room for the sums, and for this many tiles of each factor.
+    fn local_bytes(&self, target: &Target, tiles: u64) -> u64 {
+        let factors = self.unit.factors.iter().map(|tile| tiles * bytes(tile));
+        factors.chain([bytes(&self.unit.sums)]).map(|own| target.room_for(own)).sum()
     }
 }
 
@@ -161,8 +168,11 @@ impl Scheduler<'_> {
             let mut sums = self.order.iter().filter_map(|&id| Contraction::proper(graph, id));
             let Some(sum) = sums.find(|sum| tried.insert(number(graph, graph.sources(sum.reduce)[1]))) else { break };
             let axis = number(graph, graph.sources(sum.reduce)[1]);
-            let fits = units.iter().map(|unit| self.as_product(sum.reduce, unit));
-            let best = fits.min_by_key(|fit| fit.as_ref().map_or(u64::MAX, |product| product.calls(graph)));
+            // If none fits, the one that adds up the same kind of number says why.
+            let is_unlike = |unit: &ProductUnit| unit.sums.dtype.is_int() != graph.dtype(sum.reduce).is_int();
+            let fits = units.iter().map(|unit| (self.as_product(sum.reduce, unit), is_unlike(unit)));
+            let calls = |fit: &Result<Product>| fit.as_ref().map_or(u64::MAX, |product| product.calls(graph));
+            let best = fits.min_by_key(|(fit, is_unlike)| (calls(fit), *is_unlike)).map(|(fit, _)| fit);
             has_any |= self.attempt(|this| {
                 let Some(product) = best.transpose().map_err(|error| error.context(format!("the sum over r{axis}")))?
                 else {
@@ -173,14 +183,10 @@ impl Scheduler<'_> {
                 let is_idle = is_matrix && !product.batch.is_empty() && !sum.has_reuse(graph);
                 ensure!(!is_idle, Schedule, "the sums over r{axis} share no factor, so each would take a whole tile");
                 // Two turns at the least, so that a copy can overlap the products.
-                let (depth, room) =
-                    (product.tiles(graph, Side::Depth), this.local_room().saturating_sub(bytes(&unit.sums)));
-                let most = if has_starts(unit) {
-                    (PANEL_BYTES.min(room / 2) / product.tile_bytes()).min(depth / 2)
-                } else {
-                    1
-                };
-                let panel = (1..=most).rfind(|panel| depth % panel == 0).unwrap_or(1);
+                let depth = product.tiles(graph, Side::Depth);
+                let most = if has_starts(unit) { (PANEL_BYTES / product.tile_bytes()).min(depth / 2) } else { 1 };
+                let fits = |panel: u64| product.local_bytes(target, 2 * panel) <= this.local_room();
+                let panel = (1..=most).rfind(|&panel| depth % panel == 0 && fits(panel)).unwrap_or(1);
                 this.apply(Step::Unit(axis, unit.op.name.clone(), panel as u32))
             });
         }
@@ -298,7 +304,7 @@ impl Scheduler<'_> {
         let is_async = target.has_engine(Engine::Copy)
             && target.has_space(Space::Shared)
             && unit.factors.iter().all(|tile| self.copy_unit(tile.dtype).is_some());
-        let needs = |slots: u64| bytes(&unit.sums) + slots * panel * product.tile_bytes();
+        let needs = |slots: u64| product.local_bytes(target, slots * panel);
         let slots = if is_async && turns > 1 && has_starts(unit) && needs(2) <= self.local_room() { 2 } else { 1 };
         ensure!(needs(slots) <= self.local_room(), Schedule, "{} bytes of local memory are too many", needs(slots));
 

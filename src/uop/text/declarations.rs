@@ -137,6 +137,23 @@ fn operand(lexer: &mut Lexer, earlier: &[String]) -> Parsed<Operand> {
     })
 }
 
+/// Fails if an element of the operand that is named here is used in a way that its declaration rules out.
+fn check_access(mut lexer: Lexer, access: Access) -> Parsed<()> {
+    let (name, span) = (lexer.text, lexer.span);
+    lexer.advance()?;
+    let mut depth = i32::from(lexer.eat("[")?);
+    let is_element = depth > 0;
+    while depth > 0 && lexer.token != Token::End {
+        depth += i32::from(lexer.text == "[") - i32::from(lexer.text == "]");
+        lexer.advance()?;
+    }
+    let (ruled_out, deed) = if lexer.text == "=" { (Access::Read, "writes") } else { (Access::Write, "reads") };
+    if is_element && access == ruled_out {
+        return Err(span.fault(format!("the meaning {deed} `{name}`, so declare it `readwrite`")));
+    }
+    Ok(())
+}
+
 /// Reads `(OPERAND: KIND, ...) -> RESULT "SPELLING" { MEANING }`. The meaning is built anew over each use.
 fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String, is_op: bool) -> Parsed<(OpDecl, usize)> {
     let (start, mut names, mut operands, mut has_rest) = (lexer.span, Vec::new(), Vec::new(), false);
@@ -171,6 +188,11 @@ fn generic(lexer: &mut Lexer, ops: &DeclaredOps, name: String, is_op: bool) -> P
     let meaning = if has_meaning { lexer.expect("{")?.start } else { lexer.previous.end };
     let (mut calls, mut nesting, mut depth) = (Vec::new(), 0, i32::from(has_meaning));
     while depth > 0 {
+        if let Some(&Operand::Memory(Some(access))) =
+            names.iter().position(|own| own == lexer.text).and_then(|at| operands.get(at))
+        {
+            check_access(lexer.clone(), access)?;
+        }
         match (lexer.token, lexer.text) {
             (Token::End, _) => return Err(lexer.expected("`}`")),
             (Token::Symbol, brace @ ("{" | "}")) => depth += if brace == "{" { 1 } else { -1 },

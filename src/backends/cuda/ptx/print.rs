@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::registers::{Lanes, Operand, Registers, bits_type, list};
+use super::registers::{Lanes, Operand, Registers, bits_type};
 use crate::backends::cuda::target::Limits;
 use crate::error::{Result, bail, ensure};
 use crate::lower::Warps;
@@ -155,25 +155,7 @@ impl Printer<'_> {
                 let words = out.pack(graph.dtype(graph.sources(node)[0]).scalar(), input(0));
                 out.unpack(scalar, &words, lanes)
             }
-            (_, Op::Custom, Arg::Custom(decl)) if !decl.is_generic() => {
-                // The spelling is one instruction, whose result is `{r}`, or the operand after the last source.
-                let result: Lanes = (0..lanes).map(|_| out.fresh(scalar)).collect();
-                let mut text = decl.spelling.replace("{r}", &format!("{{{}}}", inputs.len()));
-                for (at, lanes) in (0..inputs.len()).map(input).chain([&result]).enumerate() {
-                    let mut listed = String::new();
-                    list(&mut listed, lanes);
-                    text = text.replace(&format!("{{{at}}}"), &listed);
-                }
-                let is_word = |hole: &&str| hole.bytes().all(|byte| byte.is_ascii_alphanumeric());
-                if let Some(hole) =
-                    text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)).find(is_word)
-                {
-                    bail!(Compile, "`{{{hole}}}` stands for nothing in {:?}; the result is `{{r}}`", decl.spelling);
-                }
-                out.text.extend(["  ", &text, ";\n"]);
-                result
-            }
-            (_, Op::Custom, Arg::Custom(decl)) if decl.spelling.is_empty() => {
+            (_, Op::Custom, Arg::Custom(decl)) if decl.spelling.is_empty() && decl.is_generic() => {
                 self.totals.get(&node).unwrap_or(input(0)).clone()
             }
             (_, Op::Custom, Arg::Custom(decl)) => self.instruction(node, inputs, &decl.spelling)?,

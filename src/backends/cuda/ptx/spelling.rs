@@ -17,6 +17,8 @@ struct Run<'a> {
     /// The registers of its result, and whether they are words rather than lanes.
     result: Lanes,
     is_packed: bool,
+    /// It is an `op`: one instruction on whole vectors, whose result is also the operand after the last source.
+    is_whole: bool,
     text: String,
 }
 
@@ -27,7 +29,9 @@ impl Printer<'_> {
         let (is_late, spelling) = spelling.strip_prefix("late ").map_or((false, spelling), |rest| (true, rest));
         let widest = sources[..inputs.len()].iter().map(|&source| graph.dtype(source).lanes()).max().unwrap_or(1);
         let total = usize::from(if dtype == DType::VOID { widest } else { dtype.lanes() });
+        let is_whole = graph.op(node) == Op::Custom && graph.declared(node).is_some_and(|op| !op.is_generic());
         let (lanes, skipped) = match spelling.as_bytes() {
+            _ if is_whole => (total, 0),
             [b'a', b'l', b'l', b':', ..] => (total, 5),
             [b'{', at @ b'0'..=b'9', b'}', b':', ..] => {
                 (sources.get(usize::from(at - b'0')).and_then(|&run| graph.const_bits(run)).unwrap_or(1) as usize, 5)
@@ -36,7 +40,8 @@ impl Printer<'_> {
             _ => (1, 0),
         };
         let (mut all, text) = (Lanes::new(), std::mem::take(&mut self.line));
-        let mut run = Run { node, inputs, first: 0, lanes, result: Lanes::new(), is_packed: false, text };
+        let result = (0..if is_whole { total } else { 0 }).map(|_| self.out.fresh(dtype.scalar())).collect();
+        let mut run = Run { node, inputs, first: 0, lanes, result, is_packed: false, is_whole, text };
         for first in (0..total).step_by(lanes.max(1)) {
             (run.first, run.lanes) = (first, lanes.min(total - first));
             self.fill(&mut run, spelling.get(skipped..).unwrap_or_default())?;
@@ -84,6 +89,10 @@ impl Printer<'_> {
         if hole == "barrier" {
             // A producer warp takes no part.
             run.text += &if self.has_producer { format!("1, {}", self.kernel.items) } else { "0".into() };
+            return Some(());
+        }
+        if let Some(at) = hole.parse::<usize>().ok().filter(|&at| run.is_whole && at <= run.inputs.len()) {
+            list(&mut run.text, run.inputs.get(at).map_or(&run.result, |&input| &self.values[input as usize]));
             return Some(());
         }
         let position = Some(usize::from(name.as_bytes()[0].wrapping_sub(b'0'))).filter(|&at| at < run.inputs.len());
