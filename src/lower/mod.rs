@@ -42,6 +42,7 @@ pub use decompose::zero_test_rules;
 pub use dot_product::DotProduct;
 pub use estimate::Estimate;
 pub use formula::library_rules;
+pub(crate) use loops::substitute;
 pub use op_set::OpSet;
 pub use options::{Options, Stage};
 pub use schedule::{Dimension, GroupPlan, MatrixUnit, Schedule, Scheduled, Scheduler, Site, Step, Tail, Warps};
