@@ -1,21 +1,24 @@
-# No text rule of the core or of any device is refuted. One is unchecked only if it gives an op with no meaning, which the
-# conformance suite runs, or matches a reduction, a hint or tiles, which the tests compare with the evaluator.
-# A rule that is exact on every one of its inputs counts as proved.
+# No text rule of the core or of any device is refuted, and none is unchecked but those that are named here.
+# A rule that is exact on every one of its inputs counts as proved, and one on loops that only drawn programs fire is not counted.
 #
 #   prove LEAST_PERCENT_PROVED ARGUMENTS...
 prove() {
-  uopc prove "${@:2}" | awk -v least="$1" '
-    { sub(/: rests on [a-z_ ]+,/, ":") }
-    /has no meaning to compare|this `(reduce|prefetch|tile\.[a-z]+|async\.[a-z]+|group\.effect)` is beyond the prover/ { next }
-    { print }
-    /\): / { rules++ } /\): (proved|tested exactly, on all )/ { proved++ } /\): unchecked/ { unchecked++ }
-    END { print proved " of " rules " proved"; exit !(rules > 0 && !unchecked && proved * 100 >= rules * least) }'
+  local report status=0
+  report=$(uopc prove "${@:2}") || status=$?
+  awk -v least="$1" '
+    { sub(/: rests on [a-z_ ]+,/, ":"); print }
+    /^[^ ].*\): / && !/\): unchecked|\(z3 takes no loops\)$/ { rules++ } /\): (proved|tested exactly, on all )/ { proved++ }
+    END { print proved " of " rules " proved"; exit !(rules > 0 && proved * 100 >= rules * least) }' <<<"$report" || status=1
+  return $status
 }
 
 prove 90 --timeout 20
 
 mapfile -t devices < <(uopc devices | awk '{ print "--device=" $1 }')
-prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=x86:{avx2,avx512vnni} --device=cuda:sm_80 --device=llvm:gfx1100
+# These match tiles, or a hint that only a GPU drops. The tests compare their kernels with the evaluator.
+unchecked=(first_product load_left load_right split_box split_columns split_depth wgmma_from_registers no_hint)
+prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=x86:{avx2,avx512vnni} --device=cuda:sm_80 --device=llvm:gfx1100 \
+  "${unchecked[@]/#/--allow-unchecked=}"
 
 if ((FULL)); then
   # No mutant of the built-in rules that the evaluator refutes is called proved.

@@ -1,4 +1,4 @@
-//! Checks the rules that the prover cannot take, by firing them in the lowering of sample programs.
+//! Checks the rules that the solver cannot take, by firing them in the lowering of sample programs.
 
 use hashbrown::HashMap;
 
@@ -27,9 +27,12 @@ impl Observer for Records {
         if let Some(record) =
             self.0.get_mut(&rule.to_string()).filter(|record| record.room > 0 && record.fault.is_none())
         {
-            let shown = |fault| format!("\n       {}\n    => {}\n    {fault}", graph.brief(before), graph.brief(after));
+            let shown = |fault: &str| {
+                let [old, new] = [before, after].map(|id| graph.brief(id).to_string());
+                format!("# `{old}` becomes `{new}`\n# {}\n{}", fault.replace('\n', " "), graph.display(before))
+            };
             record.room -= 1;
-            record.fault = record.checker.fault(rule, graph, before, after).map(shown);
+            record.fault = record.checker.fault(rule, graph, before, after).as_deref().map(shown);
         }
         Ok(())
     }

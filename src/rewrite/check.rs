@@ -6,9 +6,10 @@ use hashbrown::HashSet;
 
 use super::difference::{Closeness, Pair, work};
 use super::sample::Random;
+use super::steps::{self, State};
 use super::{Observer, Rule, plain, readings};
 use crate::error::{Error, ErrorKind, Result};
-use crate::uop::{Graph, Id, Op};
+use crate::uop::{Graph, Id, Op, Role};
 
 /// A firing is skipped where it takes more nodes, or more lanes of work, than this.
 const MOST_NODES: usize = 4000;
@@ -86,16 +87,35 @@ fn compare(rule: &Rule, from: &Graph, roots: [Id; 2]) -> Option<Option<String>> 
         Ok(after) => after,
         Err(error) => return Some(Some(format!("it has no value now: {error}"))),
     };
+    if steps::is_step(&graph, before) {
+        return compare_steps(rule, &graph, [before, after]);
+    }
     let (roots, graph) = (plain::outside_group(&mut graph, [before, after])?, &graph);
     let work = Some(work(graph, roots[0]).max(work(graph, roots[1]))).filter(|&work| work <= MOST_WORK)?;
-    let closeness = match &rule.freedoms[..] {
-        _ if rule.is_fast_math() => Closeness::Reals,
-        freedoms @ [_, ..] if readings::are_of_use(freedoms, graph, roots[0]) => Closeness::Norm,
-        _ => Closeness::Ulp(rule.ulp),
-    };
+    let closeness = closeness(rule, graph, roots[0]);
     let samples = (SHARED_WORK / (work + SETUP_WORK)).clamp(2, MOST_SAMPLES) as usize;
     let pair = Pair::new(graph, roots, MOST_WORK).ok()??;
     pair.difference(closeness, samples, &mut Random(graph.fingerprint(roots[0]))).ok()
+}
+
+/// How close the floats of a firing at this node must be.
+pub(super) fn closeness(rule: &Rule, graph: &Graph, root: Id) -> Closeness {
+    match &rule.freedoms[..] {
+        _ if rule.is_fast_math() => Closeness::Reals,
+        freedoms @ [_, ..] if readings::are_of_use(freedoms, graph, root) => Closeness::Norm,
+        _ => Closeness::Ulp(rule.ulp),
+    }
+}
+
+/// Temporaries are left out, as a rule may well stop writing one.
+fn compare_steps(rule: &Rule, graph: &Graph, roots: [Id; 2]) -> Option<Option<String>> {
+    (roots.iter().all(|&root| steps::step_work(graph, root) <= MOST_WORK)).then_some(())?;
+    let state = State::drawn(graph, roots, false, &mut Random(graph.fingerprint(roots[0])));
+    let [want, got] = [state.after(graph, roots[0]).ok()?, state.after(graph, roots[1]).ok()?];
+    let is_kept = |&id: &Id| graph.buffer_decl(id).is_some_and(|decl| decl.role != Role::Temp);
+    let kept: Vec<Id> = state.buffers.keys().copied().filter(is_kept).collect();
+    let found = want.difference(graph, &got, &kept, &steps::judge(graph, roots[0], None, rule.is_fast_math()));
+    (found.is_some() || want.has_the_events_of(&got) && !kept.is_empty()).then_some(found)
 }
 
 impl Observer for Checker {

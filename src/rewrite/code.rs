@@ -34,13 +34,15 @@ impl<'k> RawCode<'k> {
 
     /// The name of an op in the rule's result that is code, and has no meaning to stand in for it.
     pub fn without_meaning(&self, rule: &Rule) -> Option<String> {
-        let template = rule.template.as_ref()?;
-        let mut built: Vec<Op> = template
-            .tree
-            .iter()
-            .filter_map(|part| if let Kind::Op(op, _) = part.kind { Some(op) } else { None })
+        let parts = rule.templates.iter().flat_map(|template| &template.tree);
+        let mut built: Vec<Op> = parts
+            .filter_map(|part| if let Kind::Op(op, _) | Kind::Operator(op) = part.kind { Some(op) } else { None })
             .collect();
-        let declared = template.holes.iter().filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None });
+        let declared = rule
+            .templates
+            .iter()
+            .flat_map(|template| &template.holes)
+            .filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None });
         for op in with_parts(declared).into_iter().filter(|op| !self.known.contains(op)) {
             if !op.has_meaning() && !op.spelling.is_empty() {
                 return Some(op.name.clone());

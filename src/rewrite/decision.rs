@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Rule;
-use super::pattern::{Test, Variant};
+use super::pattern::{ITSELF, Test, Variant};
 use crate::uop::{Graph, Id, Op};
 
 /// Source positions that lead down from the root.
@@ -36,7 +36,8 @@ fn needs(variant: &Variant) -> Vec<(Path, Op)> {
         let below = |(user, position): (u16, u16)| paths[usize::from(user)].iter().copied().chain([position]).collect();
         let path = check.place.map_or(Path::new(), below);
         match check.test {
-            _ if path.is_empty() => {}
+            // A term of a chain has no fixed place.
+            _ if path.is_empty() || path.contains(&ITSELF) => {}
             Test::Op { op, .. } => needs.push((path.clone(), op)),
             Test::Literal(_) => needs.push((path.clone(), Op::Const)),
             _ => {}
@@ -46,23 +47,12 @@ fn needs(variant: &Variant) -> Vec<(Path, Op)> {
     needs
 }
 
-impl Variant {
-    /// The op that it needs at its root, if it needs one.
-    pub(super) fn root_op(&self) -> Option<Op> {
-        self.checks.iter().filter(|check| check.place.is_none()).find_map(|check| match check.test {
-            Test::Op { op, .. } => Some(op),
-            Test::Literal(_) => Some(Op::Const),
-            _ => None,
-        })
-    }
-}
-
 impl Decision {
     pub fn new<'r>(op: Op, rules: impl Iterator<Item = &'r Rule>) -> Self {
         let mut all = Vec::new();
         for (position, rule) in rules.enumerate() {
             let variants = rule.variants.iter().enumerate();
-            let here = variants.filter(|(_, variant)| variant.root_op().is_none_or(|root| root == op));
+            let here = variants.filter(|(_, variant)| variant.root_op.is_none_or(|root| root == op));
             all.extend(here.map(|(form, variant)| ((position as u32, form as u32), needs(variant))));
         }
         let rows: Vec<Row> =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::sample::{Random, magnitude, show_lanes, tolerance, ulp_distance};
+use super::sample::{Random, lanes_of, magnitude, show_lanes, tolerance, ulp_distance};
 use crate::error::{Result, ensure};
 use crate::uop::eval::Evaluator;
 use crate::uop::{Arg, DType, Graph, Id, IdMap, IdSet, Op, Scalar, Sources, VarDecl, scalar};
@@ -48,6 +48,8 @@ pub(crate) struct Pair {
     /// The same for each load that has one value.
     loads: Vec<(Id, String)>,
     params: Vec<Id>,
+    /// The integer constants of both nodes.
+    numbers: Vec<i128>,
     /// What each param that either node writes is called in messages.
     written: Vec<(Id, String)>,
     ulp_is_loose: bool,
@@ -150,6 +152,7 @@ impl Pair {
             zeros_are_alike: has_float(&[Op::Max]) || folds_max,
             tolerance: order.iter().map(|&id| tolerance(from.dtype(id).scalar())).fold(0.0, f64::max),
             squares,
+            numbers: order.iter().filter_map(|&id| from.const_int(id)).collect(),
             graph,
             in_loops,
             vars,
@@ -237,7 +240,11 @@ impl Pair {
         let (dtype, bounds) = (self.graph.dtype(var), self.graph.bounds(var));
         let has_range = matches!(self.graph.arg(var), Arg::Var(decl) if decl.range.is_some());
         let mut next = || {
-            if has_range {
+            // A gate may turn at one point of a long loop, and one of the constants says where.
+            if has_range && !self.numbers.is_empty() && random.below(4) == 0 {
+                let near = self.numbers[random.below(self.numbers.len())] + random.below(3) as i128 - 1;
+                scalar::from_int(dtype.scalar(), near.clamp(bounds.min(), bounds.max()))
+            } else if has_range {
                 scalar::from_int(dtype.scalar(), random.within(bounds))
             } else {
                 lane(random, dtype.scalar())
@@ -298,9 +305,7 @@ impl Judge {
 
     /// `[INDEX]: WANT became GOT`, if two buffers differ.
     pub fn compare_bytes(&self, kind: Scalar, want: &[u8], got: &[u8]) -> Option<String> {
-        let lane =
-            |bytes: &[u8]| scalar::wrap(kind, bytes.iter().rev().fold(0, |lane, &byte| lane << 8 | u64::from(byte)));
-        let [want, got] = [want, got].map(|bytes| bytes.chunks(kind.bytes()).map(lane).collect::<Vec<u64>>());
+        let [want, got] = [want, got].map(|bytes| lanes_of(kind, bytes));
         let at = self.worst(kind, &want, &got)?;
         Some(format!("[{at}]: {} became {}", show_lanes(kind, &want[at..=at]), show_lanes(kind, &got[at..=at])))
     }

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
+use super::firing::Pass;
+use super::uses::Uses;
 use super::{Observer, PatternMatcher, Rule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::{Graph, Id, IdMap, Op, Sources};
@@ -86,9 +88,7 @@ struct Driver<'m, 'a, C> {
     matcher: &'m PatternMatcher<C>,
     order: Order,
     graph: &'a mut Graph,
-    context: &'a mut C,
-    observer: &'a mut dyn Observer,
-    watched: bool,
+    pass: Pass<'a, C>,
     states: States,
     tasks: SmallVec<[Task<'m>; 32]>,
     /// Nodes below this handle were there at the start.
@@ -112,21 +112,9 @@ pub(super) fn run<C>(
         return Ok(root);
     }
     let (states, original, watched) = (States::new(graph), graph.len(), observer.watches_tries());
+    let pass = Pass { context, observer, watched, uses: matcher.counts_uses().then(|| Uses::under(graph, root)) };
     let (tasks, firings, recent) = Default::default();
-    let mut driver = Driver {
-        matcher,
-        order,
-        graph,
-        context,
-        observer,
-        watched,
-        states,
-        tasks,
-        original,
-        firings,
-        budget: FIRINGS,
-        recent,
-    };
+    let mut driver = Driver { matcher, order, graph, pass, states, tasks, original, firings, budget: FIRINGS, recent };
     driver.enter(root)?;
     while let Some(task) = driver.tasks.pop() {
         match task {
@@ -206,6 +194,7 @@ impl<'m, C> Driver<'m, '_, C> {
             }
         }
         let rebuilt = self.graph.with_sources(id, &sources);
+        self.note_replacement(id, rebuilt);
         self.graph.take_error().map(|()| rebuilt).map_err(|error| {
             let (rules, user) = (named(self.recent.iter().copied()), self.graph.brief(id));
             let kind = if error.kind() == ErrorKind::Limit { ErrorKind::Limit } else { ErrorKind::Rewrite };
@@ -218,8 +207,9 @@ impl<'m, C> Driver<'m, '_, C> {
 
     #[inline]
     fn fire(&mut self, id: Id) -> Result<Option<(&'m Rule, Id)>> {
-        let fired = self.matcher.first(self.graph, id, self.context, self.observer, self.watched)?;
+        let fired = self.matcher.first(self.graph, id, &mut self.pass)?;
         if let Some((rule, new)) = fired {
+            self.note_replacement(id, new);
             if self.recent.len() == RECENT {
                 self.recent.pop_front();
             }
@@ -235,6 +225,13 @@ impl<'m, C> Driver<'m, '_, C> {
             }
         }
         Ok(fired)
+    }
+
+    #[inline]
+    fn note_replacement(&mut self, old: Id, new: Id) {
+        if let Some(uses) = &mut self.pass.uses {
+            uses.replace(self.graph, old, new);
+        }
     }
 
     /// The error for a node that turns up in what it is being rewritten to.

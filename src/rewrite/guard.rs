@@ -1,11 +1,10 @@
 //! Guards, and the constants that results compute: exact arithmetic over what is known of the bound nodes.
 
-use super::parse::Compiler;
+use super::known::{self, Bits};
 use super::pattern::covers;
-use crate::uop::text::expr::{Expr, Kind};
-use crate::uop::text::literal::Literal;
-use crate::uop::text::source::{Parsed, Span};
-use crate::uop::{Bounds, DType, Graph, Id, Op, Scalar};
+use super::template::Template;
+use crate::uop::text::source::Span;
+use crate::uop::{Arg, Bounds, DType, Graph, Id, Op, Scalar, Sources};
 
 /// One of the comma-separated parts of a guard.
 pub(super) struct Condition {
@@ -21,6 +20,15 @@ pub(super) enum Term {
     Query(Query, [usize; 2]),
     Unary(Unary, Box<Term>),
     Binary(Binary, Box<[Term; 2]>),
+    /// Whether every value of a node is known to be a multiple of a number.
+    Multiple(usize, Box<Term>),
+    OneUse(usize),
+    /// The number of nodes of `name...`.
+    Len(usize),
+    /// Whether one of the ranges of `name...` is open in a node.
+    DependsOnAny(usize, usize),
+    /// An expression over constants, computed in their dtypes.
+    Eval(Box<Template>),
     /// A Rust function, over bound nodes.
     Predicate(usize, Vec<usize>),
 }
@@ -57,6 +65,22 @@ pub(super) enum Query {
     Same,
     Depends,
     Lossless,
+    KnownZero,
+    KnownOne,
+    FloatMin,
+    FloatMax,
+    Size,
+    FirstLane,
+}
+
+/// A dtype that follows from another, with the same lanes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Derived {
+    Signed,
+    Unsigned,
+    Float,
+    Wider,
+    Narrower,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,11 +89,16 @@ pub(super) enum Unary {
     Abs,
     IsPow2,
     Log2,
+    Ctz,
+    Popcount,
+    Derive(Derived),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Binary {
     Op(Op),
+    Min,
+    Gcd,
     AtMost,
     Both,
     Either,
@@ -79,11 +108,57 @@ pub(super) enum Binary {
 pub(super) trait Facts {
     fn graph(&self) -> &Graph;
     fn node(&self, slot: usize) -> Id;
-    fn predicate(&self, function: usize, slots: &[usize]) -> Option<bool>;
+    fn rest(&self, slot: usize) -> Sources;
+
+    /// `None` where no Rust code can run.
+    fn predicate(&self, _function: usize, _slots: &[usize]) -> Option<bool> {
+        None
+    }
+
+    /// `None` where the rest of the graph is not in sight.
+    fn uses(&self, _node: Id) -> Option<u32> {
+        None
+    }
+}
+
+impl Derived {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Some(match name {
+            "signed" => Self::Signed,
+            "unsigned" => Self::Unsigned,
+            "float" => Self::Float,
+            "wider" => Self::Wider,
+            "narrower" => Self::Narrower,
+            _ => return None,
+        })
+    }
+
+    pub fn of(self, dtype: DType) -> Option<DType> {
+        use Scalar::*;
+        let (from, bits) = (dtype.scalar(), dtype.scalar().bits());
+        let [signed, unsigned, floats]: [&[Scalar]; 3] = [&[I8, I16, I32, I64], &[U8, U16, U32, U64], &[F16, F32, F64]];
+        let own = if from.is_signed() {
+            signed
+        } else if from.is_float() {
+            floats
+        } else {
+            unsigned
+        };
+        let (family, bits) = match self {
+            _ if !from.is_int() && !from.is_float() => return None,
+            Self::Signed => (signed, bits),
+            Self::Unsigned => (unsigned, bits),
+            Self::Float if from.is_float() => return Some(dtype),
+            Self::Float => (floats, bits),
+            Self::Wider => (own, bits * 2),
+            Self::Narrower => (own, bits / 2),
+        };
+        family.iter().find(|kind| kind.bits() == bits).map(|&kind| dtype.with_scalar(kind))
+    }
 }
 
 impl Class {
-    fn from_name(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         Some(match name {
             "int" => Self::Int,
             "signed" => Self::Signed,
@@ -130,6 +205,11 @@ pub(super) fn is_lossless(from: Scalar, to: Scalar) -> bool {
 }
 
 impl Query {
+    /// Whether it says how two nodes stand to each other.
+    pub fn is_relation(self) -> bool {
+        matches!(self, Self::Same | Self::Depends)
+    }
+
     pub fn ask(self, graph: &Graph, [a, b]: [Id; 2]) -> Option<Datum> {
         let dtype = graph.dtype(a);
         Some(Datum::Int(match self {
@@ -139,6 +219,19 @@ impl Query {
             Self::Same => (a == b).into(),
             Self::Depends => graph.depends_on(a, b).into(),
             Self::Lossless => is_lossless(dtype.scalar(), graph.dtype(b).scalar()).into(),
+            Self::Size => {
+                Some(graph.size(a)).filter(|_| graph.op(a).is_memory() || graph.buffer_decl(a).is_some())?.into()
+            }
+            Self::FirstLane => {
+                let Arg::Lanes(lanes) = graph.arg(a) else { return None };
+                lanes[0].into()
+            }
+            Self::FloatMin | Self::FloatMax => {
+                let ends = known::float_bounds(graph, Some(a).filter(|_| dtype.is_float())?)?;
+                return Some(Datum::Float(ends[usize::from(self == Self::FloatMax)]));
+            }
+            Self::KnownZero => Bits::of(graph, Some(a).filter(|_| dtype.is_int())?).zero,
+            Self::KnownOne => Bits::of(graph, Some(a).filter(|_| dtype.is_int())?).one,
             _ if !dtype.is_int() && !dtype.is_bool() => return None,
             Self::Min => graph.bounds(a).min(),
             Self::Max => graph.bounds(a).max(),
@@ -149,11 +242,26 @@ impl Query {
 }
 
 impl Datum {
+    /// The value of a constant.
+    pub fn of(graph: &Graph, id: Id) -> Option<Self> {
+        graph.const_int(id).map(Self::Int).or_else(|| graph.const_float(id).map(Self::Float))
+    }
+
     pub fn float(self) -> Option<f64> {
         match self {
             Self::Int(value) => Some(value as f64),
             Self::Float(value) => Some(value),
             Self::Dtype(_) => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Datum {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Int(value) => value.fmt(f),
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Dtype(dtype) => dtype.fmt(f),
         }
     }
 }
@@ -165,6 +273,9 @@ impl Unary {
             (Self::Abs, Datum::Int(value)) => Datum::Int(value.checked_abs()?),
             (Self::IsPow2, Datum::Int(value)) => Datum::Int((value > 0 && value.count_ones() == 1).into()),
             (Self::Log2, Datum::Int(value)) => Datum::Int(value.checked_ilog2()?.into()),
+            (Self::Ctz, Datum::Int(value)) if value != 0 => Datum::Int(value.trailing_zeros().into()),
+            (Self::Popcount, Datum::Int(value @ 0..)) => Datum::Int(value.count_ones().into()),
+            (Self::Derive(derived), Datum::Dtype(dtype)) => Datum::Dtype(derived.of(dtype)?),
             (Self::Neg, Datum::Float(value)) => Datum::Float(-value),
             (Self::Abs, Datum::Float(value)) => Datum::Float(value.abs()),
             _ => return None,
@@ -177,6 +288,10 @@ impl Binary {
         let truth = |holds: bool| Some(Datum::Int(holds.into()));
         match (self, a, b) {
             (Self::AtMost, Datum::Int(a), Datum::Int(b)) => truth(a <= b),
+            (Self::Min, Datum::Int(a), Datum::Int(b)) => Some(Datum::Int(a.min(b))),
+            (Self::Gcd, Datum::Int(a), Datum::Int(b)) => {
+                known::gcd(a.unsigned_abs(), b.unsigned_abs()).try_into().ok().map(Datum::Int)
+            }
             (Self::Op(op), Datum::Int(a), Datum::Int(b)) => exact(op, a, b).map(Datum::Int),
             (Self::Op(op @ (Op::Eq | Op::Ne)), Datum::Dtype(a), Datum::Dtype(b)) => truth((a == b) == (op == Op::Eq)),
             _ => match (self, a.float()?, b.float()?) {
@@ -223,10 +338,7 @@ impl Term {
         let (graph, truth) = (facts.graph(), |holds: bool| Some(Datum::Int(holds.into())));
         match self {
             Self::Datum(datum) => Some(*datum),
-            Self::Value(slot) => {
-                let id = facts.node(*slot);
-                graph.const_int(id).map(Datum::Int).or_else(|| graph.const_float(id).map(Datum::Float))
-            }
+            Self::Value(slot) => Datum::of(graph, facts.node(*slot)),
             Self::Is(slot, classes) => {
                 let id = facts.node(*slot);
                 truth(classes.iter().any(|class| class.has(graph.op(id), graph.dtype(id))))
@@ -236,78 +348,29 @@ impl Term {
             Self::Binary(Binary::Both, terms) => truth(terms.iter().all(|term| term.holds(facts))),
             Self::Binary(Binary::Either, terms) => truth(terms.iter().any(|term| term.holds(facts))),
             Self::Binary(op, terms) => op.apply(terms[0].evaluate(facts)?, terms[1].evaluate(facts)?),
+            Self::Multiple(slot, factor) => {
+                let id = Some(facts.node(*slot)).filter(|&id| graph.dtype(id).is_int())?;
+                let Datum::Int(factor) = factor.evaluate(facts)? else { return None };
+                truth(known::divisor(graph, id).checked_rem(factor.unsigned_abs())? == 0)
+            }
+            Self::OneUse(slot) => truth(facts.uses(facts.node(*slot))? == 1),
+            Self::Len(slot) => Some(Datum::Int(facts.rest(*slot).len() as i128)),
+            Self::DependsOnAny(slot, ranges) => {
+                truth(facts.rest(*ranges).iter().any(|&range| graph.depends_on(facts.node(*slot), range)))
+            }
+            Self::Eval(template) => template.value(facts),
             Self::Predicate(function, slots) => truth(facts.predicate(*function, slots)?),
         }
     }
-}
 
-impl Compiler<'_> {
-    pub(super) fn term(&mut self, tree: &[Expr], at: u32) -> Parsed<Term> {
-        let expr = &tree[at as usize];
-        let word = self.source.slice(expr.span);
-        let binary = match (&expr.kind, &expr.children[..]) {
-            (Kind::Literal(Literal::Bool(value)), _) => return Ok(Term::Datum(Datum::Int((*value).into()))),
-            (Kind::Literal(Literal::Int(value)), _) => return Ok(Term::Datum(Datum::Int(*value))),
-            (Kind::Literal(Literal::Float(value)), _) => return Ok(Term::Datum(Datum::Float(*value))),
-            (Kind::Name, _) => {
-                let dtype = |fault| word.parse().map(|dtype| Term::Datum(Datum::Dtype(dtype))).map_err(|_| fault);
-                return self.bound(expr.span, false).map(Term::Value).or_else(dtype);
-            }
-            (Kind::Is, classes) => {
-                let class = |&at: &u32| {
-                    let span = tree[at as usize].span;
-                    let known = "expected a dtype, an op, int, signed, unsigned, float, scalar or vector";
-                    Class::from_name(self.source.slice(span)).ok_or_else(|| span.fault(known))
-                };
-                let classes = classes.iter().map(class).collect::<Parsed<_>>()?;
-                return Ok(Term::Is(self.bound(expr.span, false)?, classes));
-            }
-            (Kind::Operator(Op::Neg), &[value]) => {
-                return Ok(Term::Unary(Unary::Neg, Box::new(self.term(tree, value)?)));
-            }
-            (Kind::Operator(Op::Div | Op::Load), _) => return Err(expr.span.fault(format!("guards have no `{word}`"))),
-            (Kind::Operator(op) | Kind::Op(op @ Op::Max, None), [_, _]) => Binary::Op(*op),
-            (Kind::AtMost, _) => Binary::AtMost,
-            (Kind::Both, _) => Binary::Both,
-            (Kind::Either, _) => Binary::Either,
-            _ => return self.function_term(tree, expr, word),
+    /// Itself and every term inside it.
+    pub fn parts(&self) -> Vec<&Term> {
+        let inner: Vec<&Term> = match self {
+            Self::Unary(_, term) | Self::Multiple(_, term) => vec![term],
+            Self::Binary(_, terms) => terms.iter().collect(),
+            Self::Eval(template) => template.terms().collect(),
+            _ => Vec::new(),
         };
-        Ok(Term::Binary(binary, Box::new([self.term(tree, expr.children[0])?, self.term(tree, expr.children[1])?])))
-    }
-
-    fn function_term(&mut self, tree: &[Expr], call: &Expr, name: &str) -> Parsed<Term> {
-        let takes = |count: usize| match call.children.len() {
-            given if given == count => Ok(()),
-            given => Err(call.span.fault(format!("`{name}` takes {count} arguments, not {given}"))),
-        };
-        let unary = [("abs", Unary::Abs), ("is_pow2", Unary::IsPow2), ("log2", Unary::Log2)];
-        if let Some(&(_, op)) = unary.iter().find(|entry| entry.0 == name) {
-            takes(1)?;
-            return Ok(Term::Unary(op, Box::new(self.term(tree, call.children[0])?)));
-        }
-        let slot = |&at: &u32| match &tree[at as usize] {
-            Expr { kind: Kind::Name, span, .. } => self.bound(*span, false),
-            other => Err(other.whole.fault(format!("`{name}` takes names that the pattern binds"))),
-        };
-        let slots = call.children.iter().map(slot).collect::<Parsed<Vec<_>>>();
-        let (query, count) = match name {
-            "min" => (Query::Min, 1),
-            "max" => (Query::Max, 1),
-            "lowest" => (Query::Lowest, 1),
-            "highest" => (Query::Highest, 1),
-            "bits" => (Query::Bits, 1),
-            "lanes" => (Query::Lanes, 1),
-            "dtype" => (Query::Dtype, 1),
-            "same" => (Query::Same, 2),
-            "depends" => (Query::Depends, 2),
-            "lossless" => (Query::Lossless, 2),
-            "is_const" => return takes(1).and(slots).map(|slots| Term::Is(slots[0], vec![Class::Op(Op::Const)])),
-            _ => {
-                let function = self.predicates.iter().position(|known| *known == name);
-                let function = function.ok_or_else(|| call.span.fault(format!("unknown guard function `{name}`")))?;
-                return Ok(Term::Predicate(function, slots?));
-            }
-        };
-        takes(count).and(slots).map(|slots| Term::Query(query, [slots[0], slots[count - 1]]))
+        [self].into_iter().chain(inner.into_iter().flat_map(Term::parts)).collect()
     }
 }

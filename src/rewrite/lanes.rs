@@ -60,19 +60,20 @@ impl Mentions {
                 _ => {}
             }
         }
-        for part in rule.template.iter().flat_map(|template| &template.tree) {
+        for part in rule.templates.iter().flat_map(|template| &template.tree) {
             match &part.kind {
                 Kind::Op(op, head) => {
                     found.ops.push(*op);
                     found.counts.extend(head.iter().flat_map(|head| head.dtype).map(DType::lanes));
                     head.iter().flat_map(|head| &head.arg).for_each(|arg| found.argument(arg));
                 }
+                Kind::Operator(op) => found.ops.push(*op),
                 Kind::Stated(head) => found.counts.extend(head.dtype.map(DType::lanes)),
                 Kind::Typed(dtype) => found.counts.push(dtype.lanes()),
                 _ => {}
             }
         }
-        for hole in rule.template.iter().flat_map(|template| &template.holes) {
+        for hole in rule.templates.iter().flat_map(|template| &template.holes) {
             match hole {
                 Hole::Op(decl) => found.declared(decl),
                 Hole::Constant(_, head) => found.counts.extend(head.dtype.map(DType::lanes)),
@@ -107,6 +108,7 @@ impl Lanes {
         for op in ops {
             match op {
                 Op::Splat | Op::Iota | Op::Pick | Op::Across => counts.extend([2, 3, 4]),
+                Op::Load | Op::Store => counts.extend([2, 3]),
                 Op::Concat => counts.extend(stated.iter().flat_map(|whole| [whole / 2, whole / 4]).chain([2, 3])),
                 Op::Bitcast => counts.extend([2, 8]),
                 _ => continue,

@@ -25,8 +25,7 @@ impl<C> PatternMatcher<C> {
             if let Some(earlier) = suspects.into_iter().map(|at| rules[at]).find(|earlier| shadows(earlier, rule)) {
                 warnings.push(format!("rule {rule} never fires: the earlier rule {earlier} takes all that it matches"));
             }
-            let may_decline = |hole: &Hole| matches!(hole, Hole::Function(_) | Hole::Constant(..));
-            if rule.template.as_ref().is_some_and(|template| !template.holes.iter().any(may_decline)) {
+            if rule.is_text() && !rule.templates.iter().flat_map(|template| &template.holes).any(Hole::may_decline) {
                 rule.variants.iter().for_each(|variant| known.insert(&variant.pattern, position));
             }
         }
@@ -88,7 +87,8 @@ fn subsumes<'p>(general: &Pattern, special: &'p Pattern, bound: &mut [Option<&'p
         }
         (Shape::Literal(a), Some(Shape::Literal(b))) => a.to_string() == b.to_string(),
         (Shape::Node(node, _), Some(Shape::Literal(_))) => node.op == Op::Const && node.arg.is_none(),
-        (Shape::Node(a, general), Some(Shape::Node(b, special))) => {
+        (Shape::Node(a, general), Some(Shape::Node(b, special)))
+        | (Shape::Chain(a, general), Some(Shape::Chain(b, special))) => {
             let counts_fit = if a.rest.is_some() {
                 general.len() <= special.len()
             } else {
@@ -140,7 +140,9 @@ fn follows(term: &Term, bound: &[Option<&Pattern>], later: &Rule) -> bool {
 fn is_same(a: &Term, b: &Term, renamed: &impl Fn(usize) -> Option<usize>) -> bool {
     a.parts().into_iter().zip(b.parts()).all(|pair| match pair {
         (Term::Datum(a), Term::Datum(b)) => a == b,
-        (Term::Value(a), Term::Value(b)) => renamed(*a) == Some(*b),
+        (Term::Value(a), Term::Value(b))
+        | (Term::OneUse(a), Term::OneUse(b))
+        | (Term::Multiple(a, _), Term::Multiple(b, _)) => renamed(*a) == Some(*b),
         (Term::Is(a, classes), Term::Is(b, others)) => renamed(*a) == Some(*b) && classes == others,
         (Term::Query(query, a), Term::Query(other, b)) => query == other && a.map(renamed) == b.map(Some),
         (Term::Unary(a, _), Term::Unary(b, _)) => a == b,

@@ -8,8 +8,9 @@ use std::time::Instant;
 
 use super::decision::Decision;
 use super::driver::{self, Order};
+use super::firing::Pass;
 use super::parse::Compiler;
-use super::pattern::Registers;
+use super::pattern::{Registers, Variant};
 use super::{Helpers, Match, Observer, Rule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::text::DeclaredOps;
@@ -28,15 +29,36 @@ pub(super) struct Entry<C> {
 impl<C> Entry<C> {
     /// What this rule alone gives for the node.
     pub fn apply(&self, graph: &mut Graph, node: Id, context: &mut C) -> Result<Option<Id>> {
-        let mut registers = Registers::new();
+        let mut pass = Pass { context, observer: &mut (), watched: false, uses: None };
         for variant in &self.rule.variants {
-            if variant.run(graph, node, &mut registers)
-                && let Some(new) = Match::new(graph, context, node, self, &variant.slots, &registers).fire(&mut ())?
-            {
+            if let Some(new) = self.try_variant(variant, graph, node, &mut pass)? {
                 return Ok(Some(new));
             }
         }
         Ok(None)
+    }
+
+    #[inline(always)]
+    fn try_variant(&self, variant: &Variant, graph: &mut Graph, node: Id, pass: &mut Pass<C>) -> Result<Option<Id>> {
+        if variant.has_chains {
+            return if variant.may_match(graph, node) { self.try_chains(variant, graph, node, pass) } else { Ok(None) };
+        }
+        let mut registers = Registers::new();
+        if !variant.run(graph, node, &mut registers) {
+            return Ok(None);
+        }
+        Match::fire(graph, pass, node, (self, variant), &registers)
+    }
+
+    fn try_chains(&self, variant: &Variant, graph: &mut Graph, node: Id, pass: &mut Pass<C>) -> Result<Option<Id>> {
+        let mut matches = Vec::new();
+        variant.search(graph, node, &mut |registers, failed| {
+            if failed.is_none() {
+                matches.extend_from_slice(registers);
+            }
+        });
+        let fire = |registers| Match::fire(graph, pass, node, (self, variant), registers).transpose();
+        matches.chunks(variant.checks.len()).find_map(fire).transpose()
     }
 }
 
@@ -48,6 +70,7 @@ pub struct PatternMatcher<C = ()>(Arc<Compiled<C>>);
 struct Compiled<C> {
     entries: Vec<Arc<Entry<C>>>,
     ops: Vec<Arc<OpDecl>>,
+    counts_uses: bool,
     /// For each op, made when a node of it is first seen.
     decisions: [OnceLock<Box<Decision>>; Op::COUNT],
 }
@@ -58,7 +81,8 @@ fn by_name(ops: &[Arc<OpDecl>]) -> DeclaredOps {
 
 impl<C> PatternMatcher<C> {
     fn new(entries: Vec<Arc<Entry<C>>>, ops: Vec<Arc<OpDecl>>) -> Self {
-        Self(Arc::new(Compiled { entries, ops, decisions: [const { OnceLock::new() }; Op::COUNT] }))
+        let counts_uses = entries.iter().any(|entry| entry.rule.counts_uses);
+        Self(Arc::new(Compiled { entries, ops, counts_uses, decisions: [const { OnceLock::new() }; Op::COUNT] }))
     }
 
     /// Reads a `.rules` text. `file_name` is for messages and traces.
@@ -126,6 +150,10 @@ impl<C> PatternMatcher<C> {
         self.0.entries.iter().map(|entry| &**entry)
     }
 
+    pub(super) fn counts_uses(&self) -> bool {
+        self.0.counts_uses
+    }
+
     /// The ops that its texts declare.
     pub fn declared_ops(&self) -> &[Arc<OpDecl>] {
         &self.0.ops
@@ -178,32 +206,21 @@ impl<C> PatternMatcher<C> {
 
     /// The first rule that fires at the node, and what it gives.
     #[inline]
-    pub(super) fn first(
-        &self,
-        graph: &mut Graph,
-        node: Id,
-        context: &mut C,
-        observer: &mut dyn Observer,
-        watched: bool,
-    ) -> Result<Option<(&Rule, Id)>> {
-        if watched {
-            observer.visited(graph, node);
+    pub(super) fn first(&self, graph: &mut Graph, node: Id, pass: &mut Pass<C>) -> Result<Option<(&Rule, Id)>> {
+        if pass.watched {
+            pass.observer.visited(graph, node);
         }
         let op = graph.op(node);
         let decision = self.0.decisions[op.position()].get_or_init(|| Box::new(Decision::new(op, self.rules())));
         for &(position, form) in decision.candidates(graph, node) {
             let entry = &*self.0.entries[position as usize];
-            let (variant, start) = (&entry.rule.variants[form as usize], watched.then(Instant::now));
-            let mut registers = Registers::new();
-            let mut result = None;
-            if variant.run(graph, node, &mut registers) {
-                result = Match::new(graph, context, node, entry, &variant.slots, &registers).fire(observer)?;
-            }
+            let (variant, start) = (&entry.rule.variants[form as usize], pass.watched.then(Instant::now));
+            let result = entry.try_variant(variant, graph, node, pass)?;
             if let Some(start) = start {
-                observer.tried(&entry.rule, start.elapsed());
+                pass.observer.tried(&entry.rule, start.elapsed());
             }
             if let Some(new) = result {
-                observer.fired(&entry.rule, graph, node, new)?;
+                pass.observer.fired(&entry.rule, graph, node, new)?;
                 return Ok(Some((&entry.rule, new)));
             }
         }

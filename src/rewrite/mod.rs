@@ -11,6 +11,7 @@
 //! # Ok::<(), uopc::Error>(())
 //! ```
 
+mod chains;
 mod check;
 mod code;
 mod decision;
@@ -23,6 +24,7 @@ mod generalisations;
 mod guard;
 mod helpers;
 mod instance;
+mod known;
 mod lanes;
 mod lint;
 mod matcher;
@@ -33,11 +35,15 @@ mod pattern;
 mod plain;
 mod prove;
 mod readings;
+mod results;
 mod rule;
 pub(crate) mod sample;
+mod steps;
 mod template;
+mod terms;
 mod trace;
 mod typings;
+mod uses;
 mod why;
 
 pub use check::Checker;

@@ -1,5 +1,6 @@
 //! The hooks through which tools watch and steer rewriting.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,13 +30,16 @@ pub trait Observer {
         Ok(())
     }
 
-    /// Whether to call [`Observer::visited`] and [`Observer::tried`], which slow rewriting down.
+    /// Whether to call [`Observer::visited`], [`Observer::declined`] and [`Observer::tried`], which slow rewriting down.
     fn watches_tries(&self) -> bool {
         false
     }
 
     /// Rules are about to be tried on a node.
     fn visited(&mut self, graph: &Graph, node: Id) {}
+
+    /// The pattern of a rule matches the last visited node, but its guard or its result keeps it from firing.
+    fn declined(&mut self, rule: &Rule, reason: &dyn Display) {}
 
     /// One form of a rule has been tried on the last visited node.
     fn tried(&mut self, rule: &Rule, time: Duration) {}
@@ -72,6 +76,10 @@ impl<O: Observer + ?Sized> Observer for &mut O {
         O::visited(self, graph, node);
     }
 
+    fn declined(&mut self, rule: &Rule, reason: &dyn Display) {
+        O::declined(self, rule, reason);
+    }
+
     fn tried(&mut self, rule: &Rule, time: Duration) {
         O::tried(self, rule, time);
     }
@@ -106,6 +114,10 @@ impl<O: Observer> Observer for Vec<O> {
 
     fn visited(&mut self, graph: &Graph, node: Id) {
         self.iter_mut().for_each(|observer| observer.visited(graph, node));
+    }
+
+    fn declined(&mut self, rule: &Rule, reason: &dyn Display) {
+        self.iter_mut().for_each(|observer| observer.declined(rule, reason));
     }
 
     fn tried(&mut self, rule: &Rule, time: Duration) {

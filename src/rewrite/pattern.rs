@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::chains;
 use super::parse::Compiler;
 use crate::uop::text::expr::{Expr, Head, Kind};
 use crate::uop::text::literal::Literal;
 use crate::uop::text::source::{Parsed, Span};
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources};
 
 /// Variants of one rule.
 const MOST_VARIANTS: usize = 4096;
@@ -31,6 +32,8 @@ impl Pattern {
     }
 }
 
+pub(super) type Parts = SmallVec<[Arc<Pattern>; 3]>;
+
 #[derive(Clone)]
 pub(super) enum Shape {
     Any,
@@ -39,7 +42,9 @@ pub(super) enum Shape {
     Typed(DType, Arc<Pattern>),
     /// Has the dtype of a bound name.
     Like(usize, Arc<Pattern>),
-    Node(Node, SmallVec<[Arc<Pattern>; 3]>),
+    Node(Node, Parts),
+    /// Has these among the terms of a chain of the node's op, in any order.
+    Chain(Node, Parts),
 }
 
 #[derive(Clone)]
@@ -54,14 +59,27 @@ pub(super) struct Node {
 #[derive(Clone, PartialEq)]
 pub(super) enum Test {
     Any,
-    Op { op: Op, sources: usize, or_more: bool },
+    Op {
+        op: Op,
+        sources: usize,
+        or_more: bool,
+    },
     Same(u16),
     Literal(Literal),
     Dtype(DType),
     Like(u16),
     Arg(Arg),
     Axis(AxisKind),
+    Chain {
+        op: Op,
+        exactly: Option<usize>,
+    },
+    /// Takes in turn each term that is left of the chain in this register.
+    Term(u16),
 }
+
+/// The position that stands for a register's own node, and not for one of its sources.
+pub(super) const ITSELF: u16 = u16::MAX;
 
 /// Tests one node, and leaves it in the register that has the check's number.
 #[derive(Clone)]
@@ -78,6 +96,8 @@ pub(super) enum Slot {
     Node(u16),
     /// The sources of a register's node from this position on.
     Rest(u16, u16),
+    /// The terms that are left of the chain in a register.
+    Others(u16),
 }
 
 pub(super) struct Variant {
@@ -85,6 +105,12 @@ pub(super) struct Variant {
     pub checks: Vec<Check>,
     /// Where each of the rule's names is found.
     pub slots: Vec<Slot>,
+    /// The position of its result among those of the rule, which has one for each value of its op variables.
+    pub case: usize,
+    /// Whether it can match one node in several ways.
+    pub has_chains: bool,
+    /// The op that it needs at its root, if it needs one.
+    pub root_op: Option<Op>,
 }
 
 pub(super) type Registers = SmallVec<[Id; 32]>;
@@ -100,27 +126,13 @@ pub(super) fn literal_bits(literal: Literal, dtype: DType) -> Option<u64> {
 }
 
 impl Variant {
-    /// Whether it matches. `registers` then holds the nodes of all checks that passed.
+    /// Whether one without chains matches. `registers` then holds the nodes of all checks that passed.
     #[inline]
     pub fn run(&self, graph: &Graph, root: Id, registers: &mut Registers) -> bool {
         registers.clear();
         self.checks.iter().all(|check| {
             let id = check.node(graph, root, registers);
-            let passes = match &check.test {
-                Test::Any => true,
-                &Test::Op { op, sources, or_more } => {
-                    let count = graph.sources(id).len();
-                    graph.op(id) == op && (count == sources || or_more && count > sources)
-                }
-                &Test::Same(register) => id == registers[usize::from(register)],
-                &Test::Literal(literal) => {
-                    graph.const_bits(id).is_some_and(|bits| literal_bits(literal, graph.dtype(id)) == Some(bits))
-                }
-                &Test::Dtype(dtype) => covers(dtype, graph.dtype(id)),
-                &Test::Like(register) => graph.dtype(id) == graph.dtype(registers[usize::from(register)]),
-                Test::Arg(arg) => graph.arg(id) == arg,
-                &Test::Axis(kind) => graph.axis(id).is_some_and(|(_, found)| found == kind),
-            };
+            let passes = check.passes(graph, id, registers);
             if passes {
                 registers.push(id);
             }
@@ -128,8 +140,9 @@ impl Variant {
         })
     }
 
-    pub fn new(pattern: Arc<Pattern>, names: usize) -> Parsed<Self> {
-        let mut variant = Self { pattern: pattern.clone(), checks: Vec::new(), slots: vec![Slot::Unbound; names] };
+    pub fn new(pattern: Arc<Pattern>, names: usize, case: usize) -> Parsed<Self> {
+        let (checks, slots) = (Vec::with_capacity(8), vec![Slot::Unbound; names]);
+        let mut variant = Self { pattern: pattern.clone(), checks, slots, case, has_chains: false, root_op: None };
         let mut likes = Vec::new();
         variant.flatten(&pattern, None, &mut likes)?;
         for (slot, place, span) in likes {
@@ -138,6 +151,12 @@ impl Variant {
             };
             variant.checks.push(Check { place, test: Test::Like(register), span });
         }
+        let mut at_root = variant.checks.iter().filter(|check| check.place.is_none());
+        variant.root_op = at_root.find_map(|check| match check.test {
+            Test::Op { op, .. } => Some(op),
+            Test::Literal(_) => Some(Op::Const),
+            _ => None,
+        });
         Ok(variant)
     }
 
@@ -168,18 +187,51 @@ impl Variant {
             Shape::Node(node, sources) => {
                 check(Test::Op { op: node.op, sources: sources.len(), or_more: node.rest.is_some() });
                 node.arg.clone().map(Test::Arg).into_iter().chain(node.kind.map(Test::Axis)).for_each(check);
-                if let Some(Some(slot)) = node.rest {
-                    if self.slots[slot] != Slot::Unbound {
-                        return Err(span.fault("a name with `...` can stand only once in a pattern"));
-                    }
-                    self.slots[slot] = Slot::Rest(register, sources.len() as u16);
-                }
+                self.name_rest(node, Slot::Rest(register, sources.len() as u16), span)?;
                 for (position, source) in sources.iter().enumerate() {
                     self.flatten(source, Some((register, position as u16)), likes)?;
                 }
             }
+            Shape::Chain(node, terms) => {
+                if terms.len() > 1 {
+                    check(Test::Op { op: node.op, sources: 2, or_more: false });
+                }
+                check(Test::Chain { op: node.op, exactly: node.rest.is_none().then_some(terms.len()) });
+                let chain = self.checks.len() as u16 - 1;
+                self.name_rest(node, Slot::Others(chain), span)?;
+                self.has_chains = true;
+                for term in terms {
+                    self.checks.push(Check { place: Some((chain, ITSELF)), test: Test::Term(chain), span });
+                    self.flatten(term, Some((self.checks.len() as u16 - 1, ITSELF)), likes)?;
+                }
+            }
         }
         Ok(())
+    }
+
+    fn name_rest(&mut self, node: &Node, rest: Slot, span: Span) -> Parsed<()> {
+        match node.rest.flatten().map(|slot| std::mem::replace(&mut self.slots[slot], rest)) {
+            None | Some(Slot::Unbound) => Ok(()),
+            _ => Err(span.fault("a name with `...` can stand only once in a pattern")),
+        }
+    }
+
+    /// The node of a name. That of `name...` is the node whose sources or terms it has.
+    #[inline]
+    pub fn node(&self, slot: usize, root: Id, registers: &[Id]) -> Id {
+        match self.slots[slot] {
+            Slot::Node(register) | Slot::Rest(register, _) | Slot::Others(register) => registers[usize::from(register)],
+            Slot::Unbound => root,
+        }
+    }
+
+    /// The nodes of `name...`.
+    pub fn nodes(&self, slot: usize, graph: &Graph, registers: &[Id]) -> Sources {
+        match self.slots[slot] {
+            Slot::Rest(user, first) => graph.sources(registers[usize::from(user)])[usize::from(first)..].into(),
+            Slot::Others(chain) => self.terms_left(graph, registers, chain),
+            _ => Sources::new(),
+        }
     }
 }
 
@@ -188,7 +240,29 @@ type Place = Option<(u16, u16)>;
 impl Check {
     #[inline]
     pub fn node(&self, graph: &Graph, root: Id, registers: &[Id]) -> Id {
-        self.place.map_or(root, |(user, position)| graph.sources(registers[usize::from(user)])[usize::from(position)])
+        let Some((user, position)) = self.place else { return root };
+        let user = registers[usize::from(user)];
+        if position == ITSELF { user } else { graph.sources(user)[usize::from(position)] }
+    }
+
+    /// Chains are left to the search.
+    #[inline(always)]
+    pub fn passes(&self, graph: &Graph, id: Id, registers: &[Id]) -> bool {
+        match &self.test {
+            Test::Any | Test::Chain { .. } | Test::Term(_) => true,
+            &Test::Op { op, sources, or_more } => {
+                let count = graph.sources(id).len();
+                graph.op(id) == op && (count == sources || or_more && count > sources)
+            }
+            &Test::Same(register) => id == registers[usize::from(register)],
+            &Test::Literal(literal) => {
+                graph.const_bits(id).is_some_and(|bits| literal_bits(literal, graph.dtype(id)) == Some(bits))
+            }
+            &Test::Dtype(dtype) => covers(dtype, graph.dtype(id)),
+            &Test::Like(register) => graph.dtype(id) == graph.dtype(registers[usize::from(register)]),
+            Test::Arg(arg) => graph.arg(id) == arg,
+            &Test::Axis(kind) => graph.axis(id).is_some_and(|(_, found)| found == kind),
+        }
     }
 }
 
@@ -203,7 +277,7 @@ impl Compiler<'_> {
         let (span, word) = (expr.whole, self.source.slice(expr.span));
         let leaf = |shape| vec![Arc::new(Pattern { shape, span, swapped: false })];
         let node = |op, arg| Node { op, arg, kind: None, rest: None };
-        let forms = match &expr.kind {
+        let forms = match &*self.kind(expr) {
             Kind::Literal(literal) => leaf(Shape::Literal(*literal)),
             Kind::Name if word == "_" => leaf(Shape::Any),
             Kind::Name | Kind::Bind => {
@@ -214,9 +288,21 @@ impl Compiler<'_> {
             Kind::Typed(dtype) => {
                 wrapped(span, self.patterns(tree, expr.children[0])?, |inner| Shape::Typed(*dtype, inner))
             }
-            Kind::Either => [self.patterns(tree, expr.children[0])?, self.patterns(tree, expr.children[1])?].concat(),
+            Kind::Either => {
+                let mut forms = self.patterns(tree, expr.children[0])?;
+                forms.append(&mut self.patterns(tree, expr.children[1])?);
+                forms
+            }
             Kind::Operator(op) => self.node_patterns(tree, expr, node(*op, None), op.is_commutative())?,
             Kind::Op(op, head) => self.op_patterns(tree, expr, *op, head.as_deref().unwrap_or(&Head::default()))?,
+            Kind::Call if !self.ops.contains_key(word) && chains::op_named(word).is_some() => {
+                let chain = node(chains::op_named(word).unwrap_or(Op::Add), None);
+                let lists = self.source_lists(tree, expr, chain)?;
+                if lists.1[0].is_empty() {
+                    return Err(span.fault(format!("`{word}` needs a term to look for")));
+                }
+                lists.1.into_iter().map(|terms| form(Shape::Chain, &lists.0, terms, span, false)).collect()
+            }
             Kind::Call => {
                 let unknown = || expr.span.fault(format!("unknown op `{word}`"));
                 let decl = self.ops.get(word).ok_or_else(unknown)?.0.clone();
@@ -256,19 +342,32 @@ impl Compiler<'_> {
             forms = wrapped(span, forms, |inner| Shape::Typed(dtype, inner));
         }
         if let Some(name) = head.like {
+            if self.source.slice(name).contains('(') {
+                return Err(name.fault("a pattern has no derived dtypes; compare one with `dtype(..)` in the guard"));
+            }
             let slot = self.bind(name, false)?;
             forms = wrapped(name, forms, |inner| Shape::Like(slot, inner));
         }
         Ok(forms)
     }
 
-    fn node_patterns(
-        &mut self,
-        tree: &[Expr],
-        expr: &Expr,
-        mut node: Node,
-        commutes: bool,
-    ) -> Parsed<Vec<Arc<Pattern>>> {
+    fn node_patterns(&mut self, tree: &[Expr], expr: &Expr, node: Node, commutes: bool) -> Parsed<Vec<Arc<Pattern>>> {
+        let (node, lists) = self.source_lists(tree, expr, node)?;
+        let count = lists[0].len();
+        if let Some(arity) = node.op.lanewise_arity()
+            && (count > arity || count < arity && node.rest.is_none())
+        {
+            return Err(expr.span.fault(format!("`{}` has {arity} sources, not {count}", node.op)));
+        }
+        let text = |position: usize| self.source.slice(tree[expr.children[position] as usize].whole);
+        let swaps = commutes && count == 2 && text(0) != text(1);
+        let form = |sources: Parts, swapped| form(Shape::Node, &node, sources, expr.whole, swapped);
+        let reversed = lists.iter().filter(|_| swaps).map(|list| form(list.iter().rev().cloned().collect(), true));
+        Ok(lists.iter().map(|list| form(list.clone(), false)).chain(reversed).collect())
+    }
+
+    /// The node with what its `...` says, and every form of the list of its other sources.
+    fn source_lists(&mut self, tree: &[Expr], expr: &Expr, mut node: Node) -> Parsed<(Node, Vec<Parts>)> {
         let mut children = &expr.children[..];
         if let [fixed @ .., last] = children
             && let Expr { kind: Kind::Spread, span, .. } = tree[*last as usize]
@@ -276,30 +375,27 @@ impl Compiler<'_> {
             let is_named = self.source.slice(span) != "...";
             (children, node.rest) = (fixed, Some(is_named.then(|| self.bind(span, true)).transpose()?));
         }
-        if let Some(arity) = node.op.lanewise_arity()
-            && (children.len() > arity || children.len() < arity && node.rest.is_none())
-        {
-            return Err(expr.span.fault(format!("`{}` has {arity} sources, not {}", node.op, children.len())));
-        }
-        let mut lists: Vec<SmallVec<[Arc<Pattern>; 3]>> = vec![SmallVec::new()];
+        let mut lists = vec![Parts::new()];
         for &child in children {
             let forms = self.patterns(tree, child)?;
             within_limit(expr.whole, lists.len() * forms.len())?;
-            let extended = |list: &SmallVec<_>, form: &Arc<Pattern>| list.iter().chain([form]).cloned().collect();
+            if let [only] = &forms[..] {
+                lists.iter_mut().for_each(|list| list.push(only.clone()));
+                continue;
+            }
+            let extended = |list: &Parts, form: &Arc<Pattern>| list.iter().chain([form]).cloned().collect();
             lists = lists.iter().flat_map(|list| forms.iter().map(|form| extended(list, form))).collect();
         }
-        let text = |child: u32| self.source.slice(tree[child as usize].whole);
-        let swaps = commutes && matches!(children, &[left, right] if text(left) != text(right));
-        let form = |sources: SmallVec<[Arc<Pattern>; 3]>, swapped: bool| {
-            let swapped = swapped || sources.iter().any(|source| source.swapped);
-            Arc::new(Pattern { shape: Shape::Node(node.clone(), sources), span: expr.whole, swapped })
-        };
-        let reversed = lists.iter().filter(|_| swaps).map(|list| form(list.iter().rev().cloned().collect(), true));
-        Ok(lists.iter().map(|list| form(list.clone(), false)).chain(reversed).collect())
+        Ok((node, lists))
     }
 }
 
-fn within_limit(span: Span, forms: usize) -> Parsed<()> {
+fn form(shape: fn(Node, Parts) -> Shape, node: &Node, parts: Parts, span: Span, swapped: bool) -> Arc<Pattern> {
+    let swapped = swapped || parts.iter().any(|part| part.swapped);
+    Arc::new(Pattern { shape: shape(node.clone(), parts), span, swapped })
+}
+
+pub(super) fn within_limit(span: Span, forms: usize) -> Parsed<()> {
     if forms <= MOST_VARIANTS {
         return Ok(());
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::guard::{Condition, Term};
 use super::pattern::Variant;
-use super::template::{Hole, Template};
+use super::template::Template;
 use crate::error::Place;
 use crate::uop::text::source::{Source, Span};
 
@@ -76,8 +76,12 @@ pub struct Rule {
     pub(super) names: Vec<Box<str>>,
     pub(super) variants: Vec<Variant>,
     pub(super) guard: Vec<Condition>,
-    /// `None` where a closure gives the result.
-    pub(super) template: Option<Template>,
+    /// How many of the conditions are written. The others are what its result needs.
+    pub(super) written: usize,
+    /// The result for each value of its op variables; none where a closure gives it.
+    pub(super) templates: Vec<Template>,
+    /// Whether it asks how often a node is used.
+    pub(super) counts_uses: bool,
 }
 
 impl Rule {
@@ -103,7 +107,7 @@ impl Rule {
 
     /// Whether its result is text, rather than a closure.
     pub fn is_text(&self) -> bool {
-        self.template.is_some()
+        !self.templates.is_empty()
     }
 
     /// Whether it need only hold over the reals.
@@ -118,8 +122,7 @@ impl Rule {
 
     /// Every term in its guard and in the constants that its result computes.
     pub(super) fn terms(&self) -> impl Iterator<Item = &Term> {
-        let holes = self.template.iter().flat_map(|template| &template.holes);
-        let computed = holes.filter_map(|hole| if let Hole::Constant(term, _) = hole { Some(term) } else { None });
+        let computed = self.templates.iter().flat_map(Template::terms);
         self.guard.iter().map(|condition| &condition.term).chain(computed).flat_map(Term::parts)
     }
 

@@ -1,6 +1,6 @@
 //! Seeded values to test with, and how far apart two results are.
 
-use crate::uop::{Bounds, Scalar, scalar};
+use crate::uop::{Bounds, DType, Graph, Id, Op, Scalar, Sources, scalar};
 
 /// SplitMix64. Checks must give the same answer on every machine and in every release.
 pub(crate) struct Random(pub u64);
@@ -112,16 +112,34 @@ pub(crate) fn tolerance(kind: Scalar) -> f64 {
 
 /// Lanes as text: one value if all are the same, and otherwise the first few.
 pub(crate) fn show_lanes(kind: Scalar, lanes: &[u64]) -> String {
-    const SHOWN: usize = 16;
+    show_first_lanes(kind, lanes, 16)
+}
+
+pub(super) fn show_first_lanes(kind: Scalar, lanes: &[u64], most: usize) -> String {
     let show = |&lane: &u64| {
         let literal = crate::uop::text::literal::Literal::decode(kind, lane);
-        literal.map_or_else(|| "nan".into(), |literal| literal.to_string())
+        literal.map_or_else(|| format!("nan (bits {lane:#x})"), |literal| literal.to_string())
     };
     match lanes {
         [first, rest @ ..] if rest.iter().all(|lane| lane == first) => show(first),
         _ => {
-            let shown: Vec<String> = lanes.iter().take(SHOWN).map(show).collect();
-            format!("[{}{}]", shown.join(", "), if lanes.len() > SHOWN { ", …" } else { "" })
+            let shown: Vec<String> = lanes.iter().take(most).map(show).collect();
+            format!("[{}{}]", shown.join(", "), if lanes.len() > most { ", …" } else { "" })
         }
     }
+}
+
+/// The elements of a buffer.
+pub(super) fn lanes_of(kind: Scalar, bytes: &[u8]) -> Vec<u64> {
+    let lane = |bytes: &[u8]| scalar::wrap(kind, bytes.iter().rev().fold(0, |lane, &byte| lane << 8 | u64::from(byte)));
+    bytes.chunks(kind.bytes()).map(lane).collect()
+}
+
+/// The node that has just these lanes.
+pub(super) fn exactly(graph: &mut Graph, dtype: DType, lanes: &[u64]) -> Id {
+    if lanes.iter().all(|&lane| lane == lanes[0]) {
+        return graph.constant(dtype, lanes[0]);
+    }
+    let parts: Sources = lanes.iter().map(|&lane| graph.constant(dtype.with_lanes(1), lane)).collect();
+    graph.apply(Op::Concat, &parts)
 }

@@ -3,14 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::guard::{Condition, Datum, Facts, Query, Term};
-use super::pattern::{Registers, Slot, Test, Variant};
-use super::{Observer, PatternMatcher, Rule};
+use super::guard::{Facts, Query, Term};
+use super::pattern::{Registers, Test, Variant};
+use super::terms::QUERIES;
+use super::{Observer, PatternMatcher, Rule, known};
 use crate::error::Result;
-use crate::uop::{Graph, Id};
+use crate::uop::{Graph, Id, Sources};
 
 /// How many nodes are shown, of those where the rule came nearest to firing.
 const SHOWN: usize = 20;
+pub(super) const MATCHES: &str = "it matches";
 const NO_NODE: &str = "no node has the op at the top of its pattern";
 
 /// Says, at each node that has the op of a rule's pattern, where that pattern or its guard failed. Display it to see.
@@ -36,7 +38,7 @@ struct Note {
 struct Bound<'b> {
     graph: &'b Graph,
     root: Id,
-    slots: &'b [Slot],
+    variant: &'b Variant,
     registers: &'b [Id],
 }
 
@@ -46,11 +48,11 @@ impl Facts for Bound<'_> {
     }
 
     fn node(&self, slot: usize) -> Id {
-        if let Slot::Node(register) = self.slots[slot] { self.registers[usize::from(register)] } else { self.root }
+        self.variant.node(slot, self.root, self.registers)
     }
 
-    fn predicate(&self, _: usize, _: &[usize]) -> Option<bool> {
-        None
+    fn rest(&self, slot: usize) -> Sources {
+        self.variant.nodes(slot, self.graph, self.registers)
     }
 }
 
@@ -81,46 +83,80 @@ impl Why {
 }
 
 impl Rule {
-    /// How far a variant gets, and what stops it.
-    fn attempt(&self, variant: &Variant, graph: &Graph, root: Id) -> (usize, Option<String>) {
-        let (source, mut registers) = (self.source(), Registers::new());
-        if !variant.run(graph, root, &mut registers) {
+    /// How far a variant gets, with these registers and perhaps a node at which the next check fails, and what stops it.
+    fn attempt(&self, bound: &Bound, failed: Option<Id>) -> (usize, Option<String>) {
+        let Bound { graph, variant, registers, .. } = *bound;
+        if let Some(node) = failed {
             let check = &variant.checks[registers.len()];
-            let (node, wanted) = (check.node(graph, root, &registers), source.slice(check.span));
             let detail = match check.test {
                 Test::Same(first) => format!(", which is `{}` already", graph.brief(registers[usize::from(first)])),
                 Test::Dtype(_) | Test::Like(_) | Test::Literal(_) => format!(" (it is {})", graph.dtype(node)),
+                Test::Chain { .. } | Test::Term(_) => ", which has another number of terms".into(),
                 _ => String::new(),
             };
-            return (
-                registers.len(),
-                Some(format!("the pattern fails: `{}` does not match `{wanted}`{detail}", graph.brief(node))),
-            );
+            let (node, wanted) = (graph.brief(node), self.source().slice(check.span));
+            return (registers.len(), Some(format!("the pattern fails: `{node}` does not match `{wanted}`{detail}")));
         }
-        let bound = Bound { graph, root, slots: &variant.slots, registers: &registers };
-        let calls_rust = |term: &Term| term.parts().iter().any(|part| matches!(part, Term::Predicate(..)));
-        let failed =
-            self.guard.iter().position(|condition| !calls_rust(&condition.term) && !condition.term.holds(&bound));
+        // The matcher says how these fare, if it comes to the rule.
+        let is_unknown = |part: &&Term| matches!(part, Term::Predicate(..) | Term::OneUse(_));
+        let mut terms = self.guard.iter().map(|condition| &condition.term);
+        let failed = terms.position(|term| !term.parts().iter().any(is_unknown) && !term.holds(bound));
         let progress = registers.len() + failed.unwrap_or(self.guard.len());
-        (progress, failed.map(|position| self.failed_guard(&self.guard[position], &bound)))
+        (progress, failed.map(|position| self.failed_guard(position, bound)))
     }
 
-    fn failed_guard(&self, condition: &Condition, bound: &Bound) -> String {
-        let mut facts: Vec<String> = Vec::new();
+    pub(super) fn failed_guard(&self, position: usize, bound: &impl Facts) -> String {
+        let (condition, graph, mut facts) = (&self.guard[position], bound.graph(), Vec::<String>::new());
+        let name = |slot: usize| &self.names[slot];
+        let shown = |slot: usize| {
+            format!("{} is the {} `{}`", name(slot), graph.dtype(bound.node(slot)), graph.brief(bound.node(slot)))
+        };
         for part in condition.term.parts() {
-            let (Term::Value(slot) | Term::Is(slot, _) | Term::Query(_, [slot, _])) = *part else { continue };
-            let (name, node) = (&self.names[slot], bound.node(slot));
             let fact = match (part, part.evaluate(bound)) {
-                (Term::Query(Query::Min, _), Some(Datum::Int(value))) => format!("min({name}) is {value}"),
-                (Term::Query(Query::Max, _), Some(Datum::Int(value))) => format!("max({name}) is {value}"),
-                (Term::Value(_), Some(Datum::Int(value))) => format!("{name} is {value}"),
-                _ => format!("{name} is the {} `{}`", bound.graph.dtype(node), bound.graph.brief(node)),
+                (&Term::Value(slot), Some(value)) => format!("{} is {value}", name(slot)),
+                (&Term::Query(query, [slot, _]), Some(value)) if !part.is_static() && !query.is_relation() => {
+                    let function = QUERIES.iter().find(|entry| entry.1 == query).map_or("", |entry| entry.0);
+                    format!("{function}({}) is {value}", name(slot))
+                }
+                (&Term::Query(Query::FloatMin | Query::FloatMax, [slot, _]), _) => {
+                    format!("{}, which has no bounds as a float that is never NaN", shown(slot))
+                }
+                (&Term::Multiple(slot, _), Some(_)) => {
+                    format!(
+                        "{} is only known to be a multiple of {}",
+                        name(slot),
+                        known::divisor(graph, bound.node(slot))
+                    )
+                }
+                (&Term::OneUse(slot), Some(_)) => {
+                    format!("{} has {} uses", name(slot), bound.uses(bound.node(slot)).unwrap_or(0))
+                }
+                (&Term::Len(slot), Some(count)) => format!("len({}...) is {count}", name(slot)),
+                (Term::Eval(template), value) => match value {
+                    Some(value) => format!("`{}` is {value}", self.source().slice(template.span())),
+                    None => template.names().map(shown).collect::<Vec<_>>().join(", "),
+                },
+                (
+                    &(Term::Value(slot)
+                    | Term::Is(slot, _)
+                    | Term::Query(_, [slot, _])
+                    | Term::Multiple(slot, _)
+                    | Term::DependsOnAny(slot, _)),
+                    _,
+                ) => shown(slot),
+                _ => continue,
             };
             if !facts.contains(&fact) {
                 facts.push(fact);
             }
         }
-        format!("the guard `{}` fails: {}", self.source().slice(condition.span), facts.join(", "))
+        let text = self.source().slice(condition.span);
+        let failure = match &condition.term {
+            _ if position < self.written => format!("the guard `{text}` fails"),
+            Term::Is(..) => format!("`eval` needs `{text}` to be a constant"),
+            _ => format!("there is no dtype `{text}`"),
+        };
+        if facts.is_empty() { failure } else { format!("{failure}: {}", facts.join(", ")) }
     }
 }
 
@@ -139,14 +175,31 @@ impl Observer for Why {
 
     fn visited(&mut self, graph: &Graph, node: Id) {
         let Some(rule) = self.rule.as_ref().filter(|_| self.is_running) else { return };
-        let variants = rule.variants.iter().filter(|variant| variant.root_op().is_none_or(|op| op == graph.op(node)));
-        let attempts = variants.map(|variant| rule.attempt(variant, graph, node));
-        let best = attempts.min_by_key(|(progress, failure)| (failure.is_some(), usize::MAX - progress));
+        let variants = rule.variants.iter().filter(|variant| variant.root_op.is_none_or(|op| op == graph.op(node)));
+        let mut best: Option<(usize, Option<String>)> = None;
+        for variant in variants {
+            variant.search(graph, node, &mut |registers: &Registers, failed| {
+                let most = if failed.is_some() { registers.len() } else { usize::MAX };
+                if best.as_ref().is_none_or(|(progress, failure)| failure.is_some() && most > *progress) {
+                    let attempt = rule.attempt(&Bound { graph, root: node, variant, registers }, failed);
+                    let is_nearer = best.as_ref().is_none_or(|best| attempt.1.is_none() || attempt.0 > best.0);
+                    best = if is_nearer { Some(attempt) } else { best.take() };
+                }
+            });
+        }
         self.is_open = matches!(best, Some((_, None)));
         if let Some((progress, failure)) = best {
-            let outcome = failure
-                .unwrap_or_else(|| "it matches, but its Rust code declines, or its result changes nothing".into());
+            let outcome = failure.unwrap_or_default();
             self.notes.push(Note { progress, node: graph.brief(node).to_string(), outcome });
+        }
+    }
+
+    fn declined(&mut self, rule: &Rule, reason: &dyn fmt::Display) {
+        // Of several ways to match, one that has passed the guard says most.
+        if let Some(note) = self.notes.last_mut().filter(|note| self.is_open && !note.outcome.starts_with(MATCHES))
+            && self.rule.as_deref().is_some_and(|own| std::ptr::eq(rule, own))
+        {
+            note.outcome = reason.to_string();
         }
     }
 
@@ -154,7 +207,8 @@ impl Observer for Why {
         if let Some(note) = self.notes.last_mut().filter(|_| self.is_open) {
             note.outcome = match self.rule.as_deref().is_some_and(|own| std::ptr::eq(rule, own)) {
                 true => format!("it fires, and gives `{}`", graph.brief(after)),
-                false => format!("it matches, but rule {rule} fires instead"),
+                false if note.outcome.is_empty() => format!("{MATCHES}, but rule {rule} fires instead"),
+                false => return Ok(()),
             };
         }
         Ok(())

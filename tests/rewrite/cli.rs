@@ -10,6 +10,8 @@ pub fn all() -> Vec<Trial> {
     tests![
         rewrite_takes_its_flags,
         prove_says_that_z3_is_missing,
+        prove_fails_on_what_it_cannot_check,
+        a_counterexample_is_a_file_that_shows_the_fault,
         bisect_and_viz_write_files,
         check_passes_only_what_it_compared,
         snapshot_needs_no_crate,
@@ -40,6 +42,7 @@ fn expect(arguments: &str, status: i32, parts: &[&str]) -> tempfile::TempDir {
         ),
         ("roots.uop", &ROOTS.replace("TERM", "sqrt(x[r])")),
         ("nans.uop", &ROOTS.replace("TERM", "sqrt(-1.0 - x[r] * x[r])")),
+        ("waits.rules", "rule idle: barrier(_) => seq()\nrule silent: signal(_, _) => seq()"),
         ("roots.rules", "rule wrong: sqrt(x) => log2(x)"),
         ("wrong.rules", "rule wrong: x * 0.0 => 0.0\nrule hidden: y * 0.0 => y"),
     ] {
@@ -59,6 +62,7 @@ fn rewrite_takes_its_flags() {
     expect("rewrite value.uop --equals other.uop", 1, &["not shown to be equal"]);
     expect("rewrite program.uop --fast-math", 0, &["] = 0.0"]);
     expect("rewrite program.uop --rules wrong.rules --check", 1, &["warning: rule hidden", "changes a result"]);
+    expect("rewrite value.uop --rules roots.rules", 0, &["rule wrong (roots.rules:1) never fired: no node has the op"]);
     expect("rewrite missing.uop", 1, &["error: missing.uop"]);
 }
 
@@ -66,6 +70,30 @@ fn prove_says_that_z3_is_missing() {
     expect("prove --z3 ./missing --only mul_one", 0, &["cannot run ./missing", "tested exactly", "1 rule, 1 tested"]);
     expect("prove --z3 ./missing wrong.rules --only wrong", 1, &["1 rule, 1 refuted"]);
     expect("prove --only nothing", 1, &["there is no text rule `nothing`"]);
+}
+
+fn prove_fails_on_what_it_cannot_check() {
+    expect("prove waits.rules", 1, &["2 rules, 2 unchecked", "`--allow-unchecked idle,silent`"]);
+    expect("prove waits.rules --allow-unchecked idle", 1, &["`--allow-unchecked silent`"]);
+    expect("prove waits.rules --allow-unchecked idle,silent", 0, &["2 rules, 2 unchecked"]);
+    expect("prove wrong.rules --allow-unchecked wrong,hidden", 1, &["2 refuted"]);
+}
+
+fn a_counterexample_is_a_file_that_shows_the_fault() {
+    for rule in ["x + 0.0 => x", "n @ load(p, i, _) => load<n>(p, i)", "after(p, _) => p", "seq(c, c) => seq(c)"] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("own.rules"), format!("rule wrong: {rule}")).unwrap();
+        assert_eq!(uopc(folder.path(), "prove own.rules -o found").0, Some(1));
+        let (status, text) = uopc(folder.path(), "rewrite found/wrong.uop --rules own.rules --check");
+        assert!(status == Some(1) && text.contains("changes a result"), "{rule}: {text}");
+        if !rule.starts_with('x') {
+            let (_, rewritten) = uopc(folder.path(), "rewrite found/wrong.uop --rules own.rules");
+            std::fs::write(folder.path().join("rewritten.uop"), rewritten).unwrap();
+            let [before, after] =
+                ["found/wrong.uop", "rewritten.uop"].map(|file| uopc(folder.path(), &format!("run {file} -d interp")));
+            assert!(before.0 == Some(0) && after.0 == Some(0) && before.1 != after.1, "{rule}: {before:?} {after:?}");
+        }
+    }
 }
 
 fn check_passes_only_what_it_compared() {

@@ -19,6 +19,8 @@ pub fn all() -> Vec<Trial> {
 fn each_fault_of_the_text_names_its_cause() {
     let (many_forms, deep) =
         (format!("rule r: {} => a", "a * b + ".repeat(13) + "a"), format!("rule r: {}a => a", "-".repeat(70)));
+    let lets: String = (0..40).map(|level| format!("let t{} = t{level} + t{level} ", level + 1)).collect();
+    let doubled = format!("rule r: -t0 {lets} => t0 if t40 > 0");
     for (text, cause) in [
         ("rules 9", "1:7: this is version 9"),
         ("a + 0 => a", "1:1: expected `rule`, `op` or `instruction`, found `a`"),
@@ -46,6 +48,19 @@ fn each_fault_of_the_text_names_its_cause() {
         ("rule r: -a => a if min(a + 1) > 0", "`min` takes names that the pattern binds"),
         ("rule r: -a => a using luck", "expected reorder, contract, divide, factor, mask, split, widen or fast_math"),
         ("rule r: -a => a within 2", "expected `ulp`"),
+        ("rule r: -a let a = 1 => a", "`a` is bound already"),
+        ("rule r: -a let b = c let c = a => b", "the pattern does not bind `c`"),
+        ("rule r<f: plus>: f(a, b) => a", "expected an op"),
+        ("rule r<add: mul>: add(a, b) => a", "`add` names an op already"),
+        ("rule r<f: add|neg>: f(a, b) => a", "`neg` has 1 sources, not 2"),
+        ("rule r: cast<wider(a)>(a) => a", "a pattern has no derived dtypes"),
+        ("rule r: -a => cast<longer(a)>(a)", "expected signed, unsigned, float, wider or narrower"),
+        ("rule r: sum(rest...) => 0", "`sum` needs a term to look for"),
+        ("rule r: -a => sum()", "this needs a term"),
+        ("rule r: -a => eval(const(a))", "`eval` takes names, literals and ops"),
+        ("rule r: -a => substitute(a, a)", "`substitute` takes 3 arguments, not 2"),
+        ("rule r: -a => a if len(a) > 0", "`a` is one node"),
+        (&doubled, "at most 1024 parts, 64 deep"),
         (&many_forms, "more than 4096 forms"),
         (&deep, "at most 1024 parts, 64 deep"),
     ] {
@@ -107,6 +122,12 @@ fn lint_rejects_and_warns() {
             "rule a: p + q => p\nrule b: 0 + r => r",
             "rule b (test.rules:2) never fires: the earlier rule a (test.rules:1)",
         ),
+        ("rule r: -p => cast(cast<wider(p)>(p)) if p: u64|f64", "never fires: no dtypes fit"),
+        ("rule r: -p => p if known_zero(p) < 0, p: float", "never fires: no dtypes fit"),
+        ("rule r<f: add|shl>: p * q => f(p, q)", "rule r is ill-typed for p: f32"),
+        ("rule r: load(p, i, _) => load(p, i)", "the result is i32, and the pattern i32x2"),
+        ("rule a<f: add|mul>: f(p, 2) => p\nrule b: 2 * q => q", "the earlier rule a"),
+        ("rule a: sum(-p, ...) => p if one_use(p)\nrule b: sum(-q, 1) => q if one_use(q)", "the earlier rule a"),
         ("rule a: p * const(k) => p if p: int\nrule b: 2 * q => q if q: u8", "the earlier rule a"),
         ("rule a: p % q => p if max(p) < min(q)\nrule b: r % s => r if r: u8, max(r) < min(s)", "the earlier rule a"),
     ] {
@@ -118,6 +139,9 @@ fn lint_rejects_and_warns() {
         "rule a: bitcast<u16>(splat<u64x8>(p)) => splat<u16x32>(cast<u16>(p))",
         "rule a: p + q => p if p: int\nrule b: p + q => q",
         "rule a: p % q => p if max(p) < min(q)\nrule b: p % q => p if max(q) < min(p)",
+        "rule a: p + const(k) => p - eval(-k) if p: int\nrule b: p + q => p if p: int",
+        "rule a: -p => p if fmax(p) < 1.0",
+        "rule a: p * const(k) => p << const(ctz(k)) if popcount(k) == 1, !(p: bool)",
         "rule a: p + 0.0 => p\nrule b: p + -0.0 => p",
     ] {
         assert_eq!(rules(text).lint(), Ok(Vec::new()), "{text}");

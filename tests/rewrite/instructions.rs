@@ -48,7 +48,8 @@ fn the_prover_sees_through_meanings() {
         ("shift(a, 33) => a", Verdict::Refuted),
         ("widen<i64>(widen<i32>(a)) => widen<i64>(a) if a: i8|u16", holds),
         ("widen<i64>(widen<i32>(a)) => widen<i64>(a) if a: int", Verdict::Refuted),
-        ("ld(m, i) => m[i]", Verdict::Unchecked),
+        ("ld(m, i) => m[i]", Verdict::Tested),
+        ("ld(m, i) => m[i + 1]", Verdict::Refuted),
         ("group.barrier(earlier...) => group.order(earlier...)", Verdict::Unchecked),
         ("tile.copy(to, from) => group()", Verdict::Unchecked),
     ] {
@@ -179,8 +180,10 @@ fn the_command_line_needs_no_gpu() {
     let (status, text) = uopc(folder.path(), "bisect mixed.uop -d cuda:sm_90a --rules select=wrong.rules --trusted");
     assert_eq!(status, Some(1), "{text}");
     assert_has(text, &["stage select, rule wrong (wrong.rules:2)"]);
-    let (status, text) =
-        uopc(folder.path(), "prove -d cuda:sm_90a --only load_param --only unequal --only split_depth");
+    let (status, text) = uopc(
+        folder.path(),
+        "prove -d cuda:sm_90a --only load_param --only unequal --only split_depth --allow-unchecked split_depth",
+    );
     assert_eq!(status, Some(0), "{text}");
     assert_has(text, &["firings in sample programs", "none of its firings can be evaluated alone", "1 unchecked"]);
 }

@@ -6,7 +6,9 @@ mod code;
 mod docs;
 mod errors;
 mod instructions;
+mod language;
 mod matching;
+mod memory_proofs;
 mod mutants;
 mod proofs;
 mod search;
@@ -60,7 +62,9 @@ fn main() -> ExitCode {
         docs::all,
         errors::all,
         instructions::all,
+        language::all,
         matching::all,
+        memory_proofs::all,
         mutants::all,
         proofs::all,
         search::all,

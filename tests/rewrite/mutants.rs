@@ -158,6 +158,16 @@ fn mutants() -> Vec<Vec<String>> {
     found.into_iter().filter(|rule| parse(rule).is_some()).collect()
 }
 
+/// `sum(a, b, ...)` as `(a) + (b) + (more)`, and any other pattern as it is.
+fn without_chain(pattern: &[String]) -> Vec<String> {
+    let chains = [("sum", "+"), ("all", "&"), ("any", "|")];
+    let Some((_, operator)) = chains.into_iter().find(|chain| chain.0 == pattern[0]) else { return pattern.into() };
+    let terms = split(&pattern[2..pattern.len() - 1], ",").into_iter();
+    let terms =
+        terms.map(|term| if term[0].ends_with("...") { "more".into() } else { format!("({})", term.join(" ")) });
+    tokens(&terms.collect::<Vec<_>>().join(operator))
+}
+
 /// A `.uop` text that one alternative of the pattern may match, if it is well typed.
 fn expression(pattern: &[String], lanes: &str, random: &mut Random) -> String {
     let kinds = &Scalar::ALL[1..];
@@ -210,7 +220,7 @@ fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Optio
     let patterns = split(split(&rule[2..], "=>")[0], "||");
     let may_round = rule.iter().any(|token| ["fast_math", "reorder", "within"].contains(&token.as_str()));
     for _ in 0..6000 {
-        let source = expression(random.pick(&patterns), random.pick(&["", "", "x3", "x16"]), random);
+        let source = expression(&without_chain(random.pick(&patterns)), random.pick(&["", "", "x3", "x16"]), random);
         let Ok((mut graph, before)) = Graph::parse("search.uop", &source) else { continue };
         let Ok(after) = rules.single_pass(&mut graph, before, &mut (), &mut ()) else { continue };
         let mut nodes = graph.postorder(before);

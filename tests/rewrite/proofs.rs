@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use uopc::rewrite::{Prover, Verdict};
+use uopc::uop::Graph;
 
 use crate::support::{Trial, program, test_with, tests};
 use crate::{WRONG_RULES, assert_has, rules};
@@ -39,13 +40,20 @@ const FREE_RULES: [(&str, &str); 8] = [
     ("cast<f32>(cast<bf16>(x)) => x if x: f32", "widen"),
 ];
 
-fn judged(prover: &mut Prover, text: &str) -> (Verdict, String) {
+pub fn judged(prover: &mut Prover, text: &str) -> (Verdict, String) {
     let rules = rules(text);
-    prover.prove(&rules, &mut ()).map(|finding| (finding.verdict(), finding.to_string())).next().unwrap()
+    let finding = prover.prove(&rules, &mut ()).next().unwrap();
+    // A counterexample is a file on which the rule fires.
+    if let Some(file) = finding.counterexample() {
+        let (mut graph, root) =
+            Graph::parse("counterexample.uop", file).unwrap_or_else(|error| panic!("{error}\n{file}"));
+        assert!(rules.single_pass(&mut graph, root, &mut (), &mut ()) != Ok(root), "{text} does not fire on\n{file}");
+    }
+    (finding.verdict(), finding.to_string())
 }
 
 #[track_caller]
-fn assert_verdicts(verdict: Verdict, texts: &[&str]) {
+pub fn assert_verdicts(verdict: Verdict, texts: &[&str]) {
     let mut prover = Prover::new().with_timeout(Duration::from_secs(60));
     for text in texts {
         let (found, grounds) = judged(&mut prover, text);
@@ -57,13 +65,13 @@ fn wrong_rules_are_refuted() {
     for (mut prover, (text, _)) in
         WRONG_RULES.into_iter().flat_map(|rule| [(Prover::new(), rule), (Prover::with_z3("no such z3"), rule)])
     {
-        assert_has(judged(&mut prover, text).1, &["refuted by\n    x: ", "evaluates to"]);
+        assert_has(judged(&mut prover, text).1, &["refuted by\n    # x: ", "evaluates to"]);
     }
 }
 
 /// With z3, where there is one, and without.
 #[track_caller]
-fn assert_refuted(texts: &[&str]) {
+pub fn assert_refuted(texts: &[&str]) {
     for mut prover in [Prover::new().with_timeout(Duration::from_millis(100)), Prover::with_z3("no such z3")] {
         for text in texts {
             let (verdict, grounds) = judged(&mut prover, &format!("rule r: {text}"));
@@ -149,7 +157,7 @@ fn without_z3_rules_are_tested() {
         &["tested within 1 ulp"],
     );
     assert_has(judged(&mut prover, "rule r: x / 3.0 => x * recip(3.0) if x: f32").1, &["refuted"]);
-    assert_has(judged(&mut prover, "rule r: load(p, i, true) => load(p, i)").1, &["unchecked", "`load`"]);
+    assert_has(judged(&mut prover, "rule r: group.barrier(s) => s").1, &["unchecked", "`group.barrier`"]);
 }
 
 fn true_rules_are_proved() {

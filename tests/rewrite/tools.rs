@@ -76,6 +76,7 @@ fn the_checker_passes_right_firings_and_stops_at_wrong_ones() {
             "t = param<f32, slot 2 size 8>(); where(false, after(t, store(t, 0, 1.0))[i], 2.0)",
             true,
         ),
+        ("load(m, k, _) => load(m, k)", "k = range(100000); p[k if k != 7777]", false),
         ("e != e => false using reorder", "p[r] != p[r]", false),
         ("reduce(log2(e), k) => reduce<add>(sqrt(e), k)", "k = range(64); reduce<add>(log2(p[k]), k)", false),
         ("e / 3.0 => e * recip(3.0)", "p[r] / 3.0", false),

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::frontend::Capture;
 use crate::frontend::files::read_text;
 use crate::lower::{Options, simplifier};
-use crate::rewrite::{Checker, Observer, PatternMatcher};
+use crate::rewrite::{Checker, Observer, PatternMatcher, Rule};
 use crate::uop::{Graph, Id};
 
 #[derive(clap::Args)]
@@ -55,7 +55,8 @@ fn read(path: &Path) -> Result<(Graph, Id)> {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let mut greedy = super::load(&args.rules)?;
+    let own = super::load(&args.rules)?;
+    let mut greedy = own.clone();
     if args.rules.is_empty() || args.simplify || args.fast_math {
         greedy = greedy + simplifier(&Options::default().with_fast_math(args.fast_math))?;
     }
@@ -64,9 +65,9 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     #[cfg(not(feature = "egraph"))]
     let all = greedy.clone();
     args.watch.disable.iter().try_for_each(|name| all.rule(name).map(drop))?;
-    #[cfg(feature = "egraph")]
     let enabled =
         |rules: &PatternMatcher| rules.filter(|rule| args.watch.disable.iter().all(|name| name != rule.name()));
+    let (own, greedy) = (enabled(&own), enabled(&greedy));
     let (mut graph, mut root) = read(&args.file)?;
     let out = &mut BufWriter::new(&mut context.out);
     #[cfg(feature = "egraph")]
@@ -76,12 +77,12 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         }
         // Rules for a search may undo one another, so only the built-in ones also run greedily.
         if args.rules.is_empty() {
-            root = rewrite(&args, &greedy, &mut graph, root, out)?;
+            root = rewrite(&args, (&own, &greedy), &mut graph, root, out)?;
         }
         root = args.search.improve(&enabled(&all), &mut graph, root, args.watch.trace, out)?;
         return print(&graph, root, out);
     }
-    root = rewrite(&args, &greedy, &mut graph, root, out)?;
+    root = rewrite(&args, (&own, &greedy), &mut graph, root, out)?;
     print(&graph, root, out)
 }
 
@@ -93,7 +94,7 @@ fn print(graph: &Graph, root: Id, out: &mut impl Write) -> Outcome {
 
 fn rewrite(
     args: &Args,
-    rules: &PatternMatcher,
+    (own, rules): (&PatternMatcher, &PatternMatcher),
     graph: &mut Graph,
     root: Id,
     out: &mut impl Write,
@@ -104,9 +105,9 @@ fn rewrite(
         Order::SinglePass => PatternMatcher::single_pass,
     };
     let mut checker = args.check.then(Checker::new);
-    // A rule that only the search has is none of this rewrite's.
-    let disable = args.watch.disable.iter().filter(|name| rules.rule(name).is_ok()).cloned().collect();
-    let result = WatchArgs { disable, ..args.watch.clone() }.watch(&[], out, |observer| {
+    // `--why` says more than the warning would.
+    let own: Vec<&Rule> = own.rules().filter(|_| args.watch.why.is_none()).collect();
+    let result = WatchArgs { disable: Vec::new(), ..args.watch.clone() }.watch(&own, out, |observer| {
         let checker = checker.as_mut().map(|checker| checker as &mut dyn Observer);
         let mut observers: Vec<&mut dyn Observer> = vec![observer];
         observers.extend(checker);

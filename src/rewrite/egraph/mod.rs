@@ -58,10 +58,12 @@ pub struct Search {
     rounds: usize,
 }
 
-/// A variable that stands for a class depends on no range, and closures look deeper than their patterns.
+/// A variable that stands for a class depends on no range and has no one user, and closures and chains look deeper than
+/// their patterns.
 fn can_search_with(rule: &Rule) -> bool {
     let mut terms = rule.guard.iter().flat_map(|condition| condition.term.parts());
-    rule.is_text() && !terms.any(|term| matches!(term, Guard::Query(Query::Depends, _)))
+    let is_shallow = rule.is_text() && !rule.counts_uses && !rule.variants.iter().any(|variant| variant.has_chains);
+    is_shallow && !terms.any(|term| matches!(term, Guard::Query(Query::Depends, _)))
 }
 
 impl Search {
@@ -70,7 +72,7 @@ impl Search {
         let (rules, mut forms) = (rules.filter(can_search_with), vec![Vec::new(); Op::COUNT]);
         for (position, rule) in rules.rules().enumerate() {
             for (form, variant) in rule.variants.iter().enumerate() {
-                forms[variant.root_op().unwrap_or(Op::Invalid).position()].push((position, form));
+                forms[variant.root_op.unwrap_or(Op::Invalid).position()].push((position, form));
             }
         }
         Self { rules, forms, terms: 2000, rounds: 8 }

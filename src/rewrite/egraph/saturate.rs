@@ -98,7 +98,7 @@ fn each_match<'e>(
         Test::Literal(literal) => constant.is_some() && constant == literal_bits(literal, dtype),
         Test::Dtype(stated) => covers(stated, dtype),
         Test::Like(register) => dtype == egraph[registers[usize::from(register)].0].data.dtype,
-        Test::Arg(_) | Test::Axis(_) => false,
+        Test::Arg(_) | Test::Axis(_) | Test::Chain { .. } | Test::Term(_) => false,
     };
     if passes {
         registers.push((class, None));

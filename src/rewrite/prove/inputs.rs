@@ -68,11 +68,18 @@ fn constants_of(graph: &Graph) -> Vec<Datum> {
 impl Inputs {
     pub fn new(instance: &Instance, floats: FloatValues) -> Self {
         let terms: Vec<&Term> = instance.rule.terms().collect();
-        let asks_rust = !instance.rule.is_text() || terms.iter().any(|term| matches!(term, Term::Predicate(..)));
+        // Of a constant, all is known that these can ask.
+        let asks_anything = |term: &&Term| match term {
+            Term::Query(query, _) => {
+                matches!(query, Query::KnownZero | Query::KnownOne | Query::FloatMin | Query::FloatMax)
+            }
+            _ => matches!(term, Term::Predicate(..) | Term::Multiple(..) | Term::Eval(_)),
+        };
+        let asks_all = !instance.rule.is_text() || terms.iter().any(asks_anything);
         let unknown = |leaf: &Leaf| Unknown {
             dtype: instance.graph.dtype(leaf.var),
             is_const: leaf.is_const,
-            value_is_asked: asks_rust
+            value_is_asked: asks_all
                 || terms.iter().any(|term| match term {
                     Term::Value(slot) => instance.node(*slot) == leaf.var,
                     Term::Is(slot, classes) => {
@@ -80,7 +87,7 @@ impl Inputs {
                     }
                     _ => false,
                 }),
-            bounds_are_asked: asks_rust
+            bounds_are_asked: asks_all
                 || terms.iter().any(|term| matches!(term, Term::Query(Query::Min | Query::Max, _))),
         };
         let mut constants = constants_of(&instance.graph);

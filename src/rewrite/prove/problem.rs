@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use super::arrays::{self, Arrays};
 use super::inputs::Input;
 use super::solver::{Answer, Solver};
 use crate::rewrite::instance::Instance;
@@ -57,6 +58,7 @@ pub(super) struct Problem {
     pub ties: Vec<String>,
     /// Facts of which one holds, to be asked about one by one. Each makes a division linear.
     pub cases: Vec<String>,
+    pub arrays: Arrays,
     /// When a term has a real value, for each that may have none.
     defined: HashMap<String, String>,
     /// What has been named, by its definition.
@@ -65,11 +67,21 @@ pub(super) struct Problem {
 
 impl Problem {
     /// Asks for inputs on which `result` differs from each of `readings`, which are forms of the instance's pattern.
-    pub fn new(instance: &Instance, readings: &[Id], result: Id, (theory, floats): (Theory, Floats)) -> Option<Self> {
-        let (script, lanes, bounds, constants, ties, cases, defined, known) = Default::default();
+    pub fn new(
+        instance: &Instance,
+        readings: &[Id],
+        result: Id,
+        (theory, floats): (Theory, Floats),
+        are_accesses_guarded: bool,
+    ) -> Option<Self> {
+        let (script, lanes, bounds, constants, ties, cases, arrays, defined, known) = Default::default();
         let over_reals = floats == Floats::Reals;
-        let mut problem = Self { script, theory, floats, lanes, bounds, constants, ties, cases, defined, known };
+        let mut problem =
+            Self { script, theory, floats, lanes, bounds, constants, ties, cases, arrays, defined, known };
         let Instance { graph, meanings, .. } = instance;
+        let has_memory = !instance.params.is_empty();
+        (!has_memory || readings.iter().chain([&result]).all(|&root| arrays::has_plain_order(graph, root)))
+            .then_some(())?;
         for var in
             instance.leaves.iter().map(|leaf| leaf.var).chain(instance.computed.iter().map(|computed| computed.1))
         {
@@ -79,17 +91,22 @@ impl Problem {
         let mut lanes = std::mem::take(&mut problem.lanes);
         // The guard asks about the pattern's own nodes.
         problem.expression(graph, meanings, instance.root, &mut lanes)?;
-        let readings = readings.iter().map(|&reading| problem.expression(graph, meanings, reading, &mut lanes));
-        let readings: Vec<Vec<Lane>> = readings.collect::<Option<_>>()?;
+        if are_accesses_guarded {
+            problem.assume_guards();
+        }
+        let readings = readings.iter().map(|&reading| problem.observed(instance, reading, &mut lanes));
+        let readings: Vec<Vec<(Scalar, Lane)>> = readings.collect::<Option<_>>()?;
         let ties = problem.ties.join(" ");
-        let after = problem.expression(graph, meanings, result, &mut lanes)?;
+        let after = problem.observed(instance, result, &mut lanes)?;
+        for &(_, node) in &instance.evaluated {
+            problem.expression(graph, meanings, node, &mut lanes)?;
+        }
         problem.lanes = lanes;
         problem.assume_guard(instance)?;
-        let kind = graph.dtype(result).scalar();
         let mut agreements = String::new();
-        for (lane, after) in after.iter().enumerate() {
+        for (lane, &(kind, ref after)) in after.iter().enumerate() {
             agreements += " (or false";
-            for before in readings.iter().map(|reading| &reading[lane]) {
+            for before in readings.iter().map(|reading| &reading[lane].1) {
                 let (a, b) = (problem.settled(before, kind), problem.settled(after, kind));
                 let either_zero = if kind.is_float() && !over_reals {
                     format!("(and (or false {ties}) (fp.eq {a} {b}))")
@@ -104,6 +121,15 @@ impl Problem {
         }
         problem.assume(&format!("(not (and true{agreements}))"));
         Some(problem)
+    }
+
+    /// The lanes of a value, or what can be seen of a memory or a statement.
+    fn observed(&mut self, instance: &Instance, root: Id, lanes: &mut IdMap<Vec<Lane>>) -> Option<Vec<(Scalar, Lane)>> {
+        let (graph, own) = (&instance.graph, self.expression(&instance.graph, &instance.meanings, root, lanes)?);
+        if graph.op(root).is_memory() || graph.dtype(root) == DType::VOID {
+            return self.seen(instance, root);
+        }
+        Some(own.into_iter().map(|lane| (graph.dtype(root).scalar(), lane)).collect())
     }
 
     /// The answer to the first case that may have a solution.
@@ -209,7 +235,12 @@ impl Problem {
         for id in graph.postorder(root) {
             if !lanes.contains_key(&id) {
                 let value = match meanings.get(&id) {
-                    Some(&meaning) => self.expression(graph, meanings, meaning, lanes)?,
+                    Some(&meaning) => {
+                        arrays::has_plain_order(graph, meaning).then_some(())?;
+                        let value = self.expression(graph, meanings, meaning, lanes)?;
+                        self.arrays.stand_for(id, meaning);
+                        value
+                    }
                     None => {
                         let sources: Vec<&[Lane]> = graph.sources(id).iter().map(|source| &lanes[source][..]).collect();
                         self.node(graph, id, &sources)?
@@ -228,6 +259,7 @@ impl Problem {
             (Op::Const, Arg::Bits(bits)) => Some(vec![self.constant(kind, *bits)?; count]),
             (Op::Iota, _) => (0..count).map(|lane| self.constant(kind, scalar::wrap(kind, lane as u64))).collect(),
             (Op::Splat, _) => Some(vec![sources[0][0].clone(); count]),
+            (Op::Param | Op::After | Op::Load | Op::Store | Op::Group, _) => self.memory_node(graph, id, sources),
             (Op::Concat, _) => Some(sources.concat()),
             (Op::Bitcast, _) => self.bitcast(operand, kind, sources[0]),
             (Op::Pick, Arg::Lanes(picked)) => {
@@ -251,7 +283,7 @@ impl Problem {
         }
     }
 
-    fn lane(&mut self, op: Op, kind: Scalar, operand: Scalar, sources: &[&Lane]) -> Option<Lane> {
+    pub fn lane(&mut self, op: Op, kind: Scalar, operand: Scalar, sources: &[&Lane]) -> Option<Lane> {
         let term = |position: usize| sources.get(position).map_or("", |lane| &lane.term);
         let (a, b, c) = (term(0), term(1), term(2));
         let lane = match op {
@@ -312,7 +344,7 @@ impl Problem {
 }
 
 /// A value as z3 prints it: `true`, `#x1f`, `#b1`, `(- 5)`, `(/ 1.0 3.0)`.
-fn parse_value(kind: Scalar, text: &str) -> Option<u64> {
+pub(super) fn parse_value(kind: Scalar, text: &str) -> Option<u64> {
     if let Some((radix, digits)) =
         [(16, "#x"), (2, "#b")].into_iter().find_map(|(radix, tag)| Some((radix, text.strip_prefix(tag)?)))
     {

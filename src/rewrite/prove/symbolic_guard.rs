@@ -4,13 +4,14 @@ use super::problem::{Problem, Theory};
 use super::{bit_vectors, floats, integers};
 use crate::rewrite::guard::{Binary, Class, Datum, Facts, Query, Term, Unary};
 use crate::rewrite::instance::Instance;
+use crate::rewrite::template;
 use crate::uop::{Bounds, Id, Op, Scalar};
 
 /// Guards compute in 128 bits, and fail where that overflows.
 const GUARD_BITS: u32 = 128;
 
 #[derive(Clone)]
-enum Symbol {
+pub(super) enum Symbol {
     Truth(String),
     /// A signed integer, with a width that holds it.
     Int(String, u32),
@@ -18,13 +19,17 @@ enum Symbol {
 }
 
 /// A value, and when it has one.
-struct Partial {
-    symbol: Symbol,
-    defined: String,
+pub(super) struct Partial {
+    pub symbol: Symbol,
+    pub defined: String,
 }
 
-fn total(symbol: Symbol) -> Partial {
+pub(super) fn total(symbol: Symbol) -> Partial {
     Partial { symbol, defined: "true".into() }
+}
+
+pub(super) fn never() -> Partial {
+    Partial { symbol: Symbol::Truth("false".into()), defined: "false".into() }
 }
 
 impl Problem {
@@ -39,8 +44,15 @@ impl Problem {
             self.assume(&holds);
         }
         for &(term, var) in &instance.computed {
-            let Partial { symbol, defined } = self.symbol(instance, term)?;
-            let encoded = self.encode(symbol, instance.graph.dtype(var).scalar())?;
+            let (dtype, value) =
+                (instance.graph.dtype(var), term.is_static().then(|| term.evaluate(instance)).flatten());
+            let (encoded, defined) = match value.and_then(|value| template::encode(value, dtype)) {
+                Some(lane) => (self.constant(dtype.scalar(), lane)?.term, "true".into()),
+                None => {
+                    let Partial { symbol, defined } = self.symbol(instance, term)?;
+                    (self.encode(symbol, dtype.scalar())?, defined)
+                }
+            };
             let lanes: Vec<&str> = self.lanes[&var].iter().map(|lane| lane.term.as_str()).collect();
             self.assume(&format!("(and {defined} (= {encoded} {}))", lanes.join(" ")));
         }
@@ -81,7 +93,7 @@ impl Problem {
         Some(format!("(and {defined} {truth})"))
     }
 
-    fn number(&self, value: i128) -> (String, u32) {
+    pub(super) fn number(&self, value: i128) -> (String, u32) {
         let width = 129 - (value ^ value >> 127).leading_zeros();
         (
             if self.theory == Theory::Integers {
@@ -93,11 +105,11 @@ impl Problem {
         )
     }
 
-    fn widened(&self, (term, from): &(String, u32), to: u32) -> String {
+    pub(super) fn widened(&self, (term, from): &(String, u32), to: u32) -> String {
         if self.theory == Theory::Integers { term.clone() } else { bit_vectors::resize(term, *from, to, true) }
     }
 
-    fn integer(&self, symbol: Symbol) -> Option<(String, u32)> {
+    pub(super) fn integer(&self, symbol: Symbol) -> Option<(String, u32)> {
         match symbol {
             Symbol::Int(term, width) => Some((term, width)),
             Symbol::Truth(term) => {
@@ -116,12 +128,12 @@ impl Problem {
         }
     }
 
-    fn compare(&mut self, op: Op, a: &(String, u32), b: &(String, u32)) -> Option<String> {
+    pub(super) fn compare(&mut self, op: Op, a: &(String, u32), b: &(String, u32)) -> Option<String> {
         self.arithmetic(op, a, b, a.1.max(b.1))
     }
 
     /// The value of a lane, given as its term.
-    fn of_lane(&self, term: String, kind: Scalar) -> Symbol {
+    pub(super) fn of_lane(&self, term: String, kind: Scalar) -> Symbol {
         match self.theory {
             _ if kind == Scalar::Bool => Symbol::Truth(term),
             _ if kind.is_float() => Symbol::Float(term, kind),
@@ -132,7 +144,7 @@ impl Problem {
         }
     }
 
-    fn is_const(&mut self, instance: &Instance, node: Id) -> String {
+    pub(super) fn is_const(&mut self, instance: &Instance, node: Id) -> String {
         if instance.graph.op(node) != Op::Var {
             return (instance.graph.op(node) == Op::Const).to_string();
         }
@@ -166,8 +178,7 @@ impl Problem {
         Some(ends)
     }
 
-    fn symbol(&mut self, instance: &Instance, term: &Term) -> Option<Partial> {
-        let never = || Partial { symbol: Symbol::Truth("false".into()), defined: "false".into() };
+    pub(super) fn symbol(&mut self, instance: &Instance, term: &Term) -> Option<Partial> {
         let kind = |slot: usize| instance.graph.dtype(instance.node(slot)).scalar();
         let symbol = match *term {
             _ if term.is_static() => match term.evaluate(instance) {
@@ -179,7 +190,7 @@ impl Problem {
                 None => return Some(never()),
             },
             Term::Value(slot) => {
-                let value = self.settled(&self.lanes[&instance.node(slot)][0].clone(), kind(slot));
+                let value = self.settled(&self.lanes[&instance.node(slot)].first()?.clone(), kind(slot));
                 return Some(Partial {
                     symbol: self.of_lane(value, kind(slot)),
                     defined: self.is_const(instance, instance.node(slot)),
@@ -187,7 +198,7 @@ impl Problem {
             }
             Term::Is(..)
                 if term.holds(instance)
-                    && !matches!(term, Term::Is(_, classes) if classes.contains(&Class::Op(Op::Var))) =>
+                    && !matches!(term, Term::Is(_, classes) if [Op::Var, Op::Param].iter().any(|&leaf| classes.contains(&Class::Op(leaf)))) =>
             {
                 Symbol::Truth("true".into())
             }
@@ -198,6 +209,9 @@ impl Problem {
             Term::Query(query @ (Query::Min | Query::Max), [slot, _]) => {
                 let [min, max] = self.bounds_of(instance, instance.node(slot))?;
                 self.of_lane(if query == Query::Min { min } else { max }, kind(slot))
+            }
+            Term::Query(Query::Same, [slot, _]) if instance.graph.op(instance.node(slot)).is_memory() => {
+                Symbol::Truth(term.holds(instance).to_string())
             }
             Term::Query(Query::Same, slots) => {
                 let ([a, b], same) = (slots.map(|slot| instance.node(slot)), self.declare("Bool"));
@@ -228,8 +242,12 @@ impl Problem {
                     ..result
                 });
             }
-            // Whatever else the guard asks, the answer may be either.
-            _ => Symbol::Truth(self.declare("Bool")),
+            Term::Is(..)
+            | Term::Predicate(..)
+            | Term::OneUse(_)
+            | Term::DependsOnAny(..)
+            | Term::Query(Query::Depends, _) => Symbol::Truth(self.declare("Bool")),
+            _ => return self.known_fact(instance, term),
         };
         Some(total(symbol))
     }
@@ -262,6 +280,8 @@ impl Problem {
                 }
                 Some(total(Symbol::Truth(is_any)))
             }
+            Unary::Ctz | Unary::Popcount => self.count_bits(op, &value),
+            Unary::Derive(_) => Some(never()),
             Unary::Log2 => {
                 let mut log = self.widened(&zero, 8);
                 for (count, power) in powers.iter().enumerate() {
@@ -291,6 +311,14 @@ impl Problem {
         }
         let (a, b) = (self.integer(a)?, self.integer(b)?);
         match op {
+            Binary::Gcd => self.common_divisor(&a, &b),
+            Binary::Min => {
+                let (width, is_less) = (a.1.max(b.1), self.compare(Op::Lt, &a, &b)?);
+                Some(total(Symbol::Int(
+                    format!("(ite {is_less} {} {})", self.widened(&a, width), self.widened(&b, width)),
+                    width,
+                )))
+            }
             Binary::Op(op) if !op.is_comparison() => self.integer_binary(op, a, b),
             Binary::Op(op) => Some(total(Symbol::Truth(self.compare(op, &a, &b)?))),
             _ => Some(total(Symbol::Truth(format!("(not {})", self.compare(Op::Lt, &b, &a)?)))),
@@ -308,7 +336,7 @@ impl Problem {
         }
     }
 
-    fn integer_binary(&mut self, op: Op, a: (String, u32), b: (String, u32)) -> Option<Partial> {
+    pub(super) fn integer_binary(&mut self, op: Op, a: (String, u32), b: (String, u32)) -> Option<Partial> {
         let (zero, widest) = (self.number(0), a.1.max(b.1));
         let (width, mut defined) = match op {
             Op::Add | Op::Sub => (widest + 1, "true".into()),

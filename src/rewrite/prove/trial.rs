@@ -6,8 +6,8 @@ use super::inputs::{FloatValues, Input, Inputs, at_rank, rank, rank_limits};
 use crate::rewrite::instance::Instance;
 use crate::rewrite::matcher::Entry;
 use crate::rewrite::readings::Readings;
-use crate::rewrite::sample::{show_lanes, tolerance, ulp_distance};
-use crate::uop::eval::Evaluator;
+use crate::rewrite::sample::{exactly, show_first_lanes, show_lanes, tolerance, ulp_distance};
+use crate::uop::eval::{self, Evaluator};
 use crate::uop::{Arg, Graph, Id, Op, Scalar, VarDecl, scalar};
 
 /// All inputs are tried where they have at most this many bits.
@@ -163,7 +163,11 @@ impl<'t, C> Trial<'t, C> {
         if self.tally.allows_rounding && !self.instance.rule.is_fast_math() {
             return Ok(());
         }
-        self.run(inputs).map(drop)
+        self.run(inputs)?;
+        // The guard may have asked what no variable can say of itself.
+        let constant =
+            |input: &Input| Input { is_const: input.lanes.iter().all(|&lane| lane == input.lanes[0]), ..input.clone() };
+        self.run(&inputs.iter().map(constant).collect::<Vec<_>>()).map(drop)
     }
 
     fn run(&mut self, inputs: &[Input]) -> Result<Outcome, String> {
@@ -240,27 +244,33 @@ impl<'t, C> Trial<'t, C> {
         agrees
     }
 
-    fn counterexample(&self, inputs: &[Input], sides: [(Id, Vec<u64>); 2], lane: usize) -> String {
-        let mut text = String::from(" by");
+    /// A `.uop` file, whose comments say what goes wrong.
+    fn counterexample(&mut self, inputs: &[Input], sides: [(Id, Vec<u64>); 2], lane: usize) -> String {
+        let (mut text, mut pairs) = (String::new(), Vec::new());
         for (leaf, input) in self.instance.leaves.iter().zip(inputs) {
-            let (name, dtype) = (self.graph.brief(leaf.var), self.graph.dtype(leaf.var));
+            let (name, dtype) = (self.graph.brief(leaf.var).to_string(), self.graph.dtype(leaf.var));
+            let lanes = if input.is_const { &input.lanes[..1] } else { &input.lanes };
             let range = input.range.filter(|_| !input.is_const).map(|(min, max)| format!(" in {min}..={max}"));
-            text += &format!(
-                "\n    {name}: {dtype}{} = {}",
-                range.unwrap_or_default(),
-                show_lanes(dtype.scalar(), &input.lanes)
-            );
+            let value = show_first_lanes(dtype.scalar(), lanes, usize::MAX);
+            text += &format!("# {name}: {dtype}{} = {value}\n", range.unwrap_or_default());
+            pairs.push((leaf.var, exactly(&mut self.graph, dtype, lanes)));
         }
-        for (node, lanes) in sides {
-            let kind = self.graph.dtype(node).scalar();
-            text += &format!("\n    `{}` evaluates to {}", self.graph.brief(node), show_lanes(kind, &lanes));
+        for (node, lanes) in &sides {
+            let kind = self.graph.dtype(*node).scalar();
+            text += &format!("# `{}` evaluates to {}", self.graph.brief(*node), show_lanes(kind, lanes));
             if lane > 0 {
                 text += &format!(", with {} in lane {lane}", show_lanes(kind, &lanes[lane..=lane]));
             }
+            text += "\n";
         }
         if !self.instance.rule.freedoms.is_empty() && !self.instance.rule.is_fast_math() {
-            text += "\n    and nothing that its freedoms allow gives that";
+            text += "# and nothing that its freedoms allow gives that\n";
         }
-        text
+        // With its values put in, the expression needs no inputs. A guard may not take constants, though.
+        let closed = self.graph.replace(self.instance.root, &pairs);
+        let result = self.entry.apply(&mut self.graph, closed, self.context).ok().flatten();
+        let is_wrong =
+            result.is_some_and(|result| eval::value(&self.graph, result, |_| None).is_ok_and(|got| got == sides[1].1));
+        format!("{text}{}", self.graph.display(if is_wrong { closed } else { sides[0].0 }))
     }
 }

@@ -151,7 +151,7 @@ impl Parser<'_, '_> {
 
     fn prefixed(&mut self) -> Parsed<u32> {
         let mut prefixes: SmallVec<[Span; 2]> = SmallVec::new();
-        while matches!(self.lexer.text, "-" | "!") || self.lexer.token == Token::Word && self.binds() {
+        while matches!(self.lexer.text, "-" | "!" | "~") || self.lexer.token == Token::Word && self.binds() {
             prefixes.push(self.lexer.advance()?);
             self.lexer.eat("@")?;
             self.limit_parts(prefixes.len())?;
@@ -174,6 +174,10 @@ impl Parser<'_, '_> {
                 ("!", _) => {
                     let truth = self.push(Kind::Literal(Literal::Bool(true)), span, span, &[]);
                     value = self.push(Kind::Operator(Op::Ne), span, span, &[value, truth]);
+                }
+                ("~", _) => {
+                    let ones = self.push(Kind::Literal(Literal::Int(-1)), span, span, &[]);
+                    value = self.push(Kind::Operator(Op::Xor), span, span, &[value, ones]);
                 }
                 _ => value = self.push(Kind::Bind, span, span, &[value]),
             }
@@ -247,9 +251,9 @@ impl Parser<'_, '_> {
             && self.lexer.is_attached()
             && let Some(op) = Op::from_name(word)
         {
-            Kind::Op(op, Some(Box::new(self.lexer.head()?)))
+            Kind::Op(op, Some(Box::new(self.head()?)))
         } else if self.states_dtype() {
-            stated = Some(self.lexer.head()?);
+            stated = Some(self.head()?);
             Kind::Call
         } else if self.continues_with("(") {
             let op = Op::from_name(word).map(|op| Kind::Op(op, None));
@@ -279,11 +283,27 @@ impl Parser<'_, '_> {
         Ok(stated.map_or(call, |head| self.push(Kind::Stated(Box::new(head)), span, span, &[call])))
     }
 
-    /// Whether `<word>(` comes next, which no comparison can be.
+    /// Whether `<word>(` or `<word(word)>(` comes next, which no comparison can be.
     fn states_dtype(&self) -> bool {
-        let rest = self.lexer.source.text[self.lexer.span.start as usize..].strip_prefix('<');
-        let after =
-            rest.map(|rest| rest.trim_start_matches(|letter: char| letter.is_ascii_alphanumeric() || letter == '_'));
-        self.lexer.is_attached() && after.is_some_and(|after| after.starts_with(">("))
+        self.lexer.is_attached() && self.stated_dtype().is_some()
+    }
+
+    /// What stands between the angle brackets that come next, if it is a word inside any number of calls.
+    fn stated_dtype(&self) -> Option<&str> {
+        let rest = self.lexer.source.text[self.lexer.span.start as usize..].strip_prefix('<')?;
+        let closing = rest.trim_start_matches(|letter: char| letter.is_ascii_alphanumeric() || "_(".contains(letter));
+        let after = closing.trim_start_matches(')');
+        let stated = &rest[..rest.len() - after.len()];
+        (after.starts_with(">(") && stated.matches('(').count() == closing.len() - after.len()).then_some(stated)
+    }
+
+    /// A dtype that is derived from that of a name, as in `<wider(x)>`, stands where the name would.
+    fn head(&mut self) -> Parsed<Head> {
+        let Some(derived) = self.stated_dtype().filter(|stated| stated.contains('(')) else { return self.lexer.head() };
+        let like = self.lexer.source.span_of(derived);
+        while self.lexer.span.start <= like.end {
+            self.lexer.advance()?;
+        }
+        Ok(Head { like: Some(like), ..Head::default() })
     }
 }

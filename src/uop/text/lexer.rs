@@ -65,7 +65,7 @@ fn symbol_length(bytes: &[u8]) -> Option<usize> {
         [b'.', b'.', b'.' | b'=', ..] => Some(3),
         [b'=' | b'!' | b'<' | b'>', b'=', ..] | [b'=' | b'-', b'>', ..] => Some(2),
         [first @ (b'.' | b'/' | b'<' | b'>' | b'&' | b'|'), second, ..] if first == second => Some(2),
-        _ => b"()[]{}<>,;:=+-*/%&|^!@".contains(bytes.first()?).then_some(1),
+        _ => b"()[]{}<>,;:=+-*/%&|^!~@".contains(bytes.first()?).then_some(1),
     }
 }
 

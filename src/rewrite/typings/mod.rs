@@ -1,12 +1,20 @@
-//! The ways of giving dtypes to the parts of a pattern.
+//! The ways of giving dtypes to the parts of a pattern: all in turn, or one at random.
+
+mod drawing;
+mod memory;
 
 use std::sync::Arc;
 
+use super::guard::Term;
 use super::instance::{Instance, Leaf};
-use super::pattern::{Node, Pattern, Shape, literal_bits};
+use super::pattern::{Node, Pattern, Shape, Variant, literal_bits};
+use super::template::Hole;
 use super::{Rule, lanes};
 use crate::uop::declared::{Generic, Operand, Returns};
-use crate::uop::{Arg, DType, Id, Op, Scalar, Sources, VarDecl};
+use crate::uop::{Arg, DType, Graph, Id, Op, Scalar, Sources, VarDecl};
+use drawing::Drawing;
+pub(super) use drawing::draw;
+use memory::Sort;
 
 /// How many ways of typing one pattern are looked at.
 const MOST_ATTEMPTS: usize = 200_000;
@@ -18,7 +26,7 @@ pub(super) enum Coverage {
     /// Every typing, but with only the given counts where the rule leaves lanes open.
     GivenLanes,
     Partial,
-    /// The pattern has this op, which is no arithmetic.
+    /// The pattern has this op, which can only be drawn.
     Foreign(Op),
 }
 
@@ -67,20 +75,11 @@ const SCALARS: &[Scalar] = {
 pub(super) fn for_each<'r>(rule: &'r Rule, counts: &[u16], mut visit: impl FnMut(Instance<'r>) -> bool) -> Coverage {
     let (mut coverage, mut attempts) = (Coverage::Complete, 0..MOST_ATTEMPTS);
     for variant in rule.plain_variants() {
-        let (mut choices, mut definitions) = (Choices::default(), vec![None; rule.names.len()]);
-        find_definitions(&variant.pattern, &mut definitions);
+        let (mut choices, definitions) = (Choices::default(), definitions(rule, variant));
         loop {
-            let scalar = choices.choose(SCALARS);
-            let mut maker = Maker {
-                instance: Instance::new(rule),
-                choices: &mut choices,
-                counts,
-                coverage: &mut coverage,
-                definitions: &definitions,
-                begun: Vec::new(),
-                likes: Vec::new(),
-            };
-            let root = maker.make(&variant.pattern, scalar, None, None);
+            let mut maker =
+                Maker::new(Instance::new(rule, variant.case), &mut choices, counts, &mut coverage, &definitions);
+            let root = maker.root(variant);
             let Maker { mut instance, likes, .. } = maker;
             let root = root.filter(|_| instance.expand().is_ok());
             let is_like = |&(slot, node): &(usize, Id)| {
@@ -105,6 +104,12 @@ pub(super) fn for_each<'r>(rule: &'r Rule, counts: &[u16], mut visit: impl FnMut
 }
 
 /// The first pattern that each name is given with `@` or `const(..)`, which may come after its first use.
+fn definitions<'p>(rule: &Rule, variant: &'p Variant) -> Vec<Option<&'p Pattern>> {
+    let mut definitions = vec![None; rule.names.len()];
+    find_definitions(&variant.pattern, &mut definitions);
+    definitions
+}
+
 fn find_definitions<'p>(pattern: &'p Pattern, definitions: &mut [Option<&'p Pattern>]) {
     match &pattern.shape {
         Shape::Any | Shape::Literal(_) => {}
@@ -113,7 +118,9 @@ fn find_definitions<'p>(pattern: &'p Pattern, definitions: &mut [Option<&'p Patt
             find_definitions(inner, definitions);
         }
         Shape::Bind(_, inner) | Shape::Typed(_, inner) | Shape::Like(_, inner) => find_definitions(inner, definitions),
-        Shape::Node(_, sources) => sources.iter().for_each(|source| find_definitions(source, definitions)),
+        Shape::Node(_, sources) | Shape::Chain(_, sources) => {
+            sources.iter().for_each(|source| find_definitions(source, definitions))
+        }
     }
 }
 
@@ -135,17 +142,53 @@ struct Maker<'m, 'r> {
     /// The names whose nodes have been begun.
     begun: Vec<usize>,
     likes: Vec<(usize, Id)>,
+    /// What a leaf must be in the place that is being made.
+    sort: Sort,
+    /// With one, choices are random and leaves are real nodes.
+    drawing: Option<Drawing<'m>>,
 }
 
-impl Maker<'_, '_> {
+impl<'m, 'r> Maker<'m, 'r> {
+    fn new(
+        instance: Instance<'r>,
+        choices: &'m mut Choices,
+        counts: &'m [u16],
+        coverage: &'m mut Coverage,
+        definitions: &'m [Option<&'r Pattern>],
+    ) -> Self {
+        let (begun, likes) = Default::default();
+        Self { instance, choices, counts, coverage, definitions, begun, likes, sort: Sort::Value, drawing: None }
+    }
+
+    fn root(&mut self, variant: &Variant) -> Option<Id> {
+        let fixed = variant.root_op.filter(|&op| op == Op::Range || op.lanewise_arity().is_none());
+        let fixed = fixed.and_then(|op| Graph::new().infer_dtype(op, &[], &Arg::None));
+        let scalar = fixed.map_or_else(|| self.scalar(), DType::scalar);
+        self.make(&variant.pattern, scalar, None, None)
+    }
+
+    fn choose<T: Copy>(&mut self, options: &[T]) -> T {
+        match &mut self.drawing {
+            Some(drawing) => options[drawing.random.below(options.len())],
+            None => self.choices.choose(options),
+        }
+    }
+
+    fn scalar(&mut self) -> Scalar {
+        self.drawing.as_mut().and_then(Drawing::usual_scalar).unwrap_or_else(|| self.choose(SCALARS))
+    }
+
     fn give_up(&mut self, coverage: Coverage) -> Option<Id> {
-        *self.coverage = coverage;
+        if !matches!(self.coverage, Coverage::Foreign(_)) {
+            *self.coverage = coverage;
+        }
         None
     }
 
     fn dtype(&mut self, scalar: Scalar, lanes: Option<u16>) -> DType {
         DType::from(scalar).with_lanes(lanes.unwrap_or_else(|| {
-            let count = self.choices.choose(self.counts);
+            let count =
+                self.drawing.as_mut().and_then(Drawing::usual_lanes).unwrap_or_else(|| self.choose(self.counts));
             self.instance.open_lanes.push(count);
             if *self.coverage == Coverage::Complete {
                 *self.coverage = Coverage::GivenLanes;
@@ -165,7 +208,7 @@ impl Maker<'_, '_> {
             Shape::Bind(_, inner) | Shape::Typed(_, inner) | Shape::Like(_, inner) => self.lanes_from(inner),
             Shape::Node(Node { op: Op::Pick | Op::Across | Op::Custom, .. }, _) => LanesFrom::Rule,
             Shape::Node(Node { op: Op::Concat | Op::Bitcast, .. }, _) => LanesFrom::Sources,
-            Shape::Node(node, sources) if node.op != Op::Splat => {
+            Shape::Node(node, sources) | Shape::Chain(node, sources) if !matches!(node.op, Op::Splat | Op::Load) => {
                 sources.iter().map(|source| self.lanes_from(source)).min().unwrap_or(LanesFrom::Choice)
             }
             _ => LanesFrom::Choice,
@@ -173,7 +216,13 @@ impl Maker<'_, '_> {
     }
 
     fn leaf(&mut self, scalar: Scalar, lanes: Option<u16>, name: Option<usize>, is_const: bool) -> Option<Id> {
+        if self.sort != Sort::Value && !is_const {
+            return self.other_leaf(scalar);
+        }
         let dtype = self.dtype(scalar, lanes);
+        if self.drawing.is_some() {
+            return if is_const { self.drawn_constant(dtype) } else { self.drawn_value(dtype) };
+        }
         let Instance { rule, graph, leaves, .. } = &mut self.instance;
         let name = name.map_or_else(|| format!("_{}", leaves.len() + 1), |slot| rule.names[slot].to_string());
         let var = graph.try_node(Op::Var, dtype, &[], Arg::Var(Arc::new(VarDecl::new(name, None)))).ok()?;
@@ -199,7 +248,10 @@ impl Maker<'_, '_> {
             }
             Shape::Bind(slot, inner) => self.named(*slot, inner, scalar, lanes)?,
             Shape::Node(Node { op: Op::Const, arg: None, .. }, _) => self.leaf(scalar, lanes, name, true)?,
-            Shape::Node(node, sources) => self.node(node, sources, scalar, lanes)?,
+            Shape::Node(node, sources) => {
+                self.sorted(Sort::Value, |this| this.node_with_rest(node, sources, scalar, lanes))?
+            }
+            Shape::Chain(node, terms) => self.sorted(Sort::Value, |this| this.chain(node, terms, scalar, lanes))?,
         };
         let dtype = self.instance.graph.dtype(id);
         (dtype.scalar() == scalar && lanes.is_none_or(|lanes| lanes == dtype.lanes())).then_some(id)
@@ -209,7 +261,7 @@ impl Maker<'_, '_> {
         let definition = self.definitions[slot].unwrap_or(inner);
         if !self.begun.contains(&slot) {
             self.begun.push(slot);
-            let lanes = lanes.or_else(|| Some(self.choices.choose(&lanes::listed(self.instance.rule, slot)?)));
+            let lanes = lanes.or_else(|| Some(self.choose(&lanes::listed(self.instance.rule, slot)?)));
             self.instance.nodes[slot] = Some(self.make(definition, scalar, lanes, Some(slot))?);
         }
         // A name that stands inside its own pattern has no node yet.
@@ -223,12 +275,74 @@ impl Maker<'_, '_> {
         Some(id)
     }
 
+    fn sorted(&mut self, sort: Sort, make: impl FnOnce(&mut Self) -> Option<Id>) -> Option<Id> {
+        let outer = std::mem::replace(&mut self.sort, sort);
+        let made = make(self);
+        self.sort = outer;
+        made
+    }
+
+    fn name_rest(&mut self, node: &Node, whole: Id, rest: &[Id]) {
+        if let Some(Some(slot)) = node.rest {
+            (self.instance.nodes[slot], self.instance.lists[slot]) = (Some(whole), rest.into());
+        }
+    }
+
+    /// Of integers, one more term stands for any number where the result only puts them in such a chain again.
+    fn chain(&mut self, node: &Node, patterns: &[Arc<Pattern>], scalar: Scalar, lanes: Option<u16>) -> Option<Id> {
+        let is_whole = !scalar.is_float() && node.rest.flatten().is_none_or(|slot| self.is_one_term(node.op, slot));
+        self.instance.is_example |= !is_whole;
+        let more = if node.rest.is_none() { 0 } else { self.choose(if is_whole { &[0, 1] } else { &[0, 1, 2] }) };
+        let mut terms = self.lanewise_sources(node.op, &padded(patterns, patterns.len() + more), scalar, lanes)?;
+        let rest = Sources::from_slice(&terms[patterns.len()..]);
+        if !is_whole && terms.len() > 2 {
+            let turn = self.choose(&[0, 1, 2]);
+            terms.rotate_left(turn);
+        }
+        let (dtype, graph) = (self.instance.graph.dtype(terms[0]), &mut self.instance.graph);
+        let whole = terms[1..]
+            .iter()
+            .try_fold(terms[0], |chain, &term| graph.try_node(node.op, dtype, &[chain, term], Arg::None).ok())?;
+        self.name_rest(node, whole, &rest);
+        Some(whole)
+    }
+
+    fn is_one_term(&self, op: Op, list: usize) -> bool {
+        let rule = self.instance.rule;
+        let is_split = |hole: &Hole| match *hole {
+            Hole::Nth(slot, _) => slot == list,
+            Hole::Chain(own, slot) => slot == list && own != op,
+            _ => false,
+        };
+        let template = rule.templates.get(self.instance.case);
+        template.is_some_and(|own| !own.holes.iter().any(is_split) && own.mentions.iter().all(|name| name.slot != list))
+            && !rule.terms().any(|term| matches!(*term, Term::Len(slot) | Term::DependsOnAny(_, slot) if slot == list))
+    }
+
+    fn node_with_rest(
+        &mut self,
+        node: &Node,
+        patterns: &[Arc<Pattern>],
+        scalar: Scalar,
+        lanes: Option<u16>,
+    ) -> Option<Id> {
+        if node.rest.is_none() {
+            return self.node(node, patterns, scalar, lanes);
+        }
+        let count = self.source_count(node, patterns.len())?;
+        let id = self.node(node, &padded(patterns, count), scalar, lanes)?;
+        let rest = Sources::from_slice(self.instance.graph.sources(id).get(patterns.len()..)?);
+        self.name_rest(node, id, &rest);
+        Some(id)
+    }
+
     fn node(&mut self, node: &Node, patterns: &[Arc<Pattern>], scalar: Scalar, lanes: Option<u16>) -> Option<Id> {
         let op = node.op;
         let arg = match (op, &node.arg) {
-            _ if node.rest.is_some() => return self.give_up(Coverage::Foreign(op)),
             (_, Some(arg)) => arg.clone(),
-            (Op::Across, None) => Arg::Fold(self.choices.choose(&[Op::Add, Op::Mul, Op::Max])),
+            (Op::Pick, None) if self.drawing.is_some() => return self.drawn_pick(patterns.first()?, scalar, lanes),
+            (Op::Atomic, None) => Arg::Fold(self.choose(&[Op::Add, Op::Max])),
+            (Op::Across | Op::Reduce, None) => Arg::Fold(self.choose(&[Op::Add, Op::Mul, Op::Max])),
             (Op::Pick | Op::Custom, None) => return self.give_up(Coverage::Foreign(op)),
             _ => Arg::None,
         };
@@ -237,7 +351,7 @@ impl Maker<'_, '_> {
             (_, Arg::Custom(decl)) if decl.is_generic() => {
                 let generic = decl.generic.as_ref()?;
                 let is_value = |operand: &Operand| !matches!(operand, Operand::Memory(_) | Operand::Statement);
-                if op == Op::Effect || !generic.operands.iter().all(is_value) {
+                if self.drawing.is_none() && (op == Op::Effect || !generic.operands.iter().all(is_value)) {
                     return self.give_up(Coverage::Foreign(op));
                 }
                 sources = self.generic_sources(generic, patterns, scalar, lanes)?;
@@ -268,7 +382,7 @@ impl Maker<'_, '_> {
                 self.instance.graph.infer_dtype(op, &sources, &arg)?
             }
             (Op::Bitcast, _) => {
-                let from = self.choices.choose(SCALARS);
+                let from = self.scalar();
                 // A count that does not divide evenly gives a node that the graph refuses.
                 let converted =
                     |lanes: u16, from: Scalar, to: Scalar| (usize::from(lanes) * from.bytes() / to.bytes()) as u16;
@@ -281,7 +395,8 @@ impl Maker<'_, '_> {
                 sources = self.lanewise_sources(op, patterns, scalar, lanes)?;
                 DType::from(scalar).with_lanes(self.lanes(sources[0]))
             }
-            _ => return self.give_up(Coverage::Foreign(op)),
+            (Op::Load | Op::Store | Op::Atomic, _) => return self.access(op, arg, patterns, scalar, lanes),
+            _ => return self.other_node(node, arg, patterns, scalar, lanes),
         };
         self.instance.graph.try_node(op, dtype, &sources, arg).ok()
     }
@@ -302,9 +417,14 @@ impl Maker<'_, '_> {
                 }
                 Operand::Of(dtype) => (dtype.scalar(), dtype.is_vector().then_some(dtype.lanes())),
                 _ if generic.returns == Returns::Like(position) => (scalar, lanes),
-                _ => (self.choices.choose(SCALARS), None),
+                _ => (self.scalar(), None),
             };
-            sources.push(self.make(pattern, scalar, lanes, None)?);
+            let sort = match generic.operands[position] {
+                Operand::Memory(_) => Sort::Memory,
+                Operand::Statement => Sort::Statement,
+                _ => Sort::Value,
+            };
+            sources.push(self.source(pattern, sort, scalar, lanes)?);
         }
         Some(sources)
     }
@@ -318,7 +438,7 @@ impl Maker<'_, '_> {
     ) -> Option<Sources> {
         let operand = match op {
             Op::Lt | Op::Ne | Op::Eq if scalar != Scalar::Bool => return None,
-            Op::Lt | Op::Ne | Op::Eq | Op::Cast => self.choices.choose(SCALARS),
+            Op::Lt | Op::Ne | Op::Eq | Op::Cast => self.scalar(),
             _ => scalar,
         };
         let mut order: Vec<usize> = (0..patterns.len()).collect();
@@ -333,4 +453,10 @@ impl Maker<'_, '_> {
         }
         Some(sources)
     }
+}
+
+/// The patterns, and then `_` up to this count.
+fn padded(patterns: &[Arc<Pattern>], count: usize) -> Vec<Arc<Pattern>> {
+    let any = Arc::new(Pattern { shape: Shape::Any, span: Default::default(), swapped: false });
+    patterns.iter().cloned().chain(std::iter::repeat(any)).take(count.max(patterns.len())).collect()
 }
