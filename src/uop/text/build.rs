@@ -64,7 +64,7 @@ impl<S: Scope> Builder<'_, S> {
     fn part(&mut self, expr: &Expr) -> Parsed<Value> {
         match &expr.kind {
             Kind::Literal(literal) => Ok(Value::Literal(*literal)),
-            Kind::Skipped | Kind::Spread => Ok(Value::Nothing),
+            Kind::Spread => Ok(Value::Nothing),
             Kind::Operator(op) => self.op(expr, *op, None),
             Kind::Op(op, head) => self.op(expr, *op, head.as_deref()),
             Kind::Typed(dtype) => {

@@ -36,8 +36,6 @@ pub(crate) enum Kind {
     Either,
     /// Put in by the rule compiler: its scope knows what the number means.
     Resolved(usize),
-    /// Put in by the rule compiler, over what must not be built.
-    Skipped,
 }
 
 #[derive(Clone, Debug)]
