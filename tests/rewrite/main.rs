@@ -14,6 +14,7 @@ mod proofs;
 mod search;
 #[path = "../support/mod.rs"]
 mod support;
+mod symbolic;
 mod tools;
 mod x86;
 
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         mutants::all,
         proofs::all,
         search::all,
+        symbolic::all,
         tools::all,
         x86::all,
     ];

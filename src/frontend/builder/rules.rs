@@ -1,4 +1,5 @@
 //! The rules that push `element` down through a tensor, until only index arithmetic, reductions and fetches are left.
+//! Those that compute no index are in `elements.rules`.
 
 use std::sync::LazyLock;
 
@@ -8,16 +9,13 @@ use super::tensor::dims;
 use crate::error::Result;
 use crate::rewrite::{Match, PatternMatcher};
 use crate::uop::tensor::shape;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, TensorOp};
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, TensorOp};
 
 /// Gives the element that a site asks for, from the elements of its tensor's sources.
 type Rule = fn(&mut Graph, Site) -> Id;
 
-const RULES: [(TensorOp, Rule); 14] = [
+const RULES: [(TensorOp, Rule); 10] = [
     (TensorOp::Contents, contents),
-    (TensorOp::Full, |_, site| site.sources[0]),
-    (TensorOp::Arange, |_, site| site.indices[0]),
-    (TensorOp::Map, map),
     (TensorOp::Fold, fold),
     (TensorOp::Reshape, reshape),
     (TensorOp::Permute, permute),
@@ -27,11 +25,11 @@ const RULES: [(TensorOp, Rule); 14] = [
     (TensorOp::Flip, flip),
     (TensorOp::Unfold, unfold),
     (TensorOp::Gather, gather),
-    (TensorOp::Contiguous, |graph, site| site.inner(graph)),
 ];
 
 static MATCHER: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
-    RULES.into_iter().try_fold(PatternMatcher::default(), |matcher, (op, rule)| {
+    let plain = PatternMatcher::parse("elements.rules", include_str!("elements.rules"))?;
+    RULES.into_iter().try_fold(plain, |matcher, (op, rule)| {
         let pattern = format!("tensor_element(whole @ {}(_, sources...), indices, gate)", op.name());
         matcher.with_rule(op.name(), &pattern, move |found| {
             let site = Site::of(found);
@@ -125,12 +123,6 @@ fn number(graph: &Graph, id: Id) -> usize {
 fn contents(graph: &mut Graph, site: Site) -> Id {
     let position = index::in_buffer(graph, site.sources[0], &site.indices);
     graph.apply(Op::Tensor(TensorOp::Fetch), &[site.sources[0], position, site.gate])
-}
-
-fn map(graph: &mut Graph, site: Site) -> Id {
-    let operands: Sources =
-        site.sources.iter().map(|&source| element(graph, source, &site.indices, site.gate)).collect();
-    graph.node(graph.fold_op(site.tensor).unwrap_or(Op::Invalid), graph.dtype(site.tensor), &operands, Arg::None)
 }
 
 fn fold(graph: &mut Graph, mut site: Site) -> Id {

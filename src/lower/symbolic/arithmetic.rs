@@ -34,11 +34,30 @@ pub(super) fn canonical_sum(graph: &mut Graph, id: Id) -> Option<Id> {
     if !dtype.is_int() || dtype.is_vector() {
         return None;
     }
-    let (sum, cost) = Linear::with_cost(graph, id);
+    let (mut sum, cost) = Linear::with_cost(graph, id);
     if let Some(joined) = (Divider { graph, facts: &Facts::default(), dtype }).recombine(&sum) {
         return Some(joined.build(graph, dtype));
     }
-    (cost > 0 && (dtype == DType::INDEX || sum.cost() < cost)).then(|| sum.build(graph, dtype))
+    let is_wanted = cost > 0 && if dtype == DType::INDEX { !is_built(graph, id, &mut sum) } else { sum.cost() < cost };
+    is_wanted.then(|| sum.build(graph, dtype))
+}
+
+/// Whether an index is what [`Linear::build`] would make of its sum. Most are, and to look is cheaper than to build.
+fn is_built(graph: &Graph, id: Id, sum: &mut Linear) -> bool {
+    // The first source, if the second is this constant, or the node itself if the op would change nothing.
+    let without = |id: Id, op: Op, number: i64, identity: i64| match *graph.sources(id) {
+        _ if number == identity => Some(id),
+        [a, b] if graph.op(id) == op && graph.const_bits(b) == Some(number as u64) => Some(a),
+        _ => None,
+    };
+    sum.sort(graph);
+    let Some((&(first, scale), later)) = sum.terms.split_first() else { return false };
+    let Some(terms) = without(id, Op::Add, sum.constant, 0) else { return false };
+    let head = later.iter().rev().try_fold(terms, |chain, &(term, scale)| {
+        let (Op::Add, &[earlier, last]) = (graph.op(chain), graph.sources(chain)) else { return None };
+        (without(last, Op::Mul, scale, 1)? == term).then_some(earlier)
+    });
+    head.and_then(|head| without(head, Op::Mul, scale, 1)) == Some(first)
 }
 
 /// `sum < 0` in its canonical form: `terms < c` or `c < terms`, with a positive leading coefficient.
@@ -75,7 +94,13 @@ pub(super) fn negative(graph: &mut Graph, facts: &Facts, mut sum: Linear) -> Opt
     }
     let rises = sum.terms.first()?.1 > 0;
     let limit = if rises { sum.constant.checked_neg()? } else { sum.constant };
-    let terms = Linear { terms: sum.terms, constant: 0 }.times(if rises { 1 } else { -1 })?;
+    let mut terms = Linear { terms: sum.terms, constant: 0 }.times(if rises { 1 } else { -1 })?;
+    // Whether all terms are zero does not depend on their scales. Those of loops stay, as the strides of an index.
+    let is_count =
+        |&(term, scale): &(Id, i64)| scale > 0 && graph.bounds(term).min() == 0 && graph.open_ranges(term).is_empty();
+    if limit == i64::from(rises) && terms.terms.iter().all(is_count) {
+        terms.terms.iter_mut().for_each(|(_, scale)| *scale = 1);
+    }
     let terms = terms.fits(graph, DType::INDEX).then(|| terms.index(graph))?;
     let limit = graph.index(limit);
     Some(graph.apply(Op::Lt, &if rises { [terms, limit] } else { [limit, terms] }))

@@ -2,13 +2,14 @@
 
 use smallvec::SmallVec;
 
+use super::products;
 use crate::lower::analysis::{Facts, Linear, gcd};
 use crate::uop::{Bounds, DType, Graph, Id, Op};
 
 /// How often one fold may build on another.
 const DEPTH: u32 = 8;
 
-/// Folds divisions by positive constants. Every sum that it is given or returns is exact.
+/// Folds divisions. Every sum that it is given or returns is exact.
 pub(crate) struct Divider<'a> {
     pub graph: &'a mut Graph,
     pub facts: &'a Facts,
@@ -22,8 +23,18 @@ impl Divider<'_> {
         let folded = match self.graph.const_int(divisor).map(i64::try_from) {
             Some(Ok(divisor @ 1..)) if op == Op::FloorDiv => self.quotient(&sum, divisor)?,
             Some(Ok(divisor @ 1..)) => self.remainder(&sum, divisor)?,
+            Some(Ok(divisor @ ..-1)) if self.dtype == DType::INDEX => {
+                let (sum, divisor) = (sum.times(-1)?, divisor.checked_neg()?);
+                if op == Op::FloorDiv {
+                    self.quotient(&sum, divisor)?
+                } else {
+                    self.remainder(&sum, divisor)?.times(-1)?
+                }
+            }
             Some(_) => return None,
-            None => self.by_variable(op, &sum, divisor)?,
+            None => (self.by_variable(op, &sum, divisor))
+                .or_else(|| self.by_bounds(op, &sum, [x, divisor]))
+                .or_else(|| products::divided(self.graph, op, &sum, divisor))?,
         };
         Some(folded.build(self.graph, self.dtype))
     }
@@ -62,7 +73,12 @@ impl Divider<'_> {
                 tried.push(rest);
             }
         }
+        // Half the divisor is as near from below.
+        let is_half = |coefficient: i64| divisor % 2 == 0 && above(coefficient) == divisor / 2;
+        let lowest = |coefficient: i64| if is_half(coefficient) { -divisor / 2 } else { nearest(coefficient) };
+        let has_half = || sum.terms.iter().any(|&(_, coefficient)| is_half(coefficient));
         self.through_two_points(&sum.split(divisor).1, divisor)
+            .or_else(|| has_half().then(|| settle(reduced(&lowest)))?)
     }
 
     /// A term with two values makes any function of it a line.
@@ -77,14 +93,19 @@ impl Divider<'_> {
             .plus(&Linear::term(term).offset(low.checked_neg()?)?, at(bounds.max()) - at(bounds.min()))
     }
 
-    /// `(factor, high, low)` with `sum = factor * high + low`, `0 <= low < factor` and `factor` dividing the divisor.
-    fn common_factor(&self, sum: &Linear, divisor: i64) -> Option<(i64, Linear, Linear)> {
+    /// The proper factors that the divisor shares with coefficients, from the greatest down.
+    fn shared_factors(sum: &Linear, divisor: i64) -> impl Iterator<Item = i64> + use<> {
         let mut factors: SmallVec<[i64; 8]> =
             sum.terms.iter().map(|&(_, coefficient)| gcd(coefficient, divisor)).collect();
         factors.push(factors.iter().copied().filter(|&factor| factor > 1).fold(divisor, gcd));
         factors.sort_unstable_by(|a, b| b.cmp(a));
         factors.dedup();
-        factors.into_iter().filter(|&factor| 1 < factor && factor < divisor).find_map(|factor| {
+        factors.into_iter().filter(move |&factor| 1 < factor && factor < divisor)
+    }
+
+    /// `(factor, high, low)` with `sum = factor * high + low`, `0 <= low < factor` and `factor` dividing the divisor.
+    fn common_factor(&self, sum: &Linear, divisor: i64) -> Option<(i64, Linear, Linear)> {
+        Self::shared_factors(sum, divisor).find_map(|factor| {
             let (high, low) = sum.split(factor);
             let carry = self.fixed_quotient(&low, factor)?;
             Some((factor, high.offset(carry)?, low.offset(carry.checked_mul(-factor)?)?))
@@ -120,6 +141,12 @@ impl Divider<'_> {
             if let Some(quotient) = merged.and_then(|(x, divisor)| self.quotient_at(&x, divisor, depth)) {
                 return whole.plus(&quotient, 1);
             }
+        }
+        // x // (a * b) = (x // a) // b, where x // a is a sum.
+        let step = Self::shared_factors(&rest, divisor)
+            .find_map(|factor| Some((factor, self.affine_remainder(&rest, factor)?)));
+        if let Some((factor, low)) = step {
+            return whole.plus(&self.quotient_at(&rest.plus(&low, -1)?.split(factor).0, divisor / factor, depth)?, 1);
         }
         whole.plus(&self.opaque(Op::FloorDiv, rest, divisor)?, 1)
     }
@@ -173,6 +200,14 @@ impl Divider<'_> {
         below.then_some(if op == Op::FloorDiv { quotient } else { rest })
     }
 
+    /// The remainder, where bounds leave the quotient one value.
+    fn by_bounds(&self, op: Op, sum: &Linear, sources: [Id; 2]) -> Option<Linear> {
+        let bounds = sources.map(|source| self.graph.bounds(source));
+        let quotient =
+            Bounds::of_op(Op::FloorDiv, self.dtype.scalar(), &bounds).value().filter(|_| op == Op::FloorMod)?;
+        sum.plus(&Linear::exact(self.graph, sources[1])?, i64::try_from(-quotient).ok()?)
+    }
+
     /// Joins `x % c` with a matching multiple of `x // c`, or of `x // c % d`, in a sum.
     pub fn recombine(&mut self, sum: &Linear) -> Option<Linear> {
         let is_division = |graph: &Graph, term: Id| matches!(graph.op(term), Op::FloorDiv | Op::FloorMod);
@@ -193,13 +228,18 @@ impl Divider<'_> {
             }
             sum.terms.iter().filter(|&&(_, outer)| outer.checked_neg() == Some(carried)).find_map(|&(high, _)| {
                 // A remainder may have lost the multiples of its divisor that the quotient still has.
-                if let Some((whole, _)) = self.parts(high, Op::FloorDiv).filter(|(_, by)| *by == divisor) {
+                if let Some((whole, by)) = self.parts(high, Op::FloorDiv).filter(|(_, by)| by % divisor == 0) {
+                    let whole = if by == divisor { whole } else { self.quotient(&whole, by / divisor)? };
                     (self.remainder(&whole, divisor)? == Linear::term(term)).then_some(())?;
-                    return sum.without(term).without(high).plus(&whole, scale);
+                    let joined = sum.without(term).without(high).plus(&whole, scale)?;
+                    return (by == divisor || divisions(self.graph, &joined) < before).then_some(joined);
                 }
-                let (_, count) = self.parts(high, Op::FloorMod)?;
+                let (dividend, count) = self.parts(high, Op::FloorMod)?;
+                let mut x = x.clone();
                 if self.remainder(&quotient, count)? != Linear::term(high) {
-                    return None;
+                    // What is added to the quotient can be added, as multiples of the divisor, to its dividend.
+                    let added = dividend.plus(&quotient, -1).filter(|added| divisions(self.graph, added) == 0)?;
+                    x = x.plus(&added, divisor)?;
                 }
                 let joined =
                     sum.without(term).without(high).plus(&self.remainder(&x, divisor.checked_mul(count)?)?, scale)?;

@@ -3,6 +3,7 @@
 mod arithmetic;
 mod division;
 mod gates;
+mod products;
 mod sums;
 
 use std::sync::LazyLock;
@@ -77,11 +78,10 @@ fn value_rules() -> Result<PatternMatcher> {
 fn loop_rules() -> Result<PatternMatcher> {
     const REDUCE: &str = "reduce(v, ranges...)";
     let using = |freedom: &str| format!("{REDUCE} using {freedom}");
-    PatternMatcher::default()
+    PatternMatcher::parse("sums.rules", include_str!("../rules/sums.rules"))?
         .with_fold("assume_condition", "where(c, a, b)", gates::assume_condition)?
-        .with_fold("drop_added_zero", REDUCE, sums::drop_added_zero)?
+        .with_fold("choose_again", "where(c, a, b)", gates::choose_again)?
         .with_fold("flatten_reduce", &using("reorder"), sums::flatten)?
-        .with_fold("widen_product", &using("contract"), sums::widen_product)?
         .with_fold("one_hot_gather", REDUCE, sums::one_hot)?
         .with_fold("closed_form_sum", &using("reorder"), sums::closed_form)?
         .with_fold("hoist_factors", &using("factor"), sums::hoist_factors)?

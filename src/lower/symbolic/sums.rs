@@ -58,34 +58,6 @@ pub(super) fn flatten(graph: &mut Graph, reduce: Id) -> Option<Id> {
     Some(graph.reduce(fold, value, &ranges))
 }
 
-/// A sum starts from +0.0, so adding that to its terms or their factors changes nothing.
-pub(super) fn drop_added_zero(graph: &mut Graph, reduce: Id) -> Option<Id> {
-    let (Op::Add, term, _) = parts(graph, reduce) else { return None };
-    let without = |graph: &Graph, id: Id| match (graph.op(id), graph.sources(id)) {
-        (Op::Add, &[value, zero]) if graph.const_bits(zero) == Some(0) => value,
-        _ => id,
-    };
-    let value = match (graph.op(term), graph.sources(term)) {
-        (Op::Mul, &[a, b]) => graph.apply(Op::Mul, &[a, b].map(|factor| without(graph, factor))),
-        _ => without(graph, term),
-    };
-    (value != term).then(|| graph.with_source(reduce, 0, value))
-}
-
-/// A sum of products that are rounded and then widened, as a sum of wide products (contract).
-pub(super) fn widen_product(graph: &mut Graph, reduce: Id) -> Option<Id> {
-    let (Op::Add, cast, _) = parts(graph, reduce) else { return None };
-    let (Op::Cast, &[product]) = (graph.op(cast), graph.sources(cast)) else { return None };
-    let (Op::Mul, &[a, b]) = (graph.op(product), graph.sources(product)) else { return None };
-    let (narrow, wide) = (graph.dtype(product), graph.dtype(cast));
-    if !narrow.is_float() || !wide.is_float() || wide.bytes() <= narrow.bytes() {
-        return None;
-    }
-    let factors = [a, b].map(|factor| graph.cast(factor, wide));
-    let product = graph.apply(Op::Mul, &factors);
-    Some(graph.with_source(reduce, 0, product))
-}
-
 /// Moves factors that do not depend on a sum's ranges out of it (factor).
 pub(super) fn hoist_factors(graph: &mut Graph, reduce: Id) -> Option<Id> {
     let (Op::Add, value, ranges) = parts(graph, reduce) else { return None };
