@@ -10,6 +10,7 @@ mod language;
 mod matching;
 mod memory_proofs;
 mod mutants;
+mod ops;
 mod proofs;
 mod search;
 #[path = "../support/mod.rs"]
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
         matching::all,
         memory_proofs::all,
         mutants::all,
+        ops::all,
         proofs::all,
         search::all,
         symbolic::all,
