@@ -28,7 +28,7 @@ pub(super) fn with_parts<'d>(ops: impl Iterator<Item = &'d Arc<OpDecl>>) -> Vec<
 impl Rule {
     /// The declared ops that its result names.
     pub(crate) fn given_ops(&self) -> impl Iterator<Item = &Arc<OpDecl>> {
-        let holes = self.template.iter().flat_map(|template| &template.holes);
+        let holes = self.templates.iter().flat_map(|template| &template.holes);
         holes.filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None })
     }
 

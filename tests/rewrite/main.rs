@@ -6,12 +6,16 @@ mod code;
 mod docs;
 mod errors;
 mod instructions;
+mod language;
 mod matching;
+mod memory_proofs;
 mod mutants;
+mod ops;
 mod proofs;
 mod search;
 #[path = "../support/mod.rs"]
 mod support;
+mod symbolic;
 mod tools;
 mod x86;
 
@@ -60,10 +64,14 @@ fn main() -> ExitCode {
         docs::all,
         errors::all,
         instructions::all,
+        language::all,
         matching::all,
+        memory_proofs::all,
         mutants::all,
+        ops::all,
         proofs::all,
         search::all,
+        symbolic::all,
         tools::all,
         x86::all,
     ];
