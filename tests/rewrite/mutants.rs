@@ -224,9 +224,9 @@ fn search(rule: &[String], rules: &PatternMatcher, random: &mut Random) -> Optio
         let Ok((mut graph, before)) = Graph::parse("search.uop", &source) else { continue };
         let Ok(after) = rules.single_pass(&mut graph, before, &mut (), &mut ()) else { continue };
         let mut nodes = graph.postorder(before);
-        // A rule that may round otherwise is judged on ordinary numbers only.
+        // A rule that may round otherwise is judged on ordinary numbers only, and one rounding of fp8 would pass for a fault.
         let is_odd = |&id: &Id| graph.const_float(id).is_some_and(|c| c != 0.0 && !(0.5..4.0).contains(&c.abs()));
-        if after == before || may_round && nodes.iter().any(is_odd) {
+        if after == before || may_round && nodes.iter().any(|id| is_odd(id) || graph.dtype(*id).scalar().is_fp8()) {
             continue;
         }
         let may_give_either_zero = nodes.iter().any(|&id| graph.op(id) == Op::Max);
