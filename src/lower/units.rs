@@ -74,10 +74,9 @@ impl Units {
     }
 }
 
-#[cfg(feature = "folders")]
 impl super::Target {
     /// Whether schedules can use a declared op by its meaning: as a product of tiles or a copy.
-    pub(crate) fn schedules_with(&self, op: &Arc<OpDecl>) -> bool {
+    pub fn schedules_with(&self, op: &Arc<OpDecl>) -> bool {
         self.spells(op) && self.units().has(op)
     }
 }

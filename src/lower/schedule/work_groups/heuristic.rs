@@ -307,7 +307,7 @@ impl Scheduler<'_> {
         sharing.items = self.choose_items(sharing.items);
         // Longer ones are shared among items.
         if self.unroll_short_reductions(&stores, SHORTEST_FOLDING - 1).is_err() {
-            self.restore(start.clone());
+            self.restore(start);
         }
         // Fewer items need less memory to fold in.
         while !self.try_plan(slot, Plan::Share(sharing)) {
