@@ -20,6 +20,8 @@ struct Family {
     /// It and the elementwise functions of it, with their results.
     maps: BTreeMap<usize, Id>,
     folds: BTreeSet<usize>,
+    /// The elements of each of those results.
+    size: u64,
 }
 
 impl Fuser<'_> {
@@ -64,7 +66,7 @@ impl Fuser<'_> {
         let (shape, graph) = (self.shape(self.call(product)?.body), &self.calls.graph);
         let (size, depth) = (graph.size(result), shape.contractions(graph).next()?.depth(graph));
         (size * graph.dtype(result).bytes() as u64 > cached && points(graph, &depth) <= Chain::WIDEST).then_some(())?;
-        let mut family = Family { maps: [(product, result)].into(), folds: BTreeSet::new() };
+        let mut family = Family { maps: [(product, result)].into(), folds: BTreeSet::new(), size };
         let (mut pending, mut counts) = (BTreeSet::from_iter(usage[&result].readers.clone()), [0; 3]);
         while let Some(reader) = pending.pop_first().filter(|_| family.maps.len() + family.folds.len() < MOST_READERS) {
             let (shape, result) = (self.shape(self.call(reader)?.body), self.own_result(usage, reader));
@@ -111,7 +113,7 @@ impl Fuser<'_> {
                     None => return Ok(None),
                 }
             }
-            if self.has_only_chains(position, &call) != Some(true) {
+            if self.has_only_chains(position, &call, family.size) != Some(true) {
                 return Ok(None);
             }
             folds.push((position, call));
@@ -120,15 +122,20 @@ impl Fuser<'_> {
     }
 
     /// Whether a call for this position has products inside its folds, and each such fold is a large chain.
-    fn has_only_chains(&mut self, position: usize, call: &Call) -> Option<bool> {
+    fn has_only_chains(&mut self, position: usize, call: &Call, size: u64) -> Option<bool> {
         let (multiprocessors, shape, graph) =
             (self.multiprocessors(position)?, self.shape(call.body), &self.calls.graph);
         let nest = shape.nest.as_ref()?;
         let (nested, plain): (Vec<Id>, Vec<Id>) = outer_reductions(graph, nest.store)
             .into_iter()
             .partition(|&outer| !outer_reductions(graph, graph.sources(outer)[0]).is_empty());
+        // An axis that a reshape has merged with a value's repeats the products, until the scheduler splits it.
         let is_chain = |&reduce: &Id| {
-            Chain::of(graph, reduce, &nest.ranges).is_some_and(|chain| chain.is_large(graph, multiprocessors))
+            let most = size.saturating_mul(Chain::WIDEST);
+            Chain::of(graph, reduce, &nest.ranges).is_some_and(|chain| {
+                chain.is_large(graph, multiprocessors)
+                    && chain.dots.iter().all(|dot| points(graph, graph.open_ranges(dot.reduce)) <= most)
+            })
         };
         let before = self.shapes.get(&self.call(position)?.body)?.reductions.len();
         Some(!nested.is_empty() && nested.iter().all(is_chain) && nested.len() + plain.len() <= before)

@@ -108,8 +108,11 @@ impl Scheduler<'_> {
             }
         }
         let nest = self.launch_of(slot)?;
-        let key = self.key(&nest);
+        let (key, was_chain, whole) = (self.key(&nest), chain_of(self.graph, &nest).is_some(), self.checkpoint());
         key.map_or(Ok(()), |key| self.split_divided_axes(key))?;
+        if was_chain && chain_of(self.graph, &self.launch_of(slot)?).is_none() {
+            self.restore(whole);
+        }
         if self.plan_chain(slot)? || self.plan_contraction(slot, may_split)? {
             return Ok(());
         }
