@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::{Context, Outcome};
-use crate::error::{Error, ErrorKind, Result, bail};
-use crate::frontend::files::write_atomically;
+use crate::error::{Result, bail};
+use crate::frontend::files::{read_text, write_atomically};
 use crate::testing::{Setup, file_tests};
+use crate::uop::text::source::Source;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -20,10 +21,12 @@ pub(super) struct Args {
 
 /// The text of a snapshot, if there is one.
 fn stored(path: &Path) -> Result<Option<String>> {
-    let unreadable = |cause: String| Error::new(ErrorKind::Parse, cause).context(path.display());
     let read = || {
-        let snapshot = insta::Snapshot::from_file(path).map_err(|error| unreadable(error.to_string()))?;
-        snapshot.as_text().map(ToString::to_string).ok_or_else(|| unreadable("it holds no text".into()))
+        let text = Source::new("", &read_text(path)?)?.text.replace("\r\n", "\n");
+        match text.strip_prefix("---").and_then(|rest| rest.split_once("\n---")) {
+            Some((_, rest)) => Ok(rest.to_owned()),
+            None => bail!(Parse, "{}: a snapshot starts with a header between two lines of `---`", path.display()),
+        }
     };
     path.exists().then(read).transpose()
 }

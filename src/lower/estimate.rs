@@ -1,7 +1,7 @@
 //! What a kernel must move and compute, and how near its schedule comes to a device's peak.
 
 use super::Target;
-use super::analysis::{is_marked, kind, points};
+use super::analysis::{Contraction, is_marked, kind, points};
 use crate::uop::{AxisKind, DType, Graph, Id, IdMap, IdSet, Op, Sources};
 
 /// What one call of a kernel costs, at the greatest values of its variables.
@@ -53,7 +53,13 @@ impl Estimate {
         let (operations, nodes) = (operations(graph, &order), launches.iter().map(|&body| graph.postorder(body)));
         let nodes: Vec<Vec<Id>> = nodes.collect();
         let uses_matrix_unit = nodes.iter().flatten().any(|&id| graph.op(id) == Op::Mma);
-        let rates = Rates::of(target, uses_matrix_unit);
+        let mut rates = Rates::of(target, uses_matrix_unit);
+        // The peak of a product is one call of a declared unit in each cycle, whether or not it has got there.
+        let has_product = || order.iter().any(|&id| Contraction::proper(graph, id).is_some());
+        for unit in target.units().products.iter().filter(|_| has_product()) {
+            rates.operations =
+                rates.operations.max(2.0 * unit.loops.iter().map(|&(_, count)| count as f64).product::<f64>());
+        }
         let least = (bytes as f64 / rates.bytes).max(operations as f64 / rates.operations) / rates.workers;
         let cycles: f64 = nodes.iter().map(|nodes| cycles(graph, nodes, &rates, target)).sum();
         Self { bytes, operations, uses_matrix_unit, share: if cycles > least { least / cycles } else { 1.0 } }

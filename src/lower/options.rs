@@ -46,8 +46,11 @@ impl Stage {
         if stage == "queue" {
             return Ok((None, file));
         }
-        let stage: Self = stage.parse()?;
-        crate::error::ensure!(stage.takes_rules(), Parse, "stage {stage} takes no rules");
+        let known =
+            || Self::ALL.iter().filter(|stage| stage.takes_rules()).map(|stage| stage.name()).collect::<Vec<_>>();
+        let Some(stage) = stage.parse::<Self>().ok().filter(|stage| stage.takes_rules()) else {
+            crate::error::bail!(Parse, "stage {stage} takes no rules; those that do are {}, queue", known().join(", "))
+        };
         Ok((Some(stage), file))
     }
 

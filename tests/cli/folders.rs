@@ -303,6 +303,17 @@ fn schedules_leave_room_to_align_their_locals() {
 }
 
 #[test]
+fn a_product_that_misses_the_unit_is_far_from_the_peak() {
+    let folder = Folder::with_backends();
+    let shares = [["i16", "i16", "i32"], ["f32"; 3]].map(|dtypes| {
+        folder.write("square.uop", product(dtypes, [1, 256, 256, 256]));
+        let text = folder.uopc("explain square.uop -d npu").succeeds();
+        text.split("estimated").nth(1).unwrap().split('%').next().unwrap().trim().parse::<u32>().unwrap()
+    });
+    assert!(shares[0] > 4 * shares[1].max(1), "{shares:?}");
+}
+
+#[test]
 fn the_tools_see_a_folders_rules() {
     let folder = Folder::with_backends();
     folder.write("bytes.uop", product(["u8", "i8", "i32"], [1, 9, 9, 32]));
@@ -338,6 +349,8 @@ fn a_snapshot_names_a_folder_and_any_stage_of_encoding() {
     assert_eq!(folder.text("cases/source.snap").matches(" store ").count(), 5);
     assert!(folder.text("cases/queued.snap").contains("npu/compute"));
     assert!(folder.text("cases/rewritten.snap").contains("7777"));
+    folder.write("cases/queued.snap", format!("\u{feff}{}", folder.text("cases/queued.snap").replace('\n', "\r\n")));
+    folder.uopc("snapshot cases").succeeds();
     folder.edit("npu/backend.toml", "mul = \"6:20", "mul = \"6:63");
     assert!(folder.uopc("snapshot cases").fails(1, "").contains("FAILED  cases/source.uop"));
 }
