@@ -97,6 +97,11 @@ pub(crate) fn join_contiguous(graph: &mut Graph, root: Id, ranges: &[Id]) -> Opt
     Some((outer, inner, joined, substitute(graph, root, &[(outer, zero), (inner, joined)])?))
 }
 
+/// The ranges with others in place of one.
+pub(crate) fn renamed(all: &[Id], old: Id, new: &[Id]) -> Sources {
+    all.iter().flat_map(|id| if *id == old { new } else { std::slice::from_ref(id) }).copied().collect()
+}
+
 /// A nest with two loops in place of one, of which the inner has `factor` points. That divides the one's count.
 pub(crate) fn split_loop(graph: &mut Graph, nest: &LoopNest, (range, factor): (Id, u64)) -> Option<Id> {
     let [outer, inner] = [points(graph, &[range]) / factor, factor].map(|count| {
@@ -105,8 +110,7 @@ pub(crate) fn split_loop(graph: &mut Graph, nest: &LoopNest, (range, factor): (I
     });
     let position = row_major(graph, &[(outer, 1), (inner, factor)]);
     let store = substitute(graph, nest.store, &[(range, position)])?;
-    let ranges = nest.ranges.iter().flat_map(|&own| if own == range { vec![outer, inner] } else { vec![own] });
-    Some(graph.end(store, &ranges.collect::<Sources>()))
+    Some(graph.end(store, &renamed(&nest.ranges, range, &[outer, inner])))
 }
 
 /// Numbers ranges and locals from 0 in the order of their use, so that kernels which differ only in those numbers are

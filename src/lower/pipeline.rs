@@ -21,6 +21,10 @@ pub(super) type Targets<'a> = &'a dyn Fn(Option<&str>) -> Result<Target>;
 pub(super) struct Devices(Vec<(Option<String>, Passes)>);
 
 impl Devices {
+    pub fn have_tensor_cores(&self) -> bool {
+        self.0.iter().any(|(_, passes)| passes.target.matrix_unit().is_some())
+    }
+
     fn new(calls: &mut Calls, targets: Targets<'_>, options: &Options) -> Result<Self> {
         let mut all: Vec<(Option<String>, Passes)> = Vec::new();
         for call in Calls::calls_mut(&mut calls.entries) {

@@ -10,7 +10,7 @@ use crate::lower::analysis::{
     Contraction, Linear, LoopNest, Masked, by_stride, closed, count, divided_range, extent, fixed_count, nodes_under,
     points, stride,
 };
-use crate::lower::loops::{split_loop, substitute};
+use crate::lower::loops::{renamed, split_loop, substitute};
 use crate::lower::symbolic::also_gated;
 use crate::uop::{DType, Graph, Id, Op, Pointwise, Sources};
 
@@ -46,10 +46,6 @@ struct Window<'a> {
     /// The node's conditions on the two ranges alone, and the node without them.
     tests: Sources,
     rest: Masked,
-}
-
-fn renamed(all: &[Id], old: Id, new: &[Id]) -> Sources {
-    all.iter().flat_map(|id| if *id == old { new } else { std::slice::from_ref(id) }).copied().collect()
 }
 
 impl Window<'_> {

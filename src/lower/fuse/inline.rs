@@ -93,17 +93,19 @@ fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load
 /// Whether computing a value again at each of a stencil's loads takes a GPU less time than its round trip through memory.
 fn recomputing_pays(graph: &Graph, producer: &Shape, consumer: &Shape, loads: &[Id]) -> Option<bool> {
     /// The operations that take as long as a byte of memory, as a launch, and as a load from the cache.
-    const COSTS: [u64; 3] = [9, 1 << 25, 4];
+    const BYTE: u64 = 9;
+    const LAUNCH: u64 = 1 << 25;
+    const LOAD: u64 = 4;
     let (made, _) = (producer.nest.as_ref()?, consumer.nest.as_ref()?);
     let cost = |&id: &Id| match graph.op(id) {
         _ if graph.open_ranges(id).len() < made.ranges.len() => 0,
-        Op::Load => COSTS[2],
-        Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Div | Op::Recip | Op::Sqrt | Op::Custom => 4 * COSTS[2],
+        Op::Load => LOAD,
+        Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Div | Op::Recip | Op::Sqrt | Op::Custom => 4 * LOAD,
         _ => u64::from(graph.dtype(id) != DType::INDEX),
     };
     let (own, uses) = (points(graph, &made.ranges), loads.iter().map(|&load| points(graph, graph.open_ranges(load))));
     let added = uses.fold(0, u64::saturating_add).saturating_sub(own).saturating_mul(made.nodes.iter().map(cost).sum());
-    let saved = own.saturating_mul(2 * COSTS[0] * graph.dtype(*loads.first()?).bytes() as u64).saturating_add(COSTS[1]);
+    let saved = own.saturating_mul(2 * BYTE * graph.dtype(*loads.first()?).bytes() as u64).saturating_add(LAUNCH);
     let are_maps = producer.reductions.is_empty() && consumer.reductions.is_empty();
     Some(are_maps && added <= saved && loads.len() * producer.nodes + consumer.nodes <= LARGEST)
 }

@@ -26,7 +26,7 @@ struct Family {
 
 impl Fuser<'_> {
     pub(super) fn recompute_short_products(&mut self) -> Result<()> {
-        if !self.has_tensor_cores() {
+        if !self.devices.have_tensor_cores() {
             return Ok(());
         }
         let (mut usage, mut memo) = (self.usage(), Memo::new());
@@ -49,10 +49,6 @@ impl Fuser<'_> {
         }
         self.remove(&is_gone);
         Ok(())
-    }
-
-    pub(super) fn has_tensor_cores(&self) -> bool {
-        (0..self.calls.entries.len()).any(|position| self.multiprocessors(position).is_some())
     }
 
     /// Those of a call's device, if that has tensor cores.

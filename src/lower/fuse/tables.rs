@@ -124,7 +124,7 @@ impl Fuser<'_> {
             normalised_factor(graph, target, store, is_fixed)
                 .or_else(|| costly_value_of_keys(graph, target, store, is_fixed))
         };
-        if self.has_tensor_cores() && self.tabulate(find, "table", Role::Temp) {
+        if self.devices.have_tensor_cores() && self.tabulate(find, "table", Role::Temp) {
             self.drop_repeated_calls();
         }
     }

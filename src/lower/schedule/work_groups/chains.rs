@@ -70,7 +70,7 @@ impl Group<'_, '_> {
             products.push(self.multiply(own, false));
             dots.push((dot.reduce, registers));
         }
-        let products = if let [only] = products[..] { only } else { self.graph().apply(Op::Group, &products) };
+        let products = self.together(&products);
         dots.iter_mut().for_each(|(_, registers)| *registers = self.after(*registers, &[products]));
         let dtype = found.value.map_or(DType::F32, |value| self.read().dtype(value));
         let terms = self.registers(dtype, sweep.scores.slots);

@@ -195,8 +195,13 @@ impl<'s, 'a> Group<'s, 'a> {
         graph.apply(Op::Where, &[condition, value, other])
     }
 
+    /// The statements as one.
+    pub fn together(&mut self, statements: &[Id]) -> Id {
+        if let [only] = statements { *only } else { self.graph().apply(Op::Group, statements) }
+    }
+
     pub fn end(&mut self, statements: &[Id], ranges: &[Id]) -> Id {
-        let statement = if let [only] = statements { *only } else { self.graph().apply(Op::Group, statements) };
+        let statement = self.together(statements);
         self.graph().end(statement, ranges)
     }
 
