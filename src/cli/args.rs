@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::output;
 use super::sources::Sources;
-use crate::error::{Result, ensure};
+use super::{model, output};
+use crate::error::{Result, bail, ensure};
 use crate::frontend::{Capture, Inputs, Interface, SavedExecutable, StoredTensor, TensorFiles};
 use crate::lower::{self, Schedule, Stage};
 use crate::uop::{Program, Role};
@@ -14,26 +14,52 @@ use crate::{CompileOptions, Compiled, Device, Registry};
 
 #[derive(clap::Args)]
 pub(super) struct ProgramArg {
-    /// A .uop file or a capture
+    /// A .uop file, a capture or an ONNX model
     #[arg(value_name = "PROGRAM")]
     pub path: PathBuf,
+    #[command(flatten, next_help_heading = "The sizes of an ONNX model")]
+    sizes: DataArgs,
+    #[command(flatten, next_help_heading = None::<&str>)]
+    _rest: Rest,
+}
+
+/// Ends the heading before it.
+#[derive(clap::Args)]
+struct Rest {}
+
+/// The program of a file; of a model, each of those that its data cuts it into.
+pub(super) fn load_parts(path: &Path, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
+    let is_saved = SavedExecutable::is_in(path);
+    ensure!(!is_saved, Parse, "{}: a saved executable holds no graph; `run` and `bench` take it", path.display());
+    if model::is_model(path) { model::programs(path, data, registry) } else { Ok(vec![Capture::load_any(path)?]) }
 }
 
 impl ProgramArg {
-    pub fn load(&self) -> Result<Capture> {
-        let is_saved = SavedExecutable::is_in(&self.path);
+    pub fn load_parts(&self, registry: &Registry) -> Result<Vec<Capture>> {
+        let are_sizes_used = model::is_model(&self.path) || (self.sizes.data.is_empty() && self.sizes.vars.is_empty());
         ensure!(
-            !is_saved,
-            Parse,
-            "{}: a saved executable holds no graph; `run` and `bench` take it",
+            are_sizes_used,
+            Invalid,
+            "--data and --var give an ONNX model its sizes, but {} is none",
             self.path.display()
         );
-        Capture::load_any(&self.path)
+        load_parts(&self.path, &self.sizes, registry)
+    }
+
+    pub fn load(&self, registry: &Registry) -> Result<Capture> {
+        <[Capture; 1]>::try_from(self.load_parts(registry)?).map(|[only]| only).or_else(|parts| {
+            let (file, count) = (self.path.display(), parts.len());
+            bail!(
+                Unsupported,
+                "{file}: sizes or branches depend on data, so the model is {count} programs, and this command takes one"
+            )
+        })
     }
 
     /// Refuses an output that would replace a file which the command reads, or which its capture names.
     pub fn protect(&self, capture: &Capture, lowering: &LowerArgs, output: &Path) -> Result<()> {
-        Sources::new(&self.path, lowering).with_capture(capture).protect(output)
+        let data = self.sizes.files(|_| true).map(|(_, path)| path);
+        Sources::new(&self.path, lowering).with_capture(capture).with_tensors(data, "the data").protect(output)
     }
 }
 
@@ -181,39 +207,38 @@ impl LowerArgs {
 
 #[derive(clap::Args)]
 pub(super) struct DataArgs {
-    /// Tensors, found by the names of buffers: FILE.safetensors, FILE.gguf, FILE.npz, a sharded model's index.json or folder, or NAME=FILE.npy
+    /// Tensors, found by the names of buffers or inputs: FILE.safetensors, FILE.gguf, FILE.npz, a sharded model's index.json or folder, or NAME=FILE.npy
     #[arg(long, value_name = "FILE")]
     data: Vec<PathBuf>,
     /// Round floats to their buffer's dtype where that is narrower
     #[arg(long)]
-    narrow: bool,
-    /// The value of a variable
+    pub narrow: bool,
+    /// The value of a variable, or the size of a named dimension
     #[arg(long = "var", value_name = "NAME=VALUE", value_parser = assignment)]
-    vars: Vec<(String, i64)>,
+    pub vars: Vec<(String, i64)>,
 }
 
 impl DataArgs {
-    /// The path of each argument.
-    pub fn paths<'a>(&'a self, interface: &'a Interface) -> impl Iterator<Item = &'a Path> {
-        self.data.iter().map(|argument| named_file(argument, interface).map_or(&**argument, |(_, path)| path.as_ref()))
+    /// The path of each argument, after the name that it gives its one tensor, if it does.
+    pub fn files(&self, is_name: impl Fn(&str) -> bool) -> impl Iterator<Item = (Option<&str>, &Path)> {
+        self.data.iter().map(move |argument| {
+            named_file(argument, &is_name).map_or((None, &**argument), |(name, path)| (Some(name), path.as_ref()))
+        })
     }
 
     pub fn inputs(&self, interface: &Interface) -> Result<Inputs> {
         let mut tensors = TensorFiles::default();
-        for argument in &self.data {
-            match named_file(argument, interface) {
-                Some((name, path)) => {
+        for (name, path) in self.files(|name| interface.buffer(name).is_ok()) {
+            match name {
+                Some(name) => {
                     let role = interface.buffer(name)?.decl.role;
                     ensure!(role != Role::Output, Binding, "{name:?} is an output, which cannot be given");
                     tensors.insert(name, StoredTensor::open_npy(path)?);
                 }
                 None => {
-                    let file = TensorFiles::open(argument)?;
+                    let file = TensorFiles::open(path)?;
                     if !interface.buffers.iter().any(|port| file.get(&port.decl.name).is_some()) {
-                        output::note(format_args!(
-                            "warning: {}: no tensor has the name of a buffer",
-                            argument.display()
-                        ));
+                        output::note(format_args!("warning: {}: no tensor has the name of a buffer", path.display()));
                     }
                     tensors.extend(file);
                 }
@@ -225,10 +250,10 @@ impl DataArgs {
 }
 
 /// Splits `NAME=FILE`. Both parts may hold `=` themselves.
-fn named_file<'a>(argument: &'a Path, interface: &Interface) -> Option<(&'a str, &'a str)> {
+fn named_file(argument: &Path, is_name: impl Fn(&str) -> bool) -> Option<(&str, &str)> {
     let text = argument.to_str().filter(|_| !argument.exists())?;
     let mut splits = text.match_indices('=').map(|(at, _)| (&text[..at], &text[at + 1..]));
-    splits.find(|(name, _)| interface.buffer(name).is_ok()).or(text.split_once('='))
+    splits.find(|(name, _)| is_name(name)).or(text.split_once('='))
 }
 
 fn assignment(text: &str) -> Result<(String, i64), String> {

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::runnable::{Runnable, RunnableArgs, Source};
-use super::{Context, Outcome, output};
+use super::{Context, Outcome, model, output};
 use crate::frontend::Inputs;
+use crate::frontend::onnx::Statistics;
 use crate::sort::Sort;
-use crate::{Compiled, Result, lower};
+use crate::{Compiled, Registry, Result, lower};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -38,15 +39,8 @@ struct Figures {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let runnable = args.runnable.open(&context.registry)?;
-    let given = args.runnable.data.inputs(&runnable.interface)?.with_random(0);
-    let inputs = runnable.inputs(given, |weights| Ok(weights.cached()))?;
-    for var in runnable.interface.vars().iter().filter(|var| !inputs.vars.contains_key(&var.name)) {
-        output::note(format_args!("note: variable {:?} is not given, so it is {}", var.name, var.middle()));
-    }
-    // Compiling also warms the matchers for the lowering that is timed.
-    let figures = measure(&runnable, &runnable.compile()?, &inputs).map_err(runnable.blame())?;
-
+    let figures =
+        if model::is_model(&args.runnable.path) { of_model } else { of_program }(&args.runnable, &context.registry)?;
     if args.json {
         serde_json::to_writer(&mut context.out, &figures).map_err(std::io::Error::from)?;
         writeln!(context.out)?;
@@ -60,6 +54,45 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     }
     counters.iter().try_for_each(|(label, count)| writeln!(context.out, "{label:<10} {count:>13}"))?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn of_program(args: &RunnableArgs, registry: &Registry) -> Result<Figures> {
+    let (runnable, inputs) = args.open_with_random(registry)?.remove(0);
+    for var in runnable.interface.vars().iter().filter(|var| !inputs.vars.contains_key(&var.name)) {
+        output::note(format_args!("note: variable {:?} is not given, so it is {}", var.name, var.middle()));
+    }
+    // Compiling also warms the matchers for the lowering that is timed.
+    measure(&runnable, &runnable.compile()?, &inputs).map_err(runnable.blame())
+}
+
+/// A run waits for its results, and starts from inputs on the host.
+fn of_model(args: &RunnableArgs, registry: &Registry) -> Result<Figures> {
+    let start = Instant::now();
+    let mut session = args.session(registry, false)?;
+    let opening = start.elapsed();
+    let (inputs, _spinner) = (model::inputs(session.model(), &args.data, Some(0))?, output::spinner("timing"));
+    let first = opening + timed(|| session.run(inputs.clone()))?;
+    let Statistics { launches, lower_time, compile_time, link_time, .. } = session.statistics();
+    let replay = median(1.5, || timed(|| session.run(inputs.clone())))?;
+    Ok(Figures {
+        name: args.path.file_stem().unwrap_or_default().to_string_lossy().into(),
+        device: args.device.name().into(),
+        launches,
+        lower_ms: milliseconds(lower_time),
+        compile_ms: milliseconds(compile_time),
+        link_ms: milliseconds(link_time),
+        replay_us: microseconds(replay),
+        submit_us: microseconds(replay),
+        counters: [("first_ms", first.as_millis() as u64), ("programs", session.statistics().compiled as u64)].into(),
+    })
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
+fn microseconds(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
 }
 
 fn measure(runnable: &Runnable<'_>, compiled: &Compiled, inputs: &Inputs) -> Result<Figures> {
@@ -82,8 +115,6 @@ fn measure(runnable: &Runnable<'_>, compiled: &Compiled, inputs: &Inputs) -> Res
 
     let replay = median(1.5, || timed(|| instance.run()))?;
     let submit = median(0.2, || timed(|| instance.submit()).and_then(|spent| instance.wait().map(|()| spent)))?;
-    let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
-    let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
     Ok(Figures {
         name: interface.name().into(),
         device: device.name().into(),

@@ -21,13 +21,17 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.device.options(&context.registry, &args.lowering)?);
+    let (capture, options) =
+        (args.program.load(&context.registry)?, args.device.options(&context.registry, &args.lowering)?);
     args.program.protect(&capture, &args.lowering, &args.output)?;
     let build = |options: &_| context.registry.build(capture.program(), args.device.name(), options);
     let image =
         args::with_progress(capture.program(), &options, build).map_err(|error| error.in_file(&args.program.path))?;
     for (device, requirements) in image.requirements() {
         super::output::note(format_args!("built for {device}; it needs {requirements}"));
+    }
+    if super::model::is_model(&args.program.path) {
+        super::output::note("it holds no weights; `--data MODEL.onnx` gives them");
     }
     capture
         .weights()

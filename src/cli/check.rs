@@ -1,6 +1,6 @@
 //! `uopc check`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -9,19 +9,20 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
-use super::{Context, Outcome, output};
+use super::{Context, Outcome, model, output};
 use crate::frontend::files::io_error;
+use crate::frontend::onnx::{data_sets, read_side};
 use crate::frontend::{Capture, CheckResult, Interface, compare};
 use crate::sort::Sort;
 use crate::uop::Program;
-use crate::{CompileOptions, Device, Result};
+use crate::{CompileOptions, Device, ErrorKind, Result};
 
 /// Programs whose buffers take more than this run one at a time.
 const LARGE_BYTES: u64 = 32 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Captures, or folders to search for them. With --against, .uop files too
+    /// Captures, ONNX models beside their test data, or folders to search for them. With --against, .uop files and any model too
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     /// Compare with this device instead of replaying checks. What is not given is random
@@ -46,7 +47,8 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
         large: Mutex::new(()),
         args: &args,
     };
-    let files = find_files(&args.paths, if args.against.is_some() { &["json", "uop"] } else { &["json"] })?;
+    let files =
+        find_files(&args.paths, if args.against.is_some() { &["json", "onnx", "uop"] } else { &["json", "onnx"] })?;
     let bar = output::bar("checking", files.len());
     let mut tally = Tally::default();
     side_by_side(
@@ -61,17 +63,22 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     if tally.passed + tally.failed == 0 {
         output::note("error: there are no checks; `--against interp` compares with the reference evaluator instead");
     }
-    writeln!(context.out, "{} passed, {} failed", tally.passed, tally.failed)?;
+    let refused = if tally.refused > 0 { format!(" ({} of them not supported)", tally.refused) } else { String::new() };
+    writeln!(context.out, "{} passed, {} failed{refused}", tally.passed, tally.failed)?;
     Ok(if tally.failed == 0 && tally.passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Each path that is no folder, and the files with these extensions under each that is.
+/// Each path that is no folder, and the files with these extensions under each that is, each once. An ONNX test folder
+/// stands for its `model.onnx`, or else for its models.
 fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
+    let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
     let mut pending: Vec<PathBuf> = paths.iter().rev().cloned().collect();
     while let Some(path) = pending.pop() {
         if !path.is_dir() {
-            files.push(path);
+            // Links to one model may have different data beside them.
+            let folder = path.parent().and_then(|folder| folder.join(".").canonicalize().ok());
+            let is_new = !model::is_model(&path) || seen.insert((folder, path.file_name().map(PathBuf::from)));
+            files.extend(is_new.then_some(path));
             continue;
         }
         let entries = path.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
@@ -83,6 +90,12 @@ fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
         };
         let shown = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
         let mut inside: Vec<PathBuf> = shown.map(|entry| entry.path()).filter(is_wanted).collect();
+        if inside.iter().any(|path| model::is_model(path)) && !data_sets(&path)?.is_empty() {
+            let usual = Some(path.join("model.onnx")).filter(|usual| usual.exists());
+            inside.retain(|path| {
+                path.is_dir() || usual.as_ref().map_or_else(|| model::is_model(path), |usual| path == usual)
+            });
+        }
         inside.order();
         pending.extend(inside.into_iter().rev());
     }
@@ -134,10 +147,15 @@ enum Report {
     Ran(Vec<CheckResult>),
     /// An error stopped this many checks.
     Stopped(crate::Error, usize),
+    /// So did something in a model that is not supported.
+    Refused(crate::Error, usize),
 }
 
 impl Checker<'_> {
     fn check(&self, path: &Path) -> Report {
+        if model::is_model(path) {
+            return self.check_model(path);
+        }
         let capture = match Capture::load_any(path) {
             Ok(capture) => capture,
             Err(error) => return Report::Stopped(error, 1),
@@ -149,6 +167,30 @@ impl Checker<'_> {
             Ok(verdicts) => Report::Ran(verdicts),
             Err(error) => Report::Stopped(error.in_file(path), checks),
         }
+    }
+
+    fn check_model(&self, path: &Path) -> Report {
+        let sets = data_sets(path.parent().unwrap_or(path)).unwrap_or_default();
+        let _turn = path.metadata().is_ok_and(|file| file.len() > LARGE_BYTES).then(|| self.large.lock());
+        match self.run_model(path, &sets) {
+            Ok(verdicts) => Report::Ran(verdicts),
+            Err(error) if error.kind() == ErrorKind::Unsupported => Report::Refused(error, sets.len().max(1)),
+            Err(error) => Report::Stopped(error, sets.len().max(1)),
+        }
+    }
+
+    fn run_model(&self, path: &Path, sets: &[PathBuf]) -> Result<Vec<CheckResult>> {
+        let model = model::open(path)?;
+        let mut session = model.session_with(&self.device, &self.options)?;
+        let Some(reference) = &self.reference else { return sets.iter().map(|set| session.check(set)).collect() };
+        let mut plain =
+            model.session_with(reference, &CompileOptions { lower: Default::default(), ..self.options.clone() })?;
+        if sets.is_empty() || self.args.data.files(|_| true).next().is_some() {
+            return Ok(vec![
+                session.compare(&mut plain, model::inputs(&model, &self.args.data, Some(self.args.seed))?)?,
+            ]);
+        }
+        sets.iter().map(|set| session.compare(&mut plain, read_side(set, "input", model.inputs())?)).collect()
     }
 
     fn replay(&self, capture: &Capture) -> Result<Vec<CheckResult>> {
@@ -178,12 +220,18 @@ fn bytes(program: &Program) -> u64 {
 struct Tally {
     passed: usize,
     failed: usize,
+    /// Those of the failures that are no wrong result, but a refusal.
+    refused: usize,
 }
 
 impl Tally {
     fn add(&mut self, path: &Path, report: Report, out: &mut impl Write) -> std::io::Result<()> {
         let verdicts = match report {
             Report::Ran(verdicts) => verdicts,
+            Report::Refused(error, checks) => {
+                self.refused += checks;
+                return self.add(path, Report::Stopped(error, checks), out);
+            }
             Report::Stopped(error, checks) => {
                 self.failed += checks;
                 output::note(format_args!("error: {error}"));

@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use super::runnable::{RunnableArgs, Source};
+use super::args::load_parts;
+use super::runnable::{Runnable, RunnableArgs, Source};
 use super::{Context, Outcome, output};
 use crate::error::{Result, bail};
 use crate::frontend::Capture;
@@ -18,25 +19,28 @@ pub(super) struct Args {
     run: bool,
 }
 
-fn explained(args: &RunnableArgs, registry: &Registry) -> Result<Explanation> {
-    let (capture, options) = (Capture::load_any(&args.path)?, args.device.options(registry, &args.lowering)?.lower);
-    let name = args.device.name();
+fn explained(args: &RunnableArgs, registry: &Registry) -> Result<Vec<Explanation>> {
+    let (parts, name) = (load_parts(&args.path, &args.data, registry)?, args.device.name());
+    let options = args.device.options(registry, &args.lowering)?.lower;
     let Some(target) = registry.target(name)? else { bail!(Unsupported, "device {name} lowers nothing") };
-    Explanation::new(capture.program(), &target, &options).map_err(|error| error.in_file(&args.path))
+    let explain =
+        |part: &Capture| Explanation::new(part.program(), &target, &options).map_err(|error| error.in_file(&args.path));
+    parts.iter().map(explain).collect()
 }
 
-fn measured(args: &RunnableArgs, registry: &Registry) -> Result<Explanation> {
-    let runnable = args.open(registry)?;
-    let Source::Program(capture) = &runnable.source else {
-        bail!(Invalid, "a saved executable has no schedules to explain")
+fn measured(args: &RunnableArgs, registry: &Registry) -> Result<Vec<Explanation>> {
+    let (parts, _spinner) = (args.open_with_random(registry)?, output::spinner("timing"));
+    let measure = |(runnable, inputs): &(Runnable<'_>, _)| {
+        let Source::Program(capture) = &runnable.source else {
+            bail!(Invalid, "a saved executable has no schedules to explain")
+        };
+        Explanation::measured(capture.program(), &runnable.device, &runnable.options, inputs).map_err(runnable.blame())
     };
-    let given = args.data.inputs(&runnable.interface)?.with_random(0);
-    let (inputs, _spinner) = (runnable.inputs(given, |weights| Ok(weights.cached()))?, output::spinner("timing"));
-    Explanation::measured(capture.program(), &runnable.device, &runnable.options, &inputs).map_err(runnable.blame())
+    parts.iter().map(measure).collect()
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let explanation = if args.run { measured } else { explained }(&args.runnable, &context.registry)?;
-    write!(context.out, "{explanation}")?;
+    let explanations = if args.run { measured } else { explained }(&args.runnable, &context.registry)?;
+    write!(context.out, "{}", explanations.iter().map(Explanation::to_string).collect::<Vec<_>>().join("\n"))?;
     Ok(ExitCode::SUCCESS)
 }

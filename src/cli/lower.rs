@@ -35,27 +35,31 @@ fn stages() -> impl TypedValueParser<Value = Stage> {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) =
-        (args.program.load()?, args.lowering.options(&context.registry, &args.device, args.trusted)?);
+    let (parts, options) = (
+        args.program.load_parts(&context.registry)?,
+        args.lowering.options(&context.registry, &args.device, args.trusted)?,
+    );
     if options.queue_rules.rules().len() > 0 {
         return Err(
             Error::new(ErrorKind::Invalid, "lowering ends before the queue rules; `uopc encode` applies them").into()
         );
     }
     let options = options.lower;
-    let text = match context.registry.target(&args.device)? {
-        Some(target) => {
-            args.watch.watch_if_needed(&rules_up_to(&options, args.stage), &mut context.out, |observer| {
-                listing_observed(capture.program(), &target, &options, args.stage, observer)
-                    .map_err(|error| error.in_file(&args.program.path))
-            })?
-        }
-        None if args.watch.is_asked() => {
-            let cause = format!("device {} runs kernels as they are, so there are no rules to watch", args.device);
-            return Err(Error::new(ErrorKind::Unsupported, cause).into());
-        }
-        None => capture.program().to_string(),
-    };
-    writeln!(context.out, "{}", text.trim_end())?;
+    for capture in parts {
+        let text = match context.registry.target(&args.device)? {
+            Some(target) => {
+                args.watch.watch_if_needed(&rules_up_to(&options, args.stage), &mut context.out, |observer| {
+                    listing_observed(capture.program(), &target, &options, args.stage, observer)
+                        .map_err(|error| error.in_file(&args.program.path))
+                })?
+            }
+            None if args.watch.is_asked() => {
+                let cause = format!("device {} runs kernels as they are, so there are no rules to watch", args.device);
+                return Err(Error::new(ErrorKind::Unsupported, cause).into());
+            }
+            None => capture.program().to_string(),
+        };
+        writeln!(context.out, "{}", text.trim_end())?;
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -10,6 +10,7 @@ mod devices;
 mod explain;
 mod folders;
 mod lower;
+mod model;
 mod output;
 mod queues;
 mod rules;
@@ -41,10 +42,12 @@ struct CommandLine {
 enum Command {
     /// Run a program once, and save or summarise its outputs and state
     Run(run::Args),
-    /// Replay the checks of captures, or compare two devices
+    /// Replay the checks of captures and ONNX test folders, or compare two devices
     Check(check::Args),
     /// Time lowering, compiling, linking and replaying
     Bench(bench::Args),
+    /// List an ONNX model's inputs, outputs and opsets, and all in it that is not supported
+    Info(model::InfoArgs),
     /// Print a program after a stage of lowering, or its source
     Lower(lower::Args),
     /// Say for each kernel what was fused, how it is scheduled, and how near the peak it is
@@ -123,6 +126,7 @@ pub fn main(mut registry: Registry) -> ExitCode {
         Command::Check(args) => check::run(args, context),
         Command::Tune(args) => tune::run(args, context),
         Command::Bench(args) => bench::run(args, context),
+        Command::Info(args) => model::info(args, context),
         Command::Lower(args) => lower::run(args, context),
         Command::Explain(args) => explain::run(args, context),
         Command::Encode(args) => queues::run(args, context),

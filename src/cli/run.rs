@@ -4,12 +4,14 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::runnable::{Runnable, RunnableArgs};
-use super::sources::is_same_file;
-use super::{Context, Outcome, output, queues};
+use super::runnable::RunnableArgs;
+use super::sources::{Sources, is_same_file};
+use super::{Context, Failure, Outcome, model, output, queues};
+use crate::Instance;
 use crate::error::{Result, ensure};
+use crate::exec::Profile;
 use crate::frontend::data::is_safetensors;
-use crate::frontend::{save_safetensors, update_safetensors};
+use crate::frontend::{HostTensor, save_safetensors, update_safetensors};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -25,11 +27,11 @@ pub(super) struct Args {
 
 impl Args {
     /// Refuses an output that would destroy an input, and says whether `-o` updates a safetensors file of `--data`.
-    fn protect(&self, runnable: &Runnable<'_>) -> Result<bool> {
-        let data = || self.runnable.data.paths(&runnable.interface);
+    fn protect(&self, sources: Sources, is_name: impl Fn(&str) -> bool) -> Result<bool> {
+        let data = || self.runnable.data.files(&is_name).map(|(_, path)| path);
         let is_updated =
             |path: &Path| self.output.as_ref().is_some_and(|output| is_same_file(path, output)) && is_safetensors(path);
-        let sources = self.runnable.sources(runnable).with_tensors(data().filter(|path| !is_updated(path)), "the data");
+        let sources = sources.with_tensors(data().filter(|path| !is_updated(path)), "the data");
         self.output.iter().try_for_each(|output| sources.protect(output))?;
         if let Some(profile) = &self.profile {
             sources.protect(profile)?;
@@ -38,14 +40,46 @@ impl Args {
         }
         Ok(data().any(is_updated))
     }
+
+    fn report(&self, results: Vec<(String, HostTensor)>, updates: bool, context: &mut Context) -> Result<(), Failure> {
+        let Some(path) = &self.output else {
+            let mut lines = results.iter();
+            return Ok(
+                lines.try_for_each(|(name, tensor)| writeln!(context.out, "{}: {tensor}", output::printable(name)))?
+            );
+        };
+        let results = results.into_iter().collect();
+        Ok(if updates { update_safetensors(path, &results) } else { save_safetensors(path, &results) }?)
+    }
+}
+
+fn run_model(args: &Args, context: &mut Context) -> Outcome {
+    let mut session = args.runnable.session(&context.registry, args.profile.is_some())?;
+    let model = session.model().clone();
+    let inputs = model::inputs(&model, &args.runnable.data, None)?;
+    let sources =
+        Sources::new(&args.runnable.path, &args.runnable.lowering).with(model.paths().map(PathBuf::from), "the model");
+    let updates = args.protect(sources, model::takes(&model))?;
+    let spinner = output::spinner("running");
+    let results = model::flattened(&model, &session.run(inputs)?)?;
+    spinner.finish_and_clear();
+    args.report(results, updates, context)?;
+    if let Some(path) = &args.profile {
+        let profiles = session.instances().map(Instance::profile).collect::<Result<Vec<_>>>()?;
+        queues::report_profile(&Profile::in_turn(profiles), path, context)?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    if model::is_model(&args.runnable.path) {
+        return run_model(&args, context);
+    }
     let mut runnable = args.runnable.open(&context.registry)?;
     runnable.options.profile = args.profile.is_some();
     let interface = &runnable.interface;
     let inputs = runnable.inputs(args.runnable.data.inputs(interface)?, output::fetch)?;
-    let carries_state = args.protect(&runnable)?;
+    let carries_state = args.protect(args.runnable.sources(&runnable), |name| interface.buffer(name).is_ok())?;
     if let Some((state, name, tensor)) = inputs.stray_state(interface) {
         let file = tensor.path().display();
         output::note(format_args!(
@@ -57,18 +91,13 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let spinner = output::spinner("running");
     let mut instance = compiled.instantiate().map_err(runnable.blame())?;
     inputs.bind(interface, &mut instance).and_then(|()| instance.run()).map_err(runnable.blame())?;
-    let results = interface.read_results(&instance)?;
+    let mut results = interface.read_results(&instance)?;
     spinner.finish_and_clear();
 
-    if let Some(path) = &args.output {
-        if carries_state { update_safetensors(path, &results) } else { save_safetensors(path, &results) }?;
-    } else {
-        for name in interface.results().map(|port| &port.decl.name) {
-            writeln!(context.out, "{}: {}", output::printable(name), results[name])?;
-        }
-    }
+    let in_order = interface.results().filter_map(|port| results.remove_entry(&port.decl.name)).collect();
+    args.report(in_order, carries_state, context)?;
     if let Some(path) = &args.profile {
-        queues::report_profile(&mut instance, path, context)?;
+        queues::report_profile(&instance.profile()?, path, context)?;
     }
     Ok(ExitCode::SUCCESS)
 }

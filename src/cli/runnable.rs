@@ -4,15 +4,17 @@
 use std::path::{Path, PathBuf};
 
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
+use super::model;
 use super::sources::Sources;
 use crate::error::{Result, ensure};
+use crate::frontend::onnx::Session;
 use crate::frontend::{Capture, HubFile, Inputs, Interface, SavedExecutable};
 use crate::uop::Role;
 use crate::{CompileOptions, Compiled, Device, Registry};
 
 #[derive(clap::Args)]
 pub(super) struct RunnableArgs {
-    /// A .uop file, a capture, or with --trusted a saved executable
+    /// A .uop file, a capture, an ONNX model, hf://OWNER/NAME/FILE.onnx, or with --trusted a saved executable
     #[arg(value_name = "PROGRAM")]
     pub path: PathBuf,
     #[command(flatten)]
@@ -39,33 +41,62 @@ pub(super) struct Runnable<'a> {
 impl RunnableArgs {
     pub fn open(&self, registry: &Registry) -> Result<Runnable<'_>> {
         let path = &self.path;
-        let (source, interface, device) = if SavedExecutable::is_in(path) {
-            let shown = path.display();
-            ensure!(
-                self.device.trusted,
-                Invalid,
-                "{shown}: a saved executable is machine code, so it runs only with --trusted"
-            );
-            ensure!(
-                self.lowering.is_default(),
-                Invalid,
-                "{shown}: it is lowered already; give those options to `uopc build`"
-            );
-            let saved = SavedExecutable::open(path)?;
-            let (interface, device) = (saved.interface()?, self.device.name_or(saved.device()).to_owned());
-            (Source::Saved(saved.into()), interface, device)
-        } else {
-            let capture = Capture::load_any(path)?;
-            let interface = Interface::of(capture.program());
-            (Source::Program(capture.into()), interface, self.device.name().to_owned())
+        if !SavedExecutable::is_in(path) {
+            return self.of_capture(Capture::load_any(path)?, registry);
+        }
+        let shown = path.display();
+        ensure!(
+            self.device.trusted,
+            Invalid,
+            "{shown}: a saved executable is machine code, so it runs only with --trusted"
+        );
+        ensure!(
+            self.lowering.is_default(),
+            Invalid,
+            "{shown}: it is lowered already; give those options to `uopc build`"
+        );
+        let saved = SavedExecutable::open(path)?;
+        let (interface, device) = (saved.interface()?, self.device.name_or(saved.device()).to_owned());
+        self.runnable(Source::Saved(saved.into()), interface, &device, registry)
+    }
+
+    /// Like [`RunnableArgs::open`], or each program of a model. All come with data, which is random where it is not given.
+    pub fn open_with_random(&self, registry: &Registry) -> Result<Vec<(Runnable<'_>, Inputs)>> {
+        let with_data = |runnable: &Runnable<'_>, given: Inputs| {
+            runnable.inputs(given.with_random(0), |weights| Ok(weights.cached()))
         };
-        Ok(Runnable {
-            path,
-            source,
-            interface,
-            device: registry.open(&device)?,
-            options: self.device.options(registry, &self.lowering)?,
-        })
+        if !model::is_model(&self.path) {
+            let runnable = self.open(registry)?;
+            let inputs = with_data(&runnable, self.data.inputs(&runnable.interface)?)?;
+            return Ok(vec![(runnable, inputs)]);
+        }
+        let part = |capture| {
+            let runnable = self.of_capture(capture, registry)?;
+            with_data(&runnable, Inputs::default()).map(|inputs| (runnable, inputs))
+        };
+        model::programs(&self.path, &self.data, registry)?.into_iter().map(part).collect()
+    }
+
+    /// A session of the model that it names.
+    pub fn session(&self, registry: &Registry, profile: bool) -> Result<Session> {
+        let options = CompileOptions { profile, ..self.device.options(registry, &self.lowering)? };
+        model::open(&self.path)?.session_with(&registry.open(self.device.name())?, &options)
+    }
+
+    fn of_capture(&self, capture: Capture, registry: &Registry) -> Result<Runnable<'_>> {
+        let interface = Interface::of(capture.program());
+        self.runnable(Source::Program(capture.into()), interface, self.device.name(), registry)
+    }
+
+    fn runnable(
+        &self,
+        source: Source,
+        interface: Interface,
+        device: &str,
+        registry: &Registry,
+    ) -> Result<Runnable<'_>> {
+        let (device, options) = (registry.open(device)?, self.device.options(registry, &self.lowering)?);
+        Ok(Runnable { path: &self.path, source, interface, device, options })
     }
 
     /// The files that it reads, apart from those of `--data`.

@@ -30,7 +30,7 @@ impl Sources {
         self.with(paths.into_iter().flat_map(TensorFiles::paths), what)
     }
 
-    fn with(mut self, paths: impl IntoIterator<Item = PathBuf>, what: &'static str) -> Self {
+    pub fn with(mut self, paths: impl IntoIterator<Item = PathBuf>, what: &'static str) -> Self {
         self.0.extend(paths.into_iter().map(|path| (path, what)));
         self
     }

@@ -63,11 +63,13 @@ pub(super) fn load(files: &[PathBuf]) -> Result<Tuning> {
 
 pub(super) fn run(mut args: Args, context: &mut Context) -> Outcome {
     // The search starts from no schedules, and the usual file may be the one that it makes.
-    args.runnable.lowering.no_tuning = !SavedExecutable::is_in(&args.runnable.path);
-    let runnable = args.runnable.open(&context.registry)?;
-    let Source::Program(capture) = &runnable.source else {
-        return Err(runnable.blame()(Error::new(ErrorKind::Invalid, "a saved executable cannot be tuned")).into());
-    };
+    if SavedExecutable::is_in(&args.runnable.path) {
+        return Err(Error::new(ErrorKind::Invalid, "a saved executable cannot be tuned")
+            .in_file(&args.runnable.path)
+            .into());
+    }
+    args.runnable.lowering.no_tuning = true;
+    let parts = args.runnable.open_with_random(&context.registry)?;
     let path = args.output.or_else(usual_file);
     let path = path.ok_or_else(|| Error::new(ErrorKind::Io, "there is no cache folder; name a file with -o"))?;
     if let Some(folder) = path.parent() {
@@ -75,20 +77,23 @@ pub(super) fn run(mut args: Args, context: &mut Context) -> Outcome {
     }
     // Only a tuning file is added to, so no input is lost. Any other file should show before the search.
     read_if_there(&path)?;
-    let inputs = runnable
-        .inputs(args.runnable.data.inputs(&runnable.interface)?.with_random(0), |weights| Ok(weights.cached()))?;
-    let bar = output::bar("tuning", args.budget.as_secs() as usize);
-    let progress = move |spent: Duration| bar.set_position(spent.as_secs());
-    let tuned = crate::tune(capture.program(), &runnable.device, &runnable.options, &inputs, args.budget, progress)
-        .map_err(runnable.blame())?;
+    let (budget, mut tried, mut kept) = (args.budget / parts.len() as u32, 0, 0);
+    for (runnable, inputs) in &parts {
+        let Source::Program(capture) = &runnable.source else { continue };
+        let bar = output::bar("tuning", budget.as_secs() as usize);
+        let progress = move |spent: Duration| bar.set_position(spent.as_secs());
+        let tuned = crate::tune(capture.program(), &runnable.device, &runnable.options, inputs, budget, progress)
+            .map_err(runnable.blame())?;
 
-    let (mut all, count) = (read_if_there(&path)?, tuned.tuning.len());
-    all.extend(tuned.tuning);
-    write_atomically(&path, |file| write!(file, "{all}"))?;
-    for found in tuned.improvements {
-        let [before, after] = [found.before, found.after].map(|time| time.as_secs_f64() * 1e6);
-        writeln!(context.out, "{:<32} {before:>12.1} us -> {after:>12.1} us", found.name)?;
+        (tried, kept) = (tried + tuned.tried, kept + tuned.tuning.len());
+        let mut all = read_if_there(&path)?;
+        all.extend(tuned.tuning);
+        write_atomically(&path, |file| write!(file, "{all}"))?;
+        for found in tuned.improvements {
+            let [before, after] = [found.before, found.after].map(|time| time.as_secs_f64() * 1e6);
+            writeln!(context.out, "{:<32} {before:>12.1} us -> {after:>12.1} us", found.name)?;
+        }
     }
-    writeln!(context.out, "{} schedules tried, {count} kept in {}", tuned.tried, path.display())?;
+    writeln!(context.out, "{tried} schedules tried, {kept} kept in {}", path.display())?;
     Ok(ExitCode::SUCCESS)
 }

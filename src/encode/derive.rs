@@ -1,10 +1,12 @@
 //! Splits the steps that compute derived buffers from those of a replay.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use petgraph::unionfind::UnionFind;
 
 use super::work::Signatures;
 use crate::error::{Error, ErrorKind, Result};
-use crate::uop::{Graph, Id, IdMap, Op, Program, Role};
+use crate::uop::{Arg, Graph, Id, IdMap, Op, Program, Role};
 
 /// The steps of a replay, and groups of steps that read only weights and each other's results.
 pub(super) fn split(program: &Program) -> Result<(Vec<Id>, Vec<Vec<Id>>)> {
@@ -41,6 +43,23 @@ pub(super) fn split(program: &Program) -> Result<(Vec<Id>, Vec<Vec<Id>>)> {
         groups[position].push(step);
     }
     Ok((replay, groups))
+}
+
+/// A hash of some steps, without the names that lowering made up.
+pub(super) fn recipe(graph: &Graph, steps: &[Id]) -> u64 {
+    let (mut hasher, mut numbers) = (DefaultHasher::new(), IdMap::default());
+    for id in steps.iter().flat_map(|&step| graph.postorder(step)) {
+        let next = numbers.len();
+        numbers.entry(id).or_insert(next).hash(&mut hasher);
+        (graph.op(id), graph.dtype(id)).hash(&mut hasher);
+        graph.sources(id).iter().for_each(|source| numbers[source].hash(&mut hasher));
+        match graph.arg(id) {
+            Arg::Code(code) => code.source.split(&code.name).for_each(|piece| piece.hash(&mut hasher)),
+            Arg::Buffer(decl) if decl.role == Role::Derived => decl.shape.hash(&mut hasher),
+            other => other.hash(&mut hasher),
+        }
+    }
+    hasher.finish()
 }
 
 fn reads_variables(graph: &Graph, step: Id) -> bool {

@@ -51,6 +51,8 @@ pub struct Encoding {
     pub replay: Encoded,
     /// Each of these computes derived buffers, and runs when a weight that it reads is bound.
     pub derivations: Vec<Encoded>,
+    /// For each of those a number, which is the same in any program that derives the same from weights of the same names.
+    pub(crate) recipes: Vec<u64>,
 }
 
 /// One command buffer, and the stages on the way to it.
@@ -101,8 +103,10 @@ pub(crate) fn encode_observed(
     let locate = |error| program.origins().locate(error);
     let (replay, derivations) = derive::split(program).map_err(locate)?;
     let plain = Options { profile: false, ..options.clone() };
+    let recipes = derivations.iter().map(|steps| derive::recipe(program.graph(), steps)).collect();
     let derivations = derivations.iter().map(|steps| encode_steps(program, steps, device, models, &plain, observer));
     Ok(Encoding {
+        recipes,
         derivations: derivations.collect::<Result<_>>().map_err(locate)?,
         replay: encode_steps(program, &replay, device, models, options, observer).map_err(locate)?,
     })

@@ -146,6 +146,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn without_place(&self) -> Self {
+        Self::new(self.kind(), self.message())
+    }
+
     pub(crate) fn take_subjects(&mut self) -> Vec<u64> {
         std::mem::take(&mut self.0.subjects)
     }

@@ -142,6 +142,8 @@ pub(super) struct Parts {
     pub interface: Interface,
     pub replay: Arc<Executable>,
     pub derivations: Vec<Arc<Executable>>,
+    /// For each derivation, [what it does](Encoding::recipes). A program that was loaded has none.
+    pub recipes: Vec<u64>,
     /// Of lowering, encoding and compiling.
     times: [Duration; 3],
 }
@@ -188,14 +190,14 @@ impl Compiled {
         let started = Instant::now();
         let lowered = lower(program, device.name(), &describe, options, None)?;
         let lower_time = started.elapsed();
-        let Encoding { replay, derivations } = encode(&lowered, device.name(), &describe, options, &mut ())?;
+        let Encoding { replay, derivations, recipes } = encode(&lowered, device.name(), &describe, options, &mut ())?;
         let encode_time = started.elapsed() - lower_time;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
         let kernels =
             kernels::load_all(&encoded, &devices, options).map_err(|error| lowered.origins().locate(error))?;
         let times = [lower_time, encode_time, started.elapsed() - lower_time - encode_time];
         let buffers = encoded.into_iter().map(|encoded| encoded.buffer).zip(kernels).collect();
-        Self::from_parts(&devices, &Declarations::new(program, &lowered), buffers, options, times)
+        Self::from_parts(&devices, &Declarations::new(program, &lowered), buffers, recipes, options, times)
     }
 
     /// The first command buffer is the replay's.
@@ -203,6 +205,7 @@ impl Compiled {
         devices: &Devices,
         declarations: &Declarations,
         buffers: Vec<(CommandBuffer, Vec<Arc<dyn Kernel>>)>,
+        recipes: Vec<u64>,
         options: &CompileOptions,
         times: [Duration; 3],
     ) -> Result<Self> {
@@ -227,7 +230,7 @@ impl Compiled {
         let replay = executables.remove(0);
         let holder = |name: Option<&str>| devices.get(name.unwrap_or(&devices.0[0].0)).cloned();
         let interface = Interface::new(declarations, &holder, &replay, &executables)?;
-        Ok(Self(Arc::new(Parts { interface, replay, derivations: executables, times })))
+        Ok(Self(Arc::new(Parts { interface, replay, derivations: executables, recipes, times })))
     }
 
     /// Links the program: a new instance with its own queues, temporaries, outputs and state.

@@ -62,7 +62,7 @@ impl Device {
     }
 
     /// Whether its commands can use the memory of `other` as their own.
-    pub(super) fn can_use(&self, other: &Device) -> bool {
+    pub(crate) fn can_use(&self, other: &Device) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || [self, other].iter().all(|device| device.description().queues.host_memory)
     }
 

@@ -30,7 +30,7 @@ pub(super) fn same_layout(a: DType, b: DType) -> bool {
     a == b || [a, b].iter().all(|dtype| [DType::I64, DType::INDEX].contains(dtype))
 }
 
-pub(super) fn as_bytes<T: Element>(elements: &[T]) -> &[u8] {
+pub(crate) fn as_bytes<T: Element>(elements: &[T]) -> &[u8] {
     // SAFETY: no element type has padding.
     unsafe { std::slice::from_raw_parts(elements.as_ptr().cast(), size_of_val(elements)) }
 }
@@ -41,7 +41,7 @@ pub(super) fn normalise_bools(bytes: &mut [u8]) {
 }
 
 /// `count` elements whose bytes `fill` gives.
-pub(super) fn collect<T: Element>(count: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Vec<T>> {
+pub(crate) fn collect<T: Element>(count: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Vec<T>> {
     let mut elements = Vec::<T>::new();
     elements.try_reserve_exact(count).map_err(|_| {
         Error::new(ErrorKind::OutOfMemory, format!("out of memory: cannot allocate {count} elements of {}", T::DTYPE))

@@ -87,7 +87,7 @@ unsafe impl Memory for HostMemory {
 }
 
 /// A file or a part of one, which must never be written through.
-pub(super) struct MappedFile(Mmap);
+pub(crate) struct MappedFile(Mmap);
 
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {
@@ -102,6 +102,12 @@ impl MappedFile {
         let length = usize::try_from(bytes).ok().filter(|_| is_inside)?;
         // SAFETY: as above.
         unsafe { MmapOptions::new().offset(offset).len(length).map(file) }.ok().map(Self)
+    }
+}
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
     }
 }
 

@@ -56,7 +56,7 @@ impl Image {
     ) -> Result<Self> {
         compile::check_allowed(program, options)?;
         let lowered = compile::lower(program, device, describe, options, None)?;
-        let Encoding { replay, derivations } = compile::encode(&lowered, device, describe, options, &mut ())?;
+        let Encoding { replay, derivations, .. } = compile::encode(&lowered, device, describe, options, &mut ())?;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
         let (jobs, uses) = kernels::gather(&encoded, find)?;
         let binaries = kernels::run_all(&jobs, options, |job| job.compile(options, |binary| Ok(binary.to_vec())))
@@ -172,6 +172,13 @@ impl Image {
             (commands.clone(), uses.iter().map(|&position| loaded[position].clone()).collect())
         };
         let times = [Duration::ZERO, Duration::ZERO, started.elapsed()];
-        Compiled::from_parts(&devices, declarations, buffers.iter().map(with_kernels).collect(), options, times)
+        Compiled::from_parts(
+            &devices,
+            declarations,
+            buffers.iter().map(with_kernels).collect(),
+            Vec::new(),
+            options,
+            times,
+        )
     }
 }

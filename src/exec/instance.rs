@@ -5,6 +5,8 @@ use std::fmt;
 use std::fs::File;
 use std::time::Duration;
 
+use hashbrown::HashMap;
+
 use super::allocation::Origin;
 use super::buffer::{check_bytes, check_elements};
 use super::interface::{Interface, Port};
@@ -85,6 +87,62 @@ impl Instance {
             }
         }
         Ok(other)
+    }
+
+    /// Takes the weights that instances of other programs have under the same names, and what they have derived from
+    /// those in the same way. [`Instance::is_given`] then says which are left to give.
+    pub fn take_weights_of(&mut self, others: &[&Instance]) -> Result<()> {
+        let compiled = self.compiled.clone();
+        let Interface { ports, derivations, .. } = &compiled.0.interface;
+        let others = others.iter().filter(|other| {
+            other.interface().ports.first().zip(ports.first()).is_some_and(|(a, b)| b.device.can_use(&a.device))
+        });
+        let mut is_derived = vec![false; derivations.len()];
+        for other in others {
+            for (position, port) in ports.iter().enumerate().filter(|(_, port)| port.role == Role::Weight) {
+                let theirs = other
+                    .interface()
+                    .port(&port.name)
+                    .ok()
+                    .filter(|&at| other.interface().ports[at].role == Role::Weight);
+                if let Some(buffer) =
+                    theirs.and_then(|at| other.buffers[at].clone()).filter(|buffer| port.accepts(buffer).is_ok())
+                {
+                    self.keep(position, buffer);
+                }
+            }
+            let recipes: HashMap<_, _> = other.compiled.0.recipes.iter().zip(&other.interface().derivations).collect();
+            for (number, (recipe, own)) in compiled.0.recipes.iter().zip(derivations).enumerate() {
+                let Some(theirs) = recipes.get(recipe) else { continue };
+                let results = own
+                    .iter()
+                    .zip(*theirs)
+                    .filter(|&(&at, _)| ports[at].role == Role::Derived && ports[at].in_replay.is_some());
+                if let Some(results) =
+                    results.map(|(&at, &from)| Some((at, other.buffers[from].clone()?))).collect::<Option<Vec<_>>>()
+                {
+                    results.into_iter().for_each(|(at, buffer)| self.keep(at, buffer));
+                    is_derived[number] = true;
+                }
+            }
+        }
+        for (position, port) in ports.iter().enumerate().filter(|(_, port)| port.role == Role::Weight) {
+            self.given[position] |= port.in_replay.is_none() && port.feeds.iter().all(|&feed| is_derived[feed]);
+        }
+        (0..derivations.len()).filter(|&number| !is_derived[number]).try_for_each(|number| self.derive(number))
+    }
+
+    /// Whether the buffer of this name has its elements.
+    pub fn is_given(&self, name: &str) -> bool {
+        self.interface().port(name).is_ok_and(|port| self.given[port])
+    }
+
+    /// Frees each weight that replays read only in a derived form. None of those may be given again.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn drop_derived_from(&mut self) {
+        for (buffer, port) in self.buffers.iter_mut().zip(&self.compiled.0.interface.ports) {
+            buffer.take_if(|_| port.role == Role::Weight && port.in_replay.is_none());
+        }
     }
 
     /// The program that it runs.

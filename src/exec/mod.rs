@@ -10,7 +10,7 @@ mod buffer;
 mod cache;
 mod compile;
 mod device;
-mod element;
+pub(crate) mod element;
 mod host_memory;
 mod host_queue;
 mod image;
@@ -33,6 +33,8 @@ pub use compile::{CompileOptions, Compiled};
 pub use device::Device;
 pub use element::Element;
 pub use host_memory::HostMemory;
+#[cfg(feature = "onnx")]
+pub(crate) use host_memory::MappedFile;
 pub use host_queue::{HostQueue, HostTimeline, now};
 pub use image::Image;
 pub use instance::Instance;

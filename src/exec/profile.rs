@@ -64,6 +64,17 @@ impl Profile {
         Ok(Self { queues: commands.queues.iter().map(|queue| queue.name.clone()).collect(), events })
     }
 
+    /// Those of several programs, as if each had started when the one before ended.
+    pub fn in_turn(profiles: impl IntoIterator<Item = Self>) -> Self {
+        let mut all = Self { queues: Vec::new(), events: Vec::new() };
+        for Self { queues, events } in profiles {
+            let end = all.events.iter().map(|event| event.start + event.duration).max().unwrap_or_default();
+            all.events.extend(events.into_iter().map(|event| ProfileEvent { start: event.start + end, ..event }));
+            all.queues.extend(queues.into_iter().skip(all.queues.len()));
+        }
+        all
+    }
+
     /// The names of the queues.
     pub fn queues(&self) -> &[String] {
         &self.queues

@@ -22,12 +22,16 @@ impl Tolerance {
     /// What two devices, or two stages, may differ by on this program. It follows the narrowest float involved.
     pub fn for_program(program: &Program) -> Self {
         let graph = program.graph();
-        let limit = |id| match graph.dtype(id).scalar() {
+        let limit = |id| Self::limit_for(graph.dtype(id).scalar());
+        Self::Norm(graph.postorder(program.root()).into_iter().map(limit).fold(0.0, f64::max))
+    }
+
+    pub(super) fn limit_for(dtype: Scalar) -> f64 {
+        match dtype {
             Scalar::BF16 | Scalar::F8E4M3 | Scalar::F8E5M2 => 2e-2,
             Scalar::F16 => 3e-3,
             _ => 1e-4,
-        };
-        Self::Norm(graph.postorder(program.root()).into_iter().map(limit).fold(0.0, f64::max))
+        }
     }
 
     /// How the start of `got` differs from `want`; `None` if they agree.

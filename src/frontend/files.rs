@@ -63,6 +63,15 @@ pub(crate) fn descends(name: &str) -> bool {
     Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
+/// Whether a path with no links left in it is under a file's folder. A file that is itself a link has two folders.
+pub(crate) fn is_beside(file: &Path, real: &Path) -> bool {
+    let folders = [
+        std::path::absolute(file).ok().and_then(|file| file.parent()?.canonicalize().ok()),
+        file.canonicalize().ok().and_then(|file| Some(file.parent()?.to_owned())),
+    ];
+    folders.iter().flatten().any(|folder| real.starts_with(folder))
+}
+
 /// Writes a file under another name and then renames it, so that a failure leaves an earlier file whole.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let replace = || {

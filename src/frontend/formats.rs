@@ -13,6 +13,7 @@ pub(crate) enum Format {
     Gguf,
     Npy,
     Zip,
+    Onnx,
     Other(&'static str),
 }
 
@@ -37,7 +38,9 @@ impl Format {
             [0x28, 0xb5, 0x2f, 0xfd, ..] => "a Zstandard archive",
             [_, _, _, 0, b'T', b'F', b'L', b'3', ..] => "a TensorFlow Lite model",
             // Protocol buffers have no magic either.
-            [8, ..] if path.extension().is_some_and(|extension| extension == "onnx") => "an ONNX model",
+            [8, ..] if has_onnx_name(path) => return Some(Self::Onnx),
+            // The version of the format, and then the name of a producer or a graph.
+            [8, 1..=31, 0x12 | 0x3a, ..] => return Some(Self::Onnx),
             _ if start.starts_with(b"version https://git-lfs") => "a Git LFS pointer, which `git lfs pull` replaces",
             _ if start.get(..14).is_some_and(|start| start.eq_ignore_ascii_case(b"<!doctype html")) => "an HTML page",
             _ => return None,
@@ -50,7 +53,12 @@ impl Format {
             Self::Gguf => "a GGUF model",
             Self::Npy => "a .npy file",
             Self::Zip => "a zip archive, such as a .npz file or a PyTorch checkpoint",
+            Self::Onnx => "an ONNX model",
             Self::Other(name) => name,
         }
     }
+}
+
+pub(crate) fn has_onnx_name(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
 }

@@ -7,14 +7,16 @@ mod checks;
 mod compare;
 pub(crate) mod data;
 pub(crate) mod files;
-mod formats;
+pub(crate) mod formats;
 mod inputs;
 mod interface;
 mod json;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod saved;
 
 pub use block_format::BlockFormat;
-pub use builder::{Buffer, Builder, Operand, Operands, Tensor, Value, Window};
+pub use builder::{Border, Buffer, Builder, Interpolation, Operand, Operands, Tensor, Value, Window};
 pub use capture::{Capture, Check};
 pub use checks::{CheckResult, compare};
 pub use compare::Tolerance;

@@ -204,6 +204,12 @@ impl<C> PatternMatcher<C> {
         driver::run(self, Order::SinglePass, graph, root, context, observer)
     }
 
+    /// What the first rule that fires at this one node gives.
+    pub(crate) fn step(&self, graph: &mut Graph, node: Id, context: &mut C) -> Result<Option<Id>> {
+        let mut pass = Pass { context, observer: &mut (), watched: false, uses: None };
+        Ok(self.first(graph, node, &mut pass)?.map(|(_, new)| new))
+    }
+
     /// The first rule that fires at the node, and what it gives.
     #[inline]
     pub(super) fn first(&self, graph: &mut Graph, node: Id, pass: &mut Pass<C>) -> Result<Option<(&Rule, Id)>> {

@@ -10,7 +10,7 @@ use super::watch::WatchArgs;
 use super::{Context, Failure, Outcome};
 use crate::exec::Image;
 use crate::frontend::files::{io_error, write_atomically};
-use crate::{CompileOptions, Error, Instance};
+use crate::{CompileOptions, Error};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -48,7 +48,7 @@ enum Stage {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let capture = args.program.load()?;
+    let capture = args.program.load(&context.registry)?;
     let options = args.lowering.options(&context.registry, &args.device, args.trusted)?;
     let options = CompileOptions { profile: args.timestamps, ..options };
     if let Some(folder) = &args.output {
@@ -95,8 +95,11 @@ fn write_files(image: &Image, folder: &Path, sources: &Sources, context: &mut Co
 }
 
 /// Writes the trace of the last replay, and prints its table.
-pub(super) fn report_profile(instance: &mut Instance, path: &Path, context: &mut Context) -> Result<(), Failure> {
-    let profile = instance.profile()?;
+pub(super) fn report_profile(
+    profile: &crate::exec::Profile,
+    path: &Path,
+    context: &mut Context,
+) -> Result<(), Failure> {
     write_atomically(path, |file| file.write_all(profile.chrome_trace().as_bytes()))?;
     Ok(write!(context.out, "{profile}")?)
 }

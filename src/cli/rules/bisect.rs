@@ -26,7 +26,8 @@ pub(in crate::cli) struct Args {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let (capture, options) = (args.program.load()?, args.device.options(&context.registry, &args.lowering)?);
+    let (capture, options) =
+        (args.program.load(&context.registry)?, args.device.options(&context.registry, &args.lowering)?);
     require_trust(capture.program(), &options)?;
     args.output.iter().try_for_each(|output| args.program.protect(&capture, &args.lowering, output))?;
     let (name, work) = (args.device.name(), args.work.saturating_mul(1_000_000));

@@ -32,7 +32,7 @@ pub(in crate::cli) struct Args {
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     let (capture, options) =
-        (args.program.load()?, args.lowering.options(&context.registry, &args.device, args.trusted)?);
+        (args.program.load(&context.registry)?, args.lowering.options(&context.registry, &args.device, args.trusted)?);
     args.program.protect(&capture, &args.lowering, &args.output)?;
     let no_stages = || {
         Error::new(

@@ -13,9 +13,9 @@ use crate::uop::DType;
 pub(super) struct Format {
     /// The unsigned integer of its width.
     pub bits: DType,
-    sign_mask: u64,
+    pub sign_mask: u64,
     pub exponent_mask: u64,
-    epsilon: f64,
+    pub epsilon: f64,
     pub least_normal: f64,
     pub greatest: f64,
     /// A few ulp under log2(e).
@@ -68,7 +68,7 @@ impl Format {
 }
 
 /// What a dtype is computed in: `f32` for a narrower float, and itself for any other.
-pub(super) fn working(dtype: DType) -> DType {
+pub(crate) fn working(dtype: DType) -> DType {
     if dtype.scalar().is_narrow_float() { DType::F32 } else { dtype }
 }
 
@@ -135,8 +135,7 @@ macro_rules! functions {
                 let above = is_near_zero.select(size * square * square.polynomial(above), small + small);
                 let below = is_near_zero.select(square.polynomial(below), small + 1);
                 let result = is_near_zero.select(size, 1) - above / below;
-                let sign = x.bitcast(format.bits) & format.sign_mask;
-                (result.bitcast(format.bits) | sign).bitcast(x.dtype()).cast(self.dtype())
+                result.with_sign_of(x).cast(self.dtype())
             }
 
             /// GELU, in the approximation by `tanh` that GPT-2 uses.
@@ -161,14 +160,14 @@ macro_rules! functions {
 
             /// `abs` of an `f32` or `f64`, in one op.
             #[track_caller]
-            fn magnitude(self) -> Self {
+            pub(super) fn magnitude(self) -> Self {
                 let format = Format::of(self.dtype());
                 (self.bitcast(format.bits) & (format.sign_mask - 1)).bitcast(self.dtype())
             }
 
             /// The coefficients, two or more, start with the highest power's.
             #[track_caller]
-            fn polynomial(self, coefficients: &[f64]) -> Self {
+            pub(super) fn polynomial(self, coefficients: &[f64]) -> Self {
                 let mut sum = self * coefficients[0] + coefficients[1];
                 for &coefficient in &coefficients[2..] {
                     sum = sum * self + coefficient;

@@ -3,7 +3,7 @@
 
 use super::functions::{sum_dtypes, working};
 use super::tensor::resolve_axis;
-use super::{Operand, Operands, Tensor, Value};
+use super::{Operand, Tensor, Value};
 use crate::error::ensure;
 use crate::uop::tensor::{Shape, shape};
 use crate::uop::{DType, Op, scalar};
@@ -50,13 +50,28 @@ impl<'b> Tensor<'b> {
         (self.cast(wide) + self.folded_at("scatter_add", Op::Add, axis, indices, updates.cast(wide))).cast(self.dtype())
     }
 
+    /// Like [`Tensor::scatter_add`], with the product.
+    #[track_caller]
+    pub fn scatter_mul(self, axis: isize, indices: Tensor<'b>, updates: Tensor<'b>) -> Self {
+        let Some(axis) = self.indexed("scatter_mul", axis, indices) else { return self };
+        self * self.folded_at("scatter_mul", Op::Mul, axis, indices, updates)
+    }
+
+    /// Like [`Tensor::scatter_add`], with the greatest.
+    #[track_caller]
+    pub fn scatter_max(self, axis: isize, indices: Tensor<'b>, updates: Tensor<'b>) -> Self {
+        let Some(axis) = self.indexed("scatter_max", axis, indices) else { return self };
+        self.maximum(self.folded_at("scatter_max", Op::Max, axis, indices, updates))
+    }
+
     /// Like [`Tensor::scatter_add`], but an update takes the element's place. Of several for one element, the last does.
     #[track_caller]
     pub fn scatter(self, axis: isize, indices: Tensor<'b>, updates: Tensor<'b>) -> Self {
         let Some(axis) = self.indexed("scatter", axis, indices) else { return self };
         let order = self.builder.arange(indices.size(axis as isize)).cast(DType::I32).along(axis as isize, self.rank());
         let last = self.folded_at("scatter", Op::Max, axis, indices, order).contiguous();
-        let updates = updates.expand(self.with_size(axis, indices.size(axis as isize)));
+        let sizes = self.with_size(axis, indices.size(axis as isize));
+        let updates = updates.broadcastable(&sizes).expand(sizes);
         last.ge(0).select(updates.take_along(axis as isize, last), self)
     }
 
@@ -70,7 +85,7 @@ impl<'b> Tensor<'b> {
 
     /// The position of an axis; `None` after a mistake, which is kept.
     #[track_caller]
-    pub(super) fn position(self, what: &str, axis: isize) -> Option<usize> {
+    pub(crate) fn position(self, what: &str, axis: isize) -> Option<usize> {
         let mut found = None;
         _ = self.derive(what, |graph, sizes| {
             found = Some(resolve_axis(graph, sizes, axis)?);
@@ -99,7 +114,7 @@ impl<'b> Tensor<'b> {
     }
 
     #[track_caller]
-    fn identity(self, fold: Op) -> Value<'b> {
+    pub(crate) fn identity(self, fold: Op) -> Value<'b> {
         let dtype = self.dtype();
         let id =
             self.builder.make("fold", |draft| Ok(draft.graph.constant(dtype, scalar::identity(fold, dtype.scalar()))));
@@ -120,8 +135,9 @@ impl<'b> Tensor<'b> {
         let positions = self.builder.arange(self.size(at)).along(at, rank + 1);
         let (named, terms) = (indices.cast(DType::INDEX).unsqueeze(at), terms.unsqueeze(at - rank as isize - 1));
         // A test that is broadcast afterwards would be stored.
-        let all = (positions + named + terms.cast(DType::INDEX)).shape().into_operands();
-        let is_named = positions.expand(all.clone()).eq(named.expand(all));
+        let all = (positions + named + terms.cast(DType::INDEX)).shape();
+        let whole = |tensor: Self| tensor.broadcastable(&all).expand(&all[..]);
+        let is_named = whole(positions).eq(whole(named));
         is_named.select(terms, terms.identity(fold)).fold(what, fold, &[at + 1])
     }
 }

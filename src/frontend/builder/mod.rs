@@ -1,32 +1,53 @@
 //! Building programs in Rust, from loops or from whole tensors.
 
 mod arithmetic;
+mod attention;
 mod bits;
 mod buffer;
 mod cut;
+mod einsum;
+#[cfg_attr(not(feature = "onnx"), allow(dead_code))]
+mod examples;
+#[cfg(feature = "onnx")]
+mod formulas;
 mod functions;
 mod index;
 mod indexing;
+mod joining;
 mod kernel;
-mod layers;
+#[cfg_attr(not(feature = "onnx"), allow(dead_code))]
+mod known;
 mod movement;
 mod operand;
+mod products;
 mod quantised;
 mod random;
+mod resize;
+mod rounding;
 mod rules;
 mod sorting;
+mod special;
 mod statistics;
 mod tensor;
 mod value;
+mod windows;
 
 use std::cell::RefCell;
 use std::panic::Location;
 
 pub use buffer::Buffer;
-pub use layers::Window;
+pub use joining::Border;
 pub use operand::{Operand, Operands};
+pub use resize::Interpolation;
 pub use tensor::Tensor;
 pub use value::Value;
+pub use windows::Window;
+#[cfg(feature = "onnx")]
+pub(crate) use {
+    formulas::{Evaluated, Formula, Formulas},
+    functions::working,
+    resize::Grid,
+};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::origins::Origin;
@@ -71,6 +92,7 @@ struct Draft {
     /// For each buffer that is written, the positions of the steps that write it.
     writes: IdMap<Vec<usize>>,
     mistake: Option<Error>,
+    examples: examples::Examples,
     /// The user's calls in order, each with the numbers of nodes and of steps that there were after it.
     callers: Vec<(usize, usize, Caller)>,
 }

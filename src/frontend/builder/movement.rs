@@ -4,7 +4,7 @@ use super::tensor::{broadcast, dims, is_tensor, node, require_uniform, reshape, 
 use super::{Operand, Operands, Tensor, index};
 use crate::error::{Result, ensure};
 use crate::uop::tensor::{Shape, factors, shape};
-use crate::uop::{DType, Graph, Id, Op, TensorOp};
+use crate::uop::{DType, Graph, Id, Op, TensorOp, limits};
 
 impl<'b> Tensor<'b> {
     /// The same elements in another shape. One size may be -1, which stands for what the others leave.
@@ -202,7 +202,12 @@ impl<'b> Tensor<'b> {
 
     /// This tensor and then another, along an axis.
     #[track_caller]
-    pub fn concat(self, other: Tensor<'b>, axis: isize) -> Self {
+    pub fn concat(self, mut other: Tensor<'b>, axis: isize) -> Self {
+        if let Some(at) = self.position("concat", axis).filter(|_| self.rank() == other.rank()) {
+            let mut sizes = self.shape();
+            sizes[at] = other.size(axis);
+            other = other.broadcastable(&sizes);
+        }
         let checked = self.derive("concat", |graph, own| {
             let other = Operand::from(other).node(self.builder, graph, DType::INDEX)?;
             let (axis, theirs) = (resolve_axis(graph, own, axis)?, shape(graph, other));
@@ -211,16 +216,27 @@ impl<'b> Tensor<'b> {
             Ok(self.id)
         });
         let (first, second) = (checked.size(axis), other.size(axis));
+        match [first, second].map(|size| size.known() == Some(0) && self.dtype() == other.dtype()) {
+            [true, _] => return other,
+            [_, true] => return self,
+            _ => {}
+        }
         let is_first = self.builder.arange(first + second).lt(first).along(axis, self.rank());
         is_first.select(self.pad(axis, 0, second, 0), other.pad(axis, first, 0, 0))
     }
 
+    /// The `index` of each element along an axis, with size 1 along the later ones, so that it broadcasts.
+    #[track_caller]
+    pub fn positions(self, axis: isize) -> Self {
+        self.builder.arange(self.size(axis)).along(axis, self.rank())
+    }
+
     /// A vector, shaped to lie along one axis of a tensor of this rank.
     #[track_caller]
-    pub(super) fn along(self, axis: isize, rank: usize) -> Self {
+    pub(crate) fn along(self, axis: isize, rank: usize) -> Self {
         let after = if axis < 0 { -(axis + 1) } else { rank as isize - 1 - axis };
         let mut shape = self.shape().into_operands();
-        shape.resize(shape.len() + after.clamp(0, rank as isize) as usize, 1.into());
+        shape.resize(shape.len() + after.clamp(0, limits::LOOP_NESTING as isize) as usize, 1.into());
         self.reshape(shape)
     }
 }

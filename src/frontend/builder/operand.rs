@@ -18,20 +18,20 @@ enum Kind<'b> {
 impl Operand<'_> {
     /// Its dtype, unless it is a plain number.
     pub(super) fn dtype(self, builder: &Builder, graph: &Graph) -> Option<DType> {
+        self.own_node(builder).map(|id| graph.dtype(id))
+    }
+
+    /// Its node, if it is one of this builder's.
+    pub(super) fn own_node(self, builder: &Builder) -> Option<Id> {
         match self.0 {
-            Kind::Node(owner, id) if std::ptr::eq(owner, builder) => Some(graph.dtype(id)),
+            Kind::Node(owner, id) if std::ptr::eq(owner, builder) => Some(id),
             _ => None,
         }
     }
 
     /// The greatest count of a range.
     pub(super) fn most_steps(self, builder: &Builder) -> u64 {
-        match self.0 {
-            Kind::Node(owner, id) if std::ptr::eq(owner, builder) => {
-                builder.inspect(|graph| (graph.bounds(id).max().max(0) as u64).saturating_add(1))
-            }
-            _ => 1,
-        }
+        self.own_node(builder).map_or(0, |id| Value { builder, id }.most()).saturating_add(1)
     }
 
     /// Its node. A plain number gets this dtype, which must be able to hold it.

@@ -54,6 +54,11 @@ pub(super) fn store(graph: &mut Graph, view: Id, tensor: Id) -> Result<Store> {
     Ok(Store { place, value: matcher.top_down(graph, value, &mut (), &mut ())?, ranges })
 }
 
+/// An `element` node, pushed through one tensor.
+pub(super) fn step(graph: &mut Graph, element: Id) -> Option<Id> {
+    MATCHER.as_ref().ok()?.step(graph, element, &mut ()).ok()?
+}
+
 /// An index that runs along an axis of this size. It is a new range, unless the size is 1.
 fn along(graph: &mut Graph, size: Id, ranges: &mut Vec<Id>) -> Id {
     if index::is(graph, size, 1) {

@@ -30,7 +30,7 @@ impl<'b> Tensor<'b> {
             for word in rows.ordered_words() {
                 let word = order.map_or(word, |order| word.take_along(1, order));
                 let keys = if descending { word } else { !word }.with_positions(length);
-                let moved = keys.descending(length).positions();
+                let moved = keys.descending(length).held_positions();
                 order = Some(order.map_or(moved, |order: Self| order.take_along(1, moved)));
             }
             order.unwrap_or(rows)
@@ -101,7 +101,7 @@ impl<'b> Tensor<'b> {
         (self.cast(DType::I64) << 32) | (LOW_WORD - self.builder.arange(length).cast(DType::I64))
     }
 
-    fn positions(self) -> Self {
+    fn held_positions(self) -> Self {
         (LOW_WORD - (self & LOW_WORD)).cast(DType::I32)
     }
 
@@ -138,7 +138,7 @@ impl<'b> Tensor<'b> {
         let keys = (word(elements).cast(DType::I64) << 32) | (LOW_WORD - places.cast(DType::I64));
         let keys =
             places.lt(length).select(keys, places.cast(DType::I64) + i64::MIN).reshape((rows, k * size)).contiguous();
-        keys.take_along(1, keys.greatest(k * size, k)).positions()
+        keys.take_along(1, keys.greatest(k * size, k)).held_positions()
     }
 
     /// The positions of the `k` greatest keys in each row. They lie in the `k` blocks whose own greatest keys are greatest.

@@ -36,6 +36,50 @@ impl Tensor<'_> {
         -is_greatest.select(-positions, -size).max(&[axis])
     }
 
+    /// The least element along these axes, which are dropped.
+    #[track_caller]
+    pub fn min(self, axes: &[isize]) -> Self {
+        self.reversed_order().max(axes).reversed_order()
+    }
+
+    /// Like [`Tensor::argmax`], for the least element. NaN counts as least.
+    #[track_caller]
+    pub fn argmin(self, axis: isize) -> Self {
+        self.reversed_order().argmax(axis)
+    }
+
+    /// Elements that compare the other way round. Doing it twice changes nothing.
+    #[track_caller]
+    pub(crate) fn reversed_order(self) -> Self {
+        if self.dtype().is_float() { -self } else { !self }
+    }
+
+    /// The logarithm of the sum of `exp(x)` along these axes, which are dropped. It cannot overflow.
+    #[track_caller]
+    pub fn log_sum_exp(self, axes: &[isize]) -> Self {
+        let (x, format) = self.widened("log_sum_exp");
+        let greatest = x.max(axes).clamp(-format.greatest, format.greatest);
+        ((x - greatest.with_axes_of(x, axes)).exp().sum(axes).ln() + greatest).cast(self.dtype())
+    }
+
+    /// A fold of `whole`, with the axes that it dropped as axes of size 1.
+    #[track_caller]
+    pub(crate) fn with_axes_of(self, whole: Self, axes: &[isize]) -> Self {
+        let mut sizes = whole.shape();
+        for at in axes.iter().filter_map(|&axis| whole.position("fold", axis)) {
+            sizes[at] = self.builder.constant(DType::INDEX, 1);
+        }
+        self.reshape(sizes)
+    }
+
+    /// The logarithm of [`Tensor::softmax`], which stays finite where that is 0.
+    #[track_caller]
+    pub fn log_softmax(self, axis: isize) -> Self {
+        let x = self.widened("log_softmax").0;
+        let shifted = x - x.max(&[axis]).unsqueeze(axis);
+        (shifted - (shifted * LOG2_E).exp2().sum(&[axis]).unsqueeze(axis).ln()).cast(self.dtype())
+    }
+
     /// `exp(x)` over its sum along an axis, computed so that it cannot overflow.
     #[track_caller]
     pub fn softmax(self, axis: isize) -> Self {

@@ -152,8 +152,9 @@ impl<'b> Tensor<'b> {
 
     #[track_caller]
     pub(super) fn apply(self, op: Op, dtype: Option<DType>, operands: &[Operand<'b>]) -> Self {
+        let operands = self.builder.agreed(operands);
         self.derive(op.name(), |graph, _| {
-            let operands = arithmetic::sources(self.builder, graph, op, operands)?;
+            let operands = arithmetic::sources(self.builder, graph, op, &operands)?;
             let common =
                 operands.iter().try_fold(Vec::new(), |common, &id| common_shape(graph, &common, shape(graph, id)))?;
             // A mistake reads best as one about the elements.

@@ -75,6 +75,11 @@ impl Capture {
         if is_capture { Self::parse(path, text) } else { Program::parse(&path.to_string_lossy(), text).map(Self::from) }
     }
 
+    #[cfg(feature = "onnx")]
+    pub(crate) fn with_data(self, data: Option<&Path>) -> Self {
+        Self { data: data.map(Path::to_owned), ..self }
+    }
+
     /// Its program.
     pub fn program(&self) -> &Program {
         &self.program
@@ -214,12 +219,7 @@ fn data_path(capture: &Path, name: &str) -> Result<PathBuf> {
     ensure!(!name.is_empty(), Parse, "the `data` path is empty");
     ensure!(files::descends(name), Parse, "the `data` path {name:?} leaves the capture's folder");
     for real in TensorFiles::paths(&path).iter().chain([&path]).filter_map(|path| path.canonicalize().ok()) {
-        // A capture that is itself a link has two folders.
-        let folders = [
-            std::path::absolute(capture).ok().and_then(|capture| capture.parent()?.canonicalize().ok()),
-            capture.canonicalize().ok().and_then(|capture| Some(capture.parent()?.to_owned())),
-        ];
-        let inside = folders.iter().flatten().any(|folder| real.starts_with(folder));
+        let inside = files::is_beside(capture, &real);
         ensure!(inside, Parse, "the `data` path {name:?} leaves the capture's folder through a link");
     }
     Ok(path)

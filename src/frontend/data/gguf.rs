@@ -206,7 +206,7 @@ impl Header<'_> {
         }
         let dtype = blocks.map(|_| Scalar::U8).or(PLAIN.iter().find(|pair| pair.0 == kind).map(|pair| pair.1));
         Ok(StoredTensor {
-            place: Place { source: source.clone(), member: None, offset },
+            place: Place::at(source.clone(), offset),
             dtype: dtype.ok_or_else(|| format!("{kind} of GGML")),
             shape,
             blocks,

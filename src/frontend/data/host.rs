@@ -23,6 +23,15 @@ impl HostTensor {
         Ok(Self { dtype, shape: shape.to_vec(), bytes })
     }
 
+    /// A tensor of these elements, as [`crate::uop::scalar`] encodes them.
+    pub fn from_lanes(dtype: Scalar, shape: &[u64], lanes: impl IntoIterator<Item = u64>) -> Result<Self> {
+        Self::new(
+            dtype,
+            shape,
+            lanes.into_iter().flat_map(|lane| lane.to_le_bytes().into_iter().take(dtype.bytes())).collect(),
+        )
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> Scalar {
         self.dtype
@@ -40,9 +49,21 @@ impl HostTensor {
 
     /// Its elements, as [`crate::uop::scalar`] encodes them.
     pub fn lanes(&self) -> impl ExactSizeIterator<Item = u64> {
-        self.bytes.chunks_exact(self.dtype.bytes()).map(|element| {
-            scalar::wrap(self.dtype, element.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte)))
-        })
+        self.bytes.chunks_exact(self.dtype.bytes()).map(|element| self.lane_of(element))
+    }
+
+    /// One of those.
+    pub fn lane(&self, position: u64) -> Option<u64> {
+        self.bytes.chunks_exact(self.dtype.bytes()).nth(position.try_into().ok()?).map(|element| self.lane_of(element))
+    }
+
+    fn lane_of(&self, element: &[u8]) -> u64 {
+        scalar::wrap(self.dtype, element.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte)))
+    }
+
+    /// Its elements, without a copy.
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
     }
 
     /// One of its lanes as text, in the fewest digits that tell it apart.

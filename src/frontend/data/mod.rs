@@ -21,6 +21,8 @@ pub(crate) use random::fill_random;
 #[cfg(feature = "cli")]
 pub(crate) use safetensors::is_safetensors;
 pub use safetensors::{save_safetensors, update_safetensors};
+#[cfg(feature = "onnx")]
+pub(crate) use source::Source;
 pub use stored::{StoredTensor, TensorFiles};
 
 use crate::error::{Error, ErrorKind, Result};

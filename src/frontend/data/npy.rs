@@ -26,7 +26,7 @@ pub(super) fn read_npy(source: Arc<Source>) -> Result<StoredTensor> {
         None => bail!(Parse, "not a .npy file"),
     }
     let (start, length) = (source.read_header(0, source.length.min(HEADER_BYTES))?, source.length);
-    let tensor = read_header(&start, length, Place { source, member: None, offset: 0 })?;
+    let tensor = read_header(&start, length, Place::at(source, 0))?;
     if let Err(name) = &tensor.dtype {
         bail!(Unsupported, "dtype {name} is not supported")
     }
@@ -44,7 +44,7 @@ pub(super) fn read_npz(source: &Arc<Source>) -> Result<BTreeMap<String, StoredTe
         let Some(name) = member.name().strip_suffix(".npy").map(str::to_owned) else { continue };
         let mut start = Vec::new();
         member.by_ref().take(HEADER_BYTES).read_to_end(&mut start).map_err(broken_archive)?;
-        let place = Place { source: source.clone(), member: Some((shared.clone(), position)), offset: 0 };
+        let place = Place { member: Some((shared.clone(), position)), ..Place::at(source.clone(), 0) };
         let tensor = read_header(&start, member.size(), place).map_err(|error| error.context(format!("{name:?}")))?;
         tensors.insert(name, tensor);
     }

@@ -60,7 +60,7 @@ pub(crate) fn is_safetensors(path: &Path) -> bool {
 pub(super) fn read_tensors(source: &Arc<Source>) -> Result<BTreeMap<String, StoredTensor>> {
     let (header, start) = read_header(source)?;
     let tensor = |info: &TensorInfo| StoredTensor {
-        place: Place { source: source.clone(), member: None, offset: start + info.data_offsets.0 as u64 },
+        place: Place::at(source.clone(), start + info.data_offsets.0 as u64),
         dtype: DTYPES.iter().find(|pair| pair.1 == info.dtype).map(|pair| pair.0).ok_or_else(|| info.dtype.to_string()),
         shape: info.shape.iter().map(|&side| side as u64).collect(),
         blocks: None,

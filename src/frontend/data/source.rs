@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex};
 
 use zip::ZipArchive;
 
-use super::zeroed;
+use super::{HostTensor, zeroed};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::lock;
 use crate::frontend::files::io_error;
 use crate::frontend::formats::{Format, START_BYTES};
 
 #[derive(Debug)]
-pub(super) struct Source {
+pub(crate) struct Source {
     pub path: PathBuf,
     pub file: Mutex<File>,
     pub length: u64,
@@ -64,10 +64,20 @@ pub(super) struct Place {
     /// The source as an archive, and the position of the member that `offset` counts in.
     pub member: Option<(Arc<Mutex<ZipArchive<File>>>, usize)>,
     pub offset: u64,
+    /// The elements, where the file has them in another form.
+    pub decoded: Option<Arc<HostTensor>>,
 }
 
 impl Place {
+    pub fn at(source: Arc<Source>, offset: u64) -> Self {
+        Self { source, member: None, offset, decoded: None }
+    }
+
     pub fn read(&self, memory: &mut [u8]) -> Result<()> {
+        if let Some(tensor) = &self.decoded {
+            memory.copy_from_slice(tensor.bytes());
+            return Ok(());
+        }
         let Some((archive, position)) = &self.member else {
             return self.source.read_from(self.offset, |file| file.read_exact(memory)).map_err(io_error);
         };

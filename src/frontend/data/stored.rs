@@ -34,6 +34,12 @@ impl TensorFiles {
 
     /// The files that [`TensorFiles::open`] reads for this path, as far as it gets.
     pub(crate) fn paths(path: &Path) -> Vec<PathBuf> {
+        #[cfg(feature = "onnx")]
+        if let Some(Ok(model)) =
+            crate::frontend::formats::has_onnx_name(path).then(|| crate::frontend::onnx::Model::read_file(path))
+        {
+            return model.paths().map(PathBuf::from).collect();
+        }
         Layout::of(path).map_or_else(|_| vec![path.into()], Layout::paths)
     }
 
@@ -44,7 +50,10 @@ impl TensorFiles {
             Some(Format::Gguf) => gguf::read(&source),
             Some(Format::Zip) => npy::read_npz(&source).map(only),
             Some(Format::Npy) => bail!(Parse, "this is a .npy file, whose tensor needs a name: NAME=FILE.npy"),
-            Some(Format::Other(name)) => {
+            #[cfg(feature = "onnx")]
+            Some(Format::Onnx) => crate::frontend::onnx::Model::read_file(path).map(|model| model.tensors()),
+            Some(other) => {
+                let name = other.name();
                 bail!(Parse, "this is {name}; tensors are read from safetensors, GGUF, .npz and .npy")
             }
         });
@@ -104,6 +113,23 @@ impl StoredTensor {
         Source::open(path).and_then(npy::read_npy).map_err(|error| error.context(path.display()))
     }
 
+    /// Elements that lie in a file as they would in a buffer.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn in_file(source: Arc<Source>, offset: u64, dtype: Scalar, shape: &[u64]) -> Result<Self> {
+        let end = offset.saturating_add(element_count(shape).saturating_mul(dtype.bytes() as u64));
+        super::source::require(source.length, end, "the tensor").map_err(|error| error.in_file(&source.path))?;
+        let (place, dtype, shape) = (Place::at(source, offset), Ok(dtype), shape.to_vec());
+        Ok(Self { place, dtype, shape, blocks: None, big_endian: false, column_major: false })
+    }
+
+    /// Elements that a file has in another form.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn decoded(source: Arc<Source>, tensor: Arc<HostTensor>) -> Self {
+        let (dtype, shape) = (Ok(tensor.dtype()), tensor.shape().to_vec());
+        let place = Place { decoded: Some(tensor), ..Place::at(source, 0) };
+        Self { place, dtype, shape, blocks: None, big_endian: false, column_major: false }
+    }
+
     /// The file that holds it.
     pub fn path(&self) -> &Path {
         &self.place.source.path
@@ -159,7 +185,7 @@ impl StoredTensor {
 
     /// Whether the file has its elements as a buffer would.
     fn is_plain(&self) -> bool {
-        !self.big_endian && !self.column_major && self.place.member.is_none()
+        !self.big_endian && !self.column_major && self.place.member.is_none() && self.place.decoded.is_none()
     }
 
     fn map(&self, device: &Device) -> Result<Option<Buffer>> {

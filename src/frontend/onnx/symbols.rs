@@ -1,0 +1,74 @@
+//! Which of the numbers that a program is made for become variables.
+//!
+//! A number is a constant until it has been seen with two values, so a model that keeps its sizes gets the fastest code.
+
+use hashbrown::HashMap;
+
+use super::plan::{Source, Variable};
+use crate::frontend::{Builder, Value};
+use crate::uop::DType;
+
+/// 0 and 1 are always constants, as they empty a tensor and broadcast.
+const VARIABLE: std::ops::RangeInclusive<i64> = 2..=1 << 31;
+/// The top of the least range.
+const LEAST_ROOM: u64 = 16;
+
+/// The one value that each number has had, or `None` for several.
+pub(super) type History = HashMap<Source, Option<u64>>;
+
+pub(super) struct Symbols<'b> {
+    pub builder: &'b Builder,
+    pub history: &'b mut History,
+    /// Whether every number is a constant.
+    pub are_fixed: bool,
+    pub variables: Vec<Variable>,
+    pub expected: Vec<(Source, Value<'b>)>,
+    /// The values that others may be equal to.
+    pub known: Vec<Value<'b>>,
+    /// The sizes of named dimensions, of which another may be the sum: a cache and what is added to it.
+    pub terms: Vec<Value<'b>>,
+}
+
+impl<'b> Symbols<'b> {
+    /// What stands for a number. That of a named dimension is called by its name.
+    pub fn symbol(&mut self, source: Source, dtype: DType, lane: u64, name: Option<&str>) -> Value<'b> {
+        if let Some(&(_, symbol)) = self.expected.iter().rev().take(64).find(|(own, _)| *own == source) {
+            return symbol;
+        }
+        let seen = self.history.entry(source).or_insert(Some(lane));
+        *seen = seen.filter(|&only| only == lane);
+        let varies = seen.is_none() && !self.are_fixed && dtype.is_int() && VARIABLE.contains(&(lane as i64));
+        let symbol = match varies {
+            true => self.related(lane as i64, name.is_some()).unwrap_or_else(|| self.variable(source, lane, name)),
+            false => self.builder.of_lane(dtype, lane),
+        };
+        if name.is_some() && !self.terms.iter().any(|term| term.is_same(symbol)) {
+            self.terms.push(symbol);
+        }
+        if varies && !self.known.iter().any(|known| known.is_same(symbol)) {
+            self.known.push(symbol);
+        }
+        self.expected.push((source, symbol.cast(dtype)));
+        symbol.cast(dtype)
+    }
+
+    fn related(&self, number: i64, is_named: bool) -> Option<Value<'b>> {
+        let terms = if is_named { &self.terms[..] } else { &[] };
+        let mut pairs = self.known.iter().flat_map(|&a| terms.iter().map(move |&b| (a, b)));
+        let is_sum = |&(a, b): &(Value<'b>, Value<'b>)| !a.is_same(b) && a.example() + b.example() == number;
+        let equal = self.known.iter().copied().find(|known| known.example() == number);
+        equal.or_else(|| pairs.find(is_sum).map(|(a, b)| (a + b).folded()))
+    }
+
+    fn variable(&mut self, source: Source, lane: u64, name: Option<&str>) -> Value<'b> {
+        // A narrow range keeps the schedules near the sizes, and shows that windows fit.
+        let max = lane.next_power_of_two().max(LEAST_ROOM) as i64;
+        let min = if max > LEAST_ROOM as i64 { max / 4 + 1 } else { *VARIABLE.start() };
+        let stem: String =
+            name.unwrap_or_default().chars().filter(|c| c.is_ascii_alphabetic() || *c == '_').take(32).collect();
+        let name = format!("{}_{}", if stem.is_empty() { "size" } else { &stem }, self.variables.len());
+        let variable = self.builder.var_like(&name, min, max, lane as i64);
+        self.variables.push(Variable { name, min, max, source: Some(source) });
+        variable
+    }
+}
