@@ -12,6 +12,18 @@ const ERF: [&[f64]; 2] = [
 ];
 /// Here that ratio has passed 1.
 const ERF_END: f64 = 4.5;
+/// `log2` of the normal distribution's share above `x`, for `f32`. It errs least where that share is large.
+const NORMAL_TAIL: [f64; 9] = [
+    -1.1511953e-6,
+    1.9277837e-5,
+    -9.299277e-5,
+    -0.0003508096,
+    0.0073203454,
+    -0.052652985,
+    -0.45916522,
+    -1.151109,
+    -1.0,
+];
 /// Past this, 1 is nothing beside a square, and the lesser of `exp(x)` and `exp(-x)` nothing beside the greater.
 const FAR: [f64; 2] = [1e9, 20.0];
 
@@ -66,7 +78,12 @@ macro_rules! special {
             #[track_caller]
             pub fn gelu_erf(self) -> Self {
                 let x = self.widened("gelu_erf").0;
-                (x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1)).cast(self.dtype())
+                if x.dtype() == DType::F64 {
+                    return x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1);
+                }
+                // `1 + erf` would cancel below zero. Past 16 the tail is 0.
+                let size = x.magnitude().lt(16).select(x.magnitude(), 16);
+                (x.lt(0).select(0, x) - size * size.polynomial(&NORMAL_TAIL).exp2()).cast(self.dtype())
             }
 
             /// `x * sigmoid(x)`.

@@ -59,7 +59,15 @@ impl Tensor<'_> {
     pub fn log_sum_exp(self, axes: &[isize]) -> Self {
         let (x, format) = self.widened("log_sum_exp");
         let greatest = x.max(axes).clamp(-format.greatest, format.greatest);
-        ((x - greatest.with_axes_of(x, axes)).exp().sum(axes).ln() + greatest).cast(self.dtype())
+        ((x - greatest.with_axes_of(x, axes)).log_sum_exp_shifted(axes) + greatest).cast(self.dtype())
+    }
+
+    /// The same where no element is above 0. The terms that are 1 are counted apart, so that small ones are not lost.
+    #[track_caller]
+    fn log_sum_exp_shifted(self, axes: &[isize]) -> Self {
+        let is_one = self.eq(0);
+        let others = is_one.select(0, (self * LOG2_E).exp2()).sum(axes);
+        (others + (is_one.cast(self.dtype()).sum(axes) - 1)).ln_1p()
     }
 
     /// A fold of `whole`, with the axes that it dropped as axes of size 1.
@@ -77,7 +85,7 @@ impl Tensor<'_> {
     pub fn log_softmax(self, axis: isize) -> Self {
         let x = self.widened("log_softmax").0;
         let shifted = x - x.max(&[axis]).unsqueeze(axis);
-        (shifted - (shifted * LOG2_E).exp2().sum(&[axis]).unsqueeze(axis).ln()).cast(self.dtype())
+        (shifted - shifted.log_sum_exp_shifted(&[axis]).unsqueeze(axis)).cast(self.dtype())
     }
 
     /// `exp(x)` over its sum along an axis, computed so that it cannot overflow.

@@ -102,6 +102,11 @@ impl Element {
         scalar::from_float(self.held, value)
     }
 
+    /// Its least value, if it is an integer of at most 32 bits.
+    pub fn least(self) -> f64 {
+        if self.held.is_signed() { -self.greatest() - 1.0 } else { 0.0 }
+    }
+
     /// Its greatest finite value, if it is a narrow float or an integer of at most 32 bits.
     pub fn greatest(self) -> f64 {
         match (self.held, self.narrow) {

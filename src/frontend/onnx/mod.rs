@@ -15,6 +15,7 @@ mod cut;
 mod data_sets;
 mod element;
 mod graph;
+mod idioms;
 mod loops;
 mod model;
 mod operators;

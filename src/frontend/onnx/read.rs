@@ -7,7 +7,7 @@ use hashbrown::{HashMap, HashSet};
 use super::constant::{Constant, Files};
 use super::graph::{Attribute, Graph, Node, Slot};
 use super::operators::{self, NEWEST_OPSET};
-use super::{loops, order, proto};
+use super::{idioms, loops, order, proto};
 use crate::error::{ErrorKind, Result, bail, ensure};
 use crate::frontend::HostTensor;
 use crate::frontend::files::excerpt;
@@ -138,7 +138,8 @@ impl<'p> Reader<'p> {
         self.ordered(inputs, outputs, nodes)
     }
 
-    pub fn ordered(&mut self, inputs: Vec<Slot>, outputs: Vec<Slot>, nodes: Vec<Node>) -> Result<Graph> {
+    pub fn ordered(&mut self, inputs: Vec<Slot>, outputs: Vec<Slot>, mut nodes: Vec<Node>) -> Result<Graph> {
+        idioms::join(&mut nodes)?;
         let nodes = order::needed_in_order(nodes, &outputs)?;
         let mut seen: HashSet<Slot> = nodes.iter().flat_map(Node::results).chain(inputs.iter().copied()).collect();
         let read = nodes.iter().flat_map(Node::reads).map(|(slot, _)| slot).chain(outputs.iter().copied());

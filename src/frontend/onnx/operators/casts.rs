@@ -28,6 +28,10 @@ fn cast<'b>(call: &Call<'_, 'b>, to: Element) -> Result<Typed<'b>> {
 pub(super) fn converted<'b>(call: &Call<'_, 'b>, x: Tensor<'b>, to: Element) -> Result<Tensor<'b>> {
     let (saturates, single) = (call.flag("saturate", true)?, x.cast(DType::F32));
     Ok(match (to.narrow, to.held) {
+        // A float outside the range has no stated result. ONNX's own runner gives 0.
+        (Some(Narrow::Int(_)), _) if x.dtype().is_float() => {
+            (single.gt(to.least() - 1.0) & single.lt(to.greatest() + 1.0)).select(single, 0).cast(to.dtype())
+        }
         (Some(Narrow::Int(bits)), _) => (x.cast(DType::I32).cast(to.dtype()) << (8 - bits)) >> (8 - bits),
         (Some(Narrow::Float { mantissa, bias, .. }), _) => {
             let has_nan = to.bits() == 8;

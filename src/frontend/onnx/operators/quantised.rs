@@ -128,8 +128,7 @@ fn by_blocks<'b>(
 
 /// A ratio to its scale, rounded and shifted into integers.
 fn to_integers<'b>(ratio: Tensor<'b>, zero: Option<Tensor<'b>>, to: Element) -> Tensor<'b> {
-    let least = if to.held.is_signed() { -to.greatest() - 1.0 } else { 0.0 };
-    plus(wide(ratio).round(), zero).clamp(least, to.greatest()).cast(DType::I32).cast(to.dtype())
+    plus(wide(ratio).round(), zero).clamp(to.least(), to.greatest()).cast(DType::I32).cast(to.dtype())
 }
 
 fn quantise<'b>(call: &Call<'_, 'b>) -> Result<Typed<'b>> {

@@ -6,7 +6,7 @@ use super::quantised::integer_conv_of;
 use super::{Call, Operator, op};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::onnx::graph::required;
-use crate::frontend::onnx::trace::Number;
+
 use crate::frontend::{Tensor, Window};
 use crate::uop::{DType, Op};
 
@@ -216,7 +216,11 @@ fn max_pool<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
 pub(super) fn average_pool<'b>(call: &Call<'_, 'b>, mut x: Tensor<'b>) -> Result<Tensor<'b>> {
     let mut geometry = Geometry::of_pool(call, x)?;
     let mut window = geometry.rounded_up(call, x)?;
-    // The stated padding then counts, but not what `ceil_mode` adds.
+    // What `ceil_mode` adds does not count in ONNX Runtime and PyTorch, whose models need that. It does in ONNX's own
+    // runner, which so decides for the dilated windows that PyTorch lacks.
+    if geometry.dilations.iter().any(|&dilation| dilation > 1) {
+        geometry.pads = window.paddings().take(geometry.sides.len()).collect();
+    }
     if call.flag("count_include_pad", false)? {
         let more: Vec<[u32; 2]> =
             window.paddings().zip(&geometry.pads).map(|(all, stated)| [0, all[1] - stated[1]]).collect();
@@ -252,16 +256,11 @@ fn max_unpool<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
         let [before, after] = geometry.pads[axis];
         *size = call.size((*size - 1) * geometry.strides[axis] + geometry.span(axis) - before - after)?;
     }
+    if call.has(2) {
+        sizes = call.sizes(2)?;
+    }
     let (count, flat) = (call.builder.product(&sizes), |tensor: Tensor<'b>| spread(tensor, &x.shape()).flatten(0, -1));
-    let result = call
-        .builder
-        .full(x.dtype(), [count], 0)
-        .scatter(0, call.wrapped(flat(indices), count)?, flat(x))
-        .reshape(sizes);
-    let wanted: Vec<Number<'b>> = if call.has(2) { call.sizes(2)? } else { Vec::new() };
-    Ok((0..)
-        .zip(wanted)
-        .fold(result, |result, (axis, size)| result.pad_or_cut(axis, call.index(0), size - result.size(axis), 0)))
+    Ok(call.builder.full(x.dtype(), [count], 0).scatter(0, call.wrapped(flat(indices), count)?, flat(x)).reshape(sizes))
 }
 
 fn columns_to_image<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
