@@ -18,7 +18,7 @@ pub(super) struct ProgramArg {
     #[arg(value_name = "PROGRAM")]
     pub path: PathBuf,
     #[command(flatten, next_help_heading = "The sizes of an ONNX model")]
-    sizes: DataArgs,
+    pub sizes: DataArgs,
     #[command(flatten, next_help_heading = None::<&str>)]
     _rest: Rest,
 }
@@ -216,6 +216,9 @@ pub(super) struct DataArgs {
     /// The value of a variable, or the size of a named dimension
     #[arg(long = "var", value_name = "NAME=VALUE", value_parser = assignment)]
     pub vars: Vec<(String, i64)>,
+    /// Compile an ONNX model for a range of sizes around these, as a session does once sizes have changed
+    #[arg(long)]
+    pub vary: bool,
 }
 
 impl DataArgs {

@@ -21,6 +21,10 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
+    if args.program.sizes.vary {
+        let cause = "a saved program cannot check what a range of sizes assumes, so `build` does not take --vary";
+        return Err(crate::Error::new(crate::ErrorKind::Unsupported, cause).into());
+    }
     let (capture, options) =
         (args.program.load(&context.registry)?, args.device.options(&context.registry, &args.lowering)?);
     args.program.protect(&capture, &args.lowering, &args.output)?;

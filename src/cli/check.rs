@@ -181,7 +181,7 @@ impl Checker<'_> {
 
     fn run_model(&self, path: &Path, sets: &[PathBuf]) -> Result<Vec<CheckResult>> {
         let model = model::open(path)?;
-        let mut session = model.session_with(&self.device, &self.options)?;
+        let mut session = model::session(&model, &self.device, &self.options, &self.args.data)?;
         let Some(reference) = &self.reference else { return sets.iter().map(|set| session.check(set)).collect() };
         let mut plain =
             model.session_with(reference, &CompileOptions { lower: Default::default(), ..self.options.clone() })?;

@@ -10,10 +10,10 @@ use super::{Context, Outcome, output};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::data::{Source, element_count, fill_random, zeroed};
 use crate::frontend::formats::{Format, has_onnx_name};
-use crate::frontend::onnx::{self, Array, Dimension, Model, Port, Value};
+use crate::frontend::onnx::{self, Array, Dimension, Model, Port, Session, Value};
 use crate::frontend::{Capture, HostTensor, HubFile, StoredTensor, TensorFiles};
 use crate::uop::{BufferDecl, Role, scalar};
-use crate::{CompileOptions, Registry};
+use crate::{CompileOptions, Device, Registry};
 
 const HUB: &str = "hf://";
 
@@ -65,10 +65,18 @@ pub(super) fn open(path: &Path) -> Result<Model> {
 /// The programs that a model has at the sizes which the arguments give. Those that must run for that do so on the CPU.
 pub(super) fn programs(path: &Path, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
     let model = open(path)?;
-    let session = model.session_with(&registry.open("cpu")?, &CompileOptions::default())?;
+    let session = session(&model, &registry.open("cpu")?, &CompileOptions::default(), data)?;
     let programs = session.programs(inputs(&model, data, Some(0))?)?;
     ensure!(!programs.is_empty(), Invalid, "{}: the model computes nothing at these sizes", path.display());
     Ok(programs)
+}
+
+pub(super) fn session(model: &Model, device: &Device, options: &CompileOptions, data: &DataArgs) -> Result<Session> {
+    let mut session = model.session_with(device, options)?;
+    if data.vary {
+        session.vary_sizes();
+    }
+    Ok(session)
 }
 
 /// Whether an input has this name.

@@ -80,7 +80,7 @@ impl RunnableArgs {
     /// A session of the model that it names.
     pub fn session(&self, registry: &Registry, profile: bool) -> Result<Session> {
         let options = CompileOptions { profile, ..self.device.options(registry, &self.lowering)? };
-        model::open(&self.path)?.session_with(&registry.open(self.device.name())?, &options)
+        model::session(&model::open(&self.path)?, &registry.open(self.device.name())?, &options, &self.data)
     }
 
     fn of_capture(&self, capture: Capture, registry: &Registry) -> Result<Runnable<'_>> {

@@ -1,4 +1,7 @@
-"""Writes the node cases of the `onnx` package as test folders, for `uopc check`: write_cases.py FOLDER."""
+"""Writes the node cases of the `onnx` package as test folders, for `uopc check`: write_cases.py FOLDER.
+
+Every axis of an input gets a name, so that `--vary` makes its size a variable.
+"""
 
 import json
 import sys
@@ -30,6 +33,9 @@ def main(root):
     for case in node.collect_testcases():
         folder = root / case.name
         folder.mkdir(parents=True, exist_ok=True)
+        for port in case.model.graph.input:
+            for axis in port.type.tensor_type.shape.dim:
+                axis.dim_param = "size"
         (folder / "model.onnx").write_bytes(case.model.SerializeToString())
         (folder / "data.json").write_text(json.dumps({"rtol": case.rtol, "atol": case.atol}))
         for number, sides in enumerate(case.data_sets):

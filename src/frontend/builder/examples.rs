@@ -190,9 +190,8 @@ impl Builder {
             for (back, size) in tensor.shape().into_iter().rev().enumerate() {
                 match common.get_mut(back) {
                     None => common.push(size),
-                    Some(held) if held.example() == 1 || (size.example() != 1 && size.known().is_some()) => {
-                        *held = size
-                    }
+                    Some(_) if size.known() == Some(1) => {}
+                    Some(held) if held.example() == 1 || size.known().is_some() => *held = size,
                     Some(_) => {}
                 }
             }
@@ -282,6 +281,13 @@ impl<'b> Tensor<'b> {
             Ok(self.id)
         });
         checked.slice(axis, 0, size)
+    }
+
+    /// With a size along an axis that is plainly not under this, where it is not for the examples.
+    pub(crate) fn at_least(self, axis: isize, least: u64) -> Self {
+        let size = self.size(axis);
+        let is_open = self.builder.inspect(|graph| graph.bounds(size.id).min() < least.into());
+        if is_open && size.example() as u64 >= least { self.fitted(axis, size.maximum(least)) } else { self }
     }
 
     /// With each of its last axes of size 1 or of that in this shape, where that is so for the examples.

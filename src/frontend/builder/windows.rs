@@ -162,7 +162,10 @@ impl<'b> Tensor<'b> {
         let (axis, outside) = (-(sides.len() as isize), outside.into());
         for (spatial, &side) in sides.iter().enumerate() {
             let Motion { stride, padding: [before, after], dilation } = window.along(spatial);
-            self = self.pad(axis, before, after, outside).unfold(axis, side, stride, dilation);
+            self = self
+                .pad(axis, before, after, outside)
+                .at_least(axis, span(side, dilation))
+                .unfold(axis, side, stride, dilation);
         }
         self
     }
@@ -183,6 +186,10 @@ impl<'b> Tensor<'b> {
             _ => padded.slice(axis, taken[0], (padded.size(axis) - taken[0] - taken[1]).to_size()),
         }
     }
+}
+
+fn span(side: u64, dilation: u32) -> u64 {
+    side.saturating_sub(1).saturating_mul(dilation.into()).saturating_add(1)
 }
 
 fn last_axes(sides: &[u64]) -> Vec<isize> {

@@ -79,7 +79,7 @@ impl Session {
             device: device.clone(),
             options: options.clone(),
             cached: Vec::new(),
-            history: History::new(),
+            history: History::default(),
             statistics: Statistics::default(),
             clock: 0,
             timeout: Duration::from_secs(300),
@@ -109,6 +109,7 @@ impl Session {
     /// is one, unless a size or a branch depends on data. All but the last are run.
     pub fn programs(&self, inputs: BTreeMap<String, Value>) -> Result<Vec<Capture>> {
         let mut session = Self { recorded: Some(Vec::new()), ..Self::new(&self.model, &self.device, &self.options) };
+        session.history.names_vary = self.history.names_vary;
         session.run_model(inputs).map_err(|error| self.model.blame(error))?;
         let data = self.model.paths().next();
         Ok(session.recorded.into_iter().flatten().map(|program| Capture::from(program).with_data(data)).collect())
@@ -120,6 +121,11 @@ impl Session {
             held: self.cached.iter().filter(|cached| cached.part.instance.is_some()).count(),
             ..self.statistics
         }
+    }
+
+    /// Makes each named dimension a variable from the first run on. Otherwise it is one once it has had two sizes.
+    pub fn vary_sizes(&mut self) {
+        self.history.names_vary = true;
     }
 
     /// Sets how long the loops of one run may go on before it fails; five minutes at first.
@@ -248,7 +254,7 @@ impl Session {
         let request = Request { model: &model.0, graph, before, frame, name: &name };
         // What cannot be said of variables, or needs too much memory at their greatest, may still do with constants.
         let part = match self.make(&request, false) {
-            Err(error) if self.history.values().any(Option::is_none) => {
+            Err(error) if self.history.has_variables() => {
                 tracing::debug!(%error, "tracing again with constant sizes");
                 self.make(&request, true)
             }

@@ -13,8 +13,20 @@ const VARIABLE: std::ops::RangeInclusive<i64> = 2..=1 << 31;
 /// The top of the least range.
 const LEAST_ROOM: u64 = 16;
 
-/// The one value that each number has had, or `None` for several.
-pub(super) type History = HashMap<Source, Option<u64>>;
+#[derive(Default)]
+pub(super) struct History {
+    /// The one value that each number has had, or `None` for several.
+    seen: HashMap<Source, Option<u64>>,
+    /// Whether named dimensions are taken to vary before they have.
+    pub names_vary: bool,
+}
+
+impl History {
+    /// Whether any number may be a variable.
+    pub fn has_variables(&self) -> bool {
+        self.names_vary || self.seen.values().any(Option::is_none)
+    }
+}
 
 pub(super) struct Symbols<'b> {
     pub builder: &'b Builder,
@@ -35,7 +47,8 @@ impl<'b> Symbols<'b> {
         if let Some(&(_, symbol)) = self.expected.iter().rev().take(64).find(|(own, _)| *own == source) {
             return symbol;
         }
-        let seen = self.history.entry(source).or_insert(Some(lane));
+        let first = Some(lane).filter(|_| !self.history.names_vary || name.is_none());
+        let seen = self.history.seen.entry(source).or_insert(first);
         *seen = seen.filter(|&only| only == lane);
         let varies = seen.is_none() && !self.are_fixed && dtype.is_int() && VARIABLE.contains(&(lane as i64));
         let symbol = match varies {

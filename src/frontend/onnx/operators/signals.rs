@@ -102,7 +102,7 @@ fn stft<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     let length = if call.has(3) { call.fixed(3)? } else { window.map_or(x.size(1), |window| window.size(0)).fixed() };
     ensure!((1..1 << 30).contains(&step) && length > 0, Invalid, "frames of {length} cannot be {step} apart");
     let frames = parts(call, if x.rank() == 2 { x.unsqueeze(2) } else { x })?
-        .map(|part| part.unfold(1, length as u64, step as u32, 1));
+        .map(|part| part.at_least(1, length as u64).unfold(1, length as u64, step as u32, 1));
     let frames = frames.map(|part| window.map_or(part, |window| part * wide(window)));
     Ok(call.builder.stack(&spectrum(call, frames, length, call.flag("onesided", true)?)?, -1).cast(x.dtype()))
 }
