@@ -53,6 +53,9 @@ struct Options {
     /// Keeps keys and values as f16
     #[arg(long)]
     half_cache: bool,
+    /// Multiplies quantised weights by f32, where by default the other factor is rounded to bytes
+    #[arg(long)]
+    float_activations: bool,
     /// Times prefill and decoding on made-up tokens, which needs no tokenizer
     #[arg(long)]
     time: bool,
@@ -76,7 +79,7 @@ impl Llama {
         let mut settings = CompileOptions::default();
         settings.lower = settings.lower.with_weights_in_place(true);
         let compile = |most_tokens| -> Result<_> {
-            let program = model::program(checkpoint, options, context, most_tokens)?;
+            let program = model::program(checkpoint, options, &device, context, most_tokens)?;
             if let Some(folder) = &options.programs {
                 std::fs::create_dir_all(folder)?;
                 std::fs::write(folder.join(format!("{}.uop", program.name())), program.to_string())?;

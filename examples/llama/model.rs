@@ -1,20 +1,22 @@
 //! The transformer, as one program: from some tokens to the next.
 
-use uopc::frontend::{Builder, Tensor, Value};
+use uopc::Device;
+use uopc::frontend::{BlockFormat, Builder, Tensor, Value};
 use uopc::uop::{DType, Program};
 
 use crate::checkpoint::Checkpoint;
 use crate::{Options, Result};
 
 /// A program that adds the first `count` of its `tokens` to the cache, which then holds `end`, and picks the `next`.
-pub fn program(checkpoint: &Checkpoint, options: &Options, context: u64, most_tokens: u64) -> Result<Program> {
+pub fn program(checkpoint: &Checkpoint, options: &Options, device: &Device, context: u64, most_tokens: u64) -> Result<Program> {
     let builder = &Builder::new(if most_tokens == 1 { "decode" } else { "prefill" });
     let (count, end) = (builder.var("count", 1, most_tokens as i64), builder.var("end", 1, context as i64));
     let count = if most_tokens == 1 { builder.constant(DType::INDEX, 1) } else { count };
     let positions = builder.arange(count) + (end - count);
     let frequencies = builder.weight("frequencies", DType::F32, &[checkpoint.head_width]).tensor();
     let angles = positions.cast(DType::F32).reshape((count, 1, 1)) * frequencies;
-    let model = Model { builder, checkpoint, options, context, most_tokens, count, end, positions, angles };
+    let rounds_activations = !options.float_activations && device.target().is_some_and(|own| own.has_dot_products());
+    let model = Model { builder, checkpoint, options, rounds_activations, context, most_tokens, count, end, positions, angles };
 
     let tokens = builder.input("tokens", DType::I32, &[most_tokens]).tensor().slice(0, 0, count);
     let mut x = model.weight("token_embd.weight", |table| table.gather(0, tokens))?;
@@ -32,6 +34,7 @@ struct Model<'b> {
     builder: &'b Builder,
     checkpoint: &'b Checkpoint,
     options: &'b Options,
+    rounds_activations: bool,
     context: u64,
     most_tokens: u64,
     count: Value<'b>,
@@ -84,7 +87,11 @@ impl<'b> Model<'b> {
     }
 
     fn linear(&self, x: Tensor<'b>, name: &str) -> Result<Tensor<'b>> {
-        let product = x.matmul(self.weight(&format!("{name}.weight"), |all| all)?.transpose(0, 1));
+        let weight = format!("{name}.weight");
+        let product = match self.stored(&weight)? {
+            (rows, Some(format)) if self.rounds_activations => x.matmul_quantised(rows, format),
+            _ => x.matmul(self.weight(&weight, |all| all)?.transpose(0, 1)),
+        };
         let bias = format!("{name}.bias");
         let has_bias = self.checkpoint.tensors.get(&bias).is_some();
         Ok(if has_bias { product + self.weight(&bias, |all| all)? } else { product })
@@ -96,13 +103,18 @@ impl<'b> Model<'b> {
 
     /// Some rows of a weight, as `f32`. The buffer holds it as the file does, and kernels widen it as they read.
     fn weight(&self, name: &str, rows: impl FnOnce(Tensor<'b>) -> Tensor<'b>) -> Result<Tensor<'b>> {
-        let stored = self.checkpoint.tensors.get(name).ok_or_else(|| format!("the model has no tensor {name:?}"))?;
-        let rows = rows(self.builder.weight(name, stored.dtype()?.into(), stored.shape()).tensor());
-        match stored.blocks() {
+        let (all, format) = self.stored(name)?;
+        let rows = rows(all);
+        match format {
             Some(format) => Ok(rows.unpack(format)),
             None if rows.dtype().is_float() => Ok(rows.cast(DType::F32)),
-            None => Err(format!("the tensor {name:?} holds {}, which is not supported", stored.dtype()?).into()),
+            None => Err(format!("the tensor {name:?} holds {}, which is not supported", rows.dtype()).into()),
         }
+    }
+
+    fn stored(&self, name: &str) -> Result<(Tensor<'b>, Option<BlockFormat>)> {
+        let stored = self.checkpoint.tensors.get(name).ok_or_else(|| format!("the model has no tensor {name:?}"))?;
+        Ok((self.builder.weight(name, stored.dtype()?.into(), stored.shape()).tensor(), stored.blocks()))
     }
 
     /// One of the `top_k` likeliest tokens, and of those the fewest whose shares reach `top_p`.

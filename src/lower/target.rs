@@ -347,6 +347,11 @@ impl Target {
         self.warps()?.matrix_unit.as_ref()
     }
 
+    /// Whether it has [instructions](DotProduct) that make products of narrow integers faster than those of floats.
+    pub fn has_dot_products(&self) -> bool {
+        !self.dot_products.is_empty()
+    }
+
     pub(super) fn dot_products(&self) -> &[DotProduct] {
         &self.dot_products
     }

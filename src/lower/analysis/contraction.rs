@@ -45,6 +45,18 @@ impl Contraction {
         closed(graph, self.reduce)
     }
 
+    /// The term with another value in place of the product, under the same mask.
+    pub(crate) fn term_with(&self, graph: &mut Graph, product: Id) -> Id {
+        self.mask.map_or(product, |_| graph.with_source(graph.sources(self.reduce)[0], 1, product))
+    }
+
+    /// The sum with another value for factor 0 or 1.
+    pub(crate) fn with_factor(&self, graph: &mut Graph, side: usize, factor: Id) -> Id {
+        let product = graph.with_source(self.product, side, factor);
+        let term = self.term_with(graph, product);
+        graph.with_source(self.reduce, 0, term)
+    }
+
     /// The number of products, for all of its results.
     pub fn size(&self, graph: &Graph) -> u64 {
         points(graph, graph.open_ranges(graph.sources(self.reduce)[0]))

@@ -31,6 +31,7 @@
 mod accesses;
 mod alignment;
 mod attention;
+mod block_sums;
 mod chain;
 mod contraction;
 mod dependences;
@@ -44,6 +45,7 @@ pub(crate) use accesses::{Uses, divided_by, divided_range, expands};
 pub use accesses::{by_stride, contiguous_pair, read_stride, stride};
 pub use alignment::{Alignments, displaced};
 pub(crate) use attention::{Attention, Edge};
+pub(crate) use block_sums::BlockSum;
 pub(crate) use chain::Chain;
 pub use contraction::Contraction;
 pub use dependences::distinct_ranges;

@@ -3,7 +3,7 @@
 
 use super::{Draft, narrowed, own_reductions};
 use crate::lower::analysis::{
-    Contraction, Facts, Linear, LoopNest, Masked, closed, conjunction, extent, is_uniform, loads_under, points,
+    BlockSum, Contraction, Facts, Linear, LoopNest, Masked, closed, conjunction, extent, is_uniform, loads_under, points,
     read_stride, stride,
 };
 use crate::uop::{Graph, Id, Op, Sources};
@@ -34,12 +34,16 @@ fn digits(graph: &Graph, reduce: Id, facts: &Facts) -> Vec<(Id, u64)> {
 }
 
 pub(super) fn nested_product(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec<Id>> {
+    let has_dot_products = draft.target().has_dot_products();
     let reductions: Sources = nest.with_op(draft.graph, Op::Reduce).collect();
     reductions.iter().find_map(|&reduce| {
         let graph = &mut *draft.graph;
         Contraction::proper(graph, reduce).filter(|found| points(graph, &found.depth(graph)) >= SHORTEST)?;
         let encloses = |&&outer: &&Id| closed(graph, outer).iter().any(|&range| graph.depends_on(reduce, range));
         let outer = *reductions.iter().find(encloses)?;
+        if has_dot_products && BlockSum::of(graph, outer).is_some() {
+            return None;
+        }
         let mask = Masked::of(graph, graph.sources(outer)[0], graph.fold_op(outer)?).conditions;
         let gate = conjunction(graph, mask);
         let value = narrowed(graph, nest, reduce);

@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{LoopNest, expands, loads_under, points};
+use crate::lower::analysis::{BlockSum, LoopNest, expands, loads_under, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
@@ -81,12 +81,16 @@ fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load
     // A GPU's scheduler cuts a product into the parts that its tiles need.
     let is_split_reduction = consumer.reductions.iter().any(continues)
         && (target.warps().is_some() || producer.contractions(graph).next().is_none());
+    // The sums of quantised blocks are scaled while they are in registers.
+    let is_block_sum = target.has_dot_products()
+        && BlockSum::block(graph, value).is_some()
+        && consumer.reductions.iter().any(|&reduce| BlockSum::integers(graph, reduce).any(|own| own == load));
     // Only beside its product can it become a gather or a scatter.
     let is_one_hot = is_flag(graph, made) && consumer.contractions(graph).next().is_some();
     Some(
         (is_once || is_one_hot || unpacks)
             && producer.nodes + consumer.nodes <= if is_choice { LARGEST_CHOICE } else { LARGEST }
-            && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction),
+            && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction || is_block_sum),
     )
 }
 

@@ -1,6 +1,6 @@
 //! Integer sums of products on the target's [`DotProduct`]s: the steps, and which instruction to take.
 
-use super::{Dimension, Scheduler, Site, Step, Tail};
+use super::{Scheduler, Site, Step, Tail};
 use crate::error::{Result, bail, ensure};
 use crate::lower::analysis::{Contraction, closed, count, fixed_count, is_uniform, number, read_stride};
 use crate::lower::loops::substitute;
@@ -19,18 +19,17 @@ fn bare(graph: &Graph, value: Id) -> Id {
 
 impl<'a> Scheduler<'a> {
     /// The bounds of a factor, also where it is staged.
-    fn held_bounds(&self, factor: Id) -> Bounds {
+    pub(super) fn held_bounds(&self, factor: Id) -> Bounds {
         let (graph, own) = (&*self.graph, self.graph.bounds(factor));
         let staged = self.staged(bare(graph, factor)).map(|(_, _, store)| graph.bounds(graph.sources(store)[2]));
         staged.map(|bounds| bounds.hull(Bounds::point(0))).filter(|bounds| bounds.within(own)).unwrap_or(own)
     }
 
-    /// The first instruction with this many terms, or with any number, that takes the factors once these amounts are added,
-    /// and the dtype that each then has.
-    fn dot_for(
+    /// The first instruction that suits and takes the factors once these amounts are added, and the dtype that each then has.
+    pub(super) fn dot_for(
         &self,
         found: Contraction,
-        terms: Option<u64>,
+        suits: impl Fn(&DotProduct) -> bool,
         offsets: [i128; 2],
     ) -> Option<(&'a DotProduct, [Scalar; 2])> {
         let moved = |side: usize| {
@@ -38,14 +37,14 @@ impl<'a> Scheduler<'a> {
             Bounds::new(bounds.min() + offsets[side], bounds.max() + offsets[side])
         };
         let [left, right] = (self.graph.dtype(found.reduce) == DType::I32).then(|| [0, 1].map(moved))?;
-        let mut dots = self.target().dot_products().iter().filter(|dot| terms.is_none_or(|terms| dot.terms() == terms));
+        let mut dots = self.target().dot_products().iter().filter(|dot| suits(dot));
         dots.find_map(|dot| match dot.factors() {
             [a, b] if dot.takes([left, right]) => Some((dot, [a, b])),
             [a, b] => dot.takes([right, left]).then_some((dot, [b, a])),
         })
     }
 
-    fn products_at(&self, axis: u32) -> Result<Contraction> {
+    pub(super) fn products_at(&self, axis: u32) -> Result<Contraction> {
         let reduce = self.site(Site::Left(axis))?.0;
         let found = Contraction::of(self.graph, reduce).filter(|_| self.graph.dtype(reduce) == DType::I32);
         let Some(found) = found else { bail!(Schedule, "r{axis} does not sum products of i32") };
@@ -58,19 +57,13 @@ impl<'a> Scheduler<'a> {
         let depth = found.depth(self.graph);
         ensure!(depth.iter().all(|&range| is_uniform(self.graph, range)), Schedule, "its loops are not a box");
         let own: Vec<(Id, Id)> = depth.iter().map(|&range| (range, self.new_range(count(self.graph, range)))).collect();
-        let (graph, term) = (&mut *self.graph, found.reduce);
-        let with_product = |graph: &mut Graph, product: Id| match found.mask {
-            Some(_) => graph.with_source(graph.sources(term)[0], 1, product),
-            None => product,
-        };
-        let others = with_product(graph, found.factors[1 - side]);
+        let graph = &mut *self.graph;
+        let others = found.term_with(graph, found.factors[1 - side]);
         let Some(others) = substitute(graph, others, &own) else { bail!(Schedule, "a loop inside reuses an axis") };
         let others = graph.reduce(Op::Add, others, &own.iter().map(|&(_, range)| range).collect::<Sources>());
         let (excess, moved) =
             (graph.apply_int(Op::Mul, others, amount), graph.apply_int(Op::Add, found.factors[side], amount));
-        let product = graph.with_source(found.product, side, moved);
-        let product = with_product(graph, product);
-        let sum = graph.with_source(found.reduce, 0, product);
+        let sum = found.with_factor(graph, side, moved);
         let total = graph.apply(Op::Sub, &[sum, excess]);
         Ok(self.rebuild(found.reduce, |_, id, _| (id == found.reduce).then_some(total)))
     }
@@ -78,7 +71,7 @@ impl<'a> Scheduler<'a> {
     pub(super) fn dot_axis(&mut self, axis: u32) -> Result<Id> {
         let (range, found) = (self.plain(axis)?, self.products_at(axis)?);
         let terms = fixed_count(self.graph, range).unwrap_or(0) as u64;
-        let Some((dot, _)) = self.dot_for(found, Some(terms), [0, 0]) else {
+        let Some((dot, _)) = self.dot_for(found, |dot| dot.terms() == terms, [0, 0]) else {
             bail!(Schedule, "the target adds up no {terms} products of such factors at once")
         };
         let rest: Sources = found.depth(self.graph).into_iter().filter(|&other| other != range).collect();
@@ -113,26 +106,25 @@ impl<'a> Scheduler<'a> {
 
     /// The terms that an instruction of this many lanes adds up at once, for the sum that closes the axis.
     pub(super) fn dot_terms(&self, axis: u32, lanes: u64) -> Option<u64> {
-        let (dot, _) = self.dot_for(self.products_at(axis).ok()?, None, [0, 0])?;
-        (dot.lanes() == lanes && self.extent(axis) > 2).then(|| dot.terms())
+        let (dot, _) = self.dot_for(self.products_at(axis).ok()?, |dot| dot.lanes() == lanes, [0, 0])?;
+        (self.extent(axis) > 2).then(|| dot.terms())
     }
 
-    /// Adds to a factor that will be staged anyway, if an instruction then takes more terms at once.
-    pub(super) fn offset_for_dots(&mut self, site: Site) -> Result<()> {
-        let (Site::Left(axis) | Site::Right(axis)) = site else { return Ok(()) };
-        let Ok(found) = self.products_at(axis) else { return Ok(()) };
+    /// Adds to a factor that will be staged anyway, if an instruction then takes more terms at once. Returns the sum
+    /// that takes the excess off.
+    pub(super) fn offset_for_dots(&mut self, site: Site) -> Result<Option<Site>> {
+        let (Site::Left(axis) | Site::Right(axis)) = site else { return Ok(None) };
+        let Ok(found) = self.products_at(axis) else { return Ok(None) };
         let side = usize::from(site == Site::Right(axis));
         let terms = |amount: i128| {
             let offsets = [0, 1].map(|own| if own == side { amount } else { 0 });
-            self.dot_for(found, None, offsets).map_or(0, |(dot, _)| dot.terms())
+            self.dot_for(found, |_| true, offsets).map_or(0, |(dot, _)| dot.terms())
         };
         let least = self.graph.bounds(found.factors[side]).min();
         let best = [-least, -least - 128].into_iter().find(|&amount| terms(amount) > terms(0));
-        let Some(amount) = best.filter(|_| !self.reads_a_local(found.factors[1 - side])) else { return Ok(()) };
+        let Some(amount) = best.filter(|_| !self.reads_a_local(found.factors[1 - side])) else { return Ok(None) };
         let own = self.next_axis;
-        self.apply(Step::Offset(site, amount as i32))?;
-        let open = self.numbers(self.graph.open_ranges(self.closer(own)?));
-        self.stage_if_room(Site::Result(own), open.into_iter().map(Dimension::Axis).collect(), true)
+        self.apply(Step::Offset(site, amount as i32)).map(|()| Some(Site::Result(own)))
     }
 
     /// Splits the terms of one lane off a sum, where that wastes least, and returns their axis.
@@ -177,10 +169,17 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
+    /// Has an instruction add up the terms that were split off, if any were.
+    pub(super) fn sum_by_dots(&mut self, terms: Option<u32>) -> Result<()> {
+        let Some(terms) = terms else { return Ok(()) };
+        self.narrow_for_dots(terms)?;
+        self.apply(Step::Dot(terms))
+    }
+
     /// The dtype in which the sum's instruction takes a factor, if its last axis is the terms of one.
     pub(super) fn dot_factor(&self, site: Site) -> Option<Scalar> {
         let (Site::Left(axis) | Site::Right(axis)) = site else { return None };
-        let (_, scalars) = self.dot_for(self.products_at(axis).ok()?, Some(self.extent(axis)), [0, 0])?;
+        let (_, scalars) = self.dot_for(self.products_at(axis).ok()?, |dot| dot.terms() == self.extent(axis), [0, 0])?;
         Some(scalars[usize::from(site == Site::Right(axis))])
     }
 }

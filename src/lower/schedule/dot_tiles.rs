@@ -123,10 +123,7 @@ impl Scheduler<'_> {
             }
             self.apply(Step::Mark(lanes, AxisKind::Vector))?;
             vectors.push(lanes);
-            if let Some(terms) = terms {
-                self.narrow_for_dots(terms)?;
-                self.apply(Step::Dot(terms))?;
-            }
+            self.sum_by_dots(terms)?;
         }
         copies.iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))?;
         // With few rows the larger factor is read once, from far away.

@@ -10,6 +10,8 @@ use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 
 /// Independent accumulators that hide the latency of a fold.
 const ACCUMULATORS: u64 = 4;
+/// Copies of a long chain of arithmetic whose values fit the registers.
+const CHAINS: u64 = 4;
 /// Nodes above which copies of a nest cost more in code than they gain.
 const SMALL_NEST: usize = 120;
 /// The tiles of a block that is transposed: along the stores, and along the loads.
@@ -188,9 +190,20 @@ impl Scheduler<'_> {
             None if folds => self.vectorise_folds(key, axes, axis, lanes.count, is_small)?,
             None => {
                 self.split_as(axis, lanes.count, Tail::Mask, AxisKind::Vector)?;
-                // Two long chains of arithmetic hide each other's latency.
-                if self.unroll_choice(key, axis, 16)? == 1 && is_small && has_long_chain {
-                    self.unroll_evenly(axis, 2, 1)?;
+                let mut copies = self.unroll_choice(key, axis, 16)?;
+                if let &[.., outer, inner] = axes
+                    && (inner, copies) == (axis, 1)
+                    && self.extent(axis) <= 2
+                {
+                    copies = self.unroll_choice(key, outer, 2)?;
+                }
+                // Long chains of arithmetic hide each other's latency.
+                if copies == 1
+                    && is_small
+                    && has_long_chain
+                    && self.unroll_evenly(axis, CHAINS, 1)? == 1
+                {
+                    self.unroll_evenly(axis, CHAINS / 2, 1)?;
                 }
             }
         }
@@ -263,7 +276,7 @@ impl Scheduler<'_> {
             self.reorder(&order)?;
             let terms = self.split_terms_along(axis, lanes)?;
             vectors.push(self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?);
-            terms.map_or(Ok(()), |terms| self.apply(Step::Dot(terms)))?;
+            self.sum_by_dots(terms)?;
             self.unroll_evenly(axis, accumulators, 2)?;
         }
         Ok(vectors)

@@ -2,6 +2,7 @@
 
 mod any_loops;
 mod axes;
+mod block_dots;
 mod dot_products;
 mod dot_tiles;
 mod hoisted;

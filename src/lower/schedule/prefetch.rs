@@ -84,7 +84,7 @@ impl Scheduler<'_> {
     }
 
     /// The loads that run along these lanes through a param that is too large for a core's cache, or is one of many weights.
-    pub(super) fn streams(&self, lanes: Id) -> impl Iterator<Item = Id> {
+    fn streams(&self, lanes: Id) -> impl Iterator<Item = Id> {
         let graph = &*self.graph;
         self.order.iter().copied().filter(move |&id| {
             let &[memory, ..] = graph.sources(id) else { return false };
@@ -118,9 +118,12 @@ impl Scheduler<'_> {
             if let Some(&(copy, _)) = index.terms.iter().find(|&&(term, step)| is_copy(term) && step as u64 == length) {
                 let rows = extent(graph, copy);
                 ahead = ahead.max(rows.saturating_mul(length)).min(1 << 40);
+                let passes = index.terms.iter().filter(|&&(term, _)| is_summed(term) && term != lanes);
+                let each = passes.filter(|&&(term, _)| graph.bounds(term).max() > 0).map(|&(_, step)| step.abs()).min();
+                let each = each.unwrap_or((run * u64::from(graph.dtype(id).lanes())) as i64);
                 for (term, step) in &mut index.terms {
                     match *term {
-                        _ if *term == copy => *step = (run * u64::from(graph.dtype(id).lanes())) as i64,
+                        _ if *term == copy => *step = each,
                         _ if is_summed(*term) => *step = step.wrapping_mul(rows as i64),
                         _ => {}
                     }
@@ -133,8 +136,11 @@ impl Scheduler<'_> {
 
     /// Asks ahead for what is read along these lanes, if anything is large enough.
     pub(super) fn hint_streams(&mut self, lanes: u32) -> Result<()> {
-        let is_wanted = self.streams(self.range(lanes)?).next().is_some() && self.choose(true, &[false]);
-        if is_wanted { self.apply(Step::Ahead(lanes)) } else { Ok(()) }
+        let before = self.checkpoint();
+        if self.apply(Step::Ahead(lanes)).is_ok() && !self.choose(true, &[false]) {
+            self.restore(before);
+        }
+        Ok(())
     }
 
     /// While a row is written, asks for the next row of the inputs; while its last long stage runs, for the row that

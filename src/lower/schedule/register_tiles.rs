@@ -3,11 +3,12 @@
 //! One factor is packed into panels and read as vectors, along the *columns*. The other is read an element at a time,
 //! along the *rows*. A block of results gathers in a local, and the rest of the kernel runs over that block.
 
+use super::block_dots::BlockDots;
 use super::dot_tiles::DotTiling;
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, LoopNest, NestKey, closed, contiguous_pair, expands, extent, fixed_count, is_uniform, number, points,
+    BlockSum, Contraction, LoopNest, NestKey, closed, contiguous_pair, expands, extent, fixed_count, is_uniform, number, outer_reductions, points,
     read_stride, stride,
 };
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
@@ -42,6 +43,7 @@ pub(super) struct RegisterTiling {
 pub(super) enum Tiling {
     Panels(RegisterTiling),
     Dots(DotTiling),
+    Blocks(BlockDots),
 }
 
 /// The sites of a reduction's factors.
@@ -50,6 +52,8 @@ struct Factors {
     by_row: Site,
     by_column: Site,
     result: Site,
+    /// An axis of the float sum that gives the result, if the factors are those of a sum within a block.
+    blocks: Option<u32>,
     /// The axis that one lane of a dot product adds up.
     terms: Option<u32>,
 }
@@ -69,10 +73,24 @@ fn tile_shapes(rows: u64, columns: u64, lanes: u64, registers: u64) -> Vec<(u64,
     best
 }
 
+/// The same for a sum over blocks. Each result has two accumulators, and integers add with no latency to hide.
+fn block_tile_shapes(rows: u64, columns: u64, lanes: u64, registers: u64) -> Vec<(u64, u64)> {
+    let shape = |width: u64| {
+        let width = width.min(columns.div_ceil(lanes));
+        ((registers.saturating_sub(width + 1) / (2 * width)).clamp(1, rows.clamp(1, MOST_TILE_ROWS)), width)
+    };
+    [2, 1, 3].map(shape).into()
+}
+
 /// The sums of products in a nest that have the same terms for all results.
 fn boxed_products<'a>(graph: &'a Graph, nest: &LoopNest) -> impl Iterator<Item = Contraction> + 'a {
     Contraction::under(graph, nest.store)
         .filter(|found| found.depth(graph).iter().all(|&range| is_uniform(graph, range)))
+}
+
+fn only_block_sum(graph: &Graph, nest: &LoopNest) -> Option<BlockSum> {
+    let &[reduce] = &outer_reductions(graph, nest.store)[..] else { return None };
+    BlockSum::of(graph, reduce)
 }
 
 pub(super) fn is_widened_load(graph: &Graph, value: Id) -> bool {
@@ -105,9 +123,28 @@ impl Scheduler<'_> {
         (self.target().cache_bytes().min(self.local_room()) * 3 / 8 / depth.saturating_mul(4).max(1)).max(1)
     }
 
+    /// For quantised factors the larger stays where it is, and the other is packed if it fills enough lanes.
+    fn block_tiling(&self, nest: &LoopNest, found: BlockSum, free: &[Id]) -> Option<Tiling> {
+        let graph = &*self.graph;
+        let own = [0, 1].map(|side| found.block.own_ranges(graph, side, free));
+        let size = |side: usize| (self.is_fixed(found.block.factors[side]), points(graph, &own[side]));
+        let (larger, runs) = (usize::from(size(1) >= size(0)), [0, 1].map(|side| self.longest_run(nest, &own[side])));
+        let (dot, _) = self.dot_for(found.block, |_| true, [0, 0])?;
+        let (lanes, columns) = (dot.lanes(), points(graph, &runs[1 - larger]));
+        let dots = self.block_dots(found, larger, free).filter(|_| 2 * columns <= lanes);
+        dots.map(Tiling::Blocks).or_else(|| {
+            let [rows, columns] = [larger, 1 - larger].map(|side| self.numbers(&runs[side]));
+            let tiling = RegisterTiling { rows, columns, lanes, is_in_place: true, packs: true };
+            (!tiling.columns.is_empty()).then_some(Tiling::Panels(tiling))
+        })
+    }
+
     /// The nest's largest sum of products, if tiles over the `free` ranges suit it.
     pub(super) fn register_tiling(&self, nest: &LoopNest, free: &[Id]) -> Option<Tiling> {
         let graph = &*self.graph;
+        if let Some(found) = only_block_sum(graph, nest) {
+            return self.block_tiling(nest, found, free);
+        }
         let found = boxed_products(graph, nest).max_by_key(|found| found.size(graph))?;
         let (Contraction { reduce, factors, .. }, summed) = (found, found.depth(graph));
         let lanes = self.target().vector_bytes() / graph.dtype(reduce).bytes().max(4) as u64;
@@ -197,15 +234,24 @@ impl Scheduler<'_> {
         let mentions = |factor: Id, axes: &[u32]| {
             graph.open_ranges(factor).iter().filter(|&&range| axes.contains(&number(graph, range))).count()
         };
-        let sites = |Contraction { reduce, factors, .. }| {
+        let sites = |Contraction { reduce, factors, .. }, blocks: Option<u32>| {
             let axis = number(graph, graph.sources(reduce)[1]);
             let counts = |side: usize| (mentions(factors[side], &shape.rows), mentions(factors[side], &shape.columns));
             let side = (0..2)
                 .find(|&side| counts(side) == (0, shape.columns.len()) && counts(1 - side) == (shape.rows.len(), 0))?;
-            let sites = [Site::Left(axis), Site::Right(axis)];
-            Some(Factors { by_row: sites[1 - side], by_column: sites[side], result: Site::Result(axis), terms: None })
+            let (sites, result) = ([Site::Left(axis), Site::Right(axis)], Site::Result(blocks.unwrap_or(axis)));
+            Some(Factors { by_row: sites[1 - side], by_column: sites[side], result, blocks, terms: None })
         };
-        boxed_products(graph, nest).filter_map(sites).collect()
+        match only_block_sum(graph, nest) {
+            Some(found) => sites(found.block, self.axes_of(found.reduce).first().copied()).into_iter().collect(),
+            None => boxed_products(graph, nest).filter_map(|found| sites(found, None)).collect(),
+        }
+    }
+
+    /// The axes that a result sums over, outermost first.
+    fn summed_axes(&self, sum: Factors) -> Result<Vec<u32>> {
+        let blocks = sum.blocks.map(|axis| self.closer(axis)).transpose()?;
+        Ok(blocks.into_iter().chain([self.site(sum.by_row)?.0]).flat_map(|reduce| self.axes_of(reduce)).collect())
     }
 
     fn merged(&mut self, axes: &[u32]) -> Result<Option<u32>> {
@@ -219,8 +265,19 @@ impl Scheduler<'_> {
         let nest = self.nest(key)?;
         let (mut sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
         let columns = shape.columns.iter().fold(1, |columns: u64, &axis| columns.saturating_mul(self.extent(axis)));
+        // What each block of a column has one of.
+        let mut of_blocks = Vec::new();
         for sum in &mut sums {
-            self.offset_for_dots(if shape.is_in_place { sum.by_column } else { sum.by_row })?;
+            // The excess of a factor that stays in place would be a copy beside it, which for blocks is large.
+            let moved = if shape.is_in_place && sum.blocks.is_none() { sum.by_column } else { sum.by_row };
+            match (self.offset_for_dots(moved)?, sum.blocks) {
+                (excess, Some(axis)) => of_blocks.extend(excess.into_iter().chain([Site::Left(axis), Site::Right(axis)])),
+                (Some(excess), None) => {
+                    let open = self.numbers(self.graph.open_ranges(self.site(excess)?.1));
+                    self.stage_if_room(excess, open.into_iter().map(Dimension::Axis).collect(), true)?;
+                }
+                (None, None) => {}
+            }
             sum.terms = self.split_terms(sum.by_row, shape.lanes)?;
             if !shape.is_in_place {
                 self.stage_rows(*sum, &free, columns)?;
@@ -231,14 +288,12 @@ impl Scheduler<'_> {
         let rows = row.map_or(1, |row| self.extent(row));
         // A dot product may need a register before it is added.
         let registers = self.target().vector_registers() - u64::from(sums.iter().any(|sum| sum.terms.is_some()));
-        let depths = sums.iter().map(|sum| Ok(points(self.graph, &closed(self.graph, self.site(sum.result)?.0))));
+        let depth = |axes: Vec<u32>| axes.iter().fold(1, |depth: u64, &axis| depth.saturating_mul(self.extent(axis)));
+        let depths = sums.iter().map(|&sum| self.summed_axes(sum).map(depth));
         let held = self.rows_held(depths.sum::<Result<u64>>()?);
-        let tiles = tile_shapes(
-            if shape.is_in_place && held < MOST_TILE_ROWS { rows.min(held) } else { rows },
-            columns,
-            shape.lanes,
-            registers,
-        );
+        let tallest = if shape.is_in_place && held < MOST_TILE_ROWS { rows.min(held) } else { rows };
+        let shapes = if of_blocks.is_empty() { tile_shapes } else { block_tile_shapes };
+        let tiles = shapes(tallest, columns, shape.lanes, registers);
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
         let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
         let mut order: Vec<u32> =
@@ -269,6 +324,9 @@ impl Scheduler<'_> {
         self.reorder(&[order, block.clone()].concat())?;
         for sum in sums {
             let is_far = shape.packs && self.pack_panels(sum, column, in_panel)?;
+            for &site in &of_blocks {
+                self.pack_beside_panels(site, in_block, column, in_panel)?;
+            }
             if shape.is_in_place {
                 self.unpack_rows(sum, in_block)?;
             }
@@ -284,7 +342,7 @@ impl Scheduler<'_> {
                     self.apply(Step::Prefetch(sum.by_column, row))?;
                 }
             }
-            let kept = self.axes_of(self.site(sum.result)?.0).into_iter().find(|&axis| Some(axis) != sum.terms);
+            let kept = self.axes_of(self.site(sum.by_row)?.0).into_iter().find(|&axis| Some(axis) != sum.terms);
             sum.terms.map_or(Ok(()), |terms| self.apply(Step::Dot(terms)))?;
             if let Some(axis) = kept.filter(|_| shape.is_in_place) {
                 self.merge_summed_axes(axis)?;
@@ -330,8 +388,7 @@ impl Scheduler<'_> {
 
     /// Computes a block of rows into a local, unless they are read as they lie.
     fn unpack_rows(&mut self, sum: Factors, in_block: Option<u32>) -> Result<()> {
-        let (reduce, value) = self.site(sum.by_row)?;
-        let mut summed = self.axes_of(reduce);
+        let (value, mut summed) = (self.site(sum.by_row)?.1, self.summed_axes(sum)?);
         summed.sort_by_key(|&axis| Some(axis) == sum.terms);
         if self.graph.op(value) != Op::Load {
             let dimensions = in_block.into_iter().chain(summed).map(Dimension::Axis).collect();
@@ -389,11 +446,22 @@ impl Scheduler<'_> {
         self.reorder(&self.numbers(&summed))
     }
 
+    /// Packs a value that the rows share, such as the scales of the columns' blocks, in the order of the panels.
+    fn pack_beside_panels(&mut self, site: Site, row: Option<u32>, panel: u32, in_panel: u32) -> Result<()> {
+        let Ok((_, value)) = self.site(site) else { return Ok(()) };
+        let mut open = self.numbers(self.graph.open_ranges(value));
+        if !open.contains(&in_panel) || row.is_some_and(|row| open.contains(&row)) || self.reads_a_local(value) {
+            return Ok(());
+        }
+        open.sort_by_key(|&axis| (axis == in_panel, axis != panel, axis));
+        self.stage_if_room(site, open.into_iter().map(Dimension::Axis).collect(), true)
+    }
+
     /// Returns whether there are packed panels, and more of them than a core's cache keeps.
     fn pack_panels(&mut self, sum: Factors, panel: u32, in_panel: u32) -> Result<bool> {
         let site = sum.by_column;
-        let (reduce, value) = self.site(site)?;
-        let (graph, mut summed, is_local) = (&*self.graph, self.axes_of(reduce), self.reads_a_local(value));
+        let value = self.site(site)?.1;
+        let (graph, mut summed, is_local) = (&*self.graph, self.summed_axes(sum)?, self.reads_a_local(value));
         if is_local && graph.op(value) == Op::Load && is_run(graph, value, &[self.range(in_panel)?]) {
             return Ok(false);
         }

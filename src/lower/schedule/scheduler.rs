@@ -115,6 +115,7 @@ impl<'a> Scheduler<'a> {
             Step::Narrow(site) => self.narrow_site(*site),
             Step::Offset(site, amount) => self.offset_site(*site, *amount),
             Step::Dot(axis) => self.dot_axis(*axis),
+            Step::Lift(axis) => self.lift_axis(*axis),
             Step::Group(slot, plan) => self.group_nest(*slot, *plan),
             Step::Pipeline(slot, stages, ahead) => self.pipeline_loop(*slot, (*stages).into(), (*ahead).into()),
             Step::Unit(axis, name, panel) => self.sum_on_unit(*axis, name, (*panel).into()),

@@ -61,11 +61,8 @@ impl Scheduler<'_> {
     pub(super) fn replace_site(&mut self, site: Site, with: Id) -> Result<Id> {
         let (reduce, _) = self.site(site)?;
         let replacement = match (site, Contraction::of(self.graph, reduce)) {
-            (Site::Left(_) | Site::Right(_), Some(Contraction { product, .. })) => {
-                let changed = self.graph.with_source(product, usize::from(matches!(site, Site::Right(_))), with);
-                let term = self.graph.sources(reduce)[0];
-                let term = if term == product { changed } else { self.graph.with_source(term, 1, changed) };
-                self.graph.with_source(reduce, 0, term)
+            (Site::Left(_) | Site::Right(_), Some(found)) => {
+                found.with_factor(self.graph, usize::from(matches!(site, Site::Right(_))), with)
             }
             _ => with,
         };

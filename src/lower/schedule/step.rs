@@ -83,6 +83,8 @@ pub enum Step {
     Offset(Site, i32),
     /// Makes one term of an axis of an `i32` sum, which under a vector axis becomes one of the target's dot products.
     Dot(u32),
+    /// Moves an axis of an `i32` sum to the `f32` sum around it, so that each of its points is converted and scaled.
+    Lift(u32),
     /// `Group(slot, plan)`: lays the nest that fills this param over work groups. Its axes take no further steps.
     Group(u32, GroupPlan),
     /// `Pipeline(slot, stages, ahead)`: in the kernel that writes this param, each local that a serial loop fills at every
@@ -152,6 +154,7 @@ impl fmt::Display for Step {
             Step::Narrow(site) => write!(f, "narrow {site}"),
             Step::Offset(site, amount) => write!(f, "offset {site} {amount}"),
             Step::Dot(axis) => write!(f, "dot r{axis}"),
+            Step::Lift(axis) => write!(f, "lift r{axis}"),
             Step::Group(slot, plan) => write!(f, "group p{slot} {plan}"),
             Step::Pipeline(slot, stages, ahead) => write!(f, "pipeline p{slot} {stages} {ahead}"),
             Step::Unit(axis, op, panel) => write!(f, "unit r{axis} {op} {panel}"),
@@ -210,6 +213,7 @@ fn step(words: &[&str]) -> Option<Step> {
         ["narrow", side, name] => Step::Narrow(site(side, name)?),
         ["offset", side, name, amount] => Step::Offset(site(side, name)?, amount.parse().ok()?),
         ["dot", name] => Step::Dot(axis(name)?),
+        ["lift", name] => Step::Lift(axis(name)?),
         ["group", param, ref plan @ ..] => Step::Group(slot(param)?, GroupPlan::parse(plan)?),
         ["pipeline", name, stages, ahead] => Step::Pipeline(slot(name)?, stages.parse().ok()?, ahead.parse().ok()?),
         ["unit", name, op, panel] => Step::Unit(axis(name)?, op.into(), panel.parse().ok()?),

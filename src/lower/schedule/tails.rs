@@ -69,7 +69,8 @@ impl Scheduler<'_> {
         let (memory, fill) = (source(after, Op::After, 0)?, source(after, Op::After, 1)?);
         let store = source(fill, Op::End, 0).filter(|&store| source(store, Op::Store, 0) == Some(memory))?;
         let users = self.order.iter().filter(|&&id| graph.sources(id).contains(&memory)).count();
-        let readers = self.order.iter().filter(|&&id| graph.sources(id).contains(&after)).count();
+        let reads = |&&id: &&Id| graph.sources(id).contains(&after) && graph.op(id) != Op::Prefetch;
+        let readers = self.order.iter().filter(reads).count();
         let is_private = graph.op(memory) == Op::Local || self.is_hoisted(memory);
         (is_private && (users, readers) == (2, 1)).then_some((memory, fill, store))
     }

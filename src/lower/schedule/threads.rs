@@ -84,6 +84,7 @@ impl Scheduler<'_> {
         match shape {
             Some(Tiling::Panels(shape)) => return self.tile(key, &shape),
             Some(Tiling::Dots(shape)) => return self.tile_dots(&self.numbers(&free), &shape),
+            Some(Tiling::Blocks(shape)) => return self.tile_blocks(&self.numbers(&free), &shape),
             None => {}
         }
         self.merge_contiguous_axes(key)?;

@@ -1,5 +1,6 @@
 //! Turns vector axes into lanes, and unrolled axes into copies.
 
+mod held;
 mod nested;
 
 use super::DotProduct;
@@ -22,6 +23,7 @@ pub(super) fn expand(graph: &mut Graph, root: Id, dots: &[DotProduct]) -> Result
             if graph.op(node).closes_ranges() { expand_loops(graph, node, dots) } else { node }
         },
     );
+    let root = if !dots.is_empty() && graph.may_have(&[Op::Custom]) { held::without_masks(graph, root) } else { root };
     graph.take_error().map(|()| root)
 }
 

@@ -8,7 +8,8 @@ mod shuffle;
 mod split;
 mod wide_shuffle;
 
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::ops::RangeInclusive;
+use std::sync::{LazyLock, OnceLock};
 
 use super::isa::Isa;
 use crate::error::Result;
@@ -66,19 +67,24 @@ fn parsed(isa: Isa) -> Result<PatternMatcher> {
         + PatternMatcher::parse_with("x86/vectors.rules", include_str!("../rules/vectors.rules"), helpers)?)
 }
 
-/// The ops of `rules/dots.rules` that the set has. Their names start with their kind.
+/// The ops of `rules/dots.rules` that the set has, the widest first.
 pub(super) fn dot_products(isa: Isa) -> Result<Vec<DotProduct>> {
-    let dot_product = |op: &Arc<OpDecl>| {
-        let largest = match op.name.split_once('.')?.0 {
-            "vnni" if isa == Isa::Vnni => u32::MAX,
-            "small" if isa != Isa::Vnni => i16::MAX as u32 / 2,
-            "dot" => u32::MAX,
-            _ => return None,
-        };
+    /// A pair of products that does not saturate.
+    const SMALL: u32 = i16::MAX as u32 / 2;
+    /// Each with the sets that use it, and its largest product.
+    const DOTS: [(&str, RangeInclusive<Isa>, u32); 5] = [
+        ("vnni.bytes", Isa::Vnni..=Isa::Vnni, u32::MAX),
+        ("small.bytes16", Isa::Avx512..=Isa::Avx512, SMALL),
+        ("small.bytes8", Isa::Avx2..=Isa::Avx2, SMALL),
+        ("dot.shorts16", Isa::Avx512..=Isa::Vnni, u32::MAX),
+        ("dot.shorts8", Isa::Avx2..=Isa::Vnni, u32::MAX),
+    ];
+    let ops = dots(isa)?.declared_ops();
+    let dot_product = |(name, sets, largest): (&str, RangeInclusive<Isa>, u32)| {
+        let op = ops.iter().find(|op| op.name == name && sets.contains(&isa))?;
         Some(DotProduct::new(op.clone()).map(|dot| dot.with_largest_product(largest)))
     };
-    let whole = dots(isa)?.declared_ops().iter().filter(|op| op.result.bytes() == isa.register_bytes());
-    whole.filter_map(dot_product).collect()
+    DOTS.into_iter().filter_map(dot_product).collect()
 }
 
 fn dots(isa: Isa) -> Result<&'static PatternMatcher> {
