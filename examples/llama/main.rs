@@ -97,6 +97,7 @@ impl Llama {
         }
         let signed = checkpoint.signed_frequencies();
         prefill.write("frequencies", &signed).and_then(|()| decode.write("frequencies", &signed))?;
+        uopc::exec::release_free_memory();
         Ok(Self { prefill, decode, length: 0 })
     }
 

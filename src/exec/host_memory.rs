@@ -86,6 +86,15 @@ unsafe impl Memory for HostMemory {
     }
 }
 
+/// Gives the system back what the process has freed, which glibc would keep. Compiling a model frees many megabytes.
+pub fn release_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it has no conditions, and touches only free memory.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// A file or a part of one, which must never be written through.
 pub(super) struct MappedFile(Mmap);
 

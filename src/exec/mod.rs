@@ -32,7 +32,7 @@ pub use cache::{CacheUsage, KernelCache, cache_dir};
 pub use compile::{CompileOptions, Compiled};
 pub use device::Device;
 pub use element::Element;
-pub use host_memory::HostMemory;
+pub use host_memory::{HostMemory, release_free_memory};
 pub use host_queue::{HostQueue, HostTimeline, now};
 pub use image::Image;
 pub use instance::Instance;

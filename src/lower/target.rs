@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::analysis::{Linear, extent};
 use super::render::Renderer;
 use super::units::Units;
 use super::{DotProduct, MatrixUnit, OpSet, Options, Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::{Helpers, PatternMatcher};
 use crate::uop::text::undeclared_calls;
-use crate::uop::{DType, Engine, Op, OpDecl, Space};
+use crate::uop::{DType, Engine, Graph, Id, Op, OpDecl, Space};
+
+/// The bytes in a row from which streaming stores gain.
+pub(super) const STREAMED_RUN: u64 = 256;
 
 type Lacks = dyn Fn(Op, DType, DType) -> bool + Send + Sync;
 type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
@@ -28,6 +32,7 @@ pub struct Target {
     vector_registers: u64,
     most_lanes: u64,
     dot_products: Vec<DotProduct>,
+    streamed_bytes: u64,
     units: Units,
     most_arguments: u64,
     largest_buffer: u64,
@@ -62,6 +67,7 @@ impl Target {
             vector_registers: 16,
             most_lanes: u64::MAX,
             dot_products: Vec::new(),
+            streamed_bytes: u64::MAX,
             units: Units::default(),
             most_arguments: u64::MAX,
             largest_buffer: u64::MAX,
@@ -132,6 +138,12 @@ impl Target {
         self.dot_products.push(dot_product);
         self.dot_products.sort_by_key(|dot| std::cmp::Reverse(dot.terms()));
         self
+    }
+
+    /// Its renderer can store past the caches, which repays in buffers of at least this many bytes.
+    #[must_use]
+    pub fn with_streaming_stores(self, streamed_bytes: u64) -> Self {
+        Self { streamed_bytes, ..self }
     }
 
     /// A kernel takes at most this many buffers and variables. Where a call has more, small buffers are copied into one.
@@ -345,6 +357,20 @@ impl Target {
     /// Its tensor cores.
     pub fn matrix_unit(&self) -> Option<&MatrixUnit> {
         self.warps()?.matrix_unit.as_ref()
+    }
+
+    /// Whether a store that moves along a range fills whole lines of a buffer that is worth streaming stores.
+    pub fn streams(&self, graph: &Graph, store: Id, along: Id) -> bool {
+        const LINE_BYTES: u64 = 64;
+        let (Op::Store, &[memory, index, _]) = (graph.op(store), graph.sources(store)) else { return false };
+        let bytes = |elements: u64| elements.saturating_mul(graph.dtype(memory).bytes() as u64);
+        if graph.op(memory) != Op::Param || bytes(graph.size(memory)) < self.streamed_bytes {
+            return false;
+        }
+        let index = Linear::of(graph, index);
+        let run = index.stride(graph, along).and_then(|step| u64::try_from(step).ok()).unwrap_or(0);
+        bytes(run.saturating_mul(extent(graph, along))) >= STREAMED_RUN
+            && index.without(along).terms.iter().all(|term| bytes(term.1.unsigned_abs()).is_multiple_of(LINE_BYTES))
     }
 
     /// Whether it has [instructions](DotProduct) that make products of narrow integers faster than those of floats.

@@ -21,6 +21,9 @@ use crate::lower::{OpSet, Selection, Stage, Target, library_rules};
 use crate::rewrite::PatternMatcher;
 use crate::uop::{Code, Op, OpDecl, Scalar};
 
+/// A smaller buffer is likely to be in the last cache still when it is next read.
+const STREAMED_BYTES: u64 = 32 << 20;
+
 pub(super) struct X86;
 
 impl X86 {
@@ -40,6 +43,7 @@ unsafe impl Route for X86 {
     fn target(&self, variant: Option<&str>) -> Result<Target> {
         let isa = Isa::of(variant)?;
         let target = cpu::processor(isa.processor())?.with_renderer(Assembly(isa)).with_language("x86");
+        let target = target.with_streaming_stores(STREAMED_BYTES);
         let target = select::dot_products(isa)?.into_iter().fold(target, Target::with_dot_product);
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
         Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()? + select::words()?))

@@ -86,14 +86,12 @@ impl Scheduler<'_> {
                 self.apply(Step::Mark(axis, AxisKind::Unroll))?;
             }
         }
-        if let Some(column) = column {
-            // A few columns stay in the cache while the rows pass.
-            let mut order = free.to_vec();
-            order.sort_by_key(|&axis| axis != column);
-            self.reorder(&order)?;
-            let copies = self.choose(COPIES, &[COPIES / 2, 2 * COPIES]);
-            self.split_as(column, copies, Tail::Clamp, AxisKind::Unroll)?;
-        }
-        self.hint_streams(lanes)
+        let Some(column) = column else { return Ok(()) };
+        // A few columns stay in the cache while the rows pass.
+        let mut order = free.to_vec();
+        order.sort_by_key(|&axis| axis != column);
+        self.reorder(&order)?;
+        let copies = self.choose(COPIES, &[COPIES / 2, 2 * COPIES]);
+        self.unroll_rows(column, copies, &[lanes])
     }
 }

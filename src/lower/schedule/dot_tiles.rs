@@ -98,7 +98,10 @@ impl Scheduler<'_> {
         order.extend((in_block != tiling.row).then_some(tiling.row));
         order.extend([tiling.column, in_block]);
         self.reorder(&order)?;
-        let copies = [self.split(tiling.column, width, Tail::Clamp)?, self.split(in_block, height, Tail::Clamp)?];
+        // With few rows the larger factor is read once, from far away.
+        let streamed: Vec<u32> = tiling.sums.iter().filter(|_| rows <= height).map(|sum| sum.depth).collect();
+        let (columns, hints) = self.split_rows(tiling.column, width, &streamed)?;
+        let copies = [columns, self.split(in_block, height, Tail::Clamp)?];
         let mut vectors = Vec::new();
         for Dot { depth, summed, by_row, by_column } in &tiling.sums {
             self.reorder(summed)?;
@@ -126,7 +129,7 @@ impl Scheduler<'_> {
             self.sum_by_dots(terms)?;
         }
         copies.iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))?;
-        // With few rows the larger factor is read once, from far away.
-        vectors.into_iter().filter(|_| rows <= height).try_for_each(|lanes| self.hint_streams(lanes))
+        self.hint_streams(if hints { &vectors } else { &[] });
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use crate::lower::analysis::{
     Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, kind, number, outer_reductions, points,
     read_stride, reads_memory, stride,
 };
+use crate::lower::target::STREAMED_RUN;
 use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 
 /// Independent accumulators that hide the latency of a fold.
@@ -173,10 +174,7 @@ impl Scheduler<'_> {
                 rows = rows.min(room);
             }
             let Some(axis) = sharing else { return Ok(()) };
-            if rows > 1 {
-                self.split_as(axis, rows, Tail::Clamp, AxisKind::Unroll)?;
-            }
-            return vectors.into_iter().try_for_each(|lanes| self.hint_streams(lanes));
+            return self.unroll_rows(axis, rows.max(1), &vectors);
         };
         let (axis, rest) = (number(self.graph, lanes.range), numbered(&rest));
         let across = nest.nodes.iter().filter(|_| is_small).find_map(|&load| self.transposed_by(load, lanes, &ranges));
@@ -186,6 +184,9 @@ impl Scheduler<'_> {
         };
         let has_long_chain = nest.nodes.iter().any(is_long);
         match across.filter(|_| !folds) {
+            Some(across) if self.target().streams(self.graph, nest.store, lanes.range) && self.choose(true, &[false]) => {
+                self.transpose_in_a_local(axis, number(self.graph, across), lanes.count)?;
+            }
             Some(across) => self.transpose(axis, number(self.graph, across), lanes.count)?,
             None if folds => self.vectorise_folds(key, axes, axis, lanes.count, is_small)?,
             None => {
@@ -208,6 +209,14 @@ impl Scheduler<'_> {
             }
         }
         self.vectorise_reductions(&rest, 1).map(drop)
+    }
+
+    /// Has copies of a sum with these lanes take several rows of a matrix at once.
+    pub(super) fn unroll_rows(&mut self, axis: u32, copies: u64, vectors: &[u32]) -> Result<()> {
+        let (copies, hints) = self.split_rows(axis, copies, vectors)?;
+        self.apply(Step::Mark(copies, AxisKind::Unroll))?;
+        self.hint_streams(if hints { vectors } else { &[] });
+        Ok(())
     }
 
     /// The instructions of a nest that chooses among loads by a short axis, as a stack of arrays does, if that axis is
@@ -382,6 +391,20 @@ impl Scheduler<'_> {
         let (along_block, across_block) =
             (self.split(along, wide, Tail::Shrink)?, self.split(across, tall, Tail::Shrink)?);
         self.reorder(&[across, along, across_block, along_block])
+    }
+
+    /// The same into a local, which leaves in runs that are long enough for streaming stores.
+    fn transpose_in_a_local(&mut self, along: u32, across: u32, lanes: u64) -> Result<()> {
+        let bytes = self.graph.dtype(self.site(Site::Stored(along))?.1).bytes() as u64;
+        let wide = STREAMED_RUN / bytes;
+        let tall = self.target().cache_bytes().min(self.local_room()) / 4 / (wide * bytes);
+        let block = [self.split(across, tall, Tail::Shrink)?, self.split(along, wide, Tail::Shrink)?];
+        self.reorder(&[across, along, block[0], block[1]])?;
+        let own = self.stage(Site::Stored(along), block.map(Dimension::Axis).into(), false)?;
+        self.reorder(&[own[1], own[0]])?;
+        self.split_as(own[1], lanes, Tail::Mask, AxisKind::Vector)?;
+        self.split_as(own[0], lanes, Tail::Mask, AxisKind::Unroll)?;
+        self.split_as(block[1], self.target().vector_bytes() / bytes, Tail::Mask, AxisKind::Vector).map(drop)
     }
 
     /// Gives a long reduction whose results are few, or lie across its rows, partial results in a kernel of their own.

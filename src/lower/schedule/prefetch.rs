@@ -1,8 +1,8 @@
 //! The steps that ask for memory before it is needed. They only add hints.
 
-use super::{Scheduler, Site, Step};
+use super::{Scheduler, Site, Step, Tail};
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{Linear, closed, count, extent, kind, points, stride};
+use crate::lower::analysis::{Linear, closed, count, extent, fixed_count, kind, points, stride};
 use crate::uop::{AxisKind, Graph, Id, Op, Role, Sources};
 
 /// A load or a store of a param that walks one row: its index, and the range that it is contiguous along.
@@ -134,13 +134,28 @@ impl Scheduler<'_> {
         }))
     }
 
-    /// Asks ahead for what is read along these lanes, if anything is large enough.
-    pub(super) fn hint_streams(&mut self, lanes: u32) -> Result<()> {
-        let before = self.checkpoint();
-        if self.apply(Step::Ahead(lanes)).is_ok() && !self.choose(true, &[false]) {
-            self.restore(before);
+    /// Splits copies of a sum off the axis of a matrix's rows, which are read along the other axes. Returns the copies'
+    /// axis, and whether to hint at the rows that follow.
+    ///
+    /// A core fetches several long streams much faster than one, and with no hints. So each copy takes a run of the rows
+    /// of a large matrix, and not every few.
+    pub(super) fn split_rows(&mut self, axis: u32, copies: u64, along: &[u32]) -> Result<(u32, bool)> {
+        let (rows, along) = (self.range(axis)?, along.iter().map(|&own| self.range(own)).collect::<Result<Sources>>()?);
+        let streams: Sources = along.into_iter().flat_map(|lanes| self.streams(lanes)).collect();
+        let is_streamed = streams.iter().any(|&load| self.graph.depends_on(load, rows));
+        let count = fixed_count(self.graph, rows).filter(|_| is_streamed && copies > 1);
+        match count.filter(|&count| count as u64 >= 4 * copies && self.choose(true, &[false])) {
+            Some(count) => self.split(axis, (count as u64).div_ceil(copies), Tail::Clamp).map(|_| (axis, false)),
+            None => {
+                let inner = self.split(axis, copies, Tail::Clamp)?;
+                Ok((inner, !streams.is_empty() && self.choose(true, &[false])))
+            }
         }
-        Ok(())
+    }
+
+    /// Asks ahead for what is read along these lanes, where that is large enough.
+    pub(super) fn hint_streams(&mut self, vectors: &[u32]) {
+        vectors.iter().for_each(|&lanes| _ = self.apply(Step::Ahead(lanes)));
     }
 
     /// While a row is written, asks for the next row of the inputs; while its last long stage runs, for the row that

@@ -25,6 +25,8 @@ const BLOCK_ROWS: std::ops::RangeInclusive<u64> = 48..=192;
 const FEW_ROWS: u64 = 16;
 /// Blocks that are enough to share among threads.
 const ENOUGH_BLOCKS: u64 = 16;
+/// Streams that keep a core's fetches from memory busy.
+const STREAMS: u64 = 4;
 /// Elements that one staged factor may take.
 const LARGEST_STAGE: u64 = 1 << 28;
 
@@ -295,7 +297,14 @@ impl Scheduler<'_> {
         let shapes = if of_blocks.is_empty() { tile_shapes } else { block_tile_shapes };
         let tiles = shapes(tallest, columns, shape.lanes, registers);
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
-        let in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
+        let mut in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
+        // Weights that are read once come faster as several streams, so the parts of each panel are packed far apart.
+        let is_streamed = rows <= height && shape.packs && self.are_large_weights(&sums)?;
+        let streams = if is_streamed { gcd(width, self.choose(STREAMS, &[1])) } else { 1 };
+        let part = (streams > 1).then_some(in_panel);
+        if let Some(part) = part {
+            in_panel = self.split(part, width / streams * shape.lanes, Tail::Mask)?;
+        }
         let mut order: Vec<u32> =
             free.into_iter().filter(|axis| !shape.rows.contains(axis) && !shape.columns.contains(axis)).collect();
         let beside = order.iter().chain([&column]).filter(|_| !shape.is_in_place);
@@ -319,11 +328,11 @@ impl Scheduler<'_> {
             }
             row => row,
         };
-        let block: Vec<u32> = in_block.into_iter().chain([in_panel]).collect();
+        let block: Vec<u32> = in_block.into_iter().chain(part).chain([in_panel]).collect();
         order.insert(order.len() - usize::from(is_by_columns && in_block != row), column);
         self.reorder(&[order, block.clone()].concat())?;
         for sum in sums {
-            let is_far = shape.packs && self.pack_panels(sum, column, in_panel)?;
+            let is_far = shape.packs && self.pack_panels(sum, part, column, in_panel)?;
             for &site in &of_blocks {
                 self.pack_beside_panels(site, in_block, column, in_panel)?;
             }
@@ -335,7 +344,8 @@ impl Scheduler<'_> {
             sum.terms.map_or(Ok(()), |terms| self.narrow_for_dots(terms))?;
             self.split_as(vectors, shape.lanes, Tail::Mask, AxisKind::Vector)?;
             self.apply(Step::Mark(vectors, AxisKind::Unroll))?;
-            if let [row, _] = tile[..] {
+            part.map_or(Ok(()), |_| self.apply(Step::Mark(tile[tile.len() - 2], AxisKind::Unroll)))?;
+            if let Some(row) = in_block.map(|_| tile[0]) {
                 self.split_as(row, height, Tail::Clamp, AxisKind::Unroll)?;
                 // The first tile would wait for each panel, unless the tiles before have shared the work of fetching it.
                 if prefetches && is_far && self.extent(row) > 1 {
@@ -349,6 +359,13 @@ impl Scheduler<'_> {
             }
         }
         self.vectorise(key, &block)
+    }
+
+    fn are_large_weights(&self, sums: &[Factors]) -> Result<bool> {
+        let Some(sum) = sums.first() else { return Ok(false) };
+        let value = self.site(sum.by_column)?.1;
+        let bytes = points(self.graph, self.graph.open_ranges(value)).saturating_mul(4);
+        Ok(self.is_fixed(value) && bytes > self.target().cache_bytes())
     }
 
     /// Computes a factor that is more than a load once, ahead of the tiles: with its padding, say.
@@ -458,7 +475,7 @@ impl Scheduler<'_> {
     }
 
     /// Returns whether there are packed panels, and more of them than a core's cache keeps.
-    fn pack_panels(&mut self, sum: Factors, panel: u32, in_panel: u32) -> Result<bool> {
+    fn pack_panels(&mut self, sum: Factors, part: Option<u32>, panel: u32, in_panel: u32) -> Result<bool> {
         let site = sum.by_column;
         let value = self.site(site)?.1;
         let (graph, mut summed, is_local) = (&*self.graph, self.summed_axes(sum)?, self.reads_a_local(value));
@@ -467,7 +484,7 @@ impl Scheduler<'_> {
         }
         let mut outer = self.numbers(graph.open_ranges(value));
         outer.retain(|axis| !is_local && !summed.contains(axis) && *axis != in_panel);
-        outer.sort_by_key(|&axis| (axis == panel, axis));
+        outer.sort_by_key(|&axis| (Some(axis) != part, axis == panel, axis));
         let is_open = |&axis: &u32| {
             self.range(axis).is_ok_and(|range| graph.depends_on(value, range) && extent(graph, range) > 0)
         };

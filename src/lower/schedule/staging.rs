@@ -44,10 +44,15 @@ pub(super) fn as_window(graph: &mut Graph, value: Id, outer: Id, stride: i64, in
 }
 
 impl Scheduler<'_> {
-    /// The reduction that a site belongs to, and its value.
+    /// The reduction or the `end` that a site belongs to, and its value.
     pub fn site(&self, site: Site) -> Result<(Id, Id)> {
-        let (Site::Left(axis) | Site::Right(axis) | Site::Result(axis)) = site;
+        let (Site::Left(axis) | Site::Right(axis) | Site::Result(axis) | Site::Stored(axis)) = site;
         let reduce = self.closer(axis)?;
+        if site == Site::Stored(axis) {
+            let store = self.graph.sources(reduce)[0];
+            ensure!(self.graph.op(store) == Op::Store, Schedule, "r{axis} does not run around one store");
+            return Ok((reduce, self.graph.sources(store)[2]));
+        }
         ensure!(self.graph.op(reduce) == Op::Reduce, Schedule, "r{axis} does not belong to a reduction");
         if site == Site::Result(axis) {
             return Ok((reduce, reduce));
@@ -63,6 +68,10 @@ impl Scheduler<'_> {
         let replacement = match (site, Contraction::of(self.graph, reduce)) {
             (Site::Left(_) | Site::Right(_), Some(found)) => {
                 found.with_factor(self.graph, usize::from(matches!(site, Site::Right(_))), with)
+            }
+            (Site::Stored(_), _) => {
+                let store = self.graph.with_source(self.graph.sources(reduce)[0], 2, with);
+                self.graph.with_source(reduce, 0, store)
             }
             _ => with,
         };

@@ -29,6 +29,8 @@ pub enum Site {
     Right(u32),
     /// The reduction itself.
     Result(u32),
+    /// What a nest stores. It is named by an axis of the nest.
+    Stored(u32),
 }
 
 /// One dimension of a staged value.
@@ -128,6 +130,7 @@ impl fmt::Display for Site {
             Site::Left(axis) => write!(f, "left r{axis}"),
             Site::Right(axis) => write!(f, "right r{axis}"),
             Site::Result(axis) => write!(f, "result r{axis}"),
+            Site::Stored(axis) => write!(f, "stored r{axis}"),
         }
     }
 }
@@ -187,6 +190,7 @@ fn site(side: &str, word: &str) -> Option<Site> {
         "left" => axis(word).map(Site::Left),
         "right" => axis(word).map(Site::Right),
         "result" => axis(word).map(Site::Result),
+        "stored" => axis(word).map(Site::Stored),
         _ => None,
     }
 }

@@ -25,6 +25,7 @@ impl Widening<'_> {
                     graph.node(op, dtype, &[sources[0], first].into_iter().chain(gate).collect::<Sources>(), Arg::None)
                 })
             }
+            Op::Bitcast if graph.dtype(old[0]).lanes() == each => Some(graph.node(op, dtype, sources, Arg::None)),
             _ => op.lanewise_arity().map(|arity| {
                 let operands: Sources = (0..arity).map(|at| wide(graph, at)).collect();
                 graph.node(op, dtype, &operands, Arg::None)

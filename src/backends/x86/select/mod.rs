@@ -6,6 +6,7 @@ mod moves;
 mod parts;
 mod shuffle;
 mod split;
+mod streams;
 mod wide_shuffle;
 
 use std::ops::RangeInclusive;
@@ -25,6 +26,7 @@ pub(super) const SAME: &str = "{0}";
 pub(super) const ADDRESS: &str = ".address";
 pub(super) const ACCUMULATOR: &str = ".accumulator";
 pub(super) const INTERLEAVE: &str = ".interleave";
+pub(super) const STREAM: &str = ".stream";
 pub(super) const FOLD: &str = ".fold";
 /// The spelling that the writer may leave to the operand of another.
 pub(super) const BROADCAST: &str = "vbroadcastss {r}, {0m}";

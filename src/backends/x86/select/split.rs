@@ -8,11 +8,11 @@ use super::address::address;
 use super::parts::{
     Parts, chunks, condition_of, converted, gather, lanes_of, locate, mask_of, picked, scalar_of, slice,
 };
-use super::{chains, instruction, is_spelled, moves, shuffle};
+use super::{chains, instruction, is_spelled, moves, shuffle, streams};
 use crate::backends::x86::isa::Isa;
 use crate::error::{Result, bail};
 use crate::lower::Selection;
-use crate::uop::{Access, Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources, scalar};
+use crate::uop::{Access, Arg, DType, Graph, Id, IdMap, IdSet, Op, Scalar, Sources, scalar};
 
 /// The width of a mask that no comparison has made.
 const MASK: Scalar = Scalar::I32;
@@ -26,7 +26,8 @@ pub(super) fn split(selection: &mut Selection<'_>, isa: Isa) -> Result<Id> {
         order = selection.graph.postorder(body);
     }
     let parts = IdMap::with_capacity_and_hasher(order.len(), Default::default());
-    let mut splitter = Splitter { isa, params: selection.params, graph: selection.graph, parts, folds: 0 };
+    let streamed = streams::stores(selection, &order, isa);
+    let mut splitter = Splitter { isa, streamed, params: selection.params, graph: selection.graph, parts, folds: 0 };
     for &id in &order {
         let parts = splitter.node(id)?;
         splitter.graph.take_error()?;
@@ -82,6 +83,7 @@ fn with_whole_loads(graph: &mut Graph, params: &[(Id, Access)], order: &[Id]) ->
 
 struct Splitter<'a> {
     isa: Isa,
+    streamed: IdSet,
     params: &'a [(Id, Access)],
     graph: &'a mut Graph,
     /// What each node of the old body has become.
@@ -461,6 +463,8 @@ impl Splitter<'_> {
             if dtype.is_bool() {
                 let stored = self.graph.dtype(piece[2]).with_scalar(Scalar::Bool);
                 piece[2] = instruction(self.graph, "as_stored", stored, &[piece[2]]);
+            } else if self.streamed.contains(&id) {
+                piece[2] = instruction(self.graph, "streamed", self.graph.dtype(piece[2]), &[piece[2]]);
             }
             self.graph.apply(Op::Store, piece)
         };

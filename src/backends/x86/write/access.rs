@@ -1,6 +1,6 @@
 //! Loads and stores. No lane whose gate is false touches memory.
 
-use super::{ADDRESS, Place, Pointer, Register, Writer, emit, spelling};
+use super::{ADDRESS, Place, Pointer, Register, STREAM, Writer, emit, spelling};
 use crate::uop::DType;
 
 /// Whether `vmaskmov` moves it.
@@ -121,6 +121,13 @@ impl Writer<'_> {
         let (pointer, value, dtype) =
             (self.pointer(inputs[0], inputs[1]), self.register(inputs[2]), self.dtype(inputs[2]));
         let value = value.named(Register::letter(dtype));
+        if spelling(self.graph, self.node(inputs[2])) == STREAM {
+            // It faults unless it is aligned, which a caller's buffer need not be.
+            let (to, low_bits) = (self.fresh(b'q'), dtype.bytes() - 1);
+            emit!(self, "lea {to}, {pointer}\ntest {}, {low_bits}", to.named(b'b'));
+            emit!(self, ".if e\nvmovntps [{to}], {value}\n.else\nvmovups [{to}], {value}\n.end");
+            return Place::Nowhere;
+        }
         let Some(gate) = inputs.get(3).map(|&gate| self.register(gate)) else {
             self.put(dtype, pointer, value);
             return Place::Nowhere;

@@ -12,7 +12,7 @@ use hashbrown::HashMap;
 use self::loops::Level;
 use self::pointers::Pointer;
 use super::isa::Isa;
-use super::select::{ACCUMULATOR, ADDRESS, BROADCAST, BYTES, FOLD, INTERLEAVE, SAME, WORD, in_vector_register};
+use super::select::{ACCUMULATOR, ADDRESS, BROADCAST, BYTES, FOLD, INTERLEAVE, SAME, STREAM, WORD, in_vector_register};
 use crate::error::{Result, bail};
 use crate::lower::render::Kernel;
 use crate::uop::{DType, Graph, Id, Nest, NestStep, Op, StepKind};
@@ -125,6 +125,10 @@ pub(super) fn write(kernel: &Kernel<'_>, isa: Isa) -> Result<String> {
         frame_bytes: LINE_BYTES,
     };
     writer.write_steps(steps.len())?;
+    // No other fence orders streaming stores before what tells other threads that they are done.
+    if steps.iter().any(|step| spelling(graph, step.node()) == STREAM) {
+        emit!(writer, "sfence");
+    }
     let mut text = format!("; {}\n.isa {}\n.frame {}\n", kernel.name, isa.name(), writer.frame_bytes);
     let mut data: Vec<_> = writer.data.into_iter().collect();
     data.sort_unstable_by_key(|&(_, number)| number);
@@ -240,7 +244,7 @@ impl Writer<'_> {
                     emit!(self, "{INTERLEAVE}");
                     Place::Register(self.register(inputs[0]))
                 }
-                SAME | FOLD => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
+                SAME | FOLD | STREAM => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
                 _ if text.starts_with(BYTES) => Place::Constant,
                 BROADCAST => match self.places[inputs[0] as usize] {
                     Place::Loaded(from) if self.isa.has_evex() && self.may_defer(position as u32) => {
