@@ -8,7 +8,13 @@ use crate::checkpoint::Checkpoint;
 use crate::{Options, Result};
 
 /// A program that adds the first `count` of its `tokens` to the cache, which then holds `end`, and picks the `next`.
-pub fn program(checkpoint: &Checkpoint, options: &Options, device: &Device, context: u64, most_tokens: u64) -> Result<Program> {
+pub fn program(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    device: &Device,
+    context: u64,
+    most_tokens: u64,
+) -> Result<Program> {
     let builder = &Builder::new(if most_tokens == 1 { "decode" } else { "prefill" });
     let (count, end) = (builder.var("count", 1, most_tokens as i64), builder.var("end", 1, context as i64));
     let count = if most_tokens == 1 { builder.constant(DType::INDEX, 1) } else { count };
@@ -16,7 +22,8 @@ pub fn program(checkpoint: &Checkpoint, options: &Options, device: &Device, cont
     let frequencies = builder.weight("frequencies", DType::F32, &[checkpoint.head_width]).tensor();
     let angles = positions.cast(DType::F32).reshape((count, 1, 1)) * frequencies;
     let rounds_activations = !options.float_activations && device.target().is_some_and(|own| own.has_dot_products());
-    let model = Model { builder, checkpoint, options, rounds_activations, context, most_tokens, count, end, positions, angles };
+    let model =
+        Model { builder, checkpoint, options, rounds_activations, context, most_tokens, count, end, positions, angles };
 
     let tokens = builder.input("tokens", DType::I32, &[most_tokens]).tensor().slice(0, 0, count);
     let mut x = model.weight("token_embd.weight", |table| table.gather(0, tokens))?;

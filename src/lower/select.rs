@@ -41,19 +41,6 @@ pub(super) fn total_ops() -> Result<&'static [Arc<OpDecl>]> {
     RULES.as_ref().map(PatternMatcher::declared_ops).map_err(Clone::clone)
 }
 
-/// Whether it is a declared op that means `first + rest`, and is given zero.
-fn accumulates(graph: &Graph, term: Id) -> bool {
-    let meaning = |id: Id| graph.declared(id)?.meaning.as_ref();
-    let (Some(Meaning { graph: inside, operands, result }), Some(&first)) =
-        (meaning(term), graph.sources(term).first())
-    else {
-        return false;
-    };
-    let adds = matches!((inside.op(*result), inside.sources(*result)),
-        (Op::Add, &[start, rest]) if start == operands[0] && !inside.postorder(rest).contains(&start));
-    adds && meaning(first).map_or(graph.const_bits(first), |first| first.graph.const_bits(first.result)) == Some(0)
-}
-
 /// A reduction with its fold as a node, unless it has that already. `totals` counts them.
 pub(super) fn expose_fold(graph: &mut Graph, reduce: Id, target: &Target, totals: &mut i64) -> Option<Id> {
     let is_plain = graph.op(reduce) == Op::Reduce && graph.name(graph.sources(reduce)[0]) != Some("fold");
@@ -67,7 +54,7 @@ pub(super) fn expose_fold(graph: &mut Graph, reduce: Id, target: &Target, totals
     let fuses = fold == Op::Add && dtype.is_float() && !target.lacks(Op::Fma, dtype, dtype);
     let value = match *graph.sources(term) {
         [a, b] if fuses && graph.op(term) == Op::Mul => graph.apply(Op::Fma, &[a, b, total]),
-        _ if fold == Op::Add && accumulates(graph, term) => graph.with_source(term, 0, total),
+        _ if fold == Op::Add && Selection::accumulates(graph, term) => graph.with_source(term, 0, total),
         _ => graph.apply(fold, &[total, term]),
     };
     let folded = graph.apply_with(Op::Custom, &[value, total], declared("fold"));
@@ -100,7 +87,15 @@ impl<'a> Selection<'a> {
 
     /// Whether a node is a declared op that adds to its first source, and is given zero there.
     pub fn accumulates(graph: &Graph, term: Id) -> bool {
-        accumulates(graph, term)
+        let meaning = |id: Id| graph.declared(id)?.meaning.as_ref();
+        let (Some(Meaning { graph: inside, operands, result }), Some(&first)) =
+            (meaning(term), graph.sources(term).first())
+        else {
+            return false;
+        };
+        let adds = matches!((inside.op(*result), inside.sources(*result)),
+        (Op::Add, &[start, rest]) if start == operands[0] && !inside.postorder(rest).contains(&start));
+        adds && meaning(first).map_or(graph.const_bits(first), |first| first.graph.const_bits(first.result)) == Some(0)
     }
 
     /// Applies rules, users first, so that a pattern sees its sources and their bounds before they are selected.

@@ -89,7 +89,7 @@ impl SystemCompiler {
         let has = |name: &&str| {
             self.extensions.map_or(features::lacking([*name].into_iter()).is_empty(), |all| all.contains(name))
         };
-        let dots: Vec<&str> = ["dotprod", "i8mm"].into_iter().filter(has).collect();
+        let dots: Vec<&str> = super::extensions("i8mm").unwrap_or_default().1.iter().copied().filter(has).collect();
         match self.extensions {
             _ if !dots.is_empty() => vec![format!("-march=armv8.2-a+{}", dots.join("+"))],
             Some(extensions) => extensions.iter().map(|extension| format!("-m{extension}")).collect(),

@@ -13,14 +13,10 @@ macro_rules! detected {
 
 /// What an image for `cpu:VARIANT` may use beyond its architecture's baseline.
 pub fn of_variant(variant: &str) -> Result<&'static [&'static str]> {
-    Ok(match (variant, ARCH) {
-        ("generic", _) | ("neon", "aarch64") => &[],
-        ("dotprod", "aarch64") => &["dotprod"],
-        ("i8mm", "aarch64") => &["dotprod", "i8mm"],
-        ("avx2", "x86_64") => &["avx2", "fma", "f16c"],
-        ("avx512", "x86_64") => &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+    match super::target::extensions(variant) {
+        Some((None | Some(ARCH), extensions)) => Ok(extensions),
         _ => bail!(Unsupported, "a compiler for {ARCH} cannot build an image for cpu:{variant}"),
-    })
+    }
 }
 
 /// The architecture, the system, and these extensions or else all of the host's.

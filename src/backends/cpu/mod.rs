@@ -15,4 +15,5 @@ mod target;
 pub use compiler::ThroughC;
 pub use driver::Cpu;
 pub use route::Route;
-pub use target::{neon_ops, processor, target, variant};
+pub(crate) use target::{extensions, neon_ops};
+pub use target::{processor, target, variant};

@@ -15,6 +15,10 @@ const LOCAL_BYTES: u64 = 512 << 10;
 
 struct Variant {
     name: &'static str,
+    /// `None` for any.
+    architecture: Option<&'static str>,
+    /// What it has beyond that one's baseline.
+    extensions: &'static [&'static str],
     vector_bytes: u64,
     registers: u64,
     cache_bytes: u64,
@@ -26,6 +30,8 @@ struct Variant {
 
 const GENERIC: Variant = Variant {
     name: "generic",
+    architecture: None,
+    extensions: &[],
     vector_bytes: 16,
     registers: 16,
     cache_bytes: 256 << 10,
@@ -33,22 +39,49 @@ const GENERIC: Variant = Variant {
     has_f16c: false,
     dot_products: &[],
 };
-const AVX2: Variant =
-    Variant { name: "avx2", vector_bytes: 32, cache_bytes: 512 << 10, has_fma: true, has_f16c: true, ..GENERIC };
-const NEON: Variant = Variant { name: "neon", registers: 32, cache_bytes: 1 << 20, has_fma: true, ..GENERIC };
+const AVX2: Variant = Variant {
+    name: "avx2",
+    architecture: Some("x86_64"),
+    extensions: &["avx2", "fma", "f16c"],
+    vector_bytes: 32,
+    cache_bytes: 512 << 10,
+    has_fma: true,
+    has_f16c: true,
+    ..GENERIC
+};
+const NEON: Variant = Variant {
+    name: "neon",
+    architecture: Some("aarch64"),
+    registers: 32,
+    cache_bytes: 1 << 20,
+    has_fma: true,
+    ..GENERIC
+};
 
 /// Each comes before those that it extends.
 const VARIANTS: [Variant; 6] = [
-    Variant { name: "avx512", vector_bytes: 64, registers: 32, cache_bytes: 1 << 20, ..AVX2 },
+    Variant {
+        name: "avx512",
+        extensions: &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+        vector_bytes: 64,
+        registers: 32,
+        cache_bytes: 1 << 20,
+        ..AVX2
+    },
     AVX2,
-    Variant { name: "i8mm", dot_products: &["sdot", "udot", "usdot"], ..NEON },
-    Variant { name: "dotprod", dot_products: &["sdot", "udot"], ..NEON },
+    Variant { name: "i8mm", extensions: &["dotprod", "i8mm"], dot_products: &["sdot", "udot", "usdot"], ..NEON },
+    Variant { name: "dotprod", extensions: &["dotprod"], dot_products: &["sdot", "udot"], ..NEON },
     NEON,
     GENERIC,
 ];
 
+/// The architecture of a variant, and its extensions.
+pub(crate) fn extensions(name: &str) -> Option<(Option<&'static str>, &'static [&'static str])> {
+    VARIANTS.iter().find(|variant| variant.name == name).map(|variant| (variant.architecture, variant.extensions))
+}
+
 /// Arm's dot products, spelled in C.
-pub fn neon_ops() -> &'static [Arc<OpDecl>] {
+pub(crate) fn neon_ops() -> &'static [Arc<OpDecl>] {
     static RULES: LazyLock<PatternMatcher> = LazyLock::new(|| {
         PatternMatcher::parse("cpu/neon.rules", include_str!("neon.rules")).expect("the built-in rules parse")
     });

@@ -28,7 +28,7 @@ pub(super) struct Machine {
     pub triple: Option<&'static str>,
     /// `None` is this one, with all its features.
     pub processor: Option<&'static str>,
-    pub features: String,
+    pub extensions: &'static [&'static str],
     /// What a device must have to run the code.
     pub requirements: String,
 }
@@ -40,7 +40,10 @@ impl Machine {
         let ask = |question: unsafe extern "C" fn() -> _| unsafe { api.take(question()) };
         let triple = self.triple.map_or_else(|| ask(api.host_triple), Into::into);
         match self.processor {
-            Some(processor) => [triple, processor.into(), self.features.clone()],
+            Some(processor) => {
+                let features: Vec<String> = self.extensions.iter().map(|name| format!("+{name}")).collect();
+                [triple, processor.into(), features.join(",")]
+            }
             None => [triple, ask(api.host_processor), ask(api.host_features)],
         }
     }

@@ -12,18 +12,12 @@ const GPUS: [&str; 6] = ["gfx906", "gfx908", "gfx90a", "gfx1030", "gfx1100", "gf
 /// What a group can share, less room for the alignment of each local.
 const GPU_LOCAL_BYTES: u64 = 63 << 10;
 
-/// A name, its variant of the CPU, and its extensions.
-type Arm = (&'static str, &'static str, &'static [&'static str]);
-
-const ARMS: [Arm; 3] = [
-    ("aarch64", "neon", &[]),
-    ("aarch64-dotprod", "dotprod", &["dotprod"]),
-    ("aarch64-i8mm", "i8mm", &["dotprod", "i8mm"]),
-];
+/// Each name with its variant of the CPU.
+const ARMS: [(&str, &str); 3] = [("aarch64", "neon"), ("aarch64-dotprod", "dotprod"), ("aarch64-i8mm", "i8mm")];
 
 #[derive(Clone, Copy)]
 pub(super) enum Foreign {
-    AArch64(Arm),
+    AArch64(&'static str),
     AmdGpu(&'static str),
 }
 
@@ -31,7 +25,7 @@ impl Foreign {
     /// `None` for the host's variants.
     pub fn named(variant: Option<&str>) -> Result<Option<Self>> {
         if let Some(arm) = ARMS.into_iter().find(|arm| variant == Some(arm.0)) {
-            return Ok(Some(Self::AArch64(arm)));
+            return Ok(Some(Self::AArch64(arm.1)));
         }
         match (variant, GPUS.into_iter().find(|&gpu| variant == Some(gpu))) {
             (_, Some(gpu)) => Ok(Some(Self::AmdGpu(gpu))),
@@ -50,7 +44,7 @@ impl Foreign {
 
     pub fn target(self) -> Result<Target> {
         let gpu = match self {
-            Self::AArch64((_, variant, _)) => return Ok(cpu::variant(variant)?.with_renderer(Convention::Tasks)),
+            Self::AArch64(variant) => return Ok(cpu::variant(variant)?.with_renderer(Convention::Tasks)),
             Self::AmdGpu(gpu) => gpu,
         };
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
@@ -65,11 +59,15 @@ impl Foreign {
 
     pub fn machine(self) -> Machine {
         let (triple, processor, system, extensions) = match self {
-            Self::AArch64((.., extensions)) => ("aarch64-unknown-linux-gnu", "generic", "aarch64 linux", extensions),
+            Self::AArch64(variant) => (
+                "aarch64-unknown-linux-gnu",
+                "generic",
+                "aarch64 linux",
+                cpu::extensions(variant).unwrap_or_default().1,
+            ),
             Self::AmdGpu(gpu) => ("amdgcn-amd-amdhsa", gpu, gpu, &[][..]),
         };
-        let features: Vec<String> = extensions.iter().map(|name| format!("+{name}")).collect();
         let requirements = [&[system], extensions].concat().join(" ");
-        Machine { triple: Some(triple), processor: Some(processor), features: features.join(","), requirements }
+        Machine { triple: Some(triple), processor: Some(processor), extensions, requirements }
     }
 }

@@ -38,12 +38,11 @@ unsafe impl Route for ThroughLlvm {
 
     fn compiler(&self, variant: Option<&str>) -> Result<Arc<dyn Compiler>> {
         let extensions = variant.map(features::of_variant).transpose()?;
-        let features: Vec<String> = extensions.unwrap_or_default().iter().map(|name| format!("+{name}")).collect();
         let baseline = if cfg!(target_arch = "x86_64") { "x86-64" } else { "generic" };
         Ok(Arc::new(Machine {
             triple: None,
             processor: extensions.map(|_| baseline),
-            features: features.join(","),
+            extensions: extensions.unwrap_or_default(),
             requirements: features::requirements(extensions),
         }))
     }

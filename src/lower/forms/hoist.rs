@@ -3,8 +3,8 @@
 
 use super::{Draft, narrowed, own_reductions};
 use crate::lower::analysis::{
-    BlockSum, Contraction, Facts, Linear, LoopNest, Masked, closed, conjunction, extent, is_uniform, loads_under, points,
-    read_stride, stride,
+    BlockSum, Contraction, Facts, Linear, LoopNest, Masked, closed, conjunction, extent, is_uniform, loads_under,
+    points, read_stride, stride,
 };
 use crate::uop::{Graph, Id, Op, Sources};
 

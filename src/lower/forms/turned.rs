@@ -2,7 +2,9 @@
 //! results' innermost axis innermost gives contiguous lanes. Products need none, as their tiles pack what they read.
 
 use super::{Draft, own_reductions};
-use crate::lower::analysis::{BlockSum, Contraction, LoopNest, closed, extent, is_uniform, loads_under, points, stride};
+use crate::lower::analysis::{
+    BlockSum, Contraction, LoopNest, closed, extent, is_uniform, loads_under, points, stride,
+};
 use crate::uop::{Id, Sources};
 
 /// Reads of each element that repay a copy.
@@ -14,7 +16,10 @@ pub(super) fn turned_operand(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<V
     let graph = &*draft.graph;
     let is_row = |&range: &Id| stride(graph, nest.store, range) == Some(1) && extent(graph, range) >= SHORTEST_ROW;
     let row = nest.ranges.iter().copied().find(is_row)?;
-    let is_product = |&reduce: &Id| { Contraction::proper(graph, reduce).is_some_and(|found| found.has_reuse(graph)) || BlockSum::of(graph, reduce).is_some() };
+    let is_product = |&reduce: &Id| {
+        Contraction::proper(graph, reduce).is_some_and(|found| found.has_reuse(graph))
+            || BlockSum::of(graph, reduce).is_some()
+    };
     let load = own_reductions(graph, nest).into_iter().filter(|reduce| !is_product(reduce)).find_map(|reduce| {
         let (summed, terms) = (closed(graph, reduce), points(graph, graph.open_ranges(graph.sources(reduce)[0])));
         loads_under(graph, reduce).filter(|_| terms > 8 * draft.launch_cost()).find(|&load| {

@@ -179,7 +179,8 @@ impl<'a> Scheduler<'a> {
     /// The dtype in which the sum's instruction takes a factor, if its last axis is the terms of one.
     pub(super) fn dot_factor(&self, site: Site) -> Option<Scalar> {
         let (Site::Left(axis) | Site::Right(axis)) = site else { return None };
-        let (_, scalars) = self.dot_for(self.products_at(axis).ok()?, |dot| dot.terms() == self.extent(axis), [0, 0])?;
+        let (_, scalars) =
+            self.dot_for(self.products_at(axis).ok()?, |dot| dot.terms() == self.extent(axis), [0, 0])?;
         Some(scalars[usize::from(site == Site::Right(axis))])
     }
 }

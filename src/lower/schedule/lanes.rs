@@ -184,7 +184,9 @@ impl Scheduler<'_> {
         };
         let has_long_chain = nest.nodes.iter().any(is_long);
         match across.filter(|_| !folds) {
-            Some(across) if self.target().streams(self.graph, nest.store, lanes.range) && self.choose(true, &[false]) => {
+            Some(across)
+                if self.target().streams(self.graph, nest.store, lanes.range) && self.choose(true, &[false]) =>
+            {
                 self.transpose_in_a_local(axis, number(self.graph, across), lanes.count)?;
             }
             Some(across) => self.transpose(axis, number(self.graph, across), lanes.count)?,
@@ -199,11 +201,7 @@ impl Scheduler<'_> {
                     copies = self.unroll_choice(key, outer, 2)?;
                 }
                 // Long chains of arithmetic hide each other's latency.
-                if copies == 1
-                    && is_small
-                    && has_long_chain
-                    && self.unroll_evenly(axis, CHAINS, 1)? == 1
-                {
+                if copies == 1 && is_small && has_long_chain && self.unroll_evenly(axis, CHAINS, 1)? == 1 {
                     self.unroll_evenly(axis, CHAINS / 2, 1)?;
                 }
             }
@@ -399,7 +397,8 @@ impl Scheduler<'_> {
         let wide = STREAMED_RUN / bytes;
         let tall = self.target().cache_bytes().min(self.local_room()) / 4 / (wide * bytes);
         let block = [self.split(across, tall, Tail::Shrink)?, self.split(along, wide, Tail::Shrink)?];
-        self.reorder(&[across, along, block[0], block[1]])?;
+        // A few rows are read from end to end.
+        self.reorder(&[along, across, block[0], block[1]])?;
         let own = self.stage(Site::Stored(along), block.map(Dimension::Axis).into(), false)?;
         self.reorder(&[own[1], own[0]])?;
         self.split_as(own[1], lanes, Tail::Mask, AxisKind::Vector)?;

@@ -8,8 +8,8 @@ use super::dot_tiles::DotTiling;
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    BlockSum, Contraction, LoopNest, NestKey, closed, contiguous_pair, expands, extent, fixed_count, is_uniform, number, outer_reductions, points,
-    read_stride, stride,
+    BlockSum, Contraction, LoopNest, NestKey, closed, contiguous_pair, expands, extent, fixed_count, is_uniform,
+    number, outer_reductions, points, read_stride, stride,
 };
 use crate::uop::{AxisKind, Graph, Id, Op, Sources};
 
@@ -273,7 +273,9 @@ impl Scheduler<'_> {
             // The excess of a factor that stays in place would be a copy beside it, which for blocks is large.
             let moved = if shape.is_in_place && sum.blocks.is_none() { sum.by_column } else { sum.by_row };
             match (self.offset_for_dots(moved)?, sum.blocks) {
-                (excess, Some(axis)) => of_blocks.extend(excess.into_iter().chain([Site::Left(axis), Site::Right(axis)])),
+                (excess, Some(axis)) => {
+                    of_blocks.extend(excess.into_iter().chain([Site::Left(axis), Site::Right(axis)]))
+                }
                 (Some(excess), None) => {
                     let open = self.numbers(self.graph.open_ranges(self.site(excess)?.1));
                     self.stage_if_room(excess, open.into_iter().map(Dimension::Axis).collect(), true)?;

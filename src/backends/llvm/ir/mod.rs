@@ -38,7 +38,7 @@ impl Renderer for Convention {
     }
 
     fn rules(&self) -> PatternMatcher {
-        select::rules().map(|rules| rules.with_context(Default::default)).unwrap_or_default()
+        select::with_arm().map(|rules| rules.with_context(Default::default)).unwrap_or_default()
     }
 }
 

@@ -20,7 +20,8 @@ pub(super) fn select(convention: Convention, selection: &mut Selection<'_>) -> R
     selection.place_barriers(u64::MAX)?;
     let is_gpu = convention == Convention::AmdGpu;
     let machine = Machine { is_gpu, has_masked_loads: !is_gpu && selection.target.vector_bytes() >= 32 };
-    Selector::select(selection, rules()?, machine)
+    let rules = if selection.graph.may_have(&[Op::Custom]) { with_arm()? } else { rules()? };
+    Selector::select(selection, rules, machine)
 }
 
 /// The value of the load that has matched, from what memory gave.
@@ -33,10 +34,18 @@ fn loaded(found: &mut Match<Selector<Machine>>, mut value: Id) -> Option<Id> {
     Some(graph.cast(value, graph.dtype(load)))
 }
 
-pub(super) fn rules() -> Result<&'static PatternMatcher<Selector<Machine>>> {
+/// The rules, with those that only kernels with Arm's dot products need.
+pub(super) fn with_arm() -> Result<&'static PatternMatcher<Selector<Machine>>> {
+    static RULES: LazyLock<Result<PatternMatcher<Selector<Machine>>>> = LazyLock::new(|| {
+        let helpers = Helpers::new().with_ops(crate::backends::cpu::neon_ops().iter().cloned());
+        Ok(rules()?.clone() + PatternMatcher::parse_with("llvm/arm.rules", include_str!("arm.rules"), helpers)?)
+    });
+    RULES.as_ref().map_err(Clone::clone)
+}
+
+fn rules() -> Result<&'static PatternMatcher<Selector<Machine>>> {
     static RULES: LazyLock<Result<PatternMatcher<Selector<Machine>>>> = LazyLock::new(|| {
         let helpers = Helpers::<Selector<Machine>>::new()
-            .with_ops(crate::backends::cpu::neon_ops().iter().cloned())
             .with_function("loaded", |found, nodes| loaded(found, nodes[0]))
             .with_predicate("is_gpu", |_, context, _| context.language.is_gpu)
             .with_predicate("has_masked_loads", |_, context, _| context.language.has_masked_loads);

@@ -22,8 +22,8 @@ pub(super) fn stores(selection: &Selection<'_>, order: &[Id], isa: Isa) -> IdSet
             }
         };
         if stores.iter().all(fills) {
- found.extend(stores.iter().copied());
-}
+            found.extend(stores.iter().copied());
+        }
     }
     found
 }

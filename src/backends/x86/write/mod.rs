@@ -244,7 +244,9 @@ impl Writer<'_> {
                     emit!(self, "{INTERLEAVE}");
                     Place::Register(self.register(inputs[0]))
                 }
-                SAME | FOLD | STREAM => Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs))),
+                SAME | FOLD | STREAM => {
+                    Place::Register(self.register(inputs[0]).named(self.letter(graph.dtype(node), inputs)))
+                }
                 _ if text.starts_with(BYTES) => Place::Constant,
                 BROADCAST => match self.places[inputs[0] as usize] {
                     Place::Loaded(from) if self.isa.has_evex() && self.may_defer(position as u32) => {
