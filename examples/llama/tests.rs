@@ -157,7 +157,12 @@ fn assert_logits(instance: &Instance, wanted: &[f32], tolerance: f32) {
 #[test]
 fn logits_are_those_of_plain_loops() {
     let tokens = tokens(12);
-    for (file, rest, tolerance) in [("", "a", 1e-3), ("model.gguf", "a", 1e-3), ("", "a --half-cache", 5e-2)] {
+    for (file, rest, tolerance) in [
+        ("", "a", 1e-3),
+        ("model.gguf", "a --float-activations", 1e-3),
+        ("model.gguf", "a", 0.1),
+        ("", "a --half-cache", 5e-2),
+    ] {
         let mut llama = start(file, rest);
         llama.feed(&tokens[..11]).unwrap();
         assert_logits(&llama.prefill, &reference(&tokens[..11]), tolerance);
@@ -217,7 +222,7 @@ fn greedy_text_runs_to_its_count_or_an_end_token() {
     }
     let spell = |tokens: &[u32]| String::from_iter(tokens.iter().map(|&at| &LETTERS[at as usize..][..1])) + "\n";
     let folder = model(json!({"eos_token_id": [tokens[6]]}));
-    assert_eq!(output(&options(&folder, "model.gguf", "cab --tokens 5")).unwrap(), spell(&tokens));
+    assert_eq!(output(&options(&folder, "model.gguf", "cab --tokens 5 --float-activations")).unwrap(), spell(&tokens));
     let end = (3..).find(|&at| tokens[at] == tokens[6]).unwrap();
     assert_eq!(output(&options(&folder, "", "cab")).unwrap(), spell(&tokens[..end]));
 }

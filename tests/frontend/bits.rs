@@ -64,6 +64,10 @@ fn bytes_that_do_not_fit_are_refused() {
     refuse(DType::U8, &[18, 2], |x| x.unpack(BlockFormat::Q4_0), "not whole Q4_0 blocks, of 18 u8 each");
     refuse(DType::I8, &[34], |x| x.unpack(BlockFormat::Q8_0), "the rows of i8[34] are not whole Q8_0 blocks");
     refuse(DType::U8, &[], |x| x.unpack(BlockFormat::Q6_K), "not whole Q6_K blocks");
+    refuse(DType::U8, &[2, 20], |x| x.cast(DType::F32).matmul_quantised(x, BlockFormat::Q4_0), "not whole Q4_0 blocks");
+    refuse(DType::U8, &[2, 18], |x| x.cast(DType::F32).matmul_quantised(x, BlockFormat::Q4_0), "[2, 18]");
+    refuse(DType::F32, &[2, 4], |x| x.matmul_scaled(x, x), "floats and integers");
+    refuse(DType::F32, &[2, 4], |x| x.matmul_scaled(x.cast(DType::I8), x), "digits with more axes");
 }
 
 /// Checks a block that is zeros but for `fields`, each at its byte. Its elements are those of `runs`, each repeated
@@ -149,5 +153,45 @@ fn a_product_with_blocks_is_that_with_their_elements() {
                 assert!((got - sum).abs() <= size * 1e-5, "{format}, {rows} rows, at {at}: {got} for {sum}");
             }
         }
+    }
+}
+
+#[test]
+fn a_quantised_product_rounds_its_rows_by_half_a_step_at_most() {
+    for format in [BlockFormat::Q4_0, BlockFormat::Q5_0, BlockFormat::Q8_0, BlockFormat::Q4_K] {
+        let shape = [22, 256 / format.elements() * format.bytes()];
+        let byte = |at: u64| ((at * at * 2_654_435_761) >> 13) as u8 & if at % 2 == 1 { 0xbf } else { 0xff };
+        let bytes: Vec<u8> = (0..shape[0] * shape[1]).map(byte).collect();
+        let elements = replay(DType::U8, &shape, &bytes, |_, w| w.unpack(format)).1[0].read::<f32>("out").unwrap();
+        // Blocks have sizes of their own, and every fourth is zeros.
+        let value = |at: usize| ((at * 37 % 101) as f32 - 50.0) * (at / 32 % 4) as f32;
+        let rounded = |at: usize| {
+            let step = (0..32).map(|own| value(at / 32 * 32 + own).abs()).fold(1e-30, f32::max) / 127.0;
+            if format == BlockFormat::Q4_K { value(at) } else { (value(at) / step).round_ties_even() * step }
+        };
+        for rows in [1, 3, 19] {
+            let (sides, instances) = replay(DType::U8, &shape, &bytes, |builder, w| {
+                let at = builder.arange(rows * 256).cast(DType::I32);
+                let x = ((at * 37 % 101 - 50) * ((at >> 5) & 3)).cast(DType::F32);
+                x.reshape((rows, 256)).contiguous().matmul_quantised(w, format)
+            });
+            assert_eq!(sides, [rows, 22]);
+            for (at, got) in instances.iter().flat_map(|own| own.read::<f32>("out").unwrap().into_iter().enumerate()) {
+                let terms = (0..256).map(|k| rounded(at / 22 * 256 + k) * elements[at % 22 * 256 + k]);
+                let (sum, size) = (terms.clone().sum::<f32>(), terms.map(f32::abs).sum::<f32>());
+                assert!((got - sum).abs() <= size * 1e-5, "{format}, {rows} rows, at {at}: {got} for {sum}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_quantised_product_of_what_is_not_finite_is_nan() {
+    for value in [f64::NAN, f64::INFINITY] {
+        let (_, instances) = replay(DType::U8, &[5, 34], &[0x21; 170], |builder, w| {
+            let x = builder.arange(32).eq(7).select(builder.full(DType::F32, (), value), 1);
+            x.matmul_quantised(w, BlockFormat::Q8_0)
+        });
+        assert!(instances.iter().flat_map(|own| own.read::<f32>("out").unwrap()).all(f32::is_nan));
     }
 }

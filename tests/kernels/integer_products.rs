@@ -35,3 +35,45 @@ pub fn program(seed: u64) -> String {
         product(c, a, b)"
     )
 }
+
+/// A product of quantised factors: rows of bytes, and weights in blocks of 4 or 8 bits. Each block has a scale.
+pub fn in_blocks(seed: u64) -> String {
+    let mut dice = Dice::new(seed);
+    let (rows, columns, blocks) = (dice.pick(&[1, 1, 2, 5, 19]), dice.pick(&[3, 17, 40]), dice.pick(&[2, 3, 5]));
+    let half = dice.pick(&[8, 16, 16, 20, 32]);
+    let (length, first) = (2 * half, format!("(j * {blocks} + b) * {half}"));
+    let nibbles = format!("cast<i32>(where(h == 0, w[{first} + k] & 15, w[{first} + k] >> 4))");
+    let (place, digit) = dice.pick(&[
+        (format!("h * {half} + k"), format!("({nibbles} - 8)")),
+        ("k * 2 + h".into(), format!("({nibbles} - cast<i32>(w[b] & 15))")),
+        ("k * 2 + h".into(), nibbles.clone()),
+        (format!("h * {half} + k"), format!("cast<i32>(bitcast<i8>(w[{first} * 2 + h * {half} + k]))")),
+    ]);
+    let (ours, theirs) = (format!("s[i * {blocks} + b]"), format!("cast<f32>(t[j * {blocks} + b])"));
+    let term = dice.pick(&[
+        format!("sum * {theirs} * {ours}"),
+        format!("{ours} * {theirs} * sum"),
+        format!("{theirs} * ({ours} * sum)"),
+        format!("sum * {theirs}"),
+        format!("sum * (sum * {ours})"),
+    ]);
+    let (count, role) = (dice.pick(&["n".into(), rows.to_string()]), dice.pick(&["weight", "weight", "input"]));
+    let buffers = [
+        format!("y: f32[{}]", rows * columns),
+        format!("x: i8[{}]", rows * blocks * length),
+        format!("s: f32[{}]", rows * blocks),
+        format!("w: u8[{}]", columns * blocks * length),
+        format!("t: f16[{}]", columns * blocks),
+    ];
+    let [y, x, s, w, t] = &buffers;
+    format!(
+        "var n in 0..={rows}; state {y}; input {x}; input {s}; {role} {w}; {role} {t}
+        kernel product({}) {{
+          i = range({count}); j = range({columns}); b = range({blocks}); h = range(2); k = range({half})
+          sum = cast<f32>(reduce<add>(cast<i32>(x[(i * {blocks} + b) * {length} + {place}]) * {digit}, h, k))
+          for i, j {{ y[i * {columns} + j] = reduce<add>({term}, b) }}
+        }}
+        product(y, x, s, w, t)",
+        buffers.join(", ")
+    )
+}

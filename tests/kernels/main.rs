@@ -18,6 +18,7 @@ mod random;
 mod schedules;
 mod selection;
 mod simplify;
+mod streams;
 mod tuning;
 mod vectors;
 mod written;

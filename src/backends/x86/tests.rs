@@ -20,13 +20,23 @@ fn products() -> impl Iterator<Item = String> {
     })
 }
 
+/// A sum over blocks of integers.
+const BLOCKS: &str = "input a: i8[256]; input s: f32[8]; output c: f32[1]
+    kernel sum(c: f32[1], a: i8[256], s: f32[8]) {
+      b = range(4); k = range(32); at = b * 32 + k
+      c[0] = reduce<add>(cast<f32>(reduce<add>(cast<i32>(a[at]) * cast<i32>(a[at + 128]), k)) * s[b], b)
+    }
+    sum(c, a, s)";
+
 #[test]
 fn every_rule_fires() {
     let (mut all, mut fired) = (BTreeSet::new(), BTreeSet::new());
     for isa in Isa::ALL {
         let (target, mut stats) = (X86.target(Some(isa.name())).unwrap(), Stats::new());
         let forms = include_str!("../../../tests/rewrite/x86.uop").into();
-        for text in crate::conform::kernel_programs(target.vector_bytes()).chain([forms]).chain(products()) {
+        for text in
+            crate::conform::kernel_programs(target.vector_bytes()).chain([forms, BLOCKS.into()]).chain(products())
+        {
             let program = Program::parse("case", &text).unwrap();
             lower_observed(&program, &target, &Options::default(), Stage::Source, &mut stats).unwrap();
         }

@@ -14,6 +14,7 @@ mod scan;
 mod scatter;
 mod statements;
 mod turned;
+mod zero_points;
 
 use hashbrown::HashMap;
 
@@ -35,7 +36,7 @@ const LARGEST_TEMPORARY: (u64, u64) = (1 << 28, 16);
 /// The nests that do the work of one, if it has this form and they are faster.
 type Form = fn(&mut Draft<'_>, &LoopNest) -> Option<Vec<Id>>;
 
-const FORMS: [(&str, Form); 11] = [
+const FORMS: [(&str, Form); 12] = [
     ("box", statements::rectangular),
     ("piece", pieces::split),
     ("scatter", scatter::scatter),
@@ -45,6 +46,7 @@ const FORMS: [(&str, Form); 11] = [
     ("one_hot", masked::one_hot_product),
     ("masked", masked::masked_product),
     ("grouped", grouped::group_rows),
+    ("zero_point", zero_points::apart),
     ("shared", hoist::repeated_reduction),
     ("turned", turned::turned_operand),
 ];

@@ -5,14 +5,14 @@ use hashbrown::HashMap;
 use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{BlockSum, LoopNest, expands, loads_under, points};
+use crate::lower::analysis::{BlockSum, Contraction, LoopNest, expands, loads_under, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::{also_gated, divisions};
 use crate::lower::{Stage, Target};
-use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op, Role};
+use crate::uop::{Bounds, DType, Graph, Id, IdMap, IdSet, Op, Role, Scalar};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
 const LARGEST: usize = 256;
@@ -27,7 +27,7 @@ pub(super) type Memo = HashMap<(Id, usize, Id, Slots, usize, Reason), Option<(Id
 pub(super) enum Reason {
     /// Only if that pays.
     Cost,
-    /// It makes weights larger, which each reader does better in its registers.
+    /// It makes weights or narrow integers larger, which each reader does better in its registers.
     Unpacks,
     /// The caller has found that computing it again pays.
     Recomputes,
@@ -58,6 +58,12 @@ fn is_flag(graph: &Graph, nest: &LoopNest) -> bool {
         && loads.next().is_none()
         && nest.nodes.len() <= 32
         && nest.nodes.iter().any(compares)
+}
+
+/// Whether a nest makes `i32` of narrow integers, as one that takes a zero point off does. A buffer would hide their bounds.
+fn widens_integers(graph: &Graph, nest: &LoopNest) -> bool {
+    let value = graph.sources(nest.store)[2];
+    graph.dtype(value) == DType::I32 && graph.bounds(value).within(Bounds::of(Scalar::I16)) && is_cheap(graph, nest)
 }
 
 /// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
@@ -138,6 +144,9 @@ impl Fuser<'_> {
             else {
                 continue;
             };
+            if self.feeds_dot_products(&usage, &call, result) {
+                unpacked.insert(result);
+            }
             if call
                 .args
                 .iter()
@@ -153,6 +162,20 @@ impl Fuser<'_> {
         // Simplifying a fused kernel can drop loads.
         self.drop_dead_calls();
         Ok(())
+    }
+
+    /// Whether a call only widens integers for sums of products, which could take several at once.
+    fn feeds_dot_products(&mut self, usage: &IdMap<Usage>, call: &Call, result: Id) -> bool {
+        let (shape, graph) = (self.shape(call.body), &self.calls.graph);
+        let multiplies = |&reader: &usize| {
+            let nest = self.call(reader).and_then(|reader| LoopNest::of(graph, reader.body));
+            nest.is_some_and(|nest| {
+                Contraction::under(graph, nest.store).any(|sum| graph.dtype(sum.reduce) == DType::I32)
+            })
+        };
+        self.devices.passes(graph, call).target.has_dot_products()
+            && shape.nest.as_ref().is_some_and(|nest| widens_integers(graph, nest))
+            && usage[&result].readers.iter().all(multiplies)
     }
 
     /// Whether a call copies a temporary that is updated in place, and so cannot take another order itself.
