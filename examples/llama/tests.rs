@@ -40,9 +40,23 @@ fn weights() -> BTreeMap<String, Vec<Vec<f32>>> {
 
 /// The logits after these tokens, by plain loops.
 fn reference(tokens: &[u32]) -> Vec<f32> {
+    reference_with(tokens, <[f32]>::to_vec)
+}
+
+/// Each block of 32 in 127 steps to either side.
+fn rounded(x: &[f32]) -> Vec<f32> {
+    let block = |block: &[f32]| {
+        let step = block.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0;
+        Vec::from_iter(block.iter().map(|x| (x / step).round_ties_even() * step))
+    };
+    x.chunks(32).flat_map(block).collect()
+}
+
+/// The same, where the matrices multiply this function of their inputs.
+fn reference_with(tokens: &[u32], input: fn(&[f32]) -> Vec<f32>) -> Vec<f32> {
     let weights = weights();
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    let linear = |name: &str, x: &[f32]| Vec::from_iter(weights[name].iter().map(|row| dot(row, x)));
+    let linear = |name: &str, x: &[f32]| Vec::from_iter(weights[name].iter().map(|row| dot(row, &input(x))));
     let norm = |name: &str, x: &[f32]| {
         let size = (dot(x, x) / WIDTH as f32 + 1e-5).sqrt();
         Vec::from_iter(x.iter().zip(&weights[name][0]).map(|(x, scale)| x / size * scale))
@@ -157,18 +171,26 @@ fn assert_logits(instance: &Instance, wanted: &[f32], tolerance: f32) {
 #[test]
 fn logits_are_those_of_plain_loops() {
     let tokens = tokens(12);
-    for (file, rest, tolerance) in [
-        ("", "a", 1e-3),
-        ("model.gguf", "a --float-activations", 1e-3),
-        ("model.gguf", "a", 0.1),
-        ("", "a --half-cache", 5e-2),
-    ] {
+    for (file, rest, tolerance) in
+        [("", "a", 1e-3), ("model.gguf", "a --float-activations", 1e-3), ("", "a --half-cache", 5e-2)]
+    {
         let mut llama = start(file, rest);
         llama.feed(&tokens[..11]).unwrap();
         assert_logits(&llama.prefill, &reference(&tokens[..11]), tolerance);
         llama.feed(&tokens[11..]).unwrap();
         assert_logits(&llama.decode, &reference(&tokens), tolerance);
     }
+}
+
+#[test]
+fn quantised_weights_multiply_rounded_activations_where_that_is_faster() {
+    let is_faster = Device::open("cpu").unwrap().target().unwrap().has_dot_products();
+    let (tokens, input) = (tokens(12), if is_faster { rounded } else { <[f32]>::to_vec });
+    let mut llama = start("model.gguf", "a");
+    llama.feed(&tokens[..11]).unwrap();
+    assert_logits(&llama.prefill, &reference_with(&tokens[..11], input), 1e-3);
+    llama.feed(&tokens[11..]).unwrap();
+    assert_logits(&llama.decode, &reference_with(&tokens, input), 1e-3);
 }
 
 #[test]

@@ -78,6 +78,9 @@ impl Widening<'_> {
 /// A short vector, several times over. One word is broadcast as such.
 fn repeated(graph: &mut Graph, vector: Id, times: u16) -> Id {
     let dtype = graph.dtype(vector);
+    if graph.op(vector) == Op::Splat {
+        return graph.splat(graph.sources(vector)[0], dtype.lanes() * times);
+    }
     if dtype.bytes() != Scalar::I32.bytes() || dtype.is_bool() {
         return graph.pick(vector, (0..dtype.lanes() * times).map(|lane| lane % dtype.lanes()));
     }
