@@ -33,6 +33,7 @@ pub struct Target {
     most_lanes: u64,
     dot_products: Vec<DotProduct>,
     streamed_bytes: u64,
+    panel_streams: u64,
     units: Units,
     most_arguments: u64,
     largest_buffer: u64,
@@ -68,6 +69,7 @@ impl Target {
             most_lanes: u64::MAX,
             dot_products: Vec::new(),
             streamed_bytes: u64::MAX,
+            panel_streams: 1,
             units: Units::default(),
             most_arguments: u64::MAX,
             largest_buffer: u64::MAX,
@@ -144,6 +146,12 @@ impl Target {
     #[must_use]
     pub fn with_streaming_stores(self, streamed_bytes: u64) -> Self {
         Self { streamed_bytes, ..self }
+    }
+
+    /// A core fetches packed weights fastest as this many streams that lie far apart.
+    #[must_use]
+    pub fn with_panel_streams(self, streams: u64) -> Self {
+        Self { panel_streams: streams.max(1), ..self }
     }
 
     /// A kernel takes at most this many buffers and variables. Where a call has more, small buffers are copied into one.
@@ -376,6 +384,10 @@ impl Target {
     /// Whether it has [instructions](DotProduct) that make products of narrow integers faster than those of floats.
     pub fn has_dot_products(&self) -> bool {
         !self.dot_products.is_empty()
+    }
+
+    pub(super) fn panel_streams(&self) -> u64 {
+        self.panel_streams
     }
 
     pub(super) fn dot_products(&self) -> &[DotProduct] {

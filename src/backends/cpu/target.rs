@@ -22,6 +22,8 @@ struct Variant {
     vector_bytes: u64,
     registers: u64,
     cache_bytes: u64,
+    /// A vector times 256 MiB of packed weights took a fifth less time with four on Zen 3, and more on a Xeon.
+    panel_streams: u64,
     has_fma: bool,
     has_f16c: bool,
     /// Of the ops in `neon.rules`.
@@ -35,6 +37,7 @@ const GENERIC: Variant = Variant {
     vector_bytes: 16,
     registers: 16,
     cache_bytes: 256 << 10,
+    panel_streams: 1,
     has_fma: false,
     has_f16c: false,
     dot_products: &[],
@@ -45,6 +48,7 @@ const AVX2: Variant = Variant {
     extensions: &["avx2", "fma", "f16c"],
     vector_bytes: 32,
     cache_bytes: 512 << 10,
+    panel_streams: 4,
     has_fma: true,
     has_f16c: true,
     ..GENERIC
@@ -62,6 +66,7 @@ const NEON: Variant = Variant {
 const VARIANTS: [Variant; 6] = [
     Variant {
         name: "avx512",
+        panel_streams: 1,
         extensions: &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
         vector_bytes: 64,
         registers: 32,
@@ -106,6 +111,7 @@ impl Variant {
             .with_partitioned_loops()
             .with_local_bytes(LOCAL_BYTES)
             .with_cache_bytes(self.cache_bytes)
+            .with_panel_streams(self.panel_streams)
             .with_ops(ops);
         dots.fold(target, Target::with_dot_product)
     }

@@ -25,8 +25,6 @@ const BLOCK_ROWS: std::ops::RangeInclusive<u64> = 48..=192;
 const FEW_ROWS: u64 = 16;
 /// Blocks that are enough to share among threads.
 const ENOUGH_BLOCKS: u64 = 16;
-/// Streams that keep a core's fetches from memory busy.
-const STREAMS: u64 = 4;
 /// Elements that one staged factor may take.
 const LARGEST_STAGE: u64 = 1 << 28;
 
@@ -300,9 +298,10 @@ impl Scheduler<'_> {
         let tiles = shapes(tallest, columns, shape.lanes, registers);
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
         let mut in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
-        // Weights that are read once come faster as several streams, so the parts of each panel are packed far apart.
+        // Weights that are read once may come faster as several streams, so the parts of each panel are packed far apart.
         let is_streamed = rows <= height && shape.packs && self.are_large_weights(&sums)?;
-        let streams = if is_streamed { gcd(width, self.choose(STREAMS, &[1])) } else { 1 };
+        let usual = self.target().panel_streams();
+        let streams = if is_streamed { gcd(width, self.choose(usual, &[if usual > 1 { 1 } else { 4 }])) } else { 1 };
         let part = (streams > 1).then_some(in_panel);
         if let Some(part) = part {
             in_panel = self.split(part, width / streams * shape.lanes, Tail::Mask)?;

@@ -91,7 +91,7 @@ impl Listed {
             ".loop" => Line::Loop,
             ".while" => Line::While(condition(rest)?),
             _ => {
-                let (rest, mask) = match rest.split_once(" if ") {
+                let (rest, mask) = match self.isa.has_evex().then(|| rest.split_once(" if ")).flatten() {
                     Some((rest, mask)) => (rest, Some(self.mask(mask)?)),
                     None => (rest, None),
                 };
