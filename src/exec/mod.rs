@@ -32,9 +32,9 @@ pub use cache::{CacheUsage, KernelCache, cache_dir};
 pub use compile::{CompileOptions, Compiled};
 pub use device::Device;
 pub use element::Element;
-pub use host_memory::HostMemory;
 #[cfg(feature = "onnx")]
 pub(crate) use host_memory::MappedFile;
+pub use host_memory::{HostMemory, release_free_memory};
 pub use host_queue::{HostQueue, HostTimeline, now};
 pub use image::Image;
 pub use instance::Instance;

@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::analysis::{Linear, extent};
 use super::render::Renderer;
 use super::units::Units;
 use super::{DotProduct, MatrixUnit, OpSet, Options, Scheduler, Stage, Warps};
 use crate::error::Result;
 use crate::rewrite::{Helpers, PatternMatcher};
 use crate::uop::text::undeclared_calls;
-use crate::uop::{DType, Engine, Op, OpDecl, Space};
+use crate::uop::{DType, Engine, Graph, Id, Op, OpDecl, Space};
+
+/// The bytes in a row from which streaming stores gain.
+pub(super) const STREAMED_RUN: u64 = 256;
 
 type Lacks = dyn Fn(Op, DType, DType) -> bool + Send + Sync;
 type Heuristic = dyn Fn(&mut Scheduler<'_>) -> Result<()> + Send + Sync;
@@ -28,6 +32,8 @@ pub struct Target {
     vector_registers: u64,
     most_lanes: u64,
     dot_products: Vec<DotProduct>,
+    streamed_bytes: u64,
+    panel_streams: u64,
     units: Units,
     most_arguments: u64,
     largest_buffer: u64,
@@ -62,6 +68,8 @@ impl Target {
             vector_registers: 16,
             most_lanes: u64::MAX,
             dot_products: Vec::new(),
+            streamed_bytes: u64::MAX,
+            panel_streams: 1,
             units: Units::default(),
             most_arguments: u64::MAX,
             largest_buffer: u64::MAX,
@@ -132,6 +140,18 @@ impl Target {
         self.dot_products.push(dot_product);
         self.dot_products.sort_by_key(|dot| std::cmp::Reverse(dot.terms()));
         self
+    }
+
+    /// Its renderer can store past the caches, which repays in buffers of at least this many bytes.
+    #[must_use]
+    pub fn with_streaming_stores(self, streamed_bytes: u64) -> Self {
+        Self { streamed_bytes, ..self }
+    }
+
+    /// A core fetches packed weights fastest as this many streams that lie far apart.
+    #[must_use]
+    pub fn with_panel_streams(self, streams: u64) -> Self {
+        Self { panel_streams: streams.max(1), ..self }
     }
 
     /// A kernel takes at most this many buffers and variables. Where a call has more, small buffers are copied into one.
@@ -345,6 +365,29 @@ impl Target {
     /// Its tensor cores.
     pub fn matrix_unit(&self) -> Option<&MatrixUnit> {
         self.warps()?.matrix_unit.as_ref()
+    }
+
+    /// Whether a store that moves along a range fills whole lines of a buffer that is worth streaming stores.
+    pub fn streams(&self, graph: &Graph, store: Id, along: Id) -> bool {
+        const LINE_BYTES: u64 = 64;
+        let (Op::Store, &[memory, index, _]) = (graph.op(store), graph.sources(store)) else { return false };
+        let bytes = |elements: u64| elements.saturating_mul(graph.dtype(memory).bytes() as u64);
+        if graph.op(memory) != Op::Param || bytes(graph.size(memory)) < self.streamed_bytes {
+            return false;
+        }
+        let index = Linear::of(graph, index);
+        let run = index.stride(graph, along).and_then(|step| u64::try_from(step).ok()).unwrap_or(0);
+        bytes(run.saturating_mul(extent(graph, along))) >= STREAMED_RUN
+            && index.without(along).terms.iter().all(|term| bytes(term.1.unsigned_abs()).is_multiple_of(LINE_BYTES))
+    }
+
+    /// Whether it has [instructions](DotProduct) that make products of narrow integers faster than those of floats.
+    pub fn has_dot_products(&self) -> bool {
+        !self.dot_products.is_empty()
+    }
+
+    pub(super) fn panel_streams(&self) -> u64 {
+        self.panel_streams
     }
 
     pub(super) fn dot_products(&self) -> &[DotProduct] {

@@ -5,14 +5,14 @@ use hashbrown::HashMap;
 use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{LoopNest, expands, loads_under, points};
+use crate::lower::analysis::{BlockSum, Contraction, LoopNest, expands, loads_under, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
 use crate::lower::loops::{fresh_copy, substitute};
 use crate::lower::symbolic::{also_gated, divisions};
 use crate::lower::{Stage, Target};
-use crate::uop::{DType, Graph, Id, IdMap, IdSet, Op, Role};
+use crate::uop::{Bounds, DType, Graph, Id, IdMap, IdSet, Op, Role, Scalar};
 
 /// Nodes past which a kernel takes no more producers: C compilers slow down, and registers run out.
 const LARGEST: usize = 256;
@@ -27,7 +27,7 @@ pub(super) type Memo = HashMap<(Id, usize, Id, Slots, usize, Reason), Option<(Id
 pub(super) enum Reason {
     /// Only if that pays.
     Cost,
-    /// It makes weights larger, which each reader does better in its registers.
+    /// It makes weights or narrow integers larger, which each reader does better in its registers.
     Unpacks,
     /// The caller has found that computing it again pays.
     Recomputes,
@@ -60,6 +60,12 @@ fn is_flag(graph: &Graph, nest: &LoopNest) -> bool {
         && nest.nodes.iter().any(compares)
 }
 
+/// Whether a nest makes `i32` of narrow integers, as one that takes a zero point off does. A buffer would hide their bounds.
+fn widens_integers(graph: &Graph, nest: &LoopNest) -> bool {
+    let value = graph.sources(nest.store)[2];
+    graph.dtype(value) == DType::I32 && graph.bounds(value).within(Bounds::of(Scalar::I16)) && is_cheap(graph, nest)
+}
+
 /// Whether inlining computes no element twice, and leaves a kernel that schedules as well as the two did.
 fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load: Id, unpacks: bool) -> Option<bool> {
     let (made, used) = (producer.nest.as_ref()?, consumer.nest.as_ref()?);
@@ -81,12 +87,16 @@ fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load
     // A GPU's scheduler cuts a product into the parts that its tiles need.
     let is_split_reduction = consumer.reductions.iter().any(continues)
         && (target.warps().is_some() || producer.contractions(graph).next().is_none());
+    // The sums of quantised blocks are scaled while they are in registers.
+    let is_block_sum = target.has_dot_products()
+        && BlockSum::block(graph, value).is_some()
+        && consumer.reductions.iter().any(|&reduce| BlockSum::integers(graph, reduce).any(|own| own == load));
     // Only beside its product can it become a gather or a scatter.
     let is_one_hot = is_flag(graph, made) && consumer.contractions(graph).next().is_some();
     Some(
         (is_once || is_one_hot || unpacks)
             && producer.nodes + consumer.nodes <= if is_choice { LARGEST_CHOICE } else { LARGEST }
-            && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction),
+            && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction || is_block_sum),
     )
 }
 
@@ -134,6 +144,9 @@ impl Fuser<'_> {
             else {
                 continue;
             };
+            if self.feeds_dot_products(&usage, &call, result) {
+                unpacked.insert(result);
+            }
             if call
                 .args
                 .iter()
@@ -149,6 +162,20 @@ impl Fuser<'_> {
         // Simplifying a fused kernel can drop loads.
         self.drop_dead_calls();
         Ok(())
+    }
+
+    /// Whether a call only widens integers for sums of products, which could take several at once.
+    fn feeds_dot_products(&mut self, usage: &IdMap<Usage>, call: &Call, result: Id) -> bool {
+        let (shape, graph) = (self.shape(call.body), &self.calls.graph);
+        let multiplies = |&reader: &usize| {
+            let nest = self.call(reader).and_then(|reader| LoopNest::of(graph, reader.body));
+            nest.is_some_and(|nest| {
+                Contraction::under(graph, nest.store).any(|sum| graph.dtype(sum.reduce) == DType::I32)
+            })
+        };
+        self.devices.passes(graph, call).target.has_dot_products()
+            && shape.nest.as_ref().is_some_and(|nest| widens_integers(graph, nest))
+            && usage[&result].readers.iter().all(multiplies)
     }
 
     /// Whether a call copies a temporary that is updated in place, and so cannot take another order itself.

@@ -6,10 +6,13 @@ use crate::lower::analysis::{
     Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, kind, number, outer_reductions, points,
     read_stride, reads_memory, stride,
 };
+use crate::lower::target::STREAMED_RUN;
 use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
 
 /// Independent accumulators that hide the latency of a fold.
 const ACCUMULATORS: u64 = 4;
+/// Copies of a long chain of arithmetic whose values fit the registers.
+const CHAINS: u64 = 4;
 /// Nodes above which copies of a nest cost more in code than they gain.
 const SMALL_NEST: usize = 120;
 /// The tiles of a block that is transposed: along the stores, and along the loads.
@@ -171,10 +174,7 @@ impl Scheduler<'_> {
                 rows = rows.min(room);
             }
             let Some(axis) = sharing else { return Ok(()) };
-            if rows > 1 {
-                self.split_as(axis, rows, Tail::Clamp, AxisKind::Unroll)?;
-            }
-            return vectors.into_iter().try_for_each(|lanes| self.hint_streams(lanes));
+            return self.unroll_rows(axis, rows.max(1), &vectors);
         };
         let (axis, rest) = (number(self.graph, lanes.range), numbered(&rest));
         let across = nest.nodes.iter().filter(|_| is_small).find_map(|&load| self.transposed_by(load, lanes, &ranges));
@@ -184,17 +184,37 @@ impl Scheduler<'_> {
         };
         let has_long_chain = nest.nodes.iter().any(is_long);
         match across.filter(|_| !folds) {
+            Some(across)
+                if self.target().streams(self.graph, nest.store, lanes.range) && self.choose(true, &[false]) =>
+            {
+                self.transpose_in_a_local(axis, number(self.graph, across), lanes.count)?;
+            }
             Some(across) => self.transpose(axis, number(self.graph, across), lanes.count)?,
             None if folds => self.vectorise_folds(key, axes, axis, lanes.count, is_small)?,
             None => {
                 self.split_as(axis, lanes.count, Tail::Mask, AxisKind::Vector)?;
-                // Two long chains of arithmetic hide each other's latency.
-                if self.unroll_choice(key, axis, 16)? == 1 && is_small && has_long_chain {
-                    self.unroll_evenly(axis, 2, 1)?;
+                let mut copies = self.unroll_choice(key, axis, 16)?;
+                if let &[.., outer, inner] = axes
+                    && (inner, copies) == (axis, 1)
+                    && self.extent(axis) <= 2
+                {
+                    copies = self.unroll_choice(key, outer, 2)?;
+                }
+                // Long chains of arithmetic hide each other's latency.
+                if copies == 1 && is_small && has_long_chain && self.unroll_evenly(axis, CHAINS, 1)? == 1 {
+                    self.unroll_evenly(axis, CHAINS / 2, 1)?;
                 }
             }
         }
         self.vectorise_reductions(&rest, 1).map(drop)
+    }
+
+    /// Has copies of a sum with these lanes take several rows of a matrix at once.
+    pub(super) fn unroll_rows(&mut self, axis: u32, copies: u64, vectors: &[u32]) -> Result<()> {
+        let (copies, hints) = self.split_rows(axis, copies, vectors)?;
+        self.apply(Step::Mark(copies, AxisKind::Unroll))?;
+        self.hint_streams(if hints { vectors } else { &[] });
+        Ok(())
     }
 
     /// The instructions of a nest that chooses among loads by a short axis, as a stack of arrays does, if that axis is
@@ -263,7 +283,7 @@ impl Scheduler<'_> {
             self.reorder(&order)?;
             let terms = self.split_terms_along(axis, lanes)?;
             vectors.push(self.split_as(axis, lanes, Tail::Mask, AxisKind::Vector)?);
-            terms.map_or(Ok(()), |terms| self.apply(Step::Dot(terms)))?;
+            self.sum_by_dots(terms)?;
             self.unroll_evenly(axis, accumulators, 2)?;
         }
         Ok(vectors)
@@ -369,6 +389,21 @@ impl Scheduler<'_> {
         let (along_block, across_block) =
             (self.split(along, wide, Tail::Shrink)?, self.split(across, tall, Tail::Shrink)?);
         self.reorder(&[across, along, across_block, along_block])
+    }
+
+    /// The same into a local, which leaves in runs that are long enough for streaming stores.
+    fn transpose_in_a_local(&mut self, along: u32, across: u32, lanes: u64) -> Result<()> {
+        let bytes = self.graph.dtype(self.site(Site::Stored(along))?.1).bytes() as u64;
+        let wide = STREAMED_RUN / bytes;
+        let tall = self.target().cache_bytes().min(self.local_room()) / 4 / (wide * bytes);
+        let block = [self.split(across, tall, Tail::Shrink)?, self.split(along, wide, Tail::Shrink)?];
+        // A few rows are read from end to end.
+        self.reorder(&[along, across, block[0], block[1]])?;
+        let own = self.stage(Site::Stored(along), block.map(Dimension::Axis).into(), false)?;
+        self.reorder(&[own[1], own[0]])?;
+        self.split_as(own[1], lanes, Tail::Mask, AxisKind::Vector)?;
+        self.split_as(own[0], lanes, Tail::Mask, AxisKind::Unroll)?;
+        self.split_as(block[1], self.target().vector_bytes() / bytes, Tail::Mask, AxisKind::Vector).map(drop)
     }
 
     /// Gives a long reduction whose results are few, or lie across its rows, partial results in a kernel of their own.

@@ -44,10 +44,15 @@ pub(super) fn as_window(graph: &mut Graph, value: Id, outer: Id, stride: i64, in
 }
 
 impl Scheduler<'_> {
-    /// The reduction that a site belongs to, and its value.
+    /// The reduction or the `end` that a site belongs to, and its value.
     pub fn site(&self, site: Site) -> Result<(Id, Id)> {
-        let (Site::Left(axis) | Site::Right(axis) | Site::Result(axis)) = site;
+        let (Site::Left(axis) | Site::Right(axis) | Site::Result(axis) | Site::Stored(axis)) = site;
         let reduce = self.closer(axis)?;
+        if site == Site::Stored(axis) {
+            let store = self.graph.sources(reduce)[0];
+            ensure!(self.graph.op(store) == Op::Store, Schedule, "r{axis} does not run around one store");
+            return Ok((reduce, self.graph.sources(store)[2]));
+        }
         ensure!(self.graph.op(reduce) == Op::Reduce, Schedule, "r{axis} does not belong to a reduction");
         if site == Site::Result(axis) {
             return Ok((reduce, reduce));
@@ -61,11 +66,12 @@ impl Scheduler<'_> {
     pub(super) fn replace_site(&mut self, site: Site, with: Id) -> Result<Id> {
         let (reduce, _) = self.site(site)?;
         let replacement = match (site, Contraction::of(self.graph, reduce)) {
-            (Site::Left(_) | Site::Right(_), Some(Contraction { product, .. })) => {
-                let changed = self.graph.with_source(product, usize::from(matches!(site, Site::Right(_))), with);
-                let term = self.graph.sources(reduce)[0];
-                let term = if term == product { changed } else { self.graph.with_source(term, 1, changed) };
-                self.graph.with_source(reduce, 0, term)
+            (Site::Left(_) | Site::Right(_), Some(found)) => {
+                found.with_factor(self.graph, usize::from(matches!(site, Site::Right(_))), with)
+            }
+            (Site::Stored(_), _) => {
+                let store = self.graph.with_source(self.graph.sources(reduce)[0], 2, with);
+                self.graph.with_source(reduce, 0, store)
             }
             _ => with,
         };

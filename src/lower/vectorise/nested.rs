@@ -25,6 +25,7 @@ impl Widening<'_> {
                     graph.node(op, dtype, &[sources[0], first].into_iter().chain(gate).collect::<Sources>(), Arg::None)
                 })
             }
+            Op::Bitcast if graph.dtype(old[0]).lanes() == each => Some(graph.node(op, dtype, sources, Arg::None)),
             _ => op.lanewise_arity().map(|arity| {
                 let operands: Sources = (0..arity).map(|at| wide(graph, at)).collect();
                 graph.node(op, dtype, &operands, Arg::None)
@@ -77,6 +78,9 @@ impl Widening<'_> {
 /// A short vector, several times over. One word is broadcast as such.
 fn repeated(graph: &mut Graph, vector: Id, times: u16) -> Id {
     let dtype = graph.dtype(vector);
+    if graph.op(vector) == Op::Splat {
+        return graph.splat(graph.sources(vector)[0], dtype.lanes() * times);
+    }
     if dtype.bytes() != Scalar::I32.bytes() || dtype.is_bool() {
         return graph.pick(vector, (0..dtype.lanes() * times).map(|lane| lane % dtype.lanes()));
     }
