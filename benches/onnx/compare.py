@@ -1,6 +1,7 @@
 """Times ONNX models in uopc and in ONNX Runtime, in turn, and compares their outputs: compare.py FOLDER [NAME...].
 
-FOLDER has what export.py writes, and may have minilm.onnx, minilm_int8.onnx and piper.onnx. UOPC names the binary.
+FOLDER has what export.py writes, and may have minilm.onnx, minilm_int8.onnx and piper.onnx. UOPC names the binary,
+and OPTIONS has more options for it, such as --vary.
 """
 
 import json
@@ -22,6 +23,7 @@ Inputs = dict[str, numpy.ndarray]
 UOPC = os.environ.get("UOPC", "uopc")
 THREADS = int(os.environ.get("THREADS", os.cpu_count() or 1))
 ROUNDS = int(os.environ.get("ROUNDS", "2"))
+OPTIONS = os.environ.get("OPTIONS", "").split()
 RANDOM = numpy.random.default_rng(0)
 
 
@@ -52,6 +54,10 @@ def decoder(batch: int, length: int, past: int) -> Inputs:
     return {"ids": tokens(batch, length), "mask": mask(batch, past + length), **caches}
 
 
+def whisper(batch: int, length: int) -> Inputs:
+    return {"features": floats(batch, 80, 3000), "ids": tokens(batch, length), "mask": mask(batch, length)}
+
+
 def t5(batch: int, length: int, answered: int) -> Inputs:
     return {"ids": tokens(batch, length), "mask": mask(batch, length), "answer": tokens(batch, answered)}
 
@@ -63,7 +69,7 @@ FAMILIES = {
     "resnet50": (lambda batch: {"images": floats(batch, 3, 224, 224)}, [(1,), (3,)]),
     "vit": (lambda batch: {"images": floats(batch, 3, 224, 224)}, [(1,), (3,)]),
     "bert": (lambda batch, length: {"ids": tokens(batch, length), "mask": mask(batch, length)}, [(1, 128), (3, 37)]),
-    "whisper": (lambda batch, n: {"features": floats(batch, 80, 3000), "ids": tokens(batch, n)}, [(1, 16), (3, 7)]),
+    "whisper": (whisper, [(1, 16), (3, 7)]),
     "t5": (t5, [(1, 64, 16), (3, 37, 11)]),
     "detr": (lambda batch, height, width: {"images": floats(batch, 3, height, width)}, [(1, 480, 640), (3, 211, 301)]),
     "decoder": (decoder, [(1, 1, 128), (3, 13, 37)]),
@@ -87,7 +93,7 @@ def in_peer(path: Path, inputs: Inputs) -> tuple[float, float, Inputs]:
 
 
 def uopc(*arguments: object) -> str:
-    line = [UOPC, *map(str, arguments), "--threads", str(THREADS), "--no-cache", "--no-tuning"]
+    line = [UOPC, *map(str, arguments), "--threads", str(THREADS), "--no-cache", "--no-tuning", *OPTIONS]
     return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 

@@ -49,8 +49,12 @@ def bert() -> Subject:
 
 def whisper() -> Subject:
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
-    inputs = {"features": (torch.randn(2, 80, 3000), {0: "batch"}), "ids": (tokens(5), TEXT)}
-    return Wrapped(model, lambda m, x, ids: m(x, decoder_input_ids=ids, use_cache=False).logits), inputs, ["logits"]
+    inputs = {"features": (torch.randn(2, 80, 3000), {0: "batch"}), "ids": (tokens(5), TEXT), "mask": (mask(5), TEXT)}
+
+    def call(m: Any, features: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return m(features, decoder_input_ids=ids, decoder_attention_mask=mask, use_cache=False).logits
+
+    return Wrapped(model, call), inputs, ["logits"]
 
 
 def t5() -> Subject:

@@ -171,6 +171,9 @@ impl Checker<'_> {
 
     fn check_model(&self, path: &Path) -> Report {
         let sets = data_sets(path.parent().unwrap_or(path)).unwrap_or_default();
+        if sets.is_empty() && self.reference.is_none() && path.exists() {
+            return Report::Ran(Vec::new());
+        }
         let _turn = path.metadata().is_ok_and(|file| file.len() > LARGE_BYTES).then(|| self.large.lock());
         match self.run_model(path, &sets) {
             Ok(verdicts) => Report::Ran(verdicts),

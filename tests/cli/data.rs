@@ -154,7 +154,6 @@ fn a_file_of_another_format_is_named() {
     for (name, contents, what) in [
         ("m.pt", &zip(&[("m/data.pkl", b"")])[..], "a PyTorch checkpoint"),
         ("m.bin", b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j", "a Python pickle"),
-        ("m.onnx", b"\x08\x07\x12\x07pytorch", "an ONNX model"),
         ("m.h5", b"\x89HDF\r\n\x1a\n\0", "an HDF5 file"),
         ("m.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
     ] {
@@ -163,6 +162,8 @@ fn a_file_of_another_format_is_named() {
             folder.uopc(&line).fails(1, what);
         }
     }
+    folder.write("m.onnx", b"\x08\x07\x12\x07pytorch");
+    folder.uopc(&format!("{RUN} --data x=m.onnx")).fails(1, "this is an ONNX model");
     folder.write("m.gguf", b"GGUF\x03\0\0\0\0\0\0\0");
     folder.uopc("run m.gguf").fails(1, "a GGUF model");
     folder.uopc(&format!("{RUN} --data m.gguf")).fails(1, "m.gguf: the file is cut short");

@@ -7,6 +7,7 @@ mod data;
 #[cfg(feature = "hub")]
 mod downloads;
 mod folders;
+mod models;
 mod outputs;
 mod queues;
 mod reports;

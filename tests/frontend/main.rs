@@ -6,8 +6,11 @@ mod comparing;
 mod files;
 mod gguf;
 mod indexing;
+mod layers;
 mod loops;
 mod mathematics;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod places;
 mod random_tensors;
 mod tensors;

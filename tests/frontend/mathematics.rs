@@ -130,6 +130,79 @@ fn gelu() {
 }
 
 #[test]
+fn near_zero() {
+    hold(|x| x.exp_m1(), libm::expm1, |_| 8.0);
+    hold(|x| x.ln_1p(), libm::log1p, |_| 8.0);
+}
+
+#[test]
+fn circular() {
+    hold(|x| x.tan(), libm::tan, |_| 8.0);
+    hold(|x| x.atan(), libm::atan, |_| 8.0);
+    hold(|x| x.asin(), libm::asin, |_| 8.0);
+    hold(|x| x.acos(), libm::acos, |_| 8.0);
+}
+
+#[test]
+fn hyperbolic() {
+    hold(|x| x.sinh(), libm::sinh, |_| 8.0);
+    hold(|x| x.cosh(), libm::cosh, |_| 8.0);
+    hold(|x| x.asinh(), libm::asinh, |_| 8.0);
+    hold(|x| x.acosh(), |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }, |_| 8.0);
+    hold(|x| x.atanh(), libm::atanh, |_| 8.0);
+}
+
+#[test]
+fn erf() {
+    hold(|x| x.erf(), libm::erf, |_| 16.0);
+    let values = whole_range(DType::F32);
+    for results in compute(DType::F32, &values, 1, |x| x.gelu_erf()) {
+        for (&x, got) in values.iter().zip(results).filter(|(x, _)| x.is_finite()) {
+            let want = x * libm::erfc(-x / 2f64.sqrt()) / 2.0;
+            assert!(
+                (got - want).abs() <= (3e-7 * x.abs()).min(2e-4 * want.abs() + 1e-9) + 2e-45,
+                "{x:e} gives {got:e} for {want:e}"
+            );
+        }
+    }
+}
+
+#[test]
+fn smooth_ramps() {
+    hold(|x| x.softplus(), |x| if x > 0.0 { x + libm::log1p((-x).exp()) } else { libm::log1p(x.exp()) }, |_| 8.0);
+    hold(
+        |x| x.clamp(-80, f64::INFINITY).silu(),
+        |x| x.clamp(-80.0, f64::INFINITY) * sigmoid(x.clamp(-80.0, f64::INFINITY)),
+        |_| 8.0,
+    );
+}
+
+#[test]
+fn exact_functions() {
+    hold(|x| x.floor(), f64::floor, |_| 0.0);
+    hold(|x| x.ceil(), f64::ceil, |_| 0.0);
+    hold(|x| x.round(), f64::round_ties_even, |_| 0.0);
+    hold(|x| x.sign(), |x| if x == 0.0 { x } else { x.signum() }, |_| 0.0);
+}
+
+#[test]
+fn a_remainder_is_exact_however_large_the_quotient() {
+    for dtype in FLOATS {
+        let all: Vec<f64> = whole_range(dtype).into_iter().step_by(13).collect();
+        let pairs: Vec<f64> = (0..all.len()).flat_map(|at| [all[at], all[at * 7919 % all.len()]]).collect();
+        for results in compute(dtype, &pairs, 2, |x| x.index(1, 0).fmod(x.index(1, 1))) {
+            for (pair, got) in pairs.chunks(2).zip(results) {
+                let want = pair[0] % pair[1];
+                assert!(
+                    got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),
+                    "{dtype}: {pair:?} gives {got:e}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn a_huge_angle_beside_a_zero_keeps_its_digits() {
     let program = "output y: f64[1]; input x: f64[1]; kernel k(y: f64[1], x: f64[1]) { y[0] = sin(x[0]) }; k(y, x)";
     for name in ["interp", "cpu", "cc"] {

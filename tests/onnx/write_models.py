@@ -67,10 +67,11 @@ def grouped_query(batch, settings, rotary=""):
     return model(inputs, body, ROTARY, "y, a, b", given=given)
 
 
-def n_bits(bits, zeros):
+def n_bits(bits, zeros, level=0):
     constants = {"b": integers(numpy.uint8, 0, 256, 24, 3, 4 * bits), "s": scales(24, 3)}
     constants |= {"z": integers(numpy.uint8, 0, 256, 24, -(-3 * bits // 8))} | weights(c=(24,))
-    body = f"y = com.microsoft.MatMulNBits<K = 80, N = 24, bits = {bits}, block_size = 32>(x, b, s{zeros})"
+    body = f"y = com.microsoft.MatMulNBits<K = 80, N = 24, bits = {bits}, block_size = 32, accuracy_level = {level}>"
+    body += f"(x, b, s{zeros})"
     return model("float[m, n, 80] x", body, constants, atol=1e-4)
 
 
@@ -129,6 +130,12 @@ MODELS = {
     "conv_same": model(IMAGE, 'y = Conv<strides = [2, 3], auto_pad = "SAME_UPPER">(x, w)', weights(w=(3, 4, 3, 4))),
     "conv_transposed": model(
         IMAGE, "y = ConvTranspose<strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 0], group = 2>(x, w)", weights(w=(4, 3, 4, 2))
+    ),
+    "conv_transposed_gaps": model(
+        IMAGE,
+        "y = ConvTranspose<strides = [2, 3], dilations = [2, 1], pads = [0, 1, 2, 0]>(x, w) z = ConvTranspose<strides = [2, 2]>(x, w)",
+        weights(w=(4, 3, 3, 2)),
+        "y, z",
     ),
     "pools": model(
         IMAGE,
@@ -225,6 +232,8 @@ MODELS = {
     ),
     "four_bits": n_bits(4, ""),
     "four_bits_shifted": n_bits(4, ', z, "", c'),
+    "four_bits_by_bytes": n_bits(4, "", level=4),
+    "four_bits_shifted_by_bytes": n_bits(4, ", z", level=4),
     "eight_bits": n_bits(8, ", z"),
     "four_bit_table": model(
         "int64[m, n] at",

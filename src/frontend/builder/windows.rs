@@ -113,20 +113,59 @@ impl<'b> Tensor<'b> {
     /// window's padding is cut off the result, and `extra` more elements are kept at the end of each spatial axis.
     #[track_caller]
     pub fn conv_transpose(self, weight: Tensor<'b>, window: Window, extra: &[u32]) -> Self {
-        let (mut input, mut plain) = (self, Window::default().with_groups(window.groups));
-        let mut filter = weight.unflatten(0, [i64::from(window.groups), -1]).transpose(1, 2).flatten(0, 1);
+        let rank = weight.rank();
+        self.builder.make("conv_transpose", |_| {
+            let most = Window::AXES;
+            ensure!(rank <= most + 2, Limit, "it takes at most {most} spatial axes");
+            Ok(self.id)
+        });
+        let filter = weight.unflatten(0, [i64::from(window.groups), -1]).transpose(1, 2).flatten(0, 1);
+        let mut result = self.by_phases(filter, window, 0, Window::default().with_groups(window.groups));
         for (spatial, side) in weight.max_shape().into_iter().skip(2).enumerate() {
             let (Motion { stride, padding: [before, after], dilation }, axis) =
                 (window.along(spatial), spatial as isize + 2);
-            let reach = i128::from(side.saturating_sub(1)) * i128::from(dilation);
-            let end = reach - i128::from(after) + i128::from(extra.get(spatial).copied().unwrap_or(0));
-            let spread = input.unsqueeze(axis + 1).pad(axis + 1, 0, i64::from(stride) - 1, 0).flatten(axis, axis + 1);
-            let margins = [reach - i128::from(before), end + 1 - i128::from(stride)];
-            let [before, after] = margins.map(|margin| self.builder.constant(DType::INDEX, margin as i64));
-            (input, filter) = (spread.pad_or_cut(axis, before, after, 0), filter.flip(axis));
-            plain.axes[spatial.min(Window::AXES - 1)].dilation = dilation;
+            let end = (self.size(axis) - 1) * stride + span(side, dilation) + extra.get(spatial).copied().unwrap_or(0)
+                - after;
+            let before = self.builder.constant(DType::INDEX, -i64::from(before));
+            result = result.pad_or_cut(axis, before, end - result.size(axis), 0);
         }
-        input.conv(filter, plain)
+        result
+    }
+
+    /// All of a transposed convolution, from one spatial axis on. Results that are a stride apart have the same taps, so
+    /// each such phase is a channel of a plain convolution, which `plain` describes up to that axis.
+    #[track_caller]
+    fn by_phases(mut self, filter: Self, window: Window, spatial: usize, mut plain: Window) -> Self {
+        let (axis, Motion { mut stride, dilation, .. }) = (spatial as isize + 2, window.along(spatial));
+        let Some(&side) =
+            filter.max_shape().get(spatial + 2).filter(|&&side| side > 0 && stride > 0 && spatial < Window::AXES)
+        else {
+            return self.conv(filter, plain);
+        };
+        if dilation > 1 && stride > 1 {
+            self = self.unsqueeze(axis + 1).pad(axis + 1, 0, stride - 1, 0).flatten(axis, axis + 1);
+            stride = 1;
+        }
+        let (stride, most) = (u64::from(stride), side.div_ceil(stride.into()));
+        let (taps, full) =
+            (filter.pad(axis, 0, most * stride - side, 0).unflatten(axis, [most, stride]), side - (most - 1) * stride);
+        let mut parts = Vec::new();
+        // The later phases have a tap less, or none.
+        for (first, phases, count) in [(0, full, most), (full, stride - full, most - 1)] {
+            if phases > 0 && count > 0 {
+                let own = taps
+                    .slice(axis + 1, first, phases)
+                    .slice(axis, 0, count)
+                    .flip(axis)
+                    .move_axis(axis + 1, 1)
+                    .flatten(0, 1);
+                let padding = [count, most].map(|taps| u32::try_from(span(taps, dilation) - 1).unwrap_or(u32::MAX));
+                plain.axes[spatial] = Motion { stride: 1, padding, dilation };
+                parts.push(self.by_phases(own, window, spatial + 1, plain).unflatten(1, (filter.size(0), phases)));
+            }
+        }
+        let all = self.builder.concat(&parts, 2).pad(2, 0, if most == 1 { stride - full } else { 0 }, 0);
+        all.move_axis(2, axis + 1).flatten(axis, axis + 1)
     }
 
     /// The greatest element of each window of these sides, over the last axes.

@@ -39,3 +39,7 @@ pub use operators::{NEWEST_OPSET, operators};
 pub use port::{Dimension, Port};
 pub use session::{Session, Statistics};
 pub use value::Value;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/onnx.md")]
+struct Guide;

@@ -32,8 +32,9 @@ impl Part {
             .all(|feed| frame.array(feed.member).and_then(Array::room).is_none_or(|room| room == feed.room))
     }
 
-    /// Replaces a frame's values with those that the part leaves.
-    pub fn run(&mut self, device: &Device, frame: &mut Frame, formulas: &Evaluated) -> Result<()> {
+    /// Replaces a frame's values with those that the part leaves. It returns how many arrays had to move on the device.
+    pub fn run(&mut self, device: &Device, frame: &mut Frame, formulas: &Evaluated) -> Result<usize> {
+        let mut moved = 0;
         let shape = |sizes: &[Formula]| sizes.iter().map(|&size| formulas.lane(size)).collect::<Vec<_>>();
         let gone = || Error::new(ErrorKind::Invalid, "a value is not there");
         let (plan, mut bound) = (&*self.plan, BTreeMap::<&str, Arc<Storage>>::new());
@@ -57,6 +58,10 @@ impl Part {
                         storage.write(array.clone_unread().to_host()?).map(|()| storage)?
                     }
                 };
+                moved += usize::from(
+                    array.room().is_some()
+                        && array.storage_for(device, &feed.room).is_none_or(|held| !Arc::ptr_eq(held, &storage)),
+                );
                 bound.insert(&feed.buffer, storage);
             }
             for kept in plan.kept.values().flat_map(super::Value::members) {
@@ -88,6 +93,6 @@ impl Part {
         let has_data = |kept: &Kept| !matches!(kept.place, Place::Nowhere);
         let values = plan.kept.iter().filter(|(_, kept)| kept.members().iter().all(has_data));
         frame.values = values.map(|(&slot, kept)| Ok((slot, kept.try_map(array)?))).collect::<Result<_>>()?;
-        Ok(())
+        Ok(moved)
     }
 }

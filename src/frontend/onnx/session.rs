@@ -62,6 +62,8 @@ pub struct Statistics {
     pub compiled: usize,
     /// Those of them that it still holds.
     pub held: usize,
+    /// How often an output has been copied, to be an input with other strides or with more room.
+    pub moved: usize,
     /// The launches of its last run.
     pub launches: usize,
     /// The time from nodes to kernels' source, over all programs.
@@ -185,7 +187,7 @@ impl Session {
             self.clock += 1;
             let Cached { made, used, part, .. } = &mut self.cached[position];
             (*used, start) = (self.clock, Start::After(*made));
-            part.run(&self.device, &mut frame, &formulas)?;
+            self.statistics.moved += part.run(&self.device, &mut frame, &formulas)?;
             self.statistics.launches += part.instance.as_ref().map_or(0, |instance| instance.compiled().launches());
             let plan = before.insert(part.plan.clone());
             if let Some((_, node)) = &plan.seed {

@@ -47,23 +47,33 @@ fn matmul<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     );
     let (terms, outputs, block) = (call.count("K", None)?, call.count("N", None)?, call.count("block_size", None)?);
     let (blocks, each) = ((terms + block - 1) / block, i64::from(8 / bits));
-    // A block's terms go field by field, so that neighbouring terms are neighbouring bytes.
-    let digits = wide(fields(bytes.reshape([outputs, blocks, 1, block / each]), 2, bits, DType::U8).cast(a.dtype()));
-    let whole = |part: Tensor<'b>| spread(part.reshape([outputs, blocks, 1, 1]), &digits.shape()).cast(digits.dtype());
-    let centred = match call.optional(3) {
-        Some(zeros) if zeros.dtype() == DType::U8 => {
-            digits - whole(unpacked(zeros.reshape([outputs, -1]), bits, DType::U8).flatten(1, 2).slice(1, 0, blocks))
-        }
-        Some(zeros) => digits - whole(zeros),
-        None => digits - (1 << (bits - 1)),
-    };
     let x = a
         .fitted(-1, call.index(terms))
         .pad(-1, 0, blocks * block - terms, 0)
         .unflatten(-1, [blocks, block / each, each]);
-    let weights = (centred * whole(scales)).cast(a.dtype()).flatten(1, 3).transpose(0, 1);
-    Ok(plus(wide(x.transpose(-1, -2).contiguous().flatten(-3, -1)).matmul(wide(weights)), call.optional(5))
-        .cast(a.dtype()))
+    // A block's terms go field by field, so that neighbouring terms are neighbouring bytes.
+    let (x, mut bytes) =
+        (x.transpose(-1, -2).contiguous().flatten(-3, -1), bytes.reshape([outputs, blocks, 1, block / each]));
+    let zeros = call.optional(3).map(|zeros| match zeros.dtype() {
+        DType::U8 => unpacked(zeros.reshape([outputs, -1]), bits, DType::U8).flatten(1, 2).slice(1, 0, blocks),
+        _ => zeros,
+    });
+    // At this level the model allows its activations to be rounded to bytes.
+    let is_rounded =
+        call.int("accuracy_level", 0)? == 4 && bits < 8 && zeros.is_none_or(|zeros| zeros.dtype().is_int());
+    if is_rounded {
+        bytes = bytes.expand([&x.shape()[..x.rank().saturating_sub(1)], &bytes.shape()].concat());
+    }
+    let digits = fields(bytes, -2, bits, DType::U8).cast(if is_rounded { DType::I32 } else { wide(a).dtype() });
+    let whole = |part: Tensor<'b>| spread(part.reshape([outputs, blocks, 1, 1]), &digits.shape()).cast(digits.dtype());
+    let centred = zeros.map_or(digits - (1 << (bits - 1)), |zeros| digits - whole(zeros));
+    let sums = match is_rounded {
+        true => {
+            x.matmul_scaled(centred, spread(scales.reshape([outputs, blocks]), &bytes.index(-1, 0).squeeze(-1).shape()))
+        }
+        false => wide(x).matmul(wide((centred * whole(scales)).cast(a.dtype())).flatten(1, 3).transpose(0, 1)),
+    };
+    Ok(plus(sums, call.optional(5)).cast(a.dtype()))
 }
 
 fn gather<'b>(call: &Call<'_, 'b>) -> Result<Typed<'b>> {
