@@ -124,7 +124,10 @@ def main(folder: Path, names: list[str], work: Path) -> None:
             firsts = f"{min(run['first_ms'] for run in own)} | {min(run[0] for run in peer):.0f}"
             error = difference(load_file(results), peer[0][2])
             shown = " × ".join(map(str, sizes))
-            print(f"| {path.stem} | {shown} | {ours:.1f} | {theirs:.1f} | {speeds[-1]:.2f} | {firsts} | {error:.0e} |", flush=True)
+            print(
+                f"| {path.stem} | {shown} | {ours:.1f} | {theirs:.1f} | {speeds[-1]:.2f} | {firsts} | {error:.0e} |",
+                flush=True,
+            )
     print(f"\nThe geometric mean is {statistics.geometric_mean(speeds):.2f}, and the least {min(speeds):.2f}.")
 
 

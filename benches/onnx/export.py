@@ -70,16 +70,25 @@ def t5() -> Subject:
 def detr() -> Subject:
     model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
     images = {"images": (torch.randn(2, 3, 256, 320), {0: "batch", 2: "height", 3: "width"})}
-    return Wrapped(model, lambda m, x: tuple(m(x)[key] for key in ("logits", "pred_boxes"))), images, ["logits", "boxes"]
+    return (
+        Wrapped(model, lambda m, x: tuple(m(x)[key] for key in ("logits", "pred_boxes"))),
+        images,
+        ["logits", "boxes"],
+    )
 
 
 def decoder() -> Subject:
-    model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32
+    )
     config = model.config
     names = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
     inputs = {"ids": (tokens(3), TEXT), "mask": (mask(8), {0: "batch", 1: "total"})}
     for name in names:
-        inputs[f"past.{name}"] = (torch.randn(2, config.num_key_value_heads, 5, config.head_dim), {0: "batch", 2: "past"})
+        inputs[f"past.{name}"] = (
+            torch.randn(2, config.num_key_value_heads, 5, config.head_dim),
+            {0: "batch", 2: "past"},
+        )
 
     def call(m: Any, ids: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
         cache = transformers.DynamicCache()
@@ -114,7 +123,9 @@ def export(folder: Path, name: str) -> None:
         path = folder / f"{name}_{route}.onnx"
         if not path.exists():
             with torch.no_grad():
-                torch.onnx.export(module.eval(), examples, path, input_names=list(inputs), output_names=outputs, **options)
+                torch.onnx.export(
+                    module.eval(), examples, path, input_names=list(inputs), output_names=outputs, **options
+                )
 
 
 if __name__ == "__main__":

@@ -85,7 +85,10 @@ fn hold(build: Build, reference: fn(f64) -> f64, bound: fn(f64) -> f64) {
                 let (want, bound) = (reference(x), if dtype.bytes() == 2 { 1.0 } else { bound(x) });
                 let error = error(dtype, got, want, want);
                 assert!(error <= bound, "{dtype}: {x:e} gives {got:e} for {want:e}, which is {error} ulp off");
-                assert!(x != 0.0 || want.is_nan() || got.to_bits() == want.to_bits(), "{dtype}: {x:?} gives {got:?}");
+                assert!(
+                    x != 0.0 || want.is_nan() || got.to_bits() == round(dtype, want).to_bits(),
+                    "{dtype}: {x:?} gives {got:?}"
+                );
             }
         }
     }

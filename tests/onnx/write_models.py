@@ -72,7 +72,14 @@ def n_bits(bits, zeros, level=0):
     constants |= {"z": integers(numpy.uint8, 0, 256, 24, -(-3 * bits // 8))} | weights(c=(24,))
     body = f"y = com.microsoft.MatMulNBits<K = 80, N = 24, bits = {bits}, block_size = 32, accuracy_level = {level}>"
     body += f"(x, b, s{zeros})"
-    return model("float[m, n, 80] x", body, constants, atol=1e-4)
+    return model("float[m, n, 80] x", body, constants, atol=1e-4, given={"x": clear_of_ties})
+
+
+def clear_of_ties(m, n):
+    """Blocks whose rounding to bytes does not hang on the last bit of a division."""
+    steps = integers(int, -126, 127, m, n, 80) + RANDOM.uniform(-0.4, 0.4, (m, n, 80))
+    steps[..., ::32] = 127
+    return (steps / 64).astype(numpy.float32)
 
 
 def resize(settings, by, least=1):
@@ -92,7 +99,11 @@ MODELS = {
         q = Transpose<perm = [0, 2, 1, 3]>(a) k = Transpose<perm = [0, 2, 3, 1]>(a) p = MatMul(q, k) w = Softmax(p)
         y = MatMul(w, q)""",
     ),
-    "merged_axes": model("float[m, n, 4] x", "a = Flatten<axis = 2>(x) b = MatMul(a, w) s = Shape(x) y = Reshape(b, s)", weights(w=(4, 4))),
+    "merged_axes": model(
+        "float[m, n, 4] x",
+        "a = Flatten<axis = 2>(x) b = MatMul(a, w) s = Shape(x) y = Reshape(b, s)",
+        weights(w=(4, 4)),
+    ),
     "swapped_sizes": model(ROWS, "t = Transpose(x) s = Shape(x) y = Reshape(t, s)"),
     "skewed": model(
         "float[m, m] x",
@@ -121,15 +132,29 @@ MODELS = {
     ),
     "squeezed": model("float[m, n, 1] x", "y = Squeeze(x)"),
     "tiled": model(ROWS, "r = Constant<value_ints = [2, 3]>() y = Tile(x, r)"),
-    "joined": model(f"{ROWS}, float[n, n] a, float[t, n] b", "c = Concat<axis = 0>(x, a) d = Add(c, b) y = Concat<axis = 0>(d, x, a)"),
-    "reflected": model(IMAGE, 'p = Constant<value_ints = [0, 0, 1, 2, 0, 0, 2, 1]>() y = Pad<mode = "reflect">(x, p)', least=3),
-    "sums": model(ROWS, "y = CumSum<reverse = 1, exclusive = 1>(x, one) z = ReduceMean(x, first) i = ArgMin<axis = 1>(x)", SMALL, "y, z, i"),
+    "joined": model(
+        f"{ROWS}, float[n, n] a, float[t, n] b",
+        "c = Concat<axis = 0>(x, a) d = Add(c, b) y = Concat<axis = 0>(d, x, a)",
+    ),
+    "reflected": model(
+        IMAGE, 'p = Constant<value_ints = [0, 0, 1, 2, 0, 0, 2, 1]>() y = Pad<mode = "reflect">(x, p)', least=3
+    ),
+    "sums": model(
+        ROWS,
+        "y = CumSum<reverse = 1, exclusive = 1>(x, one) z = ReduceMean(x, first) i = ArgMin<axis = 1>(x)",
+        SMALL,
+        "y, z, i",
+    ),
     "best": model(ROWS, "k = Constant<value_ints = [2]>() y, z = TopK(x, k)", outputs="y, z", least=2),
     "einsum": model(f"{ROWS}, float[n, n] a", 'y = Einsum<equation = "ij,jj,kj->ki">(x, a, x)'),
-    "conv": model(IMAGE, "y = Conv<strides = [2, 1], pads = [1, 0, 2, 2], group = 2>(x, w, b)", weights(w=(6, 2, 3, 2), b=(6,))),
+    "conv": model(
+        IMAGE, "y = Conv<strides = [2, 1], pads = [1, 0, 2, 2], group = 2>(x, w, b)", weights(w=(6, 2, 3, 2), b=(6,))
+    ),
     "conv_same": model(IMAGE, 'y = Conv<strides = [2, 3], auto_pad = "SAME_UPPER">(x, w)', weights(w=(3, 4, 3, 4))),
     "conv_transposed": model(
-        IMAGE, "y = ConvTranspose<strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 0], group = 2>(x, w)", weights(w=(4, 3, 4, 2))
+        IMAGE,
+        "y = ConvTranspose<strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 0], group = 2>(x, w)",
+        weights(w=(4, 3, 4, 2)),
     ),
     "conv_transposed_gaps": model(
         IMAGE,
@@ -192,8 +217,14 @@ MODELS = {
         body = b(float[m] v, float[m] r) => (float[m] w, float[m] o) { t = Add(v, r) w = Tanh(t) o = Mul(w, r) }>""",
         outputs="y, z",
     ),
-    "sequence": model(ROWS, "s = SplitToSequence<keepdims = 0>(x) l = SequenceAt(s, zero) t = SequenceInsert(s, l) y = ConcatFromSequence<axis = 1, new_axis = 1>(t)", SMALL),
-    "rnn": recurrent("RNN", 1, 'direction = "reverse", activations = ["LeakyRelu"], activation_alpha = [0.2], clip = 1.5'),
+    "sequence": model(
+        ROWS,
+        "s = SplitToSequence<keepdims = 0>(x) l = SequenceAt(s, zero) t = SequenceInsert(s, l) y = ConcatFromSequence<axis = 1, new_axis = 1>(t)",
+        SMALL,
+    ),
+    "rnn": recurrent(
+        "RNN", 1, 'direction = "reverse", activations = ["LeakyRelu"], activation_alpha = [0.2], clip = 1.5'
+    ),
     "gru": recurrent("GRU", 3, 'direction = "bidirectional", linear_before_reset = 1'),
     "lstm": recurrent("LSTM", 4, 'direction = "bidirectional"', ', "", "", p', "y, h, c"),
     "attention": model(
@@ -204,12 +235,40 @@ MODELS = {
     ),
     "grouped_query": grouped_query(1, ""),
     "grouped_query_rotary": grouped_query(1, ", do_rotary = 1, local_window_size = 4, softcap = 2.0", ", cos, sin"),
-    "grouped_query_batch": grouped_query(3, ", do_rotary = 1, rotary_interleaved = 1, smooth_softmax = 1", ", cos, sin"),
+    "grouped_query_batch": grouped_query(
+        3, ", do_rotary = 1, rotary_interleaved = 1, smooth_softmax = 1", ", cos, sin"
+    ),
     "multi_head": model(
         "float[2, n, 16] q, float[2, m, 16] k, int32[2, m] mask",
         "y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, k, b, mask)",
         weights(b=(48,)),
         given={"mask": lambda m, n: (numpy.arange(m) <= integers(int, 0, m, 2, 1)).astype(numpy.int32)},
+    ),
+    "embedded_attention": model(
+        "int32[m, n] ids, int32[m, n] mask",
+        """e, lengths = com.microsoft.EmbedLayerNormalization(ids, mask, words, places, kinds, g, g, mask)
+        y = com.microsoft.Attention<num_heads = 2>(e, w, b, lengths)""",
+        weights(words=(50, 8), places=(40, 8), kinds=(2, 8), g=(8,), w=(8, 24), b=(24,)),
+        given={
+            "ids": lambda m, n: integers(numpy.int32, 0, 50, m, n),
+            "mask": lambda m, n: (numpy.arange(n) <= integers(int, 0, n, m, 1)).astype(numpy.int32),
+        },
+        atol=1e-4,
+    ),
+    "projected_attention": model(
+        "float[2, n, 8] x, float[2, 2, 2, m, 4] past",
+        'y, p = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, w, b, "", past)',
+        weights(w=(8, 24), b=(24,)),
+        "y, p",
+        atol=1e-4,
+    ),
+    # ONNX Runtime also rounds the activations to bytes.
+    "lstm_of_bytes": model(
+        "float[m, n, 3] x",
+        'y = com.microsoft.DynamicQuantizeLSTM<hidden_size = 5>(x, w, r, "", "", "", "", "", s, z, s, z)',
+        {"w": integers(numpy.int8, -16, 16, 1, 3, 20), "r": integers(numpy.int8, -16, 16, 1, 5, 20), "s": scales(1, 20)}
+        | {"z": numpy.zeros((1, 20), numpy.int8)},
+        atol=1e-2,
     ),
     "rotary": model(
         "float[m, n, 32] x, int64[m, n] at",

@@ -26,6 +26,12 @@ pub(super) static OPERATORS: &[Operator] = &[
         One(rotary_by_positions),
     ),
     op("com.microsoft.MultiHeadAttention", 8, "mask_filter_value num_heads scale unidirectional", Many(multi_head)),
+    op(
+        "com.microsoft.Attention",
+        6,
+        "mask_filter_value num_heads qkv_hidden_sizes scale unidirectional",
+        Many(projected),
+    ),
     op("com.microsoft.GroupQueryAttention", 16, GROUPED, Many(grouped_query)),
 ];
 
@@ -164,8 +170,36 @@ fn multi_head<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
         (start, *part) = ((start + part.size(-1)).folded(), by_heads(call, plus(*part, bias), "num_heads")?);
     }
     let (queries, keys, values) = (parts[0], cached(call, 6, parts[1]), cached(call, 7, parts[2]));
+    Ok(vec![attended(call, [queries, keys, values], call.optional(4), past_length(call, 6))?, keys, values])
+}
+
+/// Attention with its projections. Its past and its present have the keys and then the values along their first axis.
+fn projected<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
+    let all = plus(call.ranked(0, 3..=3)?.matmul(call.ranked(1, 2..=2)?), call.optional(2));
+    let widths = call.given_ints("qkv_hidden_sizes")?.map_or(vec![all.size(2).fixed() / 3; 3], <[i64]>::to_vec);
+    let &[queries, keys, values] = &all.split(2, widths)[..] else {
+        bail!(Invalid, "qkv_hidden_sizes must have 3 elements")
+    };
+    let with_past = |half: usize, new| {
+        by_heads(call, new, "num_heads")
+            .map(|new| call.optional(4).map_or(new, |past| past.index(0, half).concat(new, 2)))
+    };
+    let parts @ [_, keys, values] = [by_heads(call, queries, "num_heads")?, with_past(0, keys)?, with_past(1, values)?];
+    let offset = call.builder.full(DType::INDEX, (), keys.size(2) - all.size(1));
+    let present = call.wants(1).then(|| call.builder.stack(&[keys, values], 0));
+    Ok([attended(call, parts, call.optional(3), offset)?].into_iter().chain(present).collect())
+}
+
+/// With input 5 as a bias, and a mask that is each sequence's length, or else 0 for the keys to leave out.
+fn attended<'b>(
+    call: &Call<'_, 'b>,
+    [queries, keys, values]: [Tensor<'b>; 3],
+    mask: Option<Tensor<'b>>,
+    offset: Tensor<'b>,
+) -> Result<Tensor<'b>> {
     let mut all = plus(scores(call, queries, keys)?[0], call.optional(5));
-    if let Some(mask) = call.optional(4) {
+    if let Some(mask) = mask {
+        ensure!(mask.rank() < 4, Unsupported, "a mask of four axes is not supported");
         let is_kept = match mask.rank() {
             1 => all.positions(3).lt(mask.fitted(0, all.size(0)).cast(DType::INDEX).along(0, 4)),
             2 => mask.ne(0).unsqueeze(1).unsqueeze(1),
@@ -173,9 +207,9 @@ fn multi_head<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
         };
         all = is_kept.select(all, all + call.float("mask_filter_value", -10000.0)?);
     }
-    let reach = within_reach(all, past_length(call, 6), [-1, if call.flag("unidirectional", false)? { 0 } else { -1 }]);
+    let reach = within_reach(all, offset, [-1, if call.flag("unidirectional", false)? { 0 } else { -1 }]);
     let shares = reach.map_or(all, |reach| all.masked(reach)).softmax(-1);
-    Ok(vec![merged(shares.cast(values.dtype()).by_groups(values)), keys, values])
+    Ok(merged(shares.cast(values.dtype()).by_groups(values)))
 }
 
 fn grouped_query<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {

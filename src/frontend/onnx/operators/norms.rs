@@ -18,6 +18,7 @@ pub(super) static OPERATORS: &[Operator] = &[
     op("MeanVarianceNormalization", 1, "axes epsilon", One(mean_variance)),
     op("LpNormalization", 1, "axis p", One(unit_length)),
     op("LRN", 1, "alpha beta bias size", One(local_response)),
+    op("com.microsoft.EmbedLayerNormalization", 9, "epsilon mask_index_type", Many(embed)),
     op("com.microsoft.SkipLayerNormalization", 5, "epsilon", Many(|call| skip(call, true))),
     op("com.microsoft.SkipSimplifiedLayerNormalization", 4, "epsilon", Many(|call| skip(call, false))),
 ];
@@ -89,6 +90,20 @@ fn skip<'b>(call: &Call<'_, 'b>, is_centred: bool) -> Result<Vec<Tensor<'b>>> {
     let sum = plus(wide(x) + wide(skipped), bias);
     let own = normalised(sum, &[-1], call.float("epsilon", 1e-12)?, is_centred);
     Ok(vec![plus(own.result * wide(gain), shift).cast(x.dtype()), own.mean, own.scale, sum.cast(x.dtype())])
+}
+
+/// The embeddings of words, positions and segments, normalised; each sequence's length by its mask; and their sum.
+fn embed<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
+    let (words, dtype) = (call.ranked(0, 2..=2)?, call.input(2)?.dtype());
+    let rows = |table: usize, indices| {
+        call.input(table).and_then(|table| Ok(wide(table.gather(0, call.wrapped(indices, table.size(0))?))))
+    };
+    let segments = call.optional(1).map(|segments| rows(4, segments)).transpose()?;
+    let sum = plus(rows(2, words)? + rows(3, call.optional(8).unwrap_or(words.positions(1)))?, segments);
+    let result = normalised(sum, &[-1], call.float("epsilon", 1e-12)?, true).result * wide(call.input(5)?)
+        + wide(call.input(6)?);
+    let lengths = call.optional(7).unwrap_or(words * 0).eq(1).sum(&[1]);
+    Ok(vec![result.cast(dtype), lengths, sum.cast(dtype)])
 }
 
 fn mean_variance<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {

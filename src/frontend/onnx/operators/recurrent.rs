@@ -46,6 +46,12 @@ pub(super) static OPERATORS: &[Operator] = &[
         "activation_alpha activation_beta activations clip direction hidden_size layout input_forget",
         Recurrent(&LSTM),
     ),
+    op(
+        "com.microsoft.DynamicQuantizeLSTM",
+        12,
+        "activation_alpha activation_beta activations clip direction hidden_size input_forget",
+        Recurrent(&LSTM),
+    ),
     op("LinearAttention", 6, "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads", Recurrent(&LINEAR)),
 ];
 
@@ -84,12 +90,22 @@ fn in_step_order<'b>(call: &Call<'_, 'b>, x: Tensor<'b>) -> Result<Tensor<'b>> {
     })
 }
 
+/// Weights as `[direction, gate and hidden, input]`. Quantised ones come transposed, with a scale and then a zero point.
+fn matrices<'b>(call: &Call<'_, 'b>, input: usize, scale: usize) -> Result<Tensor<'b>> {
+    let stored = call.ranked(input, 3..=3)?;
+    if !call.has(scale) {
+        return Ok(wide(stored));
+    }
+    let spread = |input| call.input(input).map(|part| part.cast(DType::F32).reshape((stored.size(0), -1, 1)));
+    Ok((stored.transpose(1, 2).cast(DType::F32) - spread(scale + 1)?) * spread(scale)?)
+}
+
 /// The state is `[direction, batch, hidden]`. The context is what [`Step`] has for all steps, and a tensor of the result's type.
 fn start<'b>(call: &Call<'_, 'b>, gates: i64) -> Result<Vec<Traced<'b>>> {
     let (is_batch_first, count) = (call.flag("layout", false)?, call.index(directions(call)?.len()));
     let oriented = |x: Tensor<'b>| wide(if is_batch_first { x.transpose(0, 1) } else { x });
-    let (input, recurrence) = (call.ranked(0, 3..=3)?, wide(call.ranked(2, 3..=3)?).fitted(0, count));
-    let (x, weights, hidden) = (oriented(input), wide(call.ranked(1, 3..=3)?), recurrence.size(2));
+    let (input, recurrence) = (call.ranked(0, 3..=3)?, matrices(call, 2, 10)?.fitted(0, count));
+    let (x, weights, hidden) = (oriented(input), matrices(call, 1, 8)?, recurrence.size(2));
     let (width, zeros) = (call.size(hidden * gates)?, |sizes: &[_]| call.builder.full(x.dtype(), sizes, 0));
     let biases = call.optional(3).map_or(zeros(&[count, call.size(width * 2)?]), wide).unflatten(1, (2, 1, width));
     let sums = x.unsqueeze(1).matmul(weights.fitted(1, width).transpose(1, 2)) + biases.index(1, 0);
