@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy
@@ -63,7 +64,7 @@ def t5(batch: int, length: int, answered: int) -> Inputs:
 
 
 # For each family, its inputs at some sizes.
-FAMILIES = {
+FAMILIES: dict[str, tuple[Callable[..., Inputs], list[tuple[int, ...]]]] = {
     "minilm": (minilm, [(1, 128), (3, 37)]),
     "piper": (piper, [(23,), (61,)]),
     "resnet50": (lambda batch: {"images": floats(batch, 3, 224, 224)}, [(1,), (3,)]),
@@ -83,7 +84,8 @@ def in_peer(path: Path, inputs: Inputs) -> tuple[float, float, Inputs]:
     start = time.perf_counter()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     outputs = session.run(None, inputs)
-    first, times = time.perf_counter() - start, []
+    first = time.perf_counter() - start
+    times: list[float] = []
     while len(times) < 3 or sum(times) < 1.5:
         start = time.perf_counter()
         session.run(None, inputs)
@@ -113,7 +115,7 @@ def main(folder: Path, names: list[str], work: Path) -> None:
         make, all_sizes = FAMILIES[path.stem.split("_")[0]]
         for sizes in all_sizes:
             inputs, data, results = make(*sizes), work / "in.npz", work / "out.safetensors"
-            numpy.savez(data, **inputs)
+            numpy.savez(data, allow_pickle=False, **inputs)
             uopc("run", path, "--data", data, "-o", results)
             own, peer = [], []
             for _ in range(ROUNDS):

@@ -42,7 +42,9 @@ def main(root):
             data = folder / f"test_data_set_{number}"
             data.mkdir(exist_ok=True)
             for side, values in zip(("input", "output"), sides, strict=True):
-                for position, (value, declared) in enumerate(zip(values, getattr(case.model.graph, side))):
+                for position, (value, declared) in enumerate(
+                    zip(values, getattr(case.model.graph, side), strict=False)
+                ):
                     (data / f"{side}_{position}.pb").write_bytes(encoded(value, declared).SerializeToString())
 
 

@@ -1,6 +1,6 @@
 """Writes small models as test folders, each with data of many sizes and ONNX Runtime's results: write_models.py FOLDER.
 
-`uopc check` runs a folder's sets in one session, so the first is compiled for constants and the later ones for variables.
+`uopc check` runs a folder's sets in one session: the first is compiled for constants, and later ones for variables.
 """
 
 import json
@@ -158,20 +158,23 @@ MODELS = {
     ),
     "conv_transposed_gaps": model(
         IMAGE,
-        "y = ConvTranspose<strides = [2, 3], dilations = [2, 1], pads = [0, 1, 2, 0]>(x, w) z = ConvTranspose<strides = [2, 2]>(x, w)",
+        """y = ConvTranspose<strides = [2, 3], dilations = [2, 1], pads = [0, 1, 2, 0]>(x, w)
+        z = ConvTranspose<strides = [2, 2]>(x, w)""",
         weights(w=(4, 3, 3, 2)),
         "y, z",
     ),
     "pools": model(
         IMAGE,
         """y, i = MaxPool<kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
-        a = AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1, count_include_pad = 1>(x)
+        a = AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1,
+        count_include_pad = 1>(x)
         b = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x) g = GlobalAveragePool(x)""",
         outputs="y, i, a, b, g",
     ),
     "norms": model(
         IMAGE,
-        "y = InstanceNormalization(x, g, b) z = GroupNormalization<num_groups = 2>(x, g, b) l = LogSoftmax<axis = 2>(x)",
+        """y = InstanceNormalization(x, g, b) z = GroupNormalization<num_groups = 2>(x, g, b)
+        l = LogSoftmax<axis = 2>(x)""",
         weights(g=(4,), b=(4,)),
         "y, z, l",
         atol=1e-4,
@@ -196,11 +199,13 @@ MODELS = {
     "branch_on_data": model(
         ROWS,
         """s = ReduceSum<keepdims = 0>(x) z = Constant<value_float = 0.0>() c = Greater(s, z)
-        y = If(c) <then_branch = a() => (u) { u = Transpose(x) }, else_branch = b() => (v) { p = Greater(x, z) i = NonZero(p) v = Cast<to = 1>(i) }>""",
+        y = If(c) <then_branch = a() => (u) { u = Transpose(x) }, else_branch = b() => (v) { p = Greater(x, z)
+        i = NonZero(p) v = Cast<to = 1>(i) }>""",
     ),
     "while": model(
         "float[m] x",
-        """go = Constant<value = bool {1}>() a = Abs(x) y, all = Loop("", go, a) <body = b(int64 i, bool c, float[m] v) => (bool d, float[m] w, float s) {
+        """go = Constant<value = bool {1}>() a = Abs(x) y,
+        all = Loop("", go, a) <body = b(int64 i, bool c, float[m] v) => (bool d, float[m] w, float s) {
             w = Add(v, v) s = ReduceSum<keepdims = 0>(w) k = Constant<value_float = 1000.0>() d = Less(s, k) }>""",
         outputs="y, all",
     ),
@@ -208,18 +213,21 @@ MODELS = {
         ROWS,
         """s = Shape(x) count = Gather(s, zero) start = Slice(x, first, first) y = Loop(count, "", start)
         <body = b(int64 i, bool c, float[?, ?] v) => (bool d, float[?, ?] w) {
-            d = Identity(c) at = Unsqueeze(i, first) end = Add(at, second) r = Slice(x, at, end) w = Concat<axis = 0>(r, v) }>""",
+            d = Identity(c) at = Unsqueeze(i, first) end = Add(at, second) r = Slice(x, at, end)
+            w = Concat<axis = 0>(r, v) }>""",
         SMALL,
     ),
     "scan": model(
         f"{ROWS}, float[m] s",
-        """z, y = Scan(s, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [1],
+        """z, y = Scan(s, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+        scan_output_axes = [1],
         body = b(float[m] v, float[m] r) => (float[m] w, float[m] o) { t = Add(v, r) w = Tanh(t) o = Mul(w, r) }>""",
         outputs="y, z",
     ),
     "sequence": model(
         ROWS,
-        "s = SplitToSequence<keepdims = 0>(x) l = SequenceAt(s, zero) t = SequenceInsert(s, l) y = ConcatFromSequence<axis = 1, new_axis = 1>(t)",
+        """s = SplitToSequence<keepdims = 0>(x) l = SequenceAt(s, zero) t = SequenceInsert(s, l)
+        y = ConcatFromSequence<axis = 1, new_axis = 1>(t)""",
         SMALL,
     ),
     "rnn": recurrent(
@@ -302,19 +310,22 @@ MODELS = {
     ),
     "dynamic_bytes": model(
         "float[m, n, 40] x",
-        "q, k, p = DynamicQuantizeLinear(x) y = MatMulInteger(q, b, p, z) d = com.microsoft.DynamicQuantizeMatMul(x, b, s, z)",
+        """q, k, p = DynamicQuantizeLinear(x) y = MatMulInteger(q, b, p, z)
+        d = com.microsoft.DynamicQuantizeMatMul(x, b, s, z)""",
         BYTES,
         "y, d",
     ),
     "dequantised_product": model(
         "float[m, n, 40] x",
-        "q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle) w = DequantizeLinear(b, s, z) y = MatMul(a, w)",
+        """q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle) w = DequantizeLinear(b, s, z)
+        y = MatMul(a, w)""",
         BYTES,
         atol=1e-4,
     ),
     "dequantised_conv": model(
         IMAGE,
-        """q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle) w = DequantizeLinear<axis = 0>(f, s, z)
+        """q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle)
+        w = DequantizeLinear<axis = 0>(f, s, z)
         y = Conv<pads = [1, 1, 1, 1]>(a, w)""",
         BYTES,
         atol=1e-4,
