@@ -121,6 +121,10 @@ fn neon_agrees_with_the_evaluator((compiler, emulator): (PathBuf, PathBuf)) {
 
 /// Random products of integers, run for Arm with its dot products. Each of those must turn up.
 fn check_dot_products(target: &lower::Target, run: impl Fn(&Program, u64) -> Vec<HostTensor>) {
+    for seed in 0..6 {
+        let case = Case::new(&integer_products::in_blocks(seed), seed);
+        case.check_by(target, Stage::Source, |lowered| run(lowered, seed));
+    }
     let mut missing = vec!["sdot", "udot", "usdot"];
     for seed in 0..200 {
         let case = Case::new(&integer_products::program(seed), seed);
