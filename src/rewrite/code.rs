@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::meanings::{self, with_parts};
-use super::template::Hole;
 use super::{PatternMatcher, Rule};
 use crate::uop::text::expr::Kind;
 use crate::uop::{Op, OpDecl};
@@ -38,12 +37,8 @@ impl<'k> RawCode<'k> {
         let mut built: Vec<Op> = parts
             .filter_map(|part| if let Kind::Op(op, _) | Kind::Operator(op) = part.kind { Some(op) } else { None })
             .collect();
-        let declared = rule
-            .templates
-            .iter()
-            .flat_map(|template| &template.holes)
-            .filter_map(|hole| if let Hole::Op(op) = hole { Some(op) } else { None });
-        for op in with_parts(declared).into_iter().filter(|op| !self.known.contains(op)) {
+
+        for op in with_parts(rule.given_ops()).into_iter().filter(|op| !self.known.contains(op)) {
             if !op.has_meaning() && op.has_spelling() {
                 return Some(op.name.clone());
             }

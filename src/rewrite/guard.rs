@@ -290,7 +290,7 @@ impl Binary {
             (Self::AtMost, Datum::Int(a), Datum::Int(b)) => truth(a <= b),
             (Self::Min, Datum::Int(a), Datum::Int(b)) => Some(Datum::Int(a.min(b))),
             (Self::Gcd, Datum::Int(a), Datum::Int(b)) => {
-                known::gcd(a.unsigned_abs(), b.unsigned_abs()).try_into().ok().map(Datum::Int)
+                num_integer::gcd(a.unsigned_abs(), b.unsigned_abs()).try_into().ok().map(Datum::Int)
             }
             (Self::Op(op), Datum::Int(a), Datum::Int(b)) => exact(op, a, b).map(Datum::Int),
             (Self::Op(op @ (Op::Eq | Op::Ne)), Datum::Dtype(a), Datum::Dtype(b)) => truth((a == b) == (op == Op::Eq)),

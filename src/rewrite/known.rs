@@ -2,6 +2,8 @@
 //!
 //! These are worked out when asked, from the few levels under the node.
 
+use num_integer::gcd;
+
 use crate::uop::{Bounds, Graph, Id, Op, Scalar, scalar};
 
 const DEPTH: u32 = 6;
@@ -65,13 +67,6 @@ impl Bits {
 fn shift(graph: &Graph, id: Id) -> Option<u32> {
     let count = u32::try_from(graph.const_int(graph.sources(id)[1])?).ok()?;
     (count < graph.dtype(id).scalar().bits()).then_some(count)
-}
-
-pub(super) fn gcd(mut a: u128, mut b: u128) -> u128 {
-    while b != 0 {
-        (a, b) = (b, a % b);
-    }
-    a
 }
 
 /// A number that divides every value of an integer node. It is 0 for the constant 0.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use crate::cli::{Context, Failure, Outcome, output};
 use crate::debug::check_firings;
 use crate::error::{Error, ErrorKind};
+use crate::frontend::files::{io_error, write_atomically};
 use crate::lower::render::{Kernel, Renderer};
 use crate::lower::{Options, Stage, Target, decompositions, simplifier};
 use crate::rewrite::{Finding, PatternMatcher, Prover, Verdict};
@@ -74,8 +75,8 @@ impl Session<'_> {
         }
         if let (Some(folder), Some(text)) = (&self.args.output, finding.counterexample()) {
             let path = folder.join(format!("{name}.uop"));
-            let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, text));
-            written.map_err(|error| Error::new(ErrorKind::Io, format!("{}: {error}", path.display())))?;
+            std::fs::create_dir_all(folder).map_err(|error| io_error(error).context(path.display()))?;
+            write_atomically(&path, |file| file.write_all(text.as_bytes()))?;
         }
         Ok(writeln!(out, "{finding}")?)
     }

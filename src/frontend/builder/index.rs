@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use num_integer::gcd;
+
 use crate::uop::{DType, Graph, Id, Op};
 
 pub(super) fn is(graph: &Graph, id: Id, number: i128) -> bool {
@@ -92,13 +94,6 @@ pub(super) fn linear(graph: &mut Graph, terms: &[(Id, i64)], mut constant: i64) 
     }
     let common = graph.index(common);
     mul(graph, sum, common)
-}
-
-fn gcd(mut a: u64, mut b: u64) -> u64 {
-    while b != 0 {
-        (a, b) = (b, a % b);
-    }
-    a
 }
 
 /// The axes of both shapes that a reshape regroups: those left when axes of size 1 and a common start and end are set

@@ -1,6 +1,6 @@
 //! The functions of floats that are built on those of `functions.rs`. `docs/builder.md` has their errors.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, PI};
 
 use super::{Tensor, Value};
 use crate::uop::DType;
@@ -131,7 +131,8 @@ macro_rules! special {
             #[track_caller]
             pub fn acos(self) -> Self {
                 let x = self.widened("acos").0;
-                (((1.0 - x).sqrt() / (x + 1).sqrt()).atan() * 2).cast(self.dtype())
+                let angle = (((1.0 - x) * (x + 1)).sqrt() / x.magnitude()).atan();
+                x.lt(0).select(PI - angle, angle).cast(self.dtype())
             }
 
             /// The hyperbolic sine.

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use hashbrown::HashSet;
 
 use super::graph::{Graph, Slot};
+use super::imports::is_empty;
 use super::model::Parts;
 use super::plan::{Feed, Frame, Kept, Place, Plan};
 use super::symbols::History;
-use super::trace::{Stop, Tracer, Typed, is_empty};
+use super::trace::{Stop, Tracer, Typed};
 use crate::error::{Result, ensure};
 use crate::frontend::builder::Formulas;
 use crate::frontend::{Builder, Interface};

@@ -16,6 +16,7 @@ mod data_sets;
 mod element;
 mod graph;
 mod idioms;
+mod imports;
 mod loops;
 mod model;
 mod operators;

@@ -251,9 +251,5 @@ impl Linear {
 }
 
 pub(crate) fn gcd(a: i64, b: i64) -> i64 {
-    let (mut a, mut b) = (a.unsigned_abs(), b.unsigned_abs());
-    while b != 0 {
-        (a, b) = (b, a % b);
-    }
-    a.try_into().unwrap_or(1)
+    num_integer::gcd(a.unsigned_abs(), b.unsigned_abs()).try_into().unwrap_or(1)
 }
