@@ -18,6 +18,8 @@ pub(crate) mod metal;
 pub mod nv;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 #[cfg(feature = "x86")]
 mod x86;
 
@@ -38,6 +40,8 @@ impl Registry {
         registry.register(interp::Interp);
         #[cfg(feature = "opencl")]
         registry.register(opencl::OpenCl);
+        #[cfg(feature = "vulkan")]
+        registry.register(vulkan::Vulkan);
         #[cfg(feature = "dsp")]
         registry.register(dsp::Dsp);
         #[cfg(feature = "cuda")]

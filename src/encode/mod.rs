@@ -14,6 +14,7 @@ mod memory;
 mod model;
 mod queued;
 mod rules;
+mod stand_ins;
 mod sync;
 mod work;
 
@@ -22,6 +23,7 @@ pub use command_buffer::CommandBuffer;
 pub use model::{CopyQueue, Order, QueueKind, QueueModel};
 pub use queued::kernel_variables;
 pub(crate) use rules::QUEUED;
+pub use stand_ins::{UNBOUND, at_link};
 pub(crate) use work::STAGING;
 
 use crate::error::Result;

@@ -36,6 +36,7 @@ mod backends {
     mod metal;
     mod nv;
     mod opencl;
+    mod vulkan;
     mod x86;
 }
 

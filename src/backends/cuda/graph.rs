@@ -7,14 +7,13 @@ use super::api::{Api, CopyNode, Handle, INVALID_VALUE, KernelNode, Status, Tenso
 use super::context::Stream;
 use super::module::Loaded;
 use super::tensor_map::encode;
+use crate::encode::UNBOUND;
 use crate::lower::Warps;
 
 /// The first word of a task.
 const LAUNCH: u64 = 0;
 const TRANSFER: u64 = 1;
 const HOST_COPY: u64 = 2;
-/// Stands for the address of a buffer that is not bound yet.
-pub(super) const UNBOUND: u64 = 0;
 /// Rendered kernels loop over the groups past this.
 const MOST_GROUPS: i64 = i32::MAX as i64;
 /// `CUgraphEdgeData`: the second kernel may start early, and waits for the first by itself.

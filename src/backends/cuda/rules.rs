@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
-use super::graph::UNBOUND;
-use crate::encode::{Order, QueueModel};
+use crate::encode::{Order, QueueModel, at_link};
 use crate::error::Result;
 use crate::rewrite::{Helpers, PatternMatcher};
-use crate::uop::{Command, DType, Graph, Id, IdMap, Op, Role};
+use crate::uop::{Command, DType, Graph, Id, IdMap};
 
 pub(super) fn queue_model() -> Result<QueueModel> {
     static RULES: LazyLock<Result<PatternMatcher>> = LazyLock::new(|| {
@@ -21,22 +20,6 @@ pub(super) fn queue_model() -> Result<QueueModel> {
 
 fn number(graph: &mut Graph, value: usize) -> Id {
     graph.constant(DType::U64, value as u64)
-}
-
-/// The words with a stand-in for each that is not known when linking.
-fn at_link(graph: &mut Graph, word: Id) -> Id {
-    let is_late =
-        |id: &Id| graph.op(*id) == Op::Var || graph.buffer_decl(*id).is_some_and(|decl| decl.role != Role::Temp);
-    match graph.op(word) {
-        Op::Command(Command::Words) => {
-            let parts: Vec<Id> = graph.sources(word).to_vec().into_iter().map(|part| at_link(graph, part)).collect();
-            graph.with_sources(word, &parts)
-        }
-        Op::Command(Command::Entry) => word,
-        _ if !graph.postorder(word).iter().any(is_late) => word,
-        Op::Command(Command::Region) => graph.constant(DType::U64, UNBOUND),
-        _ => graph.constant(graph.dtype(word), 1),
-    }
 }
 
 /// The handle of a graph, which is instantiated when linking, once each of its tasks is set.

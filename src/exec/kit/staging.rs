@@ -140,6 +140,26 @@ impl StagedCopier {
         self.opened(&mut lock(&self.staging)).map(drop)
     }
 
+    /// Copies to an address, for a queue whose device cannot reach the host's memory.
+    ///
+    /// # Safety
+    ///
+    /// The engine must reach that many bytes there, and nothing else may be using them.
+    pub unsafe fn upload(&self, address: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the span.
+        self.run(|staging| unsafe { staging.upload(address, data) })
+    }
+
+    /// Copies from an address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`StagedCopier::upload`].
+    pub unsafe fn download(&self, address: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the span.
+        self.run(|staging| unsafe { staging.download(address, data) })
+    }
+
     fn opened<'a>(&self, staging: &'a mut Option<Staging>) -> Result<&'a mut Staging> {
         Ok(match staging {
             Some(staging) => staging,
@@ -202,12 +222,12 @@ unsafe impl Memory for StagedMemory {
     fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
         let address = self.span(offset, data.len())?;
         // SAFETY: the span was checked.
-        self.copier.run(|staging| unsafe { staging.upload(address, data) })
+        unsafe { self.copier.upload(address, data) }
     }
 
     fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
         let address = self.span(offset, data.len())?;
         // SAFETY: the span was checked.
-        self.copier.run(|staging| unsafe { staging.download(address, data) })
+        unsafe { self.copier.download(address, data) }
     }
 }

@@ -53,8 +53,13 @@ impl<L: 'static> Selector<L> {
 
     /// Selects a kernel's instructions by such rules.
     pub fn select(selection: &mut Selection<'_>, rules: &PatternMatcher<Self>, language: L) -> Result<()> {
-        let target = Some(selection.target.clone());
-        selection.rewrite(rules, &mut Self { language, target, totals: 0 })
+        Self::select_and_learn(selection, rules, language).map(drop)
+    }
+
+    /// The same, and gives back what the language's helpers have noted on the way.
+    pub fn select_and_learn(selection: &mut Selection<'_>, rules: &PatternMatcher<Self>, language: L) -> Result<L> {
+        let mut context = Self { language, target: Some(selection.target.clone()), totals: 0 };
+        selection.rewrite(rules, &mut context).map(|()| context.language)
     }
 
     /// For a helper: a node of the instruction of this name, whose dtype follows from its sources.
