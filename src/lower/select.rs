@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, LazyLock};
 
+use super::analysis::kind;
 use super::decompose::decompositions;
 use super::groups::{self, Kept};
 use super::{Target, narrow};
 use crate::error::Result;
 use crate::rewrite::{Observer, PatternMatcher};
-use crate::uop::{Access, Arg, Graph, Id, LaunchNeeds, Meaning, Op, OpDecl, scalar};
+use crate::uop::{Access, Arg, AxisKind, Graph, Id, LaunchNeeds, Meaning, Nest, Op, OpDecl, StepKind, scalar};
 
 /// A kernel whose instructions are being selected; see [`super::render::Renderer::select`].
 #[non_exhaustive]
@@ -116,6 +117,30 @@ impl<'a> Selection<'a> {
             self.body = groups::place_barriers(self.graph, self.body, self.params, most_groups)?;
         }
         Ok(())
+    }
+
+    /// Whether a barrier can come after an access to a param that is written. Otherwise barriers need to order only locals.
+    pub fn barriers_order_params(&self) -> Result<bool> {
+        if !self.graph.may_have(&[Op::Barrier]) {
+            return Ok(false);
+        }
+        let (graph, mut depth, mut is_touched, mut has_barrier) = (&*self.graph, 0, false, false);
+        let is_written = |memory: Id| self.params.iter().any(|&(own, access)| own == memory && access != Access::Read);
+        for step in Nest::new(graph, self.body)?.steps() {
+            let (node, sources) = (step.node(), graph.sources(step.node()));
+            match step.kind() {
+                StepKind::Open | StepKind::Close if kind(graph, node) == AxisKind::Thread => {}
+                StepKind::Open => depth += 1,
+                StepKind::Close => depth -= 1,
+                _ => is_touched |= graph.accesses(node).iter().any(|&(at, _)| is_written(graph.storage(sources[at]))),
+            }
+            // A barrier in a loop also comes after all else in that loop.
+            has_barrier = graph.op(node) == Op::Barrier || (has_barrier && depth > 0);
+            if is_touched && has_barrier {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Rewrites the copies of boxes as loops of the items, and lets nothing run asynchronously.

@@ -1,26 +1,15 @@
-//! An open device: its queues, and its buffers by their addresses.
+//! An open device: its queues, and the objects that are made on it.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ash::vk;
+use ash::vk::{self, BufferUsageFlags as Usage, MemoryPropertyFlags as Kind};
 
-use super::adapter::{Adapter, failed};
-use super::limits::Feature;
+use super::adapter::{Adapter, checked};
 use crate::error::{Result, bail, ensure};
 use crate::exec::Memory;
 use crate::exec::kit::lock;
-
-/// A byte of a buffer.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Place {
-    pub buffer: vk::Buffer,
-    pub offset: u64,
-    /// A new buffer may get both the handle and the address of one that was freed.
-    serial: u64,
-}
 
 pub(super) struct Context {
     pub adapter: Adapter,
@@ -30,66 +19,55 @@ pub(super) struct Context {
     /// Each with its family: one for kernels, and then one for transfers if the device has an engine for those.
     pub queues: Vec<(u32, Mutex<vk::Queue>)>,
     pub has_timestamps: bool,
-    buffers: Mutex<BTreeMap<u64, Place>>,
-    allocations: AtomicU64,
+    /// By their addresses.
+    pub buffers: Mutex<BTreeMap<u64, vk::Buffer>>,
 }
 
 impl Context {
     pub fn open(adapter: Adapter) -> Result<Arc<Self>> {
-        let (instance, has) = (&adapter.loader.instance, |feature| adapter.limits.has(feature));
+        let has = |feature| adapter.limits.has(feature);
         // SAFETY: the device is the instance's.
-        let all = unsafe { instance.get_physical_device_queue_family_properties(adapter.raw) };
+        let all = unsafe { adapter.instance.get_physical_device_queue_family_properties(adapter.raw) };
         let family = |fits: fn(vk::QueueFlags) -> bool| all.iter().position(|family| fits(family.queue_flags));
-        let Some(compute) = family(|flags| flags.contains(vk::QueueFlags::COMPUTE)) else {
-            bail!(Unsupported, "{} has no queue for kernels", adapter.name)
-        };
+        let compute = family(|flags| flags.contains(vk::QueueFlags::COMPUTE));
+        let Some(compute) = compute else { bail!(Unsupported, "{} has no queue for kernels", adapter.name) };
         let transfer = family(|flags| flags & !vk::QueueFlags::SPARSE_BINDING == vk::QueueFlags::TRANSFER);
         let families: Vec<u32> = [compute].into_iter().chain(transfer).map(|family| family as u32).collect();
         let one_of = |&family| vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
-        let queues: Vec<_> = families.iter().map(one_of).collect();
+        let (queues, has_timestamps) =
+            (Vec::from_iter(families.iter().map(one_of)), all[compute].timestamp_valid_bits > 0);
 
         let v10 = vk::PhysicalDeviceFeatures::default().shader_int64(true);
-        let v10 = v10.shader_float64(has(Feature::Doubles)).shader_int16(has(Feature::Bytes));
-        let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(has(Feature::Bytes));
-        let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
-            .buffer_device_address(true)
-            .vulkan_memory_model(true)
-            .timeline_semaphore(true)
-            .host_query_reset(true)
-            .shader_int8(has(Feature::Bytes))
-            .storage_buffer8_bit_access(has(Feature::Bytes))
-            .shader_float16(has(Feature::Halves))
-            .shader_buffer_int64_atomics(has(Feature::Atomics))
-            .shader_subgroup_extended_types(has(Feature::Warps));
-        let mut sizing = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
-            .subgroup_size_control(true)
-            .compute_full_subgroups(true);
-        let request = vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_features(&v10);
-        let (mut request, mut extensions) = (request.push_next(&mut v11).push_next(&mut v12), Vec::new());
-        if adapter.asks_for_warps {
+        let v10 = v10.shader_float64(has("doubles")).shader_int16(has("bytes"));
+        let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(has("bytes"));
+        let mut v12 = vk::PhysicalDeviceVulkan12Features::default().buffer_device_address(true);
+        v12 = v12.vulkan_memory_model(true).timeline_semaphore(true).host_query_reset(true);
+        v12 = v12.shader_int8(has("bytes")).storage_buffer8_bit_access(has("bytes")).shader_float16(has("halves"));
+        v12 = v12.shader_buffer_int64_atomics(has("atomics")).shader_subgroup_extended_types(has("warps"));
+        let sizing = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().subgroup_size_control(true);
+        let matrices = &mut vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let (sizing, mut extensions) = (&mut sizing.compute_full_subgroups(true), Vec::new());
+        let mut request =
+            vk::DeviceCreateInfo::default().enabled_features(&v10).push_next(&mut v11).push_next(&mut v12);
+        if adapter.sizes_subgroups {
             extensions.push(ash::ext::subgroup_size_control::NAME.as_ptr());
-            request = request.push_next(&mut sizing);
+            request = request.push_next(sizing);
         }
+        if has("matrices") {
+            extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
+            request = request.push_next(matrices);
+        }
+        let request = request.queue_create_infos(&queues).enabled_extension_names(&extensions);
+        let address = [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(8)];
+        let arguments = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&address);
         // SAFETY: the device has all that is asked for, and the structures outlive the calls.
         unsafe {
-            let created = instance.create_device(adapter.raw, &request.enabled_extension_names(&extensions), None);
-            let (device, has_timestamps) =
-                (created.map_err(failed("vkCreateDevice"))?, all[compute].timestamp_valid_bits > 0);
+            let device = checked!(adapter.instance, create_device(adapter.raw, &request, None))?;
+            let layout = checked!(device, create_pipeline_layout(&arguments, None));
+            let layout = layout.inspect_err(|_| device.destroy_device(None))?;
             let queues = families.iter().map(|&family| (family, device.get_device_queue(family, 0).into())).collect();
-            let (layout, buffers, allocations) = Default::default();
-            let mut this = Self { adapter, device, layout, queues, has_timestamps, buffers, allocations };
-            let address = [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(8)];
-            let layout = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&address);
-            this.layout =
-                this.device.create_pipeline_layout(&layout, None).map_err(failed("vkCreatePipelineLayout"))?;
-            Ok(Arc::new(this))
+            Ok(Arc::new(Self { adapter, device, layout, queues, has_timestamps, buffers: Mutex::default() }))
         }
-    }
-
-    /// The place of an address that a live [`Buffer`] holds.
-    pub fn place(&self, address: u64) -> Option<Place> {
-        let buffers = lock(&self.buffers);
-        buffers.range(..=address).next_back().map(|(start, &first)| Place { offset: address - start, ..first })
     }
 }
 
@@ -103,60 +81,76 @@ impl Drop for Context {
     }
 }
 
+/// An object of a device, and what destroys it. Whoever owns it drops it only when no command uses it.
+pub(super) struct Owned<T: Copy> {
+    pub raw: T,
+    pub context: Arc<Context>,
+    pub destroy: unsafe fn(&ash::Device, T, Option<&vk::AllocationCallbacks>),
+}
+
+/// Makes an [`Owned`] by the first function of the device, from its request.
+macro_rules! owned {
+    ($context:expr, $create:ident($request:expr), $destroy:ident) => {
+        $crate::backends::vulkan::adapter::checked!($context.device, $create(&$request, None)).map(|raw| Owned {
+            raw,
+            context: $context.clone(),
+            destroy: ash::Device::$destroy,
+        })
+    };
+}
+pub(super) use owned;
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: it was made on this device, and is not in use.
+        unsafe { (self.destroy)(&self.context.device, self.raw, None) };
+    }
+}
+
 /// A buffer with memory of its own.
 pub(super) struct Buffer {
-    pub raw: vk::Buffer,
-    memory: vk::DeviceMemory,
+    pub buffer: Owned<vk::Buffer>,
+    memory: Owned<vk::DeviceMemory>,
     address: u64,
     bytes: usize,
     mapped: usize,
-    context: Arc<Context>,
 }
 
 impl Buffer {
     /// In the device's memory, or else in the host's, where it is mapped.
     pub fn new(context: &Arc<Context>, bytes: usize, is_on_host: bool) -> Result<Self> {
-        use vk::{BufferUsageFlags as Usage, MemoryPropertyFlags as Kind};
-        let (device, adapter, (raw, memory, address, mapped)) = (&context.device, &context.adapter, Default::default());
-        let most = adapter.limits.largest_buffer;
+        let (Context { device, adapter, .. }, most) = (&**context, context.adapter.limits.largest_buffer);
         ensure!(bytes as u64 <= most, OutOfMemory, "cannot allocate {bytes} bytes: the most in one piece is {most}");
-        let mut this = Self { raw, memory, address, bytes, mapped, context: context.clone() };
         let families: Vec<u32> = context.queues.iter().map(|queue| queue.0).collect();
-        let usage = Usage::STORAGE_BUFFER | Usage::SHADER_DEVICE_ADDRESS | Usage::INDIRECT_BUFFER;
+        let sharing = if families.len() > 1 { vk::SharingMode::CONCURRENT } else { vk::SharingMode::EXCLUSIVE };
+        let request = vk::BufferCreateInfo::default().sharing_mode(sharing).queue_family_indices(&families);
+        let usage = Usage::SHADER_DEVICE_ADDRESS | Usage::INDIRECT_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         // A device with no narrow integers reads whole words.
-        let request = vk::BufferCreateInfo::default()
-            .size((bytes as u64).next_multiple_of(4))
-            .usage(usage | Usage::TRANSFER_SRC | Usage::TRANSFER_DST)
-            .sharing_mode(if families.len() > 1 { vk::SharingMode::CONCURRENT } else { vk::SharingMode::EXCLUSIVE })
-            .queue_family_indices(&families);
+        let request = request.size((bytes as u64).next_multiple_of(4)).usage(usage | Usage::STORAGE_BUFFER);
         let visible = Kind::HOST_VISIBLE | Kind::HOST_COHERENT;
         let wanted = if is_on_host { [visible | Kind::HOST_CACHED, visible] } else { [Kind::DEVICE_LOCAL; 2] };
         // SAFETY: the handles are this one's own, and the host writes only the bytes that it has mapped.
         unsafe {
-            this.raw = device.create_buffer(&request, None).map_err(failed("vkCreateBuffer"))?;
-            let needs = device.get_buffer_memory_requirements(this.raw);
-            let types = adapter.loader.instance.get_physical_device_memory_properties(adapter.raw).memory_types;
-            let fits = |at: u32, kind| {
-                needs.memory_type_bits >> at & 1 == 1 && types[at as usize].property_flags.contains(kind)
-            };
-            let Some(kind) = wanted.into_iter().find_map(|kind| (0..32).find(|&at| fits(at, kind))) else {
-                bail!(Device, "{} has no memory that is {:?}", adapter.name, wanted[1])
-            };
+            let (buffer, mut mapped) = (owned!(context, create_buffer(request), destroy_buffer)?, 0);
+            let needs = device.get_buffer_memory_requirements(buffer.raw);
+            let types = adapter.instance.get_physical_device_memory_properties(adapter.raw).memory_types;
+            let fits =
+                |at: usize, kind| needs.memory_type_bits >> at & 1 == 1 && types[at].property_flags.contains(kind);
+            let kind = wanted.into_iter().find_map(|kind| (0..32).find(|&at| fits(at, kind)));
+            let Some(kind) = kind else { bail!(Device, "{} has no memory that is {:?}", adapter.name, wanted[1]) };
             let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
-            let request = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(kind);
-            let allocated = device.allocate_memory(&request.push_next(&mut flags), None);
-            this.memory = allocated.map_err(failed(&format!("cannot allocate {bytes} bytes: vkAllocateMemory")))?;
-            device.bind_buffer_memory(this.raw, this.memory, 0).map_err(failed("vkBindBufferMemory"))?;
+            let request = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(kind as u32);
+            let memory = owned!(context, allocate_memory(request.push_next(&mut flags)), free_memory);
+            let memory = memory.map_err(|error| error.context(format!("cannot allocate {bytes} bytes")))?;
+            checked!(device, bind_buffer_memory(buffer.raw, memory.raw, 0))?;
             if is_on_host {
-                let mapped = device.map_memory(this.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty());
-                this.mapped = mapped.map_err(failed("vkMapMemory"))? as usize;
-                (this.mapped as *mut u8).write_bytes(0, bytes);
+                mapped = checked!(device, map_memory(memory.raw, 0, vk::WHOLE_SIZE, Default::default()))? as usize;
+                (mapped as *mut u8).write_bytes(0, bytes);
             }
-            this.address = device.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(this.raw));
+            let address = device.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(buffer.raw));
+            lock(&context.buffers).insert(address, buffer.raw);
+            Ok(Self { buffer, memory, address, bytes, mapped })
         }
-        let first = Place { buffer: this.raw, offset: 0, serial: context.allocations.fetch_add(1, Relaxed) };
-        lock(&context.buffers).insert(this.address, first);
-        Ok(this)
     }
 }
 
@@ -177,11 +171,6 @@ unsafe impl Memory for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        lock(&self.context.buffers).remove(&self.address);
-        // SAFETY: memory is dropped only when no replay uses it.
-        unsafe {
-            self.context.device.destroy_buffer(self.raw, None);
-            self.context.device.free_memory(self.memory, None);
-        }
+        lock(&self.memory.context.buffers).remove(&self.address);
     }
 }

@@ -3,30 +3,59 @@
 use std::sync::Arc;
 
 use super::context::{Buffer, Context};
-use super::pipeline::{Assembler, Loaded};
+use super::limits::Limits;
+use super::pipeline::{Assembler, Binary, Loaded};
 use super::queue::VulkanQueue;
-use super::stream::{Copies, Stream};
-use crate::error::Result;
+use super::recording::Command;
+use super::spirv::{PROBE_WORDS, probe};
+use super::stream::{Stream, TIMEOUT};
+use crate::error::{Result, bail};
 use crate::exec::kit::{StagedCopier, StagedMemory, Staging};
 use crate::exec::{Compiler, Description, Driver, Kernel, Memory, Queue, QueueRequest};
 
 const STAGING_BYTES: usize = 4 << 20;
 
 pub(super) struct VulkanDriver {
-    copier: Arc<StagedCopier>,
-    context: Arc<Context>,
-    description: Description,
+    pub copier: Arc<StagedCopier>,
+    pub context: Arc<Context>,
+    pub limits: Limits,
+    pub description: Description,
 }
 
-impl VulkanDriver {
-    pub fn new(context: Arc<Context>, description: Description) -> Self {
-        let own = context.clone();
-        let copier = StagedCopier::new(move || {
-            let copies = Copies { stream: Stream::new(&own, own.queues.len() - 1)?, last: [0; 2] };
-            let buffer = || Buffer::new(&own, STAGING_BYTES, true).map(Box::new);
-            Staging::new(Box::new(copies), [buffer()?, buffer()?])
-        });
-        Self { copier, context, description }
+/// Makes the host's own copies on the transfer queue, where they need not wait behind any replay.
+pub(super) fn copier(context: Arc<Context>) -> Arc<StagedCopier> {
+    StagedCopier::new(move || {
+        let buffer = || Buffer::new(&context, STAGING_BYTES, true).map(Box::new);
+        Staging::new(Box::new(Stream::new(&context, context.queues.len() - 1)?), [buffer()?, buffer()?])
+    })
+}
+
+/// Vulkan does not say which item has which element of a cooperative matrix, so this has a kernel show it.
+pub(super) fn has_known_matrices(context: &Arc<Context>) -> Result<bool> {
+    let ((source, given, wanted), mut stream) = (probe(&context.adapter.limits), Stream::new(context, 0)?);
+    let (buffer, binary) =
+        (Buffer::new(context, 4 * PROBE_WORDS, true)?, Binary::new("probe", &source, &Default::default())?);
+    // SAFETY: the kernel stays inside the buffer, which the host touches only before it starts and after it has finished.
+    unsafe {
+        let (kernel, words) = (
+            Loaded::new(context, "probe", binary)?,
+            buffer.host().map_or(std::ptr::null_mut(), |at| at.cast::<u32>().as_ptr()),
+        );
+        words.copy_from(given.as_ptr(), given.len());
+        let launch = Command::Launch(kernel.pipeline(&[])?, buffer.handle(), 0, [1; 3]);
+        stream.once(|_, raw| launch.write(context, raw)).and_then(|()| stream.finish(TIMEOUT))?;
+        if std::env::var("VK_DUMP").is_ok() {
+            for item in 0..32 {
+                eprintln!(
+                    "DUMP {}",
+                    (0..16)
+                        .map(|j| ((words.add(128 + item * 16 + j).read() & 0xffff) as i32 - 0x3c00).to_string())
+                        .collect::<Vec<_>>()
+                        .join(",")
+                );
+            }
+        } // DEV
+        Ok(wanted.iter().zip(given.len()..).all(|(&own, at)| words.add(at).read() as u16 == own))
     }
 }
 
@@ -42,19 +71,20 @@ impl Driver for VulkanDriver {
     }
 
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {
-        Some(Arc::new(Assembler { limits: self.context.adapter.limits.clone(), context: Some(self.context.clone()) }))
+        Some(Arc::new(Assembler(self.limits.requirements(), Some(self.context.clone()))))
     }
 
     fn check_requirements(&self, requirements: &str) -> Result<()> {
-        self.context.adapter.limits.check_requirements(requirements)
+        self.limits.check_requirements(requirements)
     }
 
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Box<dyn Kernel>> {
+        let Ok(binary) = rmp_serde::from_slice(binary) else { bail!(Compile, "its binary is not one for Vulkan") };
         // SAFETY: the caller vouches for the binary.
         Ok(Box::new(unsafe { Loaded::new(&self.context, name, binary) }?))
     }
 
     fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(VulkanQueue::new(&self.context, &self.copier, request)?))
+        Ok(Arc::new(VulkanQueue::new(&self.context, self.copier.clone(), request)?))
     }
 }

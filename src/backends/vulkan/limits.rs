@@ -5,42 +5,9 @@ use crate::error::{Result, ensure};
 /// The groups that every device takes along each axis of a launch. A kernel that has more loops over them.
 pub(super) const MOST_GROUPS: u64 = 65535;
 
-/// What is used where a device has it. docs/vulkan.md says what is done without each.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Feature {
-    Doubles,
-    /// Integers of 8 and 16 bits in memory.
-    Bytes,
-    Halves,
-    /// Atomics of 64 bits.
-    Atomics,
-    /// Subgroups of at least 32 items, with shuffles.
-    Warps,
-    /// `Fma` rounds once.
-    Fma,
-    /// `Exp2` is within 4 ulp wherever its result is normal.
-    Exp2,
-    Subnormals,
-    /// Rounding to nearest even.
-    Nearest,
-    /// Infinities, NaN and the sign of zero.
-    Specials,
-}
-
-impl Feature {
-    pub const ALL: [Self; 10] = {
-        use Feature::*;
-        [Doubles, Bytes, Halves, Atomics, Warps, Fma, Exp2, Subnormals, Nearest, Specials]
-    };
-
-    pub fn word(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    pub fn named(word: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|feature| feature.word() == word)
-    }
-}
+/// What is used where a device has it. docs/vulkan.md says what each is, and what is done without it.
+pub(super) const FEATURES: [&str; 11] =
+    ["doubles", "bytes", "halves", "atomics", "warps", "matrices", "fma", "exp2", "subnormals", "nearest", "specials"];
 
 #[derive(Clone, Debug)]
 pub(super) struct Limits {
@@ -50,13 +17,13 @@ pub(super) struct Limits {
     pub largest_buffer: u64,
     /// The most operations in one submission.
     pub slice: u64,
-    pub features: Vec<Feature>,
+    pub features: Vec<&'static str>,
 }
 
 impl Limits {
     /// What desktop GPUs all have.
     pub fn generic() -> Self {
-        let features = vec![Feature::Doubles, Feature::Bytes, Feature::Fma, Feature::Nearest, Feature::Specials];
+        let features = vec!["doubles", "bytes", "fma", "nearest", "specials"];
         let (items, shared_bytes, multiprocessors) = (256, 32 << 10, 32);
         Self { items, shared_bytes, multiprocessors, largest_buffer: 1 << 30, slice: u64::MAX, features }
     }
@@ -68,34 +35,34 @@ impl Limits {
         Self { items, shared_bytes, slice: device.slice, ..self }
     }
 
-    pub fn has(&self, feature: Feature) -> bool {
+    pub fn has(&self, feature: &str) -> bool {
+        debug_assert!(FEATURES.contains(&feature));
         self.features.contains(&feature)
     }
 
     /// Where its floats may fall short of IEEE 754, to follow its name.
     pub fn caveats(&self) -> String {
         let all = [
-            (Feature::Subnormals, "; may flush subnormals"),
-            (Feature::Nearest, "; may round toward zero"),
-            (Feature::Specials, "; may lose infinities, NaN and the sign of zero"),
-            (Feature::Doubles, "; no f64, sin or pow, and quotients past 2^±60 may be 2.5 ulp off"),
+            ("subnormals", "; may flush subnormals"),
+            ("nearest", "; may round toward zero"),
+            ("specials", "; may lose infinities, NaN and the sign of zero"),
+            ("doubles", "; no f64, sin or pow, and quotients past 2^±60 may be 2.5 ulp off"),
         ];
         all.into_iter().filter(|&(feature, _)| !self.has(feature)).map(|(_, caveat)| caveat).collect()
     }
 
     /// What kernels that are lowered for it take for granted.
     pub fn requirements(&self) -> String {
-        let words = self.features.iter().map(|feature| format!(",{}", feature.word()));
-        format!("items={},shared={}{}", self.items, self.shared_bytes, words.collect::<Vec<_>>().concat())
+        format!("items={},shared={},{}", self.items, self.shared_bytes, self.features.join(","))
     }
 
     pub fn check_requirements(&self, requirements: &str) -> Result<()> {
         let is_lacking = |word: &&str| match word.split_once('=').map(|(name, most)| (name, most.parse::<u64>())) {
             Some(("items", Ok(items))) => items > self.items,
             Some(("shared", Ok(bytes))) => bytes > self.shared_bytes,
-            _ => !Feature::named(word).is_some_and(|feature| self.has(feature)),
+            _ => !self.features.contains(word),
         };
-        let lacking = requirements.split(',').filter(is_lacking).collect::<Vec<_>>().join(",");
+        let lacking = requirements.split_terminator(',').filter(is_lacking).collect::<Vec<_>>().join(",");
         ensure!(lacking.is_empty(), Unsupported, "the kernels need {lacking}, but this has {}", self.requirements());
         Ok(())
     }

@@ -11,6 +11,7 @@ mod recording;
 mod spirv;
 mod stream;
 
+use std::num::NonZero;
 use std::sync::{Arc, LazyLock};
 
 use crate::encode::{Order, QueueModel, at_link};
@@ -19,50 +20,32 @@ use crate::exec::{Backend, Compiler, Description, Driver};
 use crate::rewrite::{Helpers, PatternMatcher};
 use crate::uop::{Arg, DType};
 use adapter::Adapter;
-use limits::{Feature, Limits};
+use context::Context;
+use limits::{FEATURES, Limits};
 
 pub(super) struct Vulkan;
 
-/// Any of a device's number, `generic`, `no-FEATURE` and `slice=OPERATIONS`, with commas between them.
-#[derive(Default)]
-struct Variant {
-    position: usize,
-    is_generic: bool,
-    unused: Vec<Feature>,
-    slice: Option<u64>,
-}
-
-impl Variant {
-    fn parse(text: Option<&str>) -> Result<Self> {
-        let mut variant = Self::default();
-        for part in text.iter().flat_map(|text| text.split(',')) {
-            let slice = part.strip_prefix("slice=").and_then(|number| number.parse().ok()).filter(|&slice| slice > 0);
-            match (part.parse(), part.strip_prefix("no-").and_then(Feature::named)) {
-                (Ok(position), _) => variant.position = position,
-                (_, Some(feature)) => variant.unused.push(feature),
-                _ if slice.is_some() => variant.slice = slice,
-                _ if part == "generic" => variant.is_generic = true,
-                _ => bail!(
-                    Device,
-                    "{part:?} is not a device's number, `generic`, `slice=OPERATIONS`, or `no-` before one of {}",
-                    Feature::ALL.map(Feature::word).join(", ")
-                ),
-            }
+/// The number of a device, whether `generic` is asked for, and what is used of some limits.
+fn variant(text: Option<&str>) -> Result<(usize, bool, impl Fn(&Limits) -> Limits)> {
+    let (mut position, mut is_generic, mut unused, mut slice) = (0, false, Vec::new(), None);
+    for part in text.iter().flat_map(|text| text.split(',')) {
+        let operations = part.strip_prefix("slice=").and_then(|number| number.parse::<NonZero<u64>>().ok());
+        match (part.parse(), part.strip_prefix("no-").filter(|word| FEATURES.contains(word))) {
+            (Ok(number), _) => position = number,
+            (_, Some(feature)) => unused.push(feature),
+            _ if operations.is_some() => slice = operations,
+            _ if part == "generic" => is_generic = true,
+            _ => bail!(
+                Device,
+                "{part:?} is not a number, `generic`, `slice=OPERATIONS` or `no-` and one of {FEATURES:?}"
+            ),
         }
-        Ok(variant)
     }
-
-    /// What is used of a device with these limits.
-    fn within(&self, device: &Limits) -> Limits {
-        let mut limits = if self.is_generic { Limits::generic().within(device) } else { device.clone() };
-        limits.features.retain(|feature| !self.unused.contains(feature));
-        Limits { slice: self.slice.unwrap_or(limits.slice), ..limits }
-    }
-
-    /// The device itself, unless it is absent or not asked for.
-    fn adapter(&self) -> Option<Adapter> {
-        (!self.is_generic).then(|| Adapter::find(self.position).ok()).flatten()
-    }
+    Ok((position, is_generic, move |device: &Limits| {
+        let mut limits = if is_generic { Limits::generic().within(device) } else { device.clone() };
+        limits.features.retain(|feature| !unused.contains(feature));
+        Limits { slice: slice.map_or(limits.slice, NonZero::get), ..limits }
+    }))
 }
 
 fn describe(name: &str, limits: &Limits) -> Result<Description> {
@@ -88,33 +71,35 @@ unsafe impl Backend for Vulkan {
         "vulkan"
     }
 
-    fn describe(&self, variant: Option<&str>) -> Result<Description> {
-        let variant = Variant::parse(variant)?;
-        match variant.adapter() {
-            Some(adapter) => describe(&adapter.name, &variant.within(&adapter.limits)),
-            None => describe("any Vulkan 1.2 device", &variant.within(&Limits::generic())),
+    /// The device itself, unless it is absent or `generic` is asked for.
+    fn describe(&self, text: Option<&str>) -> Result<Description> {
+        let (position, is_generic, used) = variant(text)?;
+        match (!is_generic).then(|| Adapter::find(position)) {
+            Some(Ok(adapter)) if used(&adapter.limits).has("matrices") => Ok(self.open(text)?.description()),
+            Some(Ok(adapter)) => describe(&adapter.name, &used(&adapter.limits)),
+            _ => describe("any Vulkan 1.2 device", &used(&Limits::generic())),
         }
     }
 
-    fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
-        let variant = Variant::parse(variant)?;
-        let mut adapter = Adapter::find(variant.position)?;
-        adapter.limits = variant.within(&adapter.limits);
-        let description = describe(&adapter.name, &adapter.limits)?;
-        Ok(Arc::new(driver::VulkanDriver::new(context::Context::open(adapter)?, description)))
+    fn open(&self, text: Option<&str>) -> Result<Arc<dyn Driver>> {
+        let (position, _, used) = variant(text)?;
+        let context =
+            Adapter::find(position).and_then(|own| Context::open(Adapter { limits: used(&own.limits), ..own }))?;
+        let mut limits = context.adapter.limits.clone();
+        let is_unknown = limits.has("matrices") && !(limits.has("halves") && driver::has_known_matrices(&context)?);
+        limits.features.retain(|&feature| feature != "matrices" || !is_unknown);
+        let (copier, description) = (driver::copier(context.clone()), describe(&context.adapter.name, &limits)?);
+        Ok(Arc::new(driver::VulkanDriver { copier, context, limits, description }))
     }
 
     fn image_compiler(&self, text: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
-        let variant = Variant::parse(text)?;
-        match variant.adapter() {
-            Some(_) => Ok(self.open(text)?.compiler()),
-            None => {
-                Ok(Some(Arc::new(pipeline::Assembler { limits: variant.within(&Limits::generic()), context: None })))
-            }
+        match variant(text)? {
+            (position, false, _) if Adapter::find(position).is_ok() => Ok(self.open(text)?.compiler()),
+            (.., used) => Ok(Some(Arc::new(pipeline::Assembler(used(&Limits::generic()).requirements(), None)))),
         }
     }
 
     fn variants(&self) -> Vec<String> {
-        (1..adapter::count()).map(|position| position.to_string()).collect()
+        (1..adapter::INSTANCE.as_ref().map_or(0, |own| own.1.len())).map(|position| position.to_string()).collect()
     }
 }

@@ -5,121 +5,102 @@ use std::sync::{Arc, OnceLock};
 
 use ash::vk;
 
-use super::adapter::failed;
-use super::context::Context;
-use super::limits::Limits;
+use super::adapter::{checked, failed};
+use super::context::{Context, Owned, owned};
 use super::spirv::assemble;
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::exec::{Compiler, Kernel};
 use crate::lower::Warps;
-use crate::uop::Code;
+use crate::uop::{Code, LaunchNeeds};
 
-/// A binary is five parts, each after its length in words: the module, the one for arguments that are not aligned, the
-/// positions of those, whether it loops over its groups, and the pipeline cache of the driver that has compiled it.
-fn join(parts: &[&[u32]]) -> Vec<u8> {
-    let words = parts.iter().flat_map(|part| [part.len() as u32].into_iter().chain(part.iter().copied()));
-    words.flat_map(u32::to_le_bytes).collect()
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(super) struct Binary {
+    /// The second is for when one of the arguments at the `aligned` positions is not.
+    modules: [Vec<u32>; 2],
+    aligned: Vec<usize>,
+    items: u32,
+    pub loops_over_groups: bool,
+    /// The pipeline cache of the driver that has compiled it, which any other ignores.
+    cache: Vec<u8>,
 }
 
-fn split(binary: &[u8]) -> Option<[Vec<u32>; 5]> {
-    let mut words = binary.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
-    let part = |_| words.next().and_then(|length| (0..length).map(|_| words.next()).collect::<Option<Vec<u32>>>());
-    (0..5).map(part).collect::<Option<Vec<_>>>()?.try_into().ok()
+impl Binary {
+    pub fn new(name: &str, source: &str, needs: &LaunchNeeds) -> Result<Self> {
+        let mut sizes = source.split_whitespace().skip_while(|&word| word != "LocalSize");
+        let items = sizes.nth(1).and_then(|items| items.parse().ok()).unwrap_or(0);
+        ensure!(items > 0 && source.contains(&format!("{name:?}")), Compile, "it has no such entry with a `LocalSize`");
+        let (modules, aligned) = ([assemble(source)?, assemble(&needs.unaligned)?], needs.aligned.clone());
+        Ok(Self { modules, aligned, items, loops_over_groups: needs.loops_over_groups, cache: Vec::new() })
+    }
 }
 
-/// With a device it also has the driver compile. Any other driver ignores that part of a binary.
-pub(super) struct Assembler {
-    pub limits: Limits,
-    pub context: Option<Arc<Context>>,
-}
+/// It makes binaries with these requirements. With a device it also has the driver compile.
+pub(super) struct Assembler(pub String, pub Option<Arc<Context>>);
 
 impl Compiler for Assembler {
     fn identity(&self) -> Result<String> {
-        let of = |context: &Arc<Context>| {
-            let (name, cache) = (&context.adapter.name, context.adapter.properties.pipeline_cache_uuid);
-            format!("uopc {} for {name} {cache:x?}", env!("CARGO_PKG_VERSION"))
-        };
-        Ok(self.context.as_ref().map(of).unwrap_or_default())
+        let of = |own: &Arc<Context>| format!("{} {:x?}", own.adapter.name, own.adapter.properties.pipeline_cache_uuid);
+        Ok(self.1.as_ref().map(|context| of(context) + env!("CARGO_PKG_VERSION")).unwrap_or_default())
     }
 
     fn compile(&self, code: &Code) -> Result<Vec<u8>> {
-        let (needs, module) = (&code.needs, assemble(&code.source)?);
-        let unaligned = if needs.aligned.is_empty() { Vec::new() } else { assemble(&needs.unaligned)? };
-        let aligned: Vec<u32> = needs.aligned.iter().map(|&position| position as u32).collect();
-        let binary = |cache: &[u8]| {
-            let bytes: Vec<u32> =
-                cache.chunks(4).map(|word| word.iter().rfold(0, |all, &byte| all << 8 | u32::from(byte))).collect();
-            let cache = [&[cache.len() as u32], &bytes[..]].concat();
-            join(&[&module, &unaligned, &aligned, &[needs.loops_over_groups.into()], &cache])
-        };
-        let Some(context) = &self.context else { return Ok(binary(&[])) };
-        // SAFETY: the source was rendered by the lowering, or the caller has allowed raw code. The cache is live.
-        let cache =
-            unsafe { context.device.get_pipeline_cache_data(Loaded::new(context, &code.name, &binary(&[]))?.cache) };
-        Ok(binary(&cache.map_err(failed("vkGetPipelineCacheData"))?))
+        let mut binary = Binary::new(&code.name, &code.source, &code.needs)?;
+        if let Some(context) = &self.1 {
+            // SAFETY: the source was rendered by the lowering, or the caller has allowed raw code.
+            let loaded = unsafe { Loaded::new(context, &code.name, binary.clone()) }?;
+            // SAFETY: the cache is live.
+            binary.cache = unsafe { checked!(context.device, get_pipeline_cache_data(loaded.cache.raw)) }?;
+        }
+        rmp_serde::to_vec(&binary).map_err(|error| Error::new(ErrorKind::Compile, error.to_string()))
     }
 
     fn requirements(&self) -> String {
-        self.limits.requirements()
+        self.0.clone()
     }
 }
 
 pub(super) struct Loaded {
-    pub loops_over_groups: bool,
+    pub binary: Binary,
     name: CString,
-    aligned: Vec<u32>,
-    /// Each module with its pipeline. That of the second is made only when it is needed.
-    variants: [(Vec<u32>, OnceLock<Result<vk::Pipeline>>); 2],
-    cache: vk::PipelineCache,
-    context: Arc<Context>,
+    /// That of the second module is made only when it is needed.
+    pipelines: [OnceLock<Result<Owned<vk::Pipeline>>>; 2],
+    cache: Owned<vk::PipelineCache>,
 }
 
 impl Loaded {
     /// The binary is code.
-    pub unsafe fn new(context: &Arc<Context>, name: &str, binary: &[u8]) -> Result<Self> {
-        let (Some([module, unaligned, aligned, loops, cache]), Ok(name)) = (split(binary), CString::new(name)) else {
-            bail!(Compile, "its binary is not one for Vulkan")
-        };
-        let length = cache.first().map_or(0, |&bytes| bytes as usize);
-        let cache: Vec<u8> = cache.iter().skip(1).flat_map(|word| word.to_le_bytes()).take(length).collect();
+    pub unsafe fn new(context: &Arc<Context>, name: &str, binary: Binary) -> Result<Self> {
+        let request = vk::PipelineCacheCreateInfo::default().initial_data(&binary.cache);
         // SAFETY: a driver looks at the header of a cache, and ignores one that is not its own.
-        let cache = unsafe {
-            context.device.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(&cache), None)
-        };
-        let (cache, variants) =
-            (cache.map_err(failed("vkCreatePipelineCache"))?, [module, unaligned].map(|own| (own, OnceLock::new())));
-        let this = Self { loops_over_groups: loops == [1], name, aligned, variants, cache, context: context.clone() };
+        let cache = unsafe { owned!(context, create_pipeline_cache(request), destroy_pipeline_cache) }?;
+        let this = Self { binary, name: CString::new(name).unwrap_or_default(), pipelines: Default::default(), cache };
         this.pipeline(&[]).map(|_| this)
     }
 
     /// The pipeline that suits these arguments.
     pub fn pipeline(&self, arguments: &[u64]) -> Result<vk::Pipeline> {
-        let is_off = |&position: &u32| arguments.get(position as usize).is_some_and(|address| address % 16 != 0);
-        let (module, pipeline) = &self.variants[usize::from(self.aligned.iter().any(is_off))];
-        pipeline.get_or_init(|| self.create(module)).clone()
+        let is_off = |&position: &usize| arguments.get(position).is_some_and(|address| address % 16 != 0);
+        let which = usize::from(self.binary.aligned.iter().any(is_off));
+        let made = self.pipelines[which].get_or_init(|| self.create(&self.binary.modules[which]));
+        made.as_ref().map(|pipeline| pipeline.raw).map_err(Clone::clone)
     }
 
-    fn create(&self, words: &[u32]) -> Result<vk::Pipeline> {
-        let (Context { device, adapter, layout, .. }, warp) = (&*self.context, Warps::ITEMS as u32);
-        let Some(items) = super::spirv::items_of(words, &self.name) else {
-            bail!(Compile, "its source has no entry point of that name with a `LocalSize`")
-        };
+    fn create(&self, words: &[u32]) -> Result<Owned<vk::Pipeline>> {
+        let (context, warp) = (self.cache.context.clone(), Warps::ITEMS as u32);
         let mut size = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default().required_subgroup_size(warp);
-        let mut stage =
-            vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE).name(&self.name);
-        if adapter.asks_for_warps && items >= warp {
-            let is_full = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
-            stage = stage.flags(if items % warp == 0 { is_full } else { Default::default() }).push_next(&mut size);
+        let mut stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
+        if context.adapter.sizes_subgroups && self.binary.items.is_multiple_of(warp) {
+            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS).push_next(&mut size);
         }
-        let request =
-            vk::ComputePipelineCreateInfo::default().flags(vk::PipelineCreateFlags::DISPATCH_BASE).layout(*layout);
+        let request = vk::ComputePipelineCreateInfo::default().flags(vk::PipelineCreateFlags::DISPATCH_BASE);
+        let code = vk::ShaderModuleCreateInfo::default().code(words);
         // SAFETY: whoever loaded the module has vouched for it, and a pipeline does not need it once it is made.
         unsafe {
-            let module = device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(words), None);
-            let module = module.map_err(failed("vkCreateShaderModule"))?;
-            let created = device.create_compute_pipelines(self.cache, &[request.stage(stage.module(module))], None);
-            device.destroy_shader_module(module, None);
-            created.map(|pipelines| pipelines[0]).map_err(|(_, status)| failed("vkCreateComputePipelines")(status))
+            let module = owned!(context, create_shader_module(code), destroy_shader_module)?;
+            let request = [request.layout(context.layout).stage(stage.name(&self.name).module(module.raw))];
+            let made = context.device.create_compute_pipelines(self.cache.raw, &request, None);
+            let raw = made.map_err(|(_, status)| failed("create_compute_pipelines", status))?[0];
+            Ok(Owned { raw, context, destroy: ash::Device::destroy_pipeline })
         }
     }
 }
@@ -127,16 +108,5 @@ impl Loaded {
 impl Kernel for Loaded {
     fn handle(&self) -> u64 {
         std::ptr::from_ref(self) as u64
-    }
-}
-
-impl Drop for Loaded {
-    fn drop(&mut self) {
-        let pipelines = self.variants.iter().filter_map(|(_, pipeline)| pipeline.get()?.as_ref().ok());
-        // SAFETY: kernels outlive the instances that use them.
-        unsafe {
-            pipelines.for_each(|&pipeline| self.context.device.destroy_pipeline(pipeline, None));
-            self.context.device.destroy_pipeline_cache(self.cache, None);
-        }
     }
 }

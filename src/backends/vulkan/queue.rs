@@ -1,95 +1,95 @@
 //! An instance's queue: its recordings, its timeline and its timestamps.
 
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::vk;
 
-use super::adapter::failed;
-use super::context::Context;
-use super::recording::{Break, Recording};
-use super::stream::{Stream, Timeline};
-use crate::error::{Result, ensure};
+use super::adapter::checked;
+use super::context::{Buffer, Context, Owned, owned};
+use super::recording::{Command, Recording};
+use super::stream::{Stream, TIMEOUT, Timeline};
+use crate::error::{ErrorKind, Result, bail, ensure};
 use crate::exec::kit::{LastError, StagedCopier, lock};
 use crate::exec::{Queue, QueueRequest, now};
 
-struct State {
-    stream: Stream,
-    recordings: Vec<Recording>,
-    /// Those that its barriers must order. Leaving transfers out makes them cheaper.
-    stages: vk::PipelineStageFlags,
-    timeout: Duration,
-}
+/// The first word of each command that is not recorded; see `queue.rules`.
+const SIGNAL: u64 = 4;
+const TRANSFER: u64 = 5;
+const COPY_IN: u64 = 6;
+const COPY_OUT: u64 = 7;
 
 pub(super) struct VulkanQueue {
-    state: Mutex<State>,
+    /// With how long its functions may block.
+    state: Mutex<(Stream, Vec<Recording>, Duration)>,
     timeline: Timeline,
     /// It has one more query than there are timestamps, by which the clocks are compared.
-    queries: vk::QueryPool,
+    queries: Owned<vk::QueryPool>,
     timestamps: u32,
     error: LastError,
     copier: Arc<StagedCopier>,
-    context: Arc<Context>,
 }
 
 impl VulkanQueue {
-    pub fn new(context: &Arc<Context>, copier: &Arc<StagedCopier>, request: &QueueRequest) -> Result<Self> {
-        let (stream, stages) = (Stream::new(context, 0)?, vk::PipelineStageFlags::COMPUTE_SHADER);
-        let state = Mutex::new(State { stream, recordings: Vec::new(), stages, timeout: Duration::MAX });
+    pub fn new(context: &Arc<Context>, copier: Arc<StagedCopier>, request: &QueueRequest) -> Result<Self> {
         let (timeline, timestamps) = (Timeline::new(context, request.timeline_start)?, request.timestamps as u32);
-        let (mut queries, error) = Default::default();
-        if timestamps > 0 {
-            ensure!(context.has_timestamps, Unsupported, "{} records no times", context.adapter.name);
-            let request =
-                vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(timestamps + 1);
-            // SAFETY: the pool is new, and has those queries.
-            unsafe {
-                queries = context.device.create_query_pool(&request, None).map_err(failed("vkCreateQueryPool"))?;
-                context.device.reset_query_pool(queries, 0, timestamps + 1);
-            }
+        ensure!(timestamps == 0 || context.has_timestamps, Unsupported, "{} records no times", context.adapter.name);
+        let (state, error) = (Mutex::new((Stream::new(context, 0)?, Vec::new(), TIMEOUT)), LastError::default());
+        let request = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP);
+        // SAFETY: the pool is new, and has those queries.
+        unsafe {
+            let queries = owned!(context, create_query_pool(request.query_count(timestamps + 1)), destroy_query_pool)?;
+            context.device.reset_query_pool(queries.raw, 0, timestamps + 1);
+            Ok(Self { state, timeline, queries, timestamps, error, copier })
         }
-        Ok(Self { state, timeline, queries, timestamps, error, copier: copier.clone(), context: context.clone() })
     }
 
     /// Gives the position of a new recording.
     unsafe extern "C" fn record(&self, words: *const u64, bytes: usize, position: &mut usize) -> i32 {
         // SAFETY: the rule passes a block of words and its length.
-        let words = unsafe { std::slice::from_raw_parts(words, bytes / 8) };
-        let State { stream, recordings, stages, .. } = &mut *lock(&self.state);
-        *position = recordings.len();
-        self.error.status(
-            Recording::new(stream, words.len(), self.queries)
-                .and_then(|mut recording| recording.update(stream, words, stages).map(|()| recordings.push(recording))),
-        )
+        let (words, (stream, all, _)) = (unsafe { from_raw_parts(words, bytes / 8) }, &mut *lock(&self.state));
+        *position = all.len();
+        self.error.status(Buffer::new(&self.queries.context, bytes, false).and_then(|arguments| {
+            all.push(Recording { pieces: Vec::new(), arguments, uploaded: Vec::new(), timestamps: self.queries.raw });
+            all[*position].update(stream, words).map(drop)
+        }))
     }
 
     unsafe extern "C" fn replay(&self, position: usize, words: *const u64, bytes: usize) -> i32 {
         // SAFETY: the rule passes a block of words and its length.
-        self.error.status(self.run(position, unsafe { std::slice::from_raw_parts(words, bytes / 8) }))
+        self.error.status(self.run(position, unsafe { from_raw_parts(words, bytes / 8) }))
     }
 
     fn run(&self, position: usize, words: &[u64]) -> Result<()> {
-        let State { stream, recordings, stages, timeout } = &mut *lock(&self.state);
-        let recording = &mut recordings[position];
-        recording.update(stream, words, stages)?;
-        recording.upload(stream)?;
-        for (commands, then) in recording.pieces() {
-            stream.pending.extend(commands);
-            match then {
-                Break::None | Break::CopyIn([.., 0]) | Break::CopyOut([.., 0]) => {}
-                Break::Submit => _ = stream.submit(None)?,
-                Break::Signal(value) => _ = stream.submit(Some((&self.timeline, value)))?,
-                // The device cannot reach the host's memory, so the host copies once the device has caught up.
-                // SAFETY: the queue rules pass the addresses of regions that have these bytes.
-                Break::CopyIn([to, from, bytes]) => stream.finish(*timeout).and_then(|()| unsafe {
-                    self.copier.upload(to, std::slice::from_raw_parts(from as *const u8, bytes as usize))
-                })?,
-                // SAFETY: as above.
-                Break::CopyOut([to, from, bytes]) => stream.finish(*timeout).and_then(|()| unsafe {
-                    self.copier.download(from, std::slice::from_raw_parts_mut(to as *mut u8, bytes as usize))
-                })?,
+        let (stream, recordings, timeout) = &mut *lock(&self.state);
+        let (breaks, arguments) = recordings[position].update(stream, words)?;
+        recordings[position].upload(stream, arguments)?;
+        let mut pieces = recordings[position].pieces.iter().map(|piece| piece.1);
+        for then in breaks {
+            stream.pending.extend(pieces.next().flatten());
+            // The device cannot reach the host's memory, so the host copies once the device has caught up.
+            if let Some((COPY_IN | COPY_OUT, _)) = then {
+                stream.finish(*timeout)?;
+            }
+            // SAFETY: the queue rules pass the addresses of regions that have these bytes.
+            unsafe {
+                match then {
+                    None => stream.submit(None),
+                    Some((SIGNAL, &[value])) => stream.submit(Some((&self.timeline, value))),
+                    Some((_, &[_, _, 0])) => Ok(()),
+                    Some((TRANSFER, &[to, from, bytes])) => stream.copy(to, from, bytes),
+                    Some((COPY_IN, &[to, from, bytes])) => {
+                        self.copier.upload(to, from_raw_parts(from as _, bytes as _))
+                    }
+                    Some((COPY_OUT, &[to, at, bytes])) => {
+                        self.copier.download(at, from_raw_parts_mut(to as _, bytes as _))
+                    }
+                    Some((kind, _)) => bail!(Rewrite, "no command of Vulkan starts with the word {kind}"),
+                }?;
             }
         }
+        stream.pending.extend(pieces.next().flatten());
         Ok(())
     }
 }
@@ -100,11 +100,8 @@ impl Queue for VulkanQueue {
     }
 
     fn symbol(&self, name: &str) -> Option<u64> {
-        match name {
-            "record" => Some(Self::record as *const () as u64),
-            "replay" => Some(Self::replay as *const () as u64),
-            _ => None,
-        }
+        let functions = [("record", Self::record as *const ()), ("replay", Self::replay as *const ())];
+        functions.into_iter().find_map(|(own, function)| (own == name).then_some(function as u64))
     }
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<u64> {
@@ -112,12 +109,13 @@ impl Queue for VulkanQueue {
     }
 
     fn drain(&self, timeout: Duration) -> bool {
+        let (stream, ..) = &*lock(&self.state);
         // A device that is lost runs nothing any more.
-        lock(&self.state).stream.settles(timeout).unwrap_or(true)
+        !stream.wait_for(stream.submitted, timeout).is_err_and(|error| error.kind() == ErrorKind::Timeout)
     }
 
     fn set_timeout(&self, timeout: Duration) {
-        lock(&self.state).timeout = timeout;
+        lock(&self.state).2 = timeout;
     }
 
     fn explain(&self, status: i32) -> String {
@@ -125,29 +123,19 @@ impl Queue for VulkanQueue {
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {
-        let (State { stream, timeout, .. }, count) = (&mut *lock(&self.state), self.timestamps as usize);
-        if count == 0 {
-            return Ok(Vec::new());
-        }
+        let ((stream, _, timeout), Owned { raw: pool, context, .. }) = (&mut *lock(&self.state), &self.queries);
         // SAFETY: the pool has that query.
-        stream.once(|recorder| unsafe { recorder.timestamp(self.queries, self.timestamps) })?;
-        let latest = stream.finish(*timeout).map(|()| now())?;
-        let (mut ticks, period) = (vec![0u64; count + 1], self.context.adapter.properties.limits.timestamp_period);
-        // SAFETY: the pool has those queries. Those that no command writes are never ready, and are left as they are.
-        match unsafe {
-            self.context.device.get_query_pool_results(self.queries, 0, &mut ticks, vk::QueryResultFlags::TYPE_64)
-        } {
-            Ok(()) | Err(vk::Result::NOT_READY) => {}
-            Err(status) => return Err(failed("vkGetQueryPoolResults")(status)),
-        }
-        let ago = |own: u64| Duration::from_nanos((ticks[count].saturating_sub(own) as f64 * f64::from(period)) as u64);
-        Ok(ticks[..count].iter().map(|&own| latest.saturating_sub(ago(own))).collect())
-    }
-}
-
-impl Drop for VulkanQueue {
-    fn drop(&mut self) {
-        // SAFETY: an instance waits for its replays before it drops its queues.
-        unsafe { self.context.device.destroy_query_pool(self.queries, None) };
+        stream.once(|_, raw| unsafe { Command::Timestamp(*pool, self.timestamps).write(context, raw) })?;
+        let (latest, period) =
+            (stream.finish(*timeout).map(|()| now())?, context.adapter.properties.limits.timestamp_period);
+        let ticks = |index: u32| {
+            let (mut ticks, flags) = ([0u64], vk::QueryResultFlags::TYPE_64);
+            // SAFETY: the pool has that query. One that no command writes is never ready, and has no time.
+            unsafe { checked!(context.device, get_query_pool_results(*pool, index, &mut ticks, flags)) }
+                .map(|()| ticks[0])
+        };
+        let last = ticks(self.timestamps)?;
+        let ago = |own: u64| Duration::from_nanos((last.saturating_sub(own) as f64 * f64::from(period)) as u64);
+        Ok((0..self.timestamps).map(|index| latest.saturating_sub(ago(ticks(index).unwrap_or(0)))).collect())
     }
 }

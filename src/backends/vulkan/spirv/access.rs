@@ -1,237 +1,180 @@
 //! Loads and stores. Memory holds unsigned integers, so lanes are packed into those and unpacked from them.
 
-use hashbrown::HashMap;
-
-use super::module::{Module, Value};
+use super::module::{Module, Value, set};
 use crate::uop::Scalar;
 
-/// How a param or a local is reached.
-#[derive(Clone)]
-pub(super) enum Memory {
-    /// By addresses. `has_bytes` says whether less than a word can be.
-    Buffer { is_fixed: bool, has_bytes: bool },
-    /// An array of vectors of `width` integers of `unit` bytes.
-    Array { name: Value, class: &'static str, unit: u64, width: u64 },
+/// How a param or a local is reached. A local is an array of vectors of `width` integers of `unit` bytes. A param has
+/// no name, but addresses, and can be accessed in any integers from `unit` bytes on.
+pub(super) struct Memory {
+    pub name: Value,
+    /// As in `names.txt`.
+    pub class: &'static str,
+    pub unit: u64,
+    pub width: u64,
 }
 
-/// The bytes that one instruction of the rules moves: from `offset` bytes past an address, or past a byte of an array.
-pub(super) struct Span {
-    pub at: Value,
+/// What one instruction moves: some lanes from `offset` elements past an address, or past an index of a local.
+pub(super) struct Span<'a> {
+    pub memory: &'a Memory,
+    pub at: &'a str,
     pub offset: i64,
-    pub bytes: u64,
+    pub scalar: Scalar,
+    pub lanes: u64,
 }
 
-/// The pointers that cover a span, each to `width` integers of `unit` bytes.
-struct Cover {
-    pointers: Vec<Value>,
-    unit: u64,
-    width: u64,
-    operands: String,
-    /// The bit at which a span starts that is only a part of a word.
-    shift: Option<Value>,
+pub(super) fn integers(unit: u64, width: u64) -> String {
+    if width > 1 { format!("vector_{width}_u{}", 8 * unit) } else { format!("u{}", 8 * unit) }
 }
-
-pub(super) fn vector_kind(unit: u64, width: u64) -> String {
-    if width > 1 { format!("u{}x{width}", 8 * unit) } else { format!("u{}", 8 * unit) }
-}
-
-/// For each run of narrow lanes, the word that it was taken from.
-pub(super) type Packed = HashMap<Vec<Value>, Value>;
 
 impl Module {
     /// Arithmetic on a word. Constants are folded, since a driver keeps an array in registers only if it sees them.
     pub fn word(&mut self, op: &str, value: &str, number: i64) -> Value {
-        let known =
-            value.strip_prefix("%u32_").and_then(|digits| digits.parse::<u32>().ok()).map(|own| i64::from(own as i32));
+        let known = value.strip_prefix("%u32_").and_then(|digits| digits.parse().ok()).map(|own: i64| own << 32 >> 32);
         let folded = match (op, known) {
-            ("OpIAdd" | "OpShiftRightArithmetic", _) if number == 0 => return value.into(),
-            ("OpIAdd", Some(known)) => known + number,
-            ("OpIMul", Some(known)) => known * number,
-            ("OpBitwiseAnd", Some(known)) => known & number,
-            ("OpShiftRightArithmetic", Some(known)) => known >> number,
-            _ => return self.set(&format!("{op} %u32 {value} %u32_{}", number as u32)),
+            ("IAdd" | "ShiftRightArithmetic", _) if number == 0 => return value.into(),
+            ("IAdd", Some(known)) => known + number,
+            ("IMul", Some(known)) => known * number,
+            ("ShiftRightArithmetic", Some(known)) => known >> number,
+            _ => return set!(self, "Op{op} %u32 {value} %u32_{}", number as u32),
         };
         self.constant(Scalar::U32, folded as u64)
     }
 
-    /// The byte at which an address or an index lies in its run of `bytes`, in bits or in units.
-    fn within(&mut self, byte: &str, bytes: u64, unit: Option<u64>) -> Value {
-        let low = self.word("OpBitwiseAnd", byte, bytes as i64 - 1);
-        match unit {
-            Some(unit) => self.word("OpShiftRightArithmetic", &low, unit.ilog2().into()),
-            None => self.word("OpIMul", &low, 8),
-        }
+    fn resized(&mut self, value: Value, [from, to]: [u64; 2], width: u64) -> Value {
+        if from == to { value } else { set!(self, "OpUConvert %{} {value}", integers(to, width)) }
     }
 
-    fn cover(&mut self, memory: &Memory, &Span { ref at, offset, bytes }: &Span) -> Cover {
-        match *memory {
-            Memory::Buffer { is_fixed, has_bytes } => {
-                let (unit, width) = (if has_bytes { bytes.min(4) } else { 4 }, bytes.div_ceil(4));
-                let mut address = if offset == 0 {
-                    at.clone()
-                } else {
-                    self.set(&format!("OpIAdd %u64 {at} %u64_{}", offset as u64))
-                };
-                let shift = (bytes < unit).then(|| {
-                    let low = self.set(&format!("OpUConvert %u32 {address}"));
-                    address = self.set(&format!("OpBitwiseAnd %u64 {address} %u64_{}", !3u64));
-                    self.within(&low, 4, None)
-                });
-                let (kind, aligned) = (vector_kind(unit, width), unit * width);
-                let (pointer, operands) = if is_fixed {
-                    let block = self.set(&format!("OpConvertUToPtr %Buffer_fixed_{kind} {address}"));
-                    (self.set(&format!("OpAccessChain %Buffer_{kind} {block} %u32_0")), "Aligned")
-                } else {
-                    (self.set(&format!("OpConvertUToPtr %Buffer_{kind} {address}")), "Aligned|NonPrivatePointer")
-                };
-                Cover { pointers: vec![pointer], unit, width, operands: format!(" {operands} {aligned}"), shift }
+    /// The pointers that cover a span, the unit and the width of what each points to, the operands of an access to
+    /// them, and the bit at which a span starts that is only a part of a word.
+    fn cover(&mut self, span: &Span) -> (Vec<Value>, [u64; 2], String, Option<Value>) {
+        let (&Memory { ref name, class, unit, width }, size) = (span.memory, span.scalar.bytes() as i64);
+        let (bytes, offset) = (span.lanes * size as u64, span.offset * size);
+        let shift = |out: &mut Self, byte: &str| set!(out, "OpBitwiseAnd %u32 {} %u32_31", out.word("IMul", byte, 8));
+        if name.is_empty() {
+            let (mut address, mut bit) = (set!(self, "OpIAdd %u64 {} %u64_{}", span.at, offset as u64), None);
+            if bytes < unit {
+                let low = set!(self, "OpUConvert %u32 {address}");
+                (bit, address) = (Some(shift(self, &low)), set!(self, "OpBitwiseAnd %u64 {address} %u64_{}", !3u64));
             }
-            Memory::Array { ref name, class, unit, width } => {
-                // Whole vectors are added last, where the driver can make them a part of the instruction.
-                let vector = (unit * width) as i64;
-                let byte = self.word("OpIAdd", at, offset.rem_euclid(vector));
-                let first = self.word("OpShiftRightArithmetic", &byte, vector.ilog2().into());
-                let lane = (width > 1 && bytes < vector as u64).then(|| self.within(&byte, unit * width, Some(unit)));
-                let width = if lane.is_some() { 1 } else { width };
-                let pointer = |part: i64| {
-                    let index =
-                        self.word("OpIAdd", &first, offset.div_euclid(vector) + if lane.is_some() { 0 } else { part });
-                    let lane =
-                        lane.as_ref().map(|lane| format!(" {}", self.word("OpIAdd", lane, part))).unwrap_or_default();
-                    self.set(&format!("OpAccessChain %{class}_{} {name} {index}{lane}", vector_kind(unit, width)))
-                };
-                let pointers = (0..bytes.div_ceil(unit * width) as i64).map(pointer).collect();
-                let operands = if class == "Function" { "" } else { " NonPrivatePointer" }.into();
-                Cover { pointers, unit, width, operands, shift: (bytes < unit).then(|| self.within(&byte, 4, None)) }
+            let (unit, width) = (bytes.clamp(unit, 4), bytes.div_ceil(4));
+            let mut pointer = set!(self, "OpConvertUToPtr %{class}_{} {address}", integers(unit, width));
+            if class != "Buffer" {
+                pointer = set!(self, "OpAccessChain %Buffer_{} {pointer} %u32_0", integers(unit, width));
             }
+            let ordered = if class == "Buffer" { "|NonPrivatePointer" } else { "" };
+            return (vec![pointer], [unit, width], format!("Aligned{ordered} {}", unit * width), bit);
         }
+        // Whole vectors are added last, where the driver can make them a part of the instruction.
+        let (vector, byte) = ((unit * width) as i64, self.word("IMul", span.at, size));
+        let byte = self.word("IAdd", &byte, offset.rem_euclid(vector));
+        let first = self.word("ShiftRightArithmetic", &byte, vector.ilog2().into());
+        let (mut base, mut index, mut width) =
+            (name.clone(), self.word("IAdd", &first, offset.div_euclid(vector)), width);
+        if width > 1 && bytes < vector as u64 {
+            let lane = set!(self, "OpBitFieldUExtract %u32 {byte} %u32_{} %u32_{}", unit.ilog2(), width.ilog2());
+            (base, index, width) = (format!("{name} {index}"), lane, 1);
+        }
+        let pointer = |part| {
+            set!(self, "OpAccessChain %{class}_{} {base} {}", integers(unit, width), self.word("IAdd", &index, part))
+        };
+        let pointers = (0..bytes.div_ceil(unit * width) as i64).map(pointer).collect();
+        let operands = if class == "Function" { "" } else { "NonPrivatePointer" };
+        (pointers, [unit, width], operands.into(), (bytes < unit).then(|| shift(self, &byte)))
     }
 
-    /// The integers of a span, each as a word or as 0 if the gate is false, and the bytes of each.
-    pub fn load(&mut self, memory: &Memory, span: &Span, gate: &str) -> (Vec<Value>, u64) {
-        let (before, close) = (self.block(), self.open_if(gate));
-        let (Cover { pointers, unit, width, operands, shift }, mut words) = (self.cover(memory, span), Vec::new());
+    pub fn load(&mut self, span: &Span, gate: &str) -> Vec<Value> {
+        let (before, close) = (self.block.clone(), self.open_if(gate));
+        let ((pointers, [unit, width], operands, shift), mut words) = (self.cover(span), Vec::new());
         for pointer in pointers {
-            let whole = self.set(&format!("OpLoad %{} {pointer}{operands}", vector_kind(unit, width)));
-            let whole =
-                if unit < 4 { self.set(&format!("OpUConvert %{} {whole}", vector_kind(4, width))) } else { whole };
+            let whole = self.set(format!("OpLoad %{} {pointer} {operands}", integers(unit, width)).trim_end());
+            let whole = self.resized(whole, [unit, 4], width);
             match &shift {
-                Some(shift) => words.push(self.set(&format!("OpShiftRightLogical %u32 {whole} {shift}"))),
+                Some(shift) => words.push(set!(self, "OpShiftRightLogical %u32 {whole} {shift}")),
                 None if width == 1 => words.push(whole),
-                None => {
-                    words.extend((0..width).map(|lane| self.set(&format!("OpCompositeExtract %u32 {whole} {lane}"))))
-                }
+                None => words.extend((0..width).map(|lane| set!(self, "OpCompositeExtract %u32 {whole} {lane}"))),
             }
         }
-        if !close.is_empty() {
-            let inside = self.block();
-            self.lines(&close);
-            words = words.iter().map(|word| self.set(&format!("OpPhi %u32 {word} {inside} %u32_0 {before}"))).collect();
+        let inside = self.block.clone();
+        self.lines(&close);
+        for word in words.iter_mut().filter(|_| inside != before) {
+            *word = set!(self, "OpPhi %u32 {word} {inside} %u32_0 {before}");
         }
-        (words, unit)
+        self.unpack(span.scalar, &words, unit, span.lanes as usize)
     }
 
-    pub fn store(&mut self, memory: &Memory, span: &Span, scalar: Scalar, lanes: &[Value], packed: &Packed) {
-        let Cover { pointers, unit, width, operands, shift } = self.cover(memory, span);
-        let words = self.pack(scalar, lanes, unit, packed);
+    pub fn store(&mut self, span: &Span, lanes: &[Value], gate: &str) {
+        let (close, (pointers, [unit, width], operands, shift)) = (self.open_if(gate), self.cover(span));
+        let (words, bits) = (self.pack(span.scalar, lanes, unit), 8 * lanes.len() * span.scalar.bytes());
+        let field = format!("{} %u32_{bits}", shift.as_deref().unwrap_or("%u32_0"));
         for (pointer, words) in pointers.iter().zip(words.chunks(width as usize)) {
-            let mut whole = words[0].clone();
-            if let Some(shift) = &shift {
-                let insert = |into: &str, field: &str| {
-                    format!("OpBitFieldInsert %u32 {into} {field} {shift} %u32_{}", 8 * span.bytes)
-                };
+            let whole = match (&shift, words) {
                 // Other items may be writing the rest of the word.
-                if !operands.is_empty() {
-                    let scope = if matches!(memory, Memory::Buffer { .. }) { 5 } else { 2 };
-                    for (op, into, field) in [("And", "%u32_4294967295", "%u32_0"), ("Or", "%u32_0", &whole)] {
-                        let bits = self.set(&insert(into, field));
-                        self.set(&format!("OpAtomic{op} %u32 {pointer} %u32_{scope} %u32_0 {bits}"));
+                (Some(_), [own]) if !operands.is_empty() => {
+                    let scope = if span.memory.name.is_empty() { "%u32_5" } else { "%u32_2" };
+                    for (op, into, part) in [("And", u32::MAX, "%u32_0"), ("Or", 0, own)] {
+                        let mask = set!(self, "OpBitFieldInsert %u32 %u32_{into} {part} {field}");
+                        set!(self, "OpAtomic{op} %u32 {pointer} {scope} %u32_0 {mask}");
                     }
                     continue;
                 }
-                let old = self.set(&format!("OpLoad %u32 {pointer}"));
-                whole = self.set(&insert(&old, &whole));
-            } else if width > 1 {
-                whole = self.set(&format!("OpCompositeConstruct %u32x{width} {}", words.join(" ")));
-            }
-            let whole =
-                if unit < 4 { self.set(&format!("OpUConvert %{} {whole}", vector_kind(unit, width))) } else { whole };
-            self.line(&format!("OpStore {pointer} {whole}{operands}"));
+                (Some(_), [own]) => {
+                    set!(self, "OpBitFieldInsert %u32 {} {own} {field}", set!(self, "OpLoad %u32 {pointer}"))
+                }
+                (_, [own]) => own.clone(),
+                _ => set!(self, "OpCompositeConstruct %vector_{width}_u32 {}", words.join(" ")),
+            };
+            let whole = self.resized(whole, [4, unit], width);
+            self.lines(&format!("OpStore {pointer} {whole} {operands}"));
         }
+        self.lines(&close);
     }
 
     /// Lanes as words that each hold `unit` bytes of them. Bits past those are arbitrary.
-    pub fn pack(&mut self, scalar: Scalar, lanes: &[Value], unit: u64, packed: &Packed) -> Vec<Value> {
-        let (mut words, bits) = (Vec::new(), 8 * scalar.bytes());
+    pub fn pack(&mut self, scalar: Scalar, lanes: &[Value], unit: u64) -> Vec<Value> {
+        let (mut words, bits, kind) = (Vec::new(), 8 * scalar.bytes(), self.kind(scalar));
         for run in lanes.chunks((unit as usize / scalar.bytes()).max(1)) {
             let (first, last) = (&run[0], &run[run.len() - 1]);
-            match (packed.get(run), self.kind(scalar)) {
-                (Some(word), _) => words.push(word.clone()),
+            let word = match (self.packed.get(run), kind) {
+                (Some(word), _) => word.clone(),
                 (_, "u64" | "f64") => {
-                    let pair = self.set(&format!("OpBitcast %u32x2 {first}"));
-                    words.extend([0, 1].map(|half| self.set(&format!("OpCompositeExtract %u32 {pair} {half}"))));
+                    let pair = set!(self, "OpBitcast %vector_2_u32 {first}");
+                    words.push(set!(self, "OpCompositeExtract %u32 {pair} 0"));
+                    set!(self, "OpCompositeExtract %u32 {pair} 1")
                 }
-                (_, "f32") => words.push(self.set(&format!("OpBitcast %u32 {first}"))),
+                (_, "f32") => set!(self, "OpBitcast %u32 {first}"),
                 (_, "f16") => {
-                    let pair = self.set(&format!("OpCompositeConstruct %f16x2 {first} {last}"));
-                    words.push(self.set(&format!("OpBitcast %u32 {pair}")));
+                    set!(self, "OpBitcast %u32 {}", set!(self, "OpCompositeConstruct %vector_2_f16 {first} {last}"))
                 }
-                (_, kind) => {
-                    let mut word = Value::new();
-                    for (lane, at) in run.iter().zip((0..).step_by(bits)) {
-                        let lane = if kind == "bool" {
-                            self.set(&format!("OpSelect %u32 {lane} %u32_1 %u32_0"))
-                        } else {
-                            lane.clone()
-                        };
-                        word = if at == 0 {
-                            lane
-                        } else {
-                            self.set(&format!("OpBitFieldInsert %u32 {word} {lane} %u32_{at} %u32_{bits}"))
-                        };
-                    }
-                    words.push(word);
-                }
-            }
+                _ => run.iter().zip((0..).step_by(bits)).fold(Value::new(), |word, (own, at)| {
+                    let own = if kind == "bool" { set!(self, "OpSelect %u32 {own} %u32_1 %u32_0") } else { own.into() };
+                    if at == 0 { own } else { set!(self, "OpBitFieldInsert %u32 {word} {own} %u32_{at} %u32_{bits}") }
+                }),
+            };
+            words.push(word);
         }
         words
     }
 
     /// The first `count` lanes of words that each hold `unit` bytes.
-    pub fn unpack(
-        &mut self,
-        scalar: Scalar,
-        words: &[Value],
-        unit: u64,
-        count: usize,
-        packed: &mut Packed,
-    ) -> Vec<Value> {
-        let (mut lanes, bits, kind) = (Vec::new(), 8 * scalar.bytes(), self.kind(scalar));
-        for group in words.chunks(scalar.bytes().div_ceil(4)) {
-            let (word, first) = (&group[0], lanes.len());
-            let own = 0..(unit as usize / scalar.bytes()).min(count - first);
+    pub fn unpack(&mut self, scalar: Scalar, words: &[Value], unit: u64, count: usize) -> Vec<Value> {
+        let (bits, kind, each) = (8 * scalar.bytes(), self.kind(scalar), (unit as usize / scalar.bytes()).max(1));
+        let lane = |lane: usize| {
+            let (word, at) = (words[lane / each * bits.div_ceil(32)..][..bits.div_ceil(32)].join(" "), lane % each);
+            let field = |sign| format!("OpBitField{sign}Extract %u32 {word} %u32_{} %u32_{bits}", at * bits);
             match kind {
                 "u64" | "f64" => {
-                    let pair = self.set(&format!("OpCompositeConstruct %u32x2 {}", group.join(" ")));
-                    lanes.push(self.set(&format!("OpBitcast %{kind} {pair}")));
+                    set!(self, "OpBitcast %{kind} {}", set!(self, "OpCompositeConstruct %vector_2_u32 {word}"))
                 }
-                "f32" => lanes.push(self.set(&format!("OpBitcast %f32 {word}"))),
-                "f16" => {
-                    let pair = self.set(&format!("OpBitcast %f16x2 {word}"));
-                    lanes.extend(own.map(|half| self.set(&format!("OpCompositeExtract %f16 {pair} {half}"))));
-                }
-                _ if bits == 32 => lanes.push(word.clone()),
-                _ => lanes.extend(own.map(|lane| {
-                    let sign = if scalar.is_int() && scalar.is_signed() { 'S' } else { 'U' };
-                    let field =
-                        self.set(&format!("OpBitField{sign}Extract %u32 {word} %u32_{} %u32_{bits}", lane * bits));
-                    if kind == "bool" { self.set(&format!("OpINotEqual %bool {field} %u32_0")) } else { field }
-                })),
+                "f32" => set!(self, "OpBitcast %f32 {word}"),
+                "f16" => set!(self, "OpCompositeExtract %f16 {} {at}", set!(self, "OpBitcast %vector_2_f16 {word}")),
+                "bool" => set!(self, "OpINotEqual %bool {} %u32_0", self.set(&field('U'))),
+                _ if bits == 32 => word.clone(),
+                _ => self.set(&field(if scalar.is_int() && scalar.is_signed() { 'S' } else { 'U' })),
             }
-            if (lanes.len() - first) * bits == 32 && kind != "bool" {
-                packed.insert(lanes[first..].into(), word.clone());
-            }
-        }
+        };
+        let lanes: Vec<Value> = (0..count).map(lane).collect();
+        let whole = lanes.chunks_exact(each).zip(words).filter(|_| each * bits == 32 && kind != "bool");
+        self.packed.extend(whole.map(|(run, word)| (run.into(), word.clone())));
         lanes
     }
 }

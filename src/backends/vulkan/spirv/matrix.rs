@@ -1,86 +1,117 @@
-//! `tile.mma` as products of cooperative matrices of 16 by 8 by 16, whose elements lie as the target's matrix unit says.
+//! `tile.mma` as products of cooperative matrices of 16 by 8 by 16, on the default [`crate::lower::MatrixUnit`].
 
 use hashbrown::HashMap;
 
 use super::access::{Memory, Span};
-use super::module::{Module, TRUE, Value};
-use crate::uop::{Layout, Scalar};
+use super::module::{Module, Value, set};
+use crate::backends::vulkan::limits::Limits;
+use crate::uop::Layout;
+use crate::uop::Scalar::{self, F16, F32, U32};
 
 /// A row and a column.
 type Point = [u64; 2];
+/// Makes a matrix of a type out of this item's elements at some points past a corner.
+type Reader<'a> = Box<dyn FnMut(&mut Module, &str, &[Point], Point) -> Value + 'a>;
 
 /// What the bits of an item's number add to the row and the column of its elements, within a warp and past it.
 const ITEMS: [Point; 9] = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0], [16, 0], [32, 0], [64, 0], [128, 0]];
 /// The same for a right factor whose lines run across the depth. Of two products one takes its even rows and the other
 /// its odd ones, so that both halves of each word are used.
 const ACROSS: [Point; 5] = [[0, 2], [0, 4], [8, 0], [2, 0], [4, 0]];
+/// An item's elements of a left factor, of a right one and of the sums, from its first.
+const LEFT: [Point; 8] = [[0, 0], [0, 1], [0, 8], [0, 9], [8, 0], [8, 1], [8, 8], [8, 9]];
+const RIGHT: [Point; 4] = [[0, 0], [0, 1], [0, 8], [0, 9]];
+const SUMS: [Point; 4] = [[0, 0], [0, 1], [8, 0], [8, 1]];
+/// Those that [`probe`] is given, and those that it writes.
+pub(crate) const PROBE_WORDS: usize = 128 + 32 * 16;
+fn dev<const N: usize>(usual: [Point; N], from: usize) -> [Point; N] {
+    let Ok(v) = std::env::var("VK_ORDER") else { return usual };
+    let v: Vec<u64> = v.split(',').map(|x| x.parse().unwrap()).collect();
+    std::array::from_fn(|i| {
+        let x = v[from + i];
+        [x / 16, x % 16 / if from == 12 { 2 } else { 1 }]
+    })
+} // DEV
 
-/// A `tile.view`.
-pub(super) struct Tile<'a> {
-    pub memory: &'a Memory,
-    pub scalar: Scalar,
-    pub layout: &'a Layout,
-    pub start: Value,
-    pub flip: u64,
-}
+/// A `tile.view`: its memory, the dtype and the layout of that, its start, and its flip.
+pub(super) struct Tile<'a>(pub &'a Memory, pub Scalar, pub &'a Layout, pub Value, pub u64);
 
 impl Tile<'_> {
-    /// This item's elements, by their distance from its first. Each word is loaded once.
-    fn reader(&self, item: &str, bits: &[Point], out: &mut Module) -> impl FnMut(&mut Module, Point) -> Value {
-        let bits = if self.memory.is_private() { &[] } else { bits };
-        let (mut own, mut moving, mut known) = (Value::from("%u32_0"), 0, HashMap::new());
-        for (base, bit) in bits.iter().map(|&[row, column]| self.layout.position(row, column)).zip(0..) {
-            let is_set = out.set(&format!("OpBitFieldUExtract %u32 {item} %u32_{bit} %u32_1"));
-            let flipped = out.word("OpIMul", &is_set, base as i64);
-            (own, moving) = (out.set(&format!("OpBitwiseXor %u32 {own} {flipped}")), moving | base);
-        }
-        let size = self.scalar.bytes() as u64;
-        let lanes = if moving & 1 == 0 { 4 / size } else { 1 };
-        move |out, [row, column]| {
-            let position = self.flip ^ self.layout.position(row, column);
-            let word = known.entry(position & !(lanes - 1)).or_insert_with_key(|&first| {
-                let flipped = out.word("OpBitwiseXor", &own, (first & moving) as i64);
-                let index = if moving == 0 { self.start.clone() } else { out.set(&format!("OpIAdd %u32 {} {flipped}", self.start)) };
-                let span = Span { at: index, offset: (first & !moving) as i64, scalar: self.scalar, lanes };
-                out.load(self.memory, &span, TRUE)
-            });
-            word[(position % lanes) as usize].clone()
-        }
+    /// For items whose numbers' bits add this to their elements' places. It loads each word once.
+    fn reader(&self, out: &mut Module, bits: &[Point]) -> Reader<'_> {
+        let (&Tile(memory, scalar, layout, ref start, flip), mut known) = (self, HashMap::new());
+        let bases =
+            bits.iter().filter(|_| memory.class != "Function").map(|&[row, column]| layout.position(row, column));
+        let (own, moving) = bases.zip(0..).fold((Value::from("%u32_0"), 0), |(own, moving), (base, bit)| {
+            let is_set = set!(out, "OpBitFieldUExtract %u32 %item %u32_{bit} %u32_1");
+            (set!(out, "OpBitwiseXor %u32 {own} {}", out.word("IMul", &is_set, base as i64)), moving | base)
+        });
+        let lanes = if moving & 1 == 0 { 4 / scalar.bytes() as u64 } else { 1 };
+        Box::new(move |out, kind, points, [row, column]| {
+            let positions = points.iter().map(|near| flip ^ layout.position(row + near[0], column + near[1]));
+            positions.zip(0..).fold(format!("%null_{kind}"), |matrix, (position, place)| {
+                let word = known.entry(position & !(lanes - 1)).or_insert_with_key(|&first| {
+                    let flipped = (moving > 0).then(|| out.word("BitwiseXor", &own, (first & moving) as i64));
+                    let at = flipped.map_or(start.clone(), |flipped| set!(out, "OpIAdd %u32 {start} {flipped}"));
+                    out.load(&Span { memory, at: &at, offset: (first & !moving) as i64, scalar, lanes }, "%true")
+                });
+                set!(out, "OpCompositeInsert %{kind} {} {matrix} {place}", word[(position % lanes) as usize])
+            })
+        })
     }
 }
 
-impl Module {
-    fn matrix(&mut self, kind: &str, points: &[Point], [row, column]: Point, read: &mut impl FnMut(&mut Self, Point) -> Value) -> Value {
-        points.iter().zip(0..).fold(format!("%null_{kind}"), |matrix, (own, at)| {
-            let element = read(self, [row + own[0], column + own[1]]);
-            self.set(&format!("OpCompositeInsert %{kind} {element} {matrix} {at}"))
-        })
+/// Each warp has 16 rows of the results, and all their columns.
+pub(super) fn multiply(out: &mut Module, [results, left, right]: &[Tile; 3], adds: bool) {
+    let ([rows, depth], is_across) = (left.2.sides(), right.2.rows[0] == 1);
+    let (mut lefts, mut earlier) = (left.reader(out, &ITEMS[..1 + rows.ilog2() as usize]), results.reader(out, &[]));
+    let mut rights = right.reader(out, if is_across { &ACROSS } else { &ITEMS[..5] });
+    let [next, other] = if is_across { [8, 1] } else { [1, 8] };
+    let (own, blocks) = (dev(SUMS, 12).map(|[row, near]| [row, near * next]), (0..right.2.sides()[0]).step_by(16));
+    let start = |column| (column, earlier(out, "sums", if adds { &own } else { &[] }, [0, column]));
+    let mut sums: Vec<(u64, Value)> = blocks.flat_map(|first| [first, first + other]).map(start).collect();
+    for deep in (0..depth).step_by(16) {
+        let a = lefts(out, "left", &dev(LEFT, 0), [0, deep]);
+        for (column, sum) in &mut sums {
+            let b = rights(out, "right", &dev(RIGHT, 8), [*column, deep]);
+            *sum = set!(out, "OpCooperativeMatrixMulAddKHR %sums {a} {b} {sum}");
+        }
     }
+    for ((column, sum), ([row, near], place)) in
+        sums.iter().flat_map(|sum| own.iter().zip(0..).map(move |at| (sum, at)))
+    {
+        let (offset, value) =
+            (results.2.position(*row, column + near), set!(out, "OpCompositeExtract %f32 {sum} {place}"));
+        out.store(
+            &Span { memory: results.0, at: "%u32_0", offset: offset as i64, scalar: results.1, lanes: 1 },
+            &[value],
+            "%true",
+        );
+    }
+}
 
-    /// Each warp has 16 rows of the results, and all their columns.
-    pub fn multiply(&mut self, [results, left, right]: &[Tile; 3], adds: bool, item: &str) {
-        const KINDS: [&str; 3] = ["matrix_f16_16_16_0", "matrix_f16_16_8_1", "matrix_f32_16_8_2"];
-        let ([rows, depth], is_across) = (left.layout.sides(), right.layout.rows[0] == 1);
-        let mut read_left = left.reader(item, &ITEMS[..1 + rows.ilog2() as usize], self);
-        let mut read_right = right.reader(item, if is_across { &ACROSS } else { &ITEMS[..5] }, self);
-        let (mut read_results, [next, other]) = (results.reader(item, &[], self), if is_across { [8, 1] } else { [1, 8] });
-        let own = [[0, 0], [0, next], [8, 0], [8, next]];
-        let columns: Vec<u64> = (0..right.layout.sides()[0]).step_by(16).flat_map(|first| [first, first + other]).collect();
-        let start = |&column: &u64| self.matrix(KINDS[2], if adds { &own } else { &[] }, [0, column], &mut read_results);
-        let mut sums: Vec<Value> = columns.iter().map(start).collect();
-        for deep in (0..depth).step_by(16) {
-            let points = [[0, 0], [0, 1], [8, 0], [8, 1], [0, 8], [0, 9], [8, 8], [8, 9]];
-            let a = self.matrix(KINDS[0], &points, [0, deep], &mut read_left);
-            for (&column, sum) in columns.iter().zip(&mut sums) {
-                let b = self.matrix(KINDS[1], &[[0, 0], [0, 1], [0, 8], [0, 9]], [column, deep], &mut read_right);
-                *sum = self.set(&format!("OpCooperativeMatrixMulAddKHR %{} {a} {b} {sum}", KINDS[2]));
-            }
-        }
-        for (column, sum) in columns.iter().zip(sums) {
-            for ([row, near], at) in own.into_iter().zip(0..) {
-                let (value, offset) = (self.set(&format!("OpCompositeExtract %f32 {sum} {at}")), results.layout.position(row, column + near));
-                self.store(results.memory, &Span { at: "%u32_0".into(), offset: offset as i64, scalar: Scalar::F32, lanes: 1 }, &[value]);
-            }
+/// A kernel that loads one matrix of each kind from numbered halves, and writes each item's elements after those. With
+/// it come the words to give it, and the low half of each word that it writes if they lie as [`multiply`] takes them.
+pub(crate) fn probe(limits: &Limits) -> (String, Vec<u32>, Vec<u16>) {
+    const ONE: u64 = 0x3c00;
+    let (mut out, mut own) = (Module::new(limits), Vec::new());
+    out.lines(include_str!("probe.spvasm"));
+    let (l, r, s) = (dev(LEFT, 0), dev(RIGHT, 8), dev(SUMS, 12)); // DEV
+    for (kind, scalar, points) in [("left", F16, &l[..]), ("right", F16, &r), ("sums", F32, &s)] {
+        for (&[row, column], at) in points.iter().zip(0..) {
+            let element = set!(out, "OpCompositeExtract %{} %own{kind} {at}", scalar.name());
+            let memory = &Memory { name: Value::new(), class: "Buffer", unit: 4, width: 1 };
+            let (span, word) = (
+                Span { memory, at: "%place", offset: own.len() as i64, scalar: U32, lanes: 1 },
+                out.pack(scalar, &[element], 4),
+            );
+            out.store(&span, &word, "%true");
+            own.push([row, column, scalar.bytes() as u64 / 2]);
         }
     }
+    let of = |item: u64| {
+        own.iter().map(move |[row, column, size]| ONE + 16 * (item / 4 + row) + size * (item % 4 * 2 + column))
+    };
+    let given = (ONE as u32..).step_by(2).take(128).map(|half| half | (half + 1) << 16).collect();
+    (out.finish("probe", 32, limits), given, (0..32).flat_map(of).map(|half| half as u16).collect())
 }

@@ -3,23 +3,23 @@
 
 mod access;
 mod assemble;
+mod matrix;
 mod module;
 mod print;
 mod select;
 
 use std::sync::LazyLock;
 
-pub(super) use assemble::{assemble, items_of};
+pub(super) use assemble::assemble;
+pub(super) use matrix::{PROBE_WORDS, probe};
 
-use super::limits::{Feature, Limits};
+use super::limits::Limits;
 use crate::error::Result;
 use crate::lower::render::{Kernel, Renderer};
-use crate::lower::{OpSet, Selection, Stage, Target, Warps, library_rules, zero_test_rules};
-use crate::rewrite::PatternMatcher;
-use crate::uop::{LaunchNeeds, Op, OpDecl, Scalar, Space};
-
-/// Room for each local to start at a multiple of 16 bytes.
-const LOCAL_SLACK: u64 = 256;
+use crate::lower::{MatrixUnit, OpSet, Selection, Stage, Target, Warps, library_rules, zero_test_rules};
+use crate::rewrite::{PatternMatcher, Rule};
+use crate::uop::Scalar::{self, F16, F32, F64, I32, I64, Index, U32, U64};
+use crate::uop::{Engine, LaunchNeeds, Op, OpDecl, Space};
 
 struct SpirV(Limits);
 
@@ -49,32 +49,31 @@ pub(super) fn target(limits: &Limits) -> Result<Target> {
     static UNFUSED: LazyLock<Result<PatternMatcher>> =
         LazyLock::new(|| PatternMatcher::parse("spirv/unfused.rules", include_str!("unfused.rules")));
     let Limits { items, shared_bytes, multiprocessors, .. } = *limits;
-    let (floats, shared_bytes) = ([Scalar::F32, Scalar::F64], shared_bytes - LOCAL_SLACK);
-    let mut ops = OpSet::basic().with(&[Op::Atomic], &[Scalar::F32, Scalar::I32, Scalar::U32]);
-    for feature in &limits.features {
-        ops = match feature {
-            Feature::Fma => ops.with(&[Op::Fma], &floats),
-            Feature::Exp2 => ops.with(&[Op::Exp2], &[Scalar::F32]),
-            Feature::Atomics => ops.with(&[Op::Atomic], &[Scalar::F64, Scalar::I64, Scalar::U64, Scalar::Index]),
-            Feature::Halves => {
-                ops.with_casts(Scalar::F16, Scalar::F32).with(&[Op::Add, Op::Sub, Op::Mul], &[Scalar::F16])
-            }
-            _ => ops,
-        };
-    }
-    let rules = zero_test_rules() + library_rules()?;
+    let given = |feature: &str, scalars: &'static [Scalar]| if limits.has(feature) { scalars } else { &[] };
+    let mut ops = OpSet::basic()
+        .with(&[Op::Atomic], &[F32, I32, U32])
+        .with(&[Op::Atomic], given("atomics", &[F64, I64, U64, Index]))
+        .with(&[Op::Fma], given("fma", &[F32, F64]))
+        .with(&[Op::Exp2], given("exp2", &[F32]))
+        .with(&[Op::Add, Op::Sub, Op::Mul], given("halves", &[F16]));
+    ops = if limits.has("halves") { ops.with_casts(F16, F32) } else { ops };
+    // A driver that may flush subnormals can do so in `Fma` alone.
+    let is_needed = |rule: &Rule| !limits.has("fma") || (rule.name() == "unfused_single" && !limits.has("subnormals"));
+    let unfused = UNFUSED.clone()?.filter(|rule| limits.has("doubles") && is_needed(rule));
     let target = Target::new(&format!("vulkan:{},{multiprocessors}", limits.requirements()), SpirV(limits.clone()))
         .with_work_groups(items)
         .with_spaces(&[Space::Shared])
+        .with_engines(&[Engine::Copy])
         .with_local_bytes(shared_bytes)
+        .with_local_alignment(16)
         .with_vectors(16, 64)
         .with_largest_buffer(limits.largest_buffer)
         .with_narrow_indices()
-        .with_ops(if limits.has(Feature::Doubles) { ops } else { ops.without(Scalar::F64) })
-        .with_rules(Stage::Decompose, if limits.has(Feature::Fma) { rules } else { rules + UNFUSED.clone()? });
-    if !limits.has(Feature::Warps) {
-        return Ok(target);
-    }
-    let warps = Warps::new(multiprocessors, shared_bytes);
-    Ok(target.with_warps(warps).with_spaces(&[Space::Shared, Space::Registers]).with_local_bytes(2 * shared_bytes))
+        .with_ops(if limits.has("doubles") { ops } else { ops.without(F64) })
+        .with_rules(Stage::Decompose, zero_test_rules() + library_rules()? + unfused);
+    let (mut unit, warps) = (MatrixUnit::default(), Warps::new(multiprocessors, shared_bytes));
+    unit.factors = vec![F16];
+    let warps = if limits.has("matrices") { warps.with_matrix_unit(unit) } else { warps };
+    let with_warps = target.clone().with_warps(warps).with_spaces(&[Space::Shared, Space::Registers]);
+    Ok(if limits.has("warps") { with_warps.with_local_bytes(2 * shared_bytes) } else { target })
 }

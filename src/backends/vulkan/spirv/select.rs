@@ -2,59 +2,43 @@
 
 use std::sync::LazyLock;
 
-use crate::backends::vulkan::limits::{Feature, Limits, MOST_GROUPS};
+use crate::backends::vulkan::limits::{FEATURES, Limits, MOST_GROUPS};
 use crate::error::Result;
 use crate::lower::Selection;
-use crate::lower::analysis::{Alignments, displaced, kind};
+use crate::lower::analysis::{Alignments, displaced};
 use crate::lower::render::Selector;
 use crate::rewrite::{Helpers, Match, PatternMatcher};
-use crate::uop::{Access, AxisKind, DType, Graph, Id, Nest, Op, StepKind};
+use crate::uop::{Access, DType, Graph, Id, IdSet, Op};
 
 /// What is taken off an index as a constant, in elements.
 const MOST_OFFSET: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Facts {
-    lacking: Vec<Feature>,
+    lacking: Vec<&'static str>,
     params: Vec<(Id, Access)>,
     alignments: Alignments,
     /// The positions of the params that vectors are moved from or to; `None` if those may not be aligned.
     aligned: Option<Vec<usize>>,
     orders_params: bool,
+    /// The stores that belong to a batch of copies.
+    copied: IdSet,
 }
 
 pub(super) fn select(selection: &mut Selection<'_>, limits: &Limits) -> Result<()> {
     selection.place_barriers(MOST_GROUPS)?;
+    let batches =
+        selection.graph.postorder(selection.body).into_iter().filter(|&id| selection.graph.op(id) == Op::Async);
     let facts = Facts {
-        lacking: Feature::ALL.into_iter().filter(|&feature| !limits.has(feature)).collect(),
+        lacking: FEATURES.into_iter().filter(|feature| !limits.has(feature)).collect(),
         params: selection.params.into(),
         alignments: Alignments::under(selection.graph, selection.body),
         aligned: selection.assumes_alignment.then(Vec::new),
-        orders_params: selection.graph.may_have(&[Op::Barrier]) && orders_params(selection)?,
+        orders_params: selection.barriers_order_params()?,
+        copied: batches.flat_map(|batch| selection.graph.writers(batch)).collect(),
     };
     selection.needs.aligned = Selector::select_and_learn(selection, rules()?, facts)?.aligned.unwrap_or_default();
     Ok(())
-}
-
-/// Whether a barrier can come after an access to a param that is written. Any other needs to order only locals.
-fn orders_params(&Selection { ref graph, body, params, .. }: &Selection<'_>) -> Result<bool> {
-    let (mut depth, mut is_touched, mut has_barrier) = (0, false, false);
-    for step in Nest::new(graph, body)?.steps() {
-        let (node, sources) = (step.node(), graph.sources(step.node()));
-        let is_written = |memory: Id| params.iter().any(|&(param, access)| param == memory && access != Access::Read);
-        match step.kind() {
-            StepKind::Open | StepKind::Close if kind(graph, node) == AxisKind::Thread => {}
-            StepKind::Open => depth += 1,
-            StepKind::Close => depth -= 1,
-            _ => is_touched |= graph.accesses(node).iter().any(|&(at, _)| is_written(graph.storage(sources[at]))),
-        }
-        // A barrier in a loop also comes after all else in that loop.
-        has_barrier = graph.op(node) == Op::Barrier || (has_barrier && depth > 0);
-        if is_touched && has_barrier {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }
 
 /// The lanes of an access that one instruction moves.
@@ -89,10 +73,11 @@ pub(super) fn rules() -> Result<&'static PatternMatcher<Selector<Facts>>> {
             .with_predicate("is_only_written", |graph, facts, nodes| {
                 facts.language.params.contains(&(graph.storage(nodes[0]), Access::Write))
             })
+            .with_predicate("is_copied", |_, facts, nodes| facts.language.copied.contains(&nodes[0]))
             .with_predicate("orders_params", |_, facts, _| facts.language.orders_params)
-            .with_predicate("fuses", |_, facts, _| !facts.language.lacking.contains(&Feature::Fma))
-            .with_predicate("has_doubles", |_, facts, _| !facts.language.lacking.contains(&Feature::Doubles));
-        Selector::rules("spirv", &std::fs::read_to_string("/work/vk/src/backends/vulkan/spirv/spirv.rules").unwrap_or(include_str!("spirv.rules").into()), helpers)
+            .with_predicate("fuses", |_, facts, _| !facts.language.lacking.contains(&"fma"))
+            .with_predicate("has_doubles", |_, facts, _| !facts.language.lacking.contains(&"doubles"));
+        Selector::rules("spirv", include_str!("spirv.rules"), helpers)
     });
     RULES.as_ref().map_err(Clone::clone)
 }

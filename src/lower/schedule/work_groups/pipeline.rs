@@ -175,6 +175,7 @@ impl Scheduler<'_> {
         let is_lone = are_apart && products == own;
         let overlaps = is_lone && stages > ahead + 1 && !inside.iter().any(stores_else);
 
+        let has_engine = self.target().has_engine(Engine::Matrix);
         let graph = &mut *self.graph;
         let shared = |graph: &mut Graph, local: Id, stages: u64| {
             let scope: Sources = graph.sources(local).iter().copied().filter(|&range| range != step).collect();
@@ -231,10 +232,10 @@ impl Scheduler<'_> {
                 Some(graph.wait(Engine::Matrix, overlaps.into(), &[product]))
             }
             _ if id == end => {
-                // The first product runs while the items start the fills.
+                // The first product runs while the items start the fills. One that needs the items comes after those.
                 let own = members(graph, sources[0]);
-                let started =
-                    own.first().filter(|&&first| graph.op(first) == Op::Wait).map(|&wait| graph.sources(wait)[1]);
+                let first = own.first().filter(|&&first| has_engine && graph.op(first) == Op::Wait);
+                let started = first.map(|&wait| graph.sources(wait)[1]);
                 let all: Sources = [ready].into_iter().chain(started).chain(fills).chain(own).collect();
                 let all = graph.apply(Op::Group, &all);
                 let all = graph.end(all, &[step]);

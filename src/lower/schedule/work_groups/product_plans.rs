@@ -21,6 +21,9 @@ const DEEPEST_TILE: u64 = 1 << 14;
 const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
 
+/// Shared memory that holds three stages of none of the large tiles.
+const SMALL_ROOM: u64 = 64 << 10;
+
 /// The parts that a depth may be cut into.
 const PARTS: [u64; 18] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16, 24, 28, 32, 64, 128, 256];
 
@@ -196,7 +199,10 @@ impl Scheduler<'_> {
             let is_wide = graph.dtype(found.reduce).bytes() > 4;
             let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
             plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, slices, speed]| {
-                let stages = if warps.is_some() { 3 } else { 2 };
+                // A large tile is worth more than a deep ring, where there is no room for both.
+                let fits = |stages: u64| 4 * stages * depth * (rows + columns + 8) <= room;
+                let stages = if warps.is_some() && (fits(3) || room > SMALL_ROOM) { 3 } else { 2 };
+                let depth = depth >> u32::from(!fits(2) && room <= SMALL_ROOM);
                 let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
                 (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
             }));
