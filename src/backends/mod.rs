@@ -53,6 +53,10 @@ impl Registry {
         #[cfg(feature = "amd")]
         registry.register(amd::Amd::KFD).register(amd::Amd::HSA).register(amd::Amd::HIP);
         registry.register(disk::Disk);
+        // A vendor's own interface has the fastest kernels. `amd` writes packets itself, so it comes after ROCm's.
+        let gpus = ["cuda", "metal", "hip", "hsa", "amd", "vulkan", "opencl"];
+        let gpus: Vec<&str> = gpus.into_iter().filter(|name| registry.knows(name)).collect();
+        registry.set_gpus(&gpus);
         registry
     }
 }

@@ -39,7 +39,7 @@ impl ProgramArg {
 
 #[derive(clap::Args)]
 pub(super) struct DeviceArgs {
-    /// The device, or a backend folder; `uopc devices` lists them [default: cpu]
+    /// The device, `gpu` for the best of those, or a backend folder; `uopc devices` lists them [default: cpu]
     #[arg(long, short, value_name = "D")]
     device: Option<String>,
     /// Threads for kernels on the CPU [default: one for each core]

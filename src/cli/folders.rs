@@ -8,8 +8,8 @@ use std::process::ExitCode;
 use clap::ArgMatches;
 
 use super::{Context, Outcome, output};
-use crate::Registry;
 use crate::error::{Result, ensure};
+use crate::exec::{DeviceStatus, Registry};
 use crate::folder::{Folder, MANIFEST, is_name};
 use crate::frontend::files::{io_error, write_atomically};
 
@@ -22,11 +22,18 @@ const STARTER: [(&str, &str); 3] = [
 /// The subcommands that run kernels.
 const RUNNERS: [&str; 6] = ["run", "check", "bench", "tune", "conform", "bisect"];
 
-/// Registers each folder that a subcommand names as a device, under the path as it is written.
+/// Registers each folder that a subcommand names as a device, under the path as it is written, and says which
+/// device `gpu` is.
 pub(super) fn load_named(line: &ArgMatches, registry: &mut Registry) -> Result<()> {
     let Some((command, args)) = line.subcommand() else { return Ok(()) };
     let is_trusted = matches!(args.try_get_one("trusted"), Ok(Some(true)));
     for device in ["device", "against"].into_iter().filter_map(|id| args.try_get_many::<String>(id).ok()?).flatten() {
+        if !Path::new(device).join(MANIFEST).is_file()
+            && let Some(DeviceStatus { name, summary: Ok(summary) }) = registry.chosen_for(device)?
+        {
+            output::note(format_args!("note: {device} is {name}: {summary}"));
+            continue;
+        }
         let path = device.strip_suffix(":interp").unwrap_or(device);
         ensure!(!path.ends_with(MANIFEST), Device, "{path}: name the folder that holds it");
         if registry.knows(path) || !(path.contains('/') || Path::new(path).is_dir()) {

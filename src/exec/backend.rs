@@ -21,12 +21,14 @@ pub struct Description {
     pub queues: QueueModel,
     /// One line for people.
     pub summary: String,
+    /// It has a GPU's interface, but its driver runs kernels on the host's processor.
+    pub runs_on_host: bool,
 }
 
 impl Description {
     /// A device with this target and these queues.
     pub fn new(summary: impl Into<String>, target: Option<Target>, queues: QueueModel) -> Self {
-        Self { target, queues, summary: summary.into() }
+        Self { target, queues, summary: summary.into(), runs_on_host: false }
     }
 }
 

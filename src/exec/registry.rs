@@ -1,7 +1,7 @@
 //! Backends by name.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::device::OpenDevice;
 use super::{Backend, CompileOptions, Description, Device, Image, compile, lock};
@@ -10,6 +10,9 @@ use crate::error::{Result, bail};
 use crate::lower::Target;
 use crate::uop::Program;
 
+/// The name that stands for the best GPU.
+const GPU: &str = "gpu";
+
 type OpenDevices = Vec<(String, Weak<OpenDevice>)>;
 
 /// The backends that device names refer to. A name is opened once, for as long as its [`Device`] is in use.
@@ -17,6 +20,8 @@ type OpenDevices = Vec<(String, Weak<OpenDevice>)>;
 pub struct Registry {
     backends: Vec<Arc<dyn Backend>>,
     open: Arc<Mutex<OpenDevices>>,
+    /// The devices that `gpu` may stand for, the best first, and which it does.
+    gpus: (Vec<String>, Arc<OnceLock<Result<DeviceStatus>>>),
 }
 
 /// A line of [`Registry::devices`].
@@ -32,7 +37,7 @@ pub struct DeviceStatus {
 impl Registry {
     /// One with no backends.
     pub fn empty() -> Self {
-        Self { backends: Vec::new(), open: Arc::default() }
+        Self { backends: Vec::new(), open: Arc::default(), gpus: Default::default() }
     }
 
     /// Adds a backend, in place of any other of its name.
@@ -43,6 +48,42 @@ impl Registry {
         self.open = Arc::new(Mutex::new(open));
         self.backends.push(Arc::new(backend));
         self
+    }
+
+    /// Lets the name `gpu` stand for the first of these devices that opens, unless a backend has that name. A driver that
+    /// only runs on the processor is the last choice.
+    pub fn set_gpus(&mut self, devices: &[&str]) -> &mut Self {
+        self.gpus = (devices.iter().map(|&name| name.into()).collect(), Arc::default());
+        self
+    }
+
+    /// The device that a name stands for, if that is `gpu`.
+    pub fn chosen_for(&self, name: &str) -> Result<Option<&DeviceStatus>> {
+        if name != GPU || self.gpus.0.is_empty() || self.knows(name) {
+            return Ok(None);
+        }
+        self.gpus.1.get_or_init(|| self.best_gpu()).as_ref().map(Some).map_err(Clone::clone)
+    }
+
+    fn best_gpu(&self) -> Result<DeviceStatus> {
+        let mut on_host = None;
+        for name in &self.gpus.0 {
+            let Ok(device) = self.open(name) else { continue };
+            let Description { summary, runs_on_host, .. } = device.driver().description();
+            let status = DeviceStatus { name: name.clone(), summary: Ok(summary) };
+            if !runs_on_host {
+                return Ok(status);
+            }
+            on_host.get_or_insert(status);
+        }
+        let Some(status) = on_host else {
+            bail!(Device, "device {GPU}: none of {} is there; `uopc devices` says why", self.gpus.0.join(", "))
+        };
+        Ok(status)
+    }
+
+    fn resolve<'a>(&'a self, name: &'a str) -> Result<&'a str> {
+        Ok(self.chosen_for(name)?.map_or(name, |chosen| &chosen.name))
     }
 
     /// Whether it has the backend of a device.
@@ -60,6 +101,7 @@ impl Registry {
 
     /// Opens the device `NAME` or `NAME:VARIANT`.
     pub fn open(&self, name: &str) -> Result<Device> {
+        let name = self.resolve(name)?;
         let (backend, mut open) = (self.backend(name)?, lock(&self.open));
         open.retain(|(_, device)| device.strong_count() > 0);
         if let Some(device) = open.iter().find(|(known, _)| known == name).and_then(|(_, device)| device.upgrade()) {
@@ -73,6 +115,7 @@ impl Registry {
 
     /// Describes a device, which need not be present.
     pub fn describe(&self, name: &str) -> Result<Description> {
+        let name = self.resolve(name)?;
         self.backend(name)?.describe(split(name).1).map_err(|error| error.context(format!("device {name}")))
     }
 
@@ -83,7 +126,7 @@ impl Registry {
 
     /// Lowers and encodes a program for a device, which need not be present. Nothing is compiled or run.
     pub fn encode(&self, program: &Program, device: &str, options: &CompileOptions) -> Result<Encoding> {
-        let describe = |name: &str| self.describe(name);
+        let (device, describe) = (self.resolve(device)?, |name: &str| self.describe(name));
         compile::encode(
             &*compile::lower(program, device, &describe, options, None)?,
             device,
@@ -101,7 +144,7 @@ impl Registry {
         options: &CompileOptions,
         observer: &mut dyn crate::rewrite::Observer,
     ) -> Result<Encoding> {
-        let describe = |name: &str| self.describe(name);
+        let (device, describe) = (self.resolve(device)?, |name: &str| self.describe(name));
         let lowered = compile::lower(program, device, &describe, options, Some(&mut *observer))?;
         compile::encode(&lowered, device, &describe, options, observer)
     }
@@ -110,7 +153,7 @@ impl Registry {
     /// present if its backend can compile without it.
     pub fn build(&self, program: &Program, device: &str, options: &CompileOptions) -> Result<Image> {
         let compiler = |name: &str| self.backend(name)?.image_compiler(split(name).1);
-        Image::build(program, device, &|name| self.describe(name), &compiler, options)
+        Image::build(program, self.resolve(device)?, &|name| self.describe(name), &compiler, options)
     }
 
     /// Tries to open every device that the backends know of.

@@ -46,7 +46,10 @@ impl Variant {
         let mut queues = QueueModel::new(rules::queue_rules()?);
         (queues.copy_queue, queues.alignment, queues.pools_memory) = (CopyQueue::External, 256, !self.exact);
         queues.largest_allocation = limits.largest_buffer;
-        Ok(Description::new(summary, Some(target::target(self.style.unwrap_or(style), limits)?), queues))
+        let mut description =
+            Description::new(summary, Some(target::target(self.style.unwrap_or(style), limits)?), queues);
+        description.runs_on_host = style == Style::Vectors;
+        Ok(description)
     }
 }
 

@@ -53,7 +53,6 @@ pub(super) struct Adapter {
     pub name: String,
     pub properties: vk::PhysicalDeviceProperties,
     pub limits: Limits,
-    pub is_cpu: bool,
     /// A pipeline can ask for full subgroups of the size of a warp.
     pub sizes_subgroups: bool,
 }
@@ -61,18 +60,14 @@ pub(super) struct Adapter {
 impl Adapter {
     pub fn find(position: usize) -> Result<Self> {
         let (instance, devices, _) = INSTANCE.as_ref().map_err(Clone::clone)?;
-        let count = devices.len();
-        let Some(&raw) = devices.get(position) else {
-            bail!(Device, "there is no Vulkan device {position}, of {count}")
-        };
+        let Some(&raw) = devices.get(position) else { bail!(Device, "Vulkan has {} devices here", devices.len()) };
         // SAFETY: the device is the instance's, and is asked only for structures that it knows.
         unsafe { Self::read(instance, raw) }
     }
 
     #[allow(unsafe_op_in_unsafe_fn)]
     unsafe fn read(instance: &'static ash::Instance, raw: vk::PhysicalDevice) -> Result<Self> {
-        let (properties, v10) =
-            (instance.get_physical_device_properties(raw), instance.get_physical_device_features(raw));
+        let properties = instance.get_physical_device_properties(raw);
         let text = |text: Result<&CStr, _>| text.unwrap_or_default().to_string_lossy().into_owned();
         let device = text(properties.device_name_as_c_str());
         ensure!(properties.api_version >= vk::API_VERSION_1_2, Unsupported, "{device} lacks Vulkan 1.2");
@@ -94,10 +89,10 @@ impl Adapter {
         query!(get_physical_device_features2, PhysicalDeviceFeatures2;
             v11: PhysicalDeviceVulkan11Features, v12: PhysicalDeviceVulkan12Features,
             sizing: PhysicalDeviceSubgroupSizeControlFeatures if ash::ext::subgroup_size_control::NAME);
-
+        let v10 = instance.get_physical_device_features(raw);
         let needed = v10.shader_int64 & v12.buffer_device_address & v12.vulkan_memory_model == vk::TRUE;
         ensure!(needed, Unsupported, "{device} lacks shaderInt64, bufferDeviceAddress or vulkanMemoryModel");
-        let (warp, is_cpu) = (Warps::ITEMS as u32, properties.device_type == Kind::CPU);
+        let (warp, kind) = (Warps::ITEMS as u32, properties.device_type);
         let least = if sizes.min_subgroup_size > 0 { sizes.min_subgroup_size } else { general.subgroup_size };
         let sizes_subgroups = sizing.subgroup_size_control & sizing.compute_full_subgroups == vk::TRUE
             && sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
@@ -117,7 +112,7 @@ impl Adapter {
             // The shape that kernels use, 16 by 8 by 16, is NVIDIA's.
             ("matrices", is_nvidia & u32::from(lists(ash::khr::cooperative_matrix::NAME))),
             // Vulkan promises neither. GPUs have a fused instruction, and drivers for CPUs take it apart.
-            ("fma", (!is_cpu).into()),
+            ("fma", (kind != Kind::CPU).into()),
             ("exp2", is_nvidia),
             ("subnormals", keeps(floats.shader_denorm_preserve_float32, floats.shader_denorm_preserve_float64)),
             ("nearest", keeps(floats.shader_rounding_mode_rte_float32, floats.shader_rounding_mode_rte_float64)),
@@ -130,14 +125,11 @@ impl Adapter {
             multiprocessors: if counted > 0 { counted.into() } else { Limits::generic().multiprocessors },
             largest_buffer: general.max_memory_allocation_size.min(1 << 40),
             // Watchdogs fire after two seconds. This is half a second at 1 TFLOP/s, or at 30 GFLOP/s.
-            slice: if is_cpu {
-                u64::MAX
-            } else {
-                1 << if properties.device_type == Kind::DISCRETE_GPU { 39 } else { 34 }
-            },
+            slice: if kind == Kind::DISCRETE_GPU { 1 << 39 } else { 1 << 34 },
+            is_cpu: kind == Kind::CPU,
             features: features.into_iter().filter(|feature| feature.1 == vk::TRUE).map(|feature| feature.0).collect(),
         };
         let name = format!("{device}, {} {}", text(floats.driver_name_as_c_str()), text(floats.driver_info_as_c_str()));
-        Ok(Self { instance, raw, name, properties, limits, is_cpu, sizes_subgroups })
+        Ok(Self { instance, raw, name, properties, limits, sizes_subgroups })
     }
 }

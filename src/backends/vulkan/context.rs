@@ -113,7 +113,7 @@ pub(super) struct Buffer {
     memory: Owned<vk::DeviceMemory>,
     address: u64,
     bytes: usize,
-    mapped: usize,
+    pub mapped: usize,
 }
 
 impl Buffer {

@@ -7,7 +7,7 @@ use super::limits::Limits;
 use super::pipeline::{Assembler, Binary, Loaded};
 use super::queue::VulkanQueue;
 use super::recording::Command;
-use super::spirv::{PROBE_WORDS, probe};
+use super::spirv::probe;
 use super::stream::{Stream, TIMEOUT};
 use crate::error::{Result, bail};
 use crate::exec::kit::{StagedCopier, StagedMemory, Staging};
@@ -33,29 +33,14 @@ pub(super) fn copier(context: Arc<Context>) -> Arc<StagedCopier> {
 /// Vulkan does not say which item has which element of a cooperative matrix, so this has a kernel show it.
 pub(super) fn has_known_matrices(context: &Arc<Context>) -> Result<bool> {
     let ((source, given, wanted), mut stream) = (probe(&context.adapter.limits), Stream::new(context, 0)?);
-    let (buffer, binary) =
-        (Buffer::new(context, 4 * PROBE_WORDS, true)?, Binary::new("probe", &source, &Default::default())?);
+    let buffer = Buffer::new(context, given.len() + wanted.len(), true)?;
     // SAFETY: the kernel stays inside the buffer, which the host touches only before it starts and after it has finished.
     unsafe {
-        let (kernel, words) = (
-            Loaded::new(context, "probe", binary)?,
-            buffer.host().map_or(std::ptr::null_mut(), |at| at.cast::<u32>().as_ptr()),
-        );
-        words.copy_from(given.as_ptr(), given.len());
+        let kernel = Loaded::new(context, "probe", Binary::new("probe", &source, &Default::default())?)?;
         let launch = Command::Launch(kernel.pipeline(&[])?, buffer.handle(), 0, [1; 3]);
+        (buffer.mapped as *mut u8).copy_from(given.as_ptr(), given.len());
         stream.once(|_, raw| launch.write(context, raw)).and_then(|()| stream.finish(TIMEOUT))?;
-        if std::env::var("VK_DUMP").is_ok() {
-            for item in 0..32 {
-                eprintln!(
-                    "DUMP {}",
-                    (0..16)
-                        .map(|j| ((words.add(128 + item * 16 + j).read() & 0xffff) as i32 - 0x3c00).to_string())
-                        .collect::<Vec<_>>()
-                        .join(",")
-                );
-            }
-        } // DEV
-        Ok(wanted.iter().zip(given.len()..).all(|(&own, at)| words.add(at).read() as u16 == own))
+        Ok(std::slice::from_raw_parts((buffer.mapped + given.len()) as *const u8, wanted.len()) == wanted)
     }
 }
 

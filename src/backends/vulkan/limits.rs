@@ -17,6 +17,7 @@ pub(super) struct Limits {
     pub largest_buffer: u64,
     /// The most operations in one submission.
     pub slice: u64,
+    pub is_cpu: bool,
     pub features: Vec<&'static str>,
 }
 
@@ -24,15 +25,15 @@ impl Limits {
     /// What desktop GPUs all have.
     pub fn generic() -> Self {
         let features = vec!["doubles", "bytes", "fma", "nearest", "specials"];
-        let (items, shared_bytes, multiprocessors) = (256, 32 << 10, 32);
-        Self { items, shared_bytes, multiprocessors, largest_buffer: 1 << 30, slice: u64::MAX, features }
+        let (items, shared_bytes, multiprocessors, largest_buffer) = (256, 32 << 10, 32, 1 << 30);
+        Self { items, shared_bytes, multiprocessors, largest_buffer, slice: u64::MAX, is_cpu: false, features }
     }
 
     /// These, but no more than a device has.
     pub fn within(mut self, device: &Self) -> Self {
         self.features.retain(|&feature| device.has(feature));
         let (items, shared_bytes) = (self.items.min(device.items), self.shared_bytes.min(device.shared_bytes));
-        Self { items, shared_bytes, slice: device.slice, ..self }
+        Self { items, shared_bytes, slice: device.slice, is_cpu: device.is_cpu, ..self }
     }
 
     pub fn has(&self, feature: &str) -> bool {

@@ -35,10 +35,7 @@ fn variant(text: Option<&str>) -> Result<(usize, bool, impl Fn(&Limits) -> Limit
             (_, Some(feature)) => unused.push(feature),
             _ if operations.is_some() => slice = operations,
             _ if part == "generic" => is_generic = true,
-            _ => bail!(
-                Device,
-                "{part:?} is not a number, `generic`, `slice=OPERATIONS` or `no-` and one of {FEATURES:?}"
-            ),
+            _ => bail!(Device, "{part:?} is not a number, `generic`, `slice=OPERATIONS` or `no-` one of {FEATURES:?}"),
         }
     }
     Ok((position, is_generic, move |device: &Limits| {
@@ -61,7 +58,9 @@ fn describe(name: &str, limits: &Limits) -> Result<Description> {
     let mut queues = QueueModel::new(RULES.clone()?);
     (queues.order, queues.alignment, queues.handles_are_addresses) = (Order::Barriers, 256, true);
     queues.largest_allocation = limits.largest_buffer;
-    Ok(Description::new(format!("{name}{}", limits.caveats()), Some(spirv::target(limits)?), queues))
+    let mut description = Description::new(format!("{name}{}", limits.caveats()), Some(spirv::target(limits)?), queues);
+    description.runs_on_host = limits.is_cpu;
+    Ok(description)
 }
 
 // SAFETY: the rules follow the signatures of the functions in `queue` and the words that `recording` reads, and the

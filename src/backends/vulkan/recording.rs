@@ -67,8 +67,7 @@ pub(super) struct Recording {
 impl Recording {
     /// Records the pieces that these words change, and returns what follows each, and all arguments.
     pub fn update<'a>(&mut self, stream: &mut Stream, mut words: &'a [u64]) -> Result<(Vec<Break<'a>>, Vec<u64>)> {
-        let (context, mut breaks, mut arguments) =
-            (stream.pool.context.clone(), Vec::new(), Vec::with_capacity(words.len()));
+        let (context, mut breaks, mut arguments) = (stream.pool.context.clone(), Vec::new(), Vec::new());
         let (slice, mut pieces, mut spent) = (context.adapter.limits.slice, vec![Vec::new()], 0u64);
         while let &[kind, bytes, ref rest @ ..] = words {
             let own;
@@ -84,7 +83,9 @@ impl Recording {
             let share = operations / commands.len().max(1) as u64;
             for command in commands {
                 if spent > 0 && spent.saturating_add(share) > slice {
-                    (spent, _, _) = (0, pieces.push(Vec::new()), breaks.push(None));
+                    pieces.push(Vec::new());
+                    breaks.push(None);
+                    spent = 0;
                 }
                 spent = spent.saturating_add(share);
                 pieces[breaks.len()].push(command);

@@ -36,7 +36,7 @@ impl Timeline {
                 (unsafe { checked!(device, get_semaphore_counter_value(self.raw)) }?, start.elapsed());
             if reached >= value || waited >= timeout {
                 return Ok(reached);
-            } else if waited > GPU_POLLS_FOR || self.context.adapter.is_cpu {
+            } else if waited > GPU_POLLS_FOR || self.context.adapter.limits.is_cpu {
                 // SAFETY: as above. The next look tells of a device that is lost.
                 _ = unsafe { device.wait_semaphores(&request, (timeout - waited).min(TIMEOUT).as_nanos() as u64) };
             }
@@ -121,12 +121,10 @@ impl Stream {
         let (semaphores, values) = ([self.finished.raw, other.0.raw], [self.submitted + 1, other.1]);
         let values = &mut vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values[..count]);
         let (Context { device, queues, .. }, pending) = (&*self.pool.context, std::mem::take(&mut self.pending));
-        let batch = [vk::SubmitInfo::default()
-            .command_buffers(&pending)
-            .signal_semaphores(&semaphores[..count])
-            .push_next(values)];
+        let queue = lock(&queues[self.queue].1);
+        let batch = vk::SubmitInfo::default().command_buffers(&pending).signal_semaphores(&semaphores[..count]);
         // SAFETY: the queue is locked, and whoever recorded the commands keeps what they use.
-        unsafe { checked!(device, queue_submit(*lock(&queues[self.queue].1), &batch, vk::Fence::null())) }?;
+        unsafe { checked!(device, queue_submit(*queue, &[batch.push_next(values)], vk::Fence::null())) }?;
         self.submitted += 1;
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! From a lowered kernel to source text.
 
+mod accesses;
 mod c_like;
 mod dialect;
 mod layout;
@@ -8,6 +9,7 @@ mod selector;
 mod spelling;
 mod values;
 
+pub use accesses::Accesses;
 pub use c_like::CLike;
 pub use dialect::{Dialect, Intrinsic, Prelude};
 pub use selector::Selector;

@@ -66,7 +66,7 @@ fn tensor_map(found: &mut Match<Facts>, to: Id, from: Id) -> Option<Id> {
     };
     let extents = [matrix.columns * size / 16, matrix.rows, graph.size(param) * size / 16];
     let (map, maps) = (
-        TensorMap::new(facts.align(param)?, extents, matrix.pitch * size, sides(graph, to)[0]),
+        TensorMap::new(facts.accesses.align(param)?, extents, matrix.pitch * size, sides(graph, to)[0]),
         &mut facts.needs.tensor_maps,
     );
     maps.extend((!maps.contains(&map)).then_some(map));

@@ -44,10 +44,14 @@ impl Module {
         if from == to { value } else { set!(self, "OpUConvert %{} {value}", integers(to, width)) }
     }
 
+    fn joined(&mut self, half: &str, halves: &str, whole: &str) -> Value {
+        set!(self, "OpBitcast %{whole} {}", set!(self, "OpCompositeConstruct %vector_2_{half} {halves}"))
+    }
+
     /// The pointers that cover a span, the unit and the width of what each points to, the operands of an access to
     /// them, and the bit at which a span starts that is only a part of a word.
     fn cover(&mut self, span: &Span) -> (Vec<Value>, [u64; 2], String, Option<Value>) {
-        let (&Memory { ref name, class, unit, width }, size) = (span.memory, span.scalar.bytes() as i64);
+        let (&Memory { ref name, class, unit, mut width }, size) = (span.memory, span.scalar.bytes() as i64);
         let (bytes, offset) = (span.lanes * size as u64, span.offset * size);
         let shift = |out: &mut Self, byte: &str| set!(out, "OpBitwiseAnd %u32 {} %u32_31", out.word("IMul", byte, 8));
         if name.is_empty() {
@@ -68,15 +72,13 @@ impl Module {
         let (vector, byte) = ((unit * width) as i64, self.word("IMul", span.at, size));
         let byte = self.word("IAdd", &byte, offset.rem_euclid(vector));
         let first = self.word("ShiftRightArithmetic", &byte, vector.ilog2().into());
-        let (mut base, mut index, mut width) =
-            (name.clone(), self.word("IAdd", &first, offset.div_euclid(vector)), width);
+        let (mut index, mut base) = (self.word("IAdd", &first, offset.div_euclid(vector)), name.clone());
         if width > 1 && bytes < vector as u64 {
             let lane = set!(self, "OpBitFieldUExtract %u32 {byte} %u32_{} %u32_{}", unit.ilog2(), width.ilog2());
             (base, index, width) = (format!("{name} {index}"), lane, 1);
         }
-        let pointer = |part| {
-            set!(self, "OpAccessChain %{class}_{} {base} {}", integers(unit, width), self.word("IAdd", &index, part))
-        };
+        let kind = integers(unit, width);
+        let pointer = |part| set!(self, "OpAccessChain %{class}_{kind} {base} {}", self.word("IAdd", &index, part));
         let pointers = (0..bytes.div_ceil(unit * width) as i64).map(pointer).collect();
         let operands = if class == "Function" { "" } else { "NonPrivatePointer" };
         (pointers, [unit, width], operands.into(), (bytes < unit).then(|| shift(self, &byte)))
@@ -105,26 +107,24 @@ impl Module {
     pub fn store(&mut self, span: &Span, lanes: &[Value], gate: &str) {
         let (close, (pointers, [unit, width], operands, shift)) = (self.open_if(gate), self.cover(span));
         let (words, bits) = (self.pack(span.scalar, lanes, unit), 8 * lanes.len() * span.scalar.bytes());
-        let field = format!("{} %u32_{bits}", shift.as_deref().unwrap_or("%u32_0"));
-        for (pointer, words) in pointers.iter().zip(words.chunks(width as usize)) {
+        let bits = format!("{} %u32_{bits}", shift.as_deref().unwrap_or("%u32_0"));
+        for (to, words) in pointers.iter().zip(words.chunks(width as usize)) {
             let whole = match (&shift, words) {
                 // Other items may be writing the rest of the word.
                 (Some(_), [own]) if !operands.is_empty() => {
                     let scope = if span.memory.name.is_empty() { "%u32_5" } else { "%u32_2" };
                     for (op, into, part) in [("And", u32::MAX, "%u32_0"), ("Or", 0, own)] {
-                        let mask = set!(self, "OpBitFieldInsert %u32 %u32_{into} {part} {field}");
-                        set!(self, "OpAtomic{op} %u32 {pointer} {scope} %u32_0 {mask}");
+                        let mask = set!(self, "OpBitFieldInsert %u32 %u32_{into} {part} {bits}");
+                        set!(self, "OpAtomic{op} %u32 {to} {scope} %u32_0 {mask}");
                     }
                     continue;
                 }
-                (Some(_), [own]) => {
-                    set!(self, "OpBitFieldInsert %u32 {} {own} {field}", set!(self, "OpLoad %u32 {pointer}"))
-                }
+                (Some(_), [own]) => set!(self, "OpBitFieldInsert %u32 {} {own} {bits}", set!(self, "OpLoad %u32 {to}")),
                 (_, [own]) => own.clone(),
                 _ => set!(self, "OpCompositeConstruct %vector_{width}_u32 {}", words.join(" ")),
             };
             let whole = self.resized(whole, [4, unit], width);
-            self.lines(&format!("OpStore {pointer} {whole} {operands}"));
+            self.lines(&format!("OpStore {to} {whole} {operands}"));
         }
         self.lines(&close);
     }
@@ -142,9 +142,7 @@ impl Module {
                     set!(self, "OpCompositeExtract %u32 {pair} 1")
                 }
                 (_, "f32") => set!(self, "OpBitcast %u32 {first}"),
-                (_, "f16") => {
-                    set!(self, "OpBitcast %u32 {}", set!(self, "OpCompositeConstruct %vector_2_f16 {first} {last}"))
-                }
+                (_, "f16") => self.joined("f16", &format!("{first} {last}"), "u32"),
                 _ => run.iter().zip((0..).step_by(bits)).fold(Value::new(), |word, (own, at)| {
                     let own = if kind == "bool" { set!(self, "OpSelect %u32 {own} %u32_1 %u32_0") } else { own.into() };
                     if at == 0 { own } else { set!(self, "OpBitFieldInsert %u32 {word} {own} %u32_{at} %u32_{bits}") }
@@ -162,9 +160,7 @@ impl Module {
             let (word, at) = (words[lane / each * bits.div_ceil(32)..][..bits.div_ceil(32)].join(" "), lane % each);
             let field = |sign| format!("OpBitField{sign}Extract %u32 {word} %u32_{} %u32_{bits}", at * bits);
             match kind {
-                "u64" | "f64" => {
-                    set!(self, "OpBitcast %{kind} {}", set!(self, "OpCompositeConstruct %vector_2_u32 {word}"))
-                }
+                "u64" | "f64" => self.joined("u32", &word, kind),
                 "f32" => set!(self, "OpBitcast %f32 {word}"),
                 "f16" => set!(self, "OpCompositeExtract %f16 {} {at}", set!(self, "OpBitcast %vector_2_f16 {word}")),
                 "bool" => set!(self, "OpINotEqual %bool {} %u32_0", self.set(&field('U'))),

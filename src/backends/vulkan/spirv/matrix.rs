@@ -5,8 +5,7 @@ use hashbrown::HashMap;
 use super::access::{Memory, Span};
 use super::module::{Module, Value, set};
 use crate::backends::vulkan::limits::Limits;
-use crate::uop::Layout;
-use crate::uop::Scalar::{self, F16, F32, U32};
+use crate::uop::{Layout, Scalar};
 
 /// A row and a column.
 type Point = [u64; 2];
@@ -22,16 +21,6 @@ const ACROSS: [Point; 5] = [[0, 2], [0, 4], [8, 0], [2, 0], [4, 0]];
 const LEFT: [Point; 8] = [[0, 0], [0, 1], [0, 8], [0, 9], [8, 0], [8, 1], [8, 8], [8, 9]];
 const RIGHT: [Point; 4] = [[0, 0], [0, 1], [0, 8], [0, 9]];
 const SUMS: [Point; 4] = [[0, 0], [0, 1], [8, 0], [8, 1]];
-/// Those that [`probe`] is given, and those that it writes.
-pub(crate) const PROBE_WORDS: usize = 128 + 32 * 16;
-fn dev<const N: usize>(usual: [Point; N], from: usize) -> [Point; N] {
-    let Ok(v) = std::env::var("VK_ORDER") else { return usual };
-    let v: Vec<u64> = v.split(',').map(|x| x.parse().unwrap()).collect();
-    std::array::from_fn(|i| {
-        let x = v[from + i];
-        [x / 16, x % 16 / if from == 12 { 2 } else { 1 }]
-    })
-} // DEV
 
 /// A `tile.view`: its memory, the dtype and the layout of that, its start, and its flip.
 pub(super) struct Tile<'a>(pub &'a Memory, pub Scalar, pub &'a Layout, pub Value, pub u64);
@@ -40,8 +29,7 @@ impl Tile<'_> {
     /// For items whose numbers' bits add this to their elements' places. It loads each word once.
     fn reader(&self, out: &mut Module, bits: &[Point]) -> Reader<'_> {
         let (&Tile(memory, scalar, layout, ref start, flip), mut known) = (self, HashMap::new());
-        let bases =
-            bits.iter().filter(|_| memory.class != "Function").map(|&[row, column]| layout.position(row, column));
+        let bases = bits.iter().filter(|_| memory.class != "Function").map(|bit| layout.position(bit[0], bit[1]));
         let (own, moving) = bases.zip(0..).fold((Value::from("%u32_0"), 0), |(own, moving), (base, bit)| {
             let is_set = set!(out, "OpBitFieldUExtract %u32 %item %u32_{bit} %u32_1");
             (set!(out, "OpBitwiseXor %u32 {own} {}", out.word("IMul", &is_set, base as i64)), moving | base)
@@ -67,51 +55,33 @@ pub(super) fn multiply(out: &mut Module, [results, left, right]: &[Tile; 3], add
     let (mut lefts, mut earlier) = (left.reader(out, &ITEMS[..1 + rows.ilog2() as usize]), results.reader(out, &[]));
     let mut rights = right.reader(out, if is_across { &ACROSS } else { &ITEMS[..5] });
     let [next, other] = if is_across { [8, 1] } else { [1, 8] };
-    let (own, blocks) = (dev(SUMS, 12).map(|[row, near]| [row, near * next]), (0..right.2.sides()[0]).step_by(16));
+    let (own, blocks) = (SUMS.map(|[row, near]| [row, near * next]), (0..right.2.sides()[0]).step_by(16));
     let start = |column| (column, earlier(out, "sums", if adds { &own } else { &[] }, [0, column]));
     let mut sums: Vec<(u64, Value)> = blocks.flat_map(|first| [first, first + other]).map(start).collect();
     for deep in (0..depth).step_by(16) {
-        let a = lefts(out, "left", &dev(LEFT, 0), [0, deep]);
+        let a = lefts(out, "left", &LEFT, [0, deep]);
         for (column, sum) in &mut sums {
-            let b = rights(out, "right", &dev(RIGHT, 8), [*column, deep]);
+            let b = rights(out, "right", &RIGHT, [*column, deep]);
             *sum = set!(out, "OpCooperativeMatrixMulAddKHR %sums {a} {b} {sum}");
         }
     }
-    for ((column, sum), ([row, near], place)) in
-        sums.iter().flat_map(|sum| own.iter().zip(0..).map(move |at| (sum, at)))
-    {
-        let (offset, value) =
-            (results.2.position(*row, column + near), set!(out, "OpCompositeExtract %f32 {sum} {place}"));
-        out.store(
-            &Span { memory: results.0, at: "%u32_0", offset: offset as i64, scalar: results.1, lanes: 1 },
-            &[value],
-            "%true",
-        );
+    let &Tile(memory, scalar, layout, ..) = results;
+    for (column, sum) in sums {
+        for ([row, near], place) in own.into_iter().zip(0..) {
+            let offset = layout.position(row, column + near) as i64;
+            let value = set!(out, "OpCompositeExtract %f32 {sum} {place}");
+            out.store(&Span { memory, at: "%u32_0", offset, scalar, lanes: 1 }, &[value], "%true");
+        }
     }
 }
 
-/// A kernel that loads one matrix of each kind from numbered halves, and writes each item's elements after those. With
-/// it come the words to give it, and the low half of each word that it writes if they lie as [`multiply`] takes them.
-pub(crate) fn probe(limits: &Limits) -> (String, Vec<u32>, Vec<u16>) {
-    const ONE: u64 = 0x3c00;
-    let (mut out, mut own) = (Module::new(limits), Vec::new());
+/// A kernel that loads a matrix of each kind whose elements are `16 * row + column`, and writes those of each item. With it
+/// come the bytes that it reads, and those that it writes after them if the elements lie as [`multiply`] takes them.
+pub(crate) fn probe(limits: &Limits) -> (String, Vec<u8>, Vec<u8>) {
+    let (mut out, own) = (Module::new(limits), [&LEFT[..], &RIGHT, &SUMS].concat());
     out.lines(include_str!("probe.spvasm"));
-    let (l, r, s) = (dev(LEFT, 0), dev(RIGHT, 8), dev(SUMS, 12)); // DEV
-    for (kind, scalar, points) in [("left", F16, &l[..]), ("right", F16, &r), ("sums", F32, &s)] {
-        for (&[row, column], at) in points.iter().zip(0..) {
-            let element = set!(out, "OpCompositeExtract %{} %own{kind} {at}", scalar.name());
-            let memory = &Memory { name: Value::new(), class: "Buffer", unit: 4, width: 1 };
-            let (span, word) = (
-                Span { memory, at: "%place", offset: own.len() as i64, scalar: U32, lanes: 1 },
-                out.pack(scalar, &[element], 4),
-            );
-            out.store(&span, &word, "%true");
-            own.push([row, column, scalar.bytes() as u64 / 2]);
-        }
-    }
-    let of = |item: u64| {
-        own.iter().map(move |[row, column, size]| ONE + 16 * (item / 4 + row) + size * (item % 4 * 2 + column))
-    };
-    let given = (ONE as u32..).step_by(2).take(128).map(|half| half | (half + 1) << 16).collect();
-    (out.finish("probe", 32, limits), given, (0..32).flat_map(of).map(|half| half as u16).collect())
+    let halves = (0..=255u8).flat_map(|number| half::f16::from(number).to_le_bytes());
+    let given = halves.chain((0..128u8).flat_map(|at| f32::from(at + at / 8 * 8).to_le_bytes())).collect();
+    let of = |item: u64| own.iter().map(move |[row, column]| (16 * (item / 4 + row) + item % 4 * 2 + column) as f32);
+    (out.finish("probe", 32, limits), given, (0..32).flat_map(of).flat_map(f32::to_le_bytes).collect())
 }

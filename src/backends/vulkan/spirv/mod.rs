@@ -11,7 +11,7 @@ mod select;
 use std::sync::LazyLock;
 
 pub(super) use assemble::assemble;
-pub(super) use matrix::{PROBE_WORDS, probe};
+pub(super) use matrix::probe;
 
 use super::limits::Limits;
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::lower::render::{Kernel, Renderer};
 use crate::lower::{MatrixUnit, OpSet, Selection, Stage, Target, Warps, library_rules, zero_test_rules};
 use crate::rewrite::{PatternMatcher, Rule};
 use crate::uop::Scalar::{self, F16, F32, F64, I32, I64, Index, U32, U64};
-use crate::uop::{Engine, LaunchNeeds, Op, OpDecl, Space};
+use crate::uop::{Engine, Op, OpDecl, Space};
 
 struct SpirV(Limits);
 
@@ -29,11 +29,7 @@ impl Renderer for SpirV {
     }
 
     fn render(&self, kernel: &Kernel<'_>) -> Result<String> {
-        self.render_with_needs(kernel, &mut LaunchNeeds::default())
-    }
-
-    fn render_with_needs(&self, kernel: &Kernel<'_>, needs: &mut LaunchNeeds) -> Result<String> {
-        kernel.selected_by(self, |kernel| print::module(kernel, &self.0, needs))
+        kernel.selected_by(self, |kernel| print::module(kernel, &self.0))
     }
 
     fn spells(&self, op: &OpDecl) -> bool {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use hashbrown::{HashMap, HashSet};
 
 use crate::backends::vulkan::limits::Limits;
-use crate::uop::Scalar;
+use crate::uop::Scalar::{self, Bool, F16, F32, F64};
 
 /// The name of a value, with its `%`.
 pub(super) type Value = String;
@@ -48,8 +48,7 @@ impl Module {
 
     /// The type that holds a lane. What is narrower than a word is extended to one, apart from a half.
     pub fn kind(&self, scalar: Scalar) -> &'static str {
-        let is_own =
-            matches!(scalar, Scalar::Bool | Scalar::F32 | Scalar::F64) || (scalar == Scalar::F16 && self.has_halves);
+        let is_own = matches!(scalar, Bool | F32 | F64) || (scalar == F16 && self.has_halves);
         if is_own { scalar.name() } else { ["u32", "u64"][usize::from(scalar.bits() == 64)] }
     }
 
@@ -91,7 +90,10 @@ impl Module {
         let section = match instruction.split(' ').next().unwrap_or_default() {
             "OpCapability" | "OpExtension" => return self.needs.extend([line.into()]),
             "OpDecorate" | "OpMemberDecorate" => 0,
-            "OpVariable" if !instruction.ends_with("Function") => (self.sections[2].extend([" ", result]), 1).1,
+            "OpVariable" if !instruction.ends_with("Function") => {
+                self.sections[2].extend([" ", result]);
+                1
+            }
             "OpVariable" | "OpFunction" => 3,
             "OpLabel" => 3 + usize::from(!std::mem::replace(&mut self.block, result.into()).is_empty()),
             op => [4, 1][usize::from(op.starts_with("OpType") || op.starts_with("OpConstant"))],
@@ -111,14 +113,12 @@ impl Module {
     }
 
     /// Opens a block that runs only if the condition holds, and returns what closes it.
-    pub fn open_if(&mut self, condition: &str) -> String {
-        if condition == "%true" {
+    pub fn open_if(&mut self, test: &str) -> String {
+        if test == "%true" {
             return String::new();
         }
         let [then, end] = [self.fresh(), self.fresh()];
-        self.lines(&format!(
-            "OpSelectionMerge {end} None; OpBranchConditional {condition} {then} {end}; {then} = OpLabel"
-        ));
+        self.lines(&format!("OpSelectionMerge {end} None; OpBranchConditional {test} {then} {end}; {then} = OpLabel"));
         format!("OpBranch {end}; {end} = OpLabel")
     }
 

@@ -7,9 +7,8 @@ use crate::backends::vulkan::limits::{Limits, MOST_GROUPS};
 use crate::error::{Result, bail, ensure};
 use crate::lower::analysis::kind;
 use crate::lower::render::Kernel;
-use crate::uop::{
-    Access, Arg, AxisKind, DType, Graph, Id, IdMap, LaunchNeeds, NestStep, Op, Scalar, Space, StepKind, scalar,
-};
+use crate::uop::scalar::{identity, wrap};
+use crate::uop::{Access, Arg, AxisKind, DType, Graph, Id, IdMap, NestStep, Op, Scalar, Space, StepKind};
 
 /// Late stores that may wait at once.
 const MOST_LATE: usize = 4;
@@ -29,14 +28,13 @@ struct Printer<'a> {
     late: Vec<(&'a NestStep, usize)>,
 }
 
-pub(super) fn module(kernel: &Kernel<'_>, limits: &Limits, needs: &mut LaunchNeeds) -> Result<String> {
+pub(super) fn module(kernel: &Kernel<'_>, limits: &Limits) -> Result<String> {
     let (graph, bytes, most) = (kernel.graph, kernel.shared_memory(16).1, limits.shared_bytes);
     ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
     let (mut out, (values, totals, loops, late)) = (Module::new(limits), Default::default());
     let memories = &memories(kernel, if limits.has("bytes") { 1 } else { 4 }, &mut out);
     let mut printer = Printer { kernel, graph, memories, out, values, totals, loops, late };
     for (step, repeated) in kernel.nest.steps().iter().zip(kernel.repeated_steps()) {
-        needs.loops_over_groups |= step.kind() == StepKind::Open && kind(graph, step.node()) == AxisKind::Thread;
         let lanes = if let Some(first) = repeated { printer.values[first].clone() } else { printer.step(step)? };
         printer.values.push(lanes);
     }
@@ -54,8 +52,8 @@ fn memories(kernel: &Kernel<'_>, least_unit: u64, out: &mut Module) -> IdMap<Mem
     let nodes = || kernel.nest.steps().iter().map(NestStep::node);
     for access in nodes().filter(|&id| spelling(graph, id).ends_with("{move}")) {
         let (memory, run) = (graph.storage(graph.sources(access)[0]), graph.const_bits(graph.sources(access)[4]));
-        let (bytes, known) =
-            (run.unwrap_or(1) * graph.dtype(memory).bytes() as u64, moved.entry(memory).or_insert([4, 1]));
+        let (size, known) = (graph.dtype(memory).bytes() as u64, moved.entry(memory).or_insert([4, 1]));
+        let bytes = size * run.unwrap_or(1);
         *known = [known[0].min(if graph.dtype(access) == DType::VOID { bytes } else { 4 }), known[1].max(bytes)];
     }
     for &(param, access) in kernel.params {
@@ -105,7 +103,7 @@ impl<'a> Printer<'a> {
                 self.totals.extend(self.kernel.total(node).map(|total| (total, self.values.len() as u32)));
                 let variable = |_| set!(self.out, "OpVariable %Function_{} Function", self.out.kind(scalar));
                 let variables: Vec<Value> = (0..lanes).map(variable).collect();
-                self.assign(&variables, &constants(&self.out, scalar::identity(fold, scalar)))
+                self.assign(&variables, &constants(&self.out, identity(fold, scalar)))
             }
             (StepKind::Fold, ..) => {
                 let (variables, values) = (self.values[inputs[0] as usize].clone(), self.input(inputs[1]));
@@ -122,9 +120,7 @@ impl<'a> Printer<'a> {
             }
             (_, Op::Tile, _) => self.input(inputs[1]),
             (_, Op::Splat, _) => vec![self.input(inputs[0]).remove(0); lanes],
-            (_, Op::Iota, _) => {
-                (0..lanes as u64).map(|at| self.out.constant(scalar, scalar::wrap(scalar, at))).collect()
-            }
+            (_, Op::Iota, _) => (0..lanes).map(|at| self.out.constant(scalar, wrap(scalar, at as u64))).collect(),
             (_, Op::Concat, _) => self.inputs(step).concat(),
             (_, _, Arg::Lanes(picked)) => {
                 let all = self.input(inputs[0]);
@@ -135,9 +131,8 @@ impl<'a> Printer<'a> {
                 let words = self.out.pack(graph.dtype(graph.sources(node)[0]).scalar(), &all, 4);
                 self.out.unpack(scalar, &words, 4, lanes)
             }
-            (_, _, Arg::Custom(op)) if op.spelling.is_empty() => {
-                self.input(*self.totals.get(&node).unwrap_or(&inputs[0]))
-            }
+            (_, _, Arg::Custom(_)) if self.totals.contains_key(&node) => self.input(self.totals[&node]),
+            (_, _, Arg::Custom(op)) if op.spelling.is_empty() => self.input(inputs[0]),
             (_, _, Arg::Custom(_)) => self.instruction(step),
             (_, op, _) => bail!(Unsupported, "vulkan has no {op} on {scalar}"),
         })
@@ -204,7 +199,7 @@ impl<'a> Printer<'a> {
         };
         let tiles = [tile(0)?, tile(1)?, tile(2)?];
         multiply(&mut self.out, &tiles, inputs[3][0] == "%true");
-        None
+        Some(Vec::new())
     }
 
     /// Fills in a spelling for each lane. docs/vulkan.md lists what can stand in it.
