@@ -100,12 +100,13 @@ impl Adapter {
         let shuffles = general.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE);
         let is_nvidia = u32::from(floats.driver_id == vk::DriverId::NVIDIA_PROPRIETARY);
         let keeps = |single: u32, double: u32| single & (double | !v10.shader_float64);
-        let in_buffers = v11.storage_buffer16_bit_access & v12.storage_buffer8_bit_access;
+        let narrow = v10.shader_int16 & v12.shader_int8;
+        let subnormals = keeps(floats.shader_denorm_preserve_float32, floats.shader_denorm_preserve_float64);
         let rounds_halves = floats.shader_rounding_mode_rte_float16 & floats.shader_denorm_preserve_float16;
         let specials = floats.shader_signed_zero_inf_nan_preserve_float32;
         let features = [
             ("doubles", v10.shader_float64),
-            ("bytes", in_buffers & v10.shader_int16 & v12.shader_int8),
+            ("bytes", v11.storage_buffer16_bit_access & v12.storage_buffer8_bit_access & narrow),
             ("halves", v12.shader_float16 & rounds_halves & floats.shader_signed_zero_inf_nan_preserve_float16),
             ("atomics", v12.shader_buffer_int64_atomics),
             ("warps", u32::from(shuffles && (sizes_subgroups || least >= warp)) & v12.shader_subgroup_extended_types),
@@ -114,7 +115,9 @@ impl Adapter {
             // Vulkan promises neither. GPUs have a fused instruction, and drivers for CPUs take it apart.
             ("fma", (kind != Kind::CPU).into()),
             ("exp2", is_nvidia),
-            ("subnormals", keeps(floats.shader_denorm_preserve_float32, floats.shader_denorm_preserve_float64)),
+            // NVIDIA's driver does not report the mode, but honours it in all but `Fma`.
+            ("subnormals", subnormals | is_nvidia),
+            ("tiny", subnormals),
             ("nearest", keeps(floats.shader_rounding_mode_rte_float32, floats.shader_rounding_mode_rte_float64)),
             ("specials", keeps(specials, floats.shader_signed_zero_inf_nan_preserve_float64)),
         ];

@@ -6,8 +6,8 @@ use crate::error::{Result, ensure};
 pub(super) const MOST_GROUPS: u64 = 65535;
 
 /// What is used where a device has it. docs/vulkan.md says what each is, and what is done without it.
-pub(super) const FEATURES: [&str; 11] =
-    ["doubles", "bytes", "halves", "atomics", "warps", "matrices", "fma", "exp2", "subnormals", "nearest", "specials"];
+pub(super) const FEATURES: &str =
+    "doubles bytes halves atomics warps matrices fma exp2 subnormals tiny nearest specials";
 
 #[derive(Clone, Debug)]
 pub(super) struct Limits {
@@ -37,13 +37,14 @@ impl Limits {
     }
 
     pub fn has(&self, feature: &str) -> bool {
-        debug_assert!(FEATURES.contains(&feature));
+        debug_assert!(FEATURES.split(' ').any(|known| known == feature));
         self.features.contains(&feature)
     }
 
     /// Where its floats may fall short of IEEE 754, to follow its name.
     pub fn caveats(&self) -> String {
         let all = [
+            ("tiny", if self.has("subnormals") { "; multiply-adds may flush subnormals" } else { "" }),
             ("subnormals", "; may flush subnormals"),
             ("nearest", "; may round toward zero"),
             ("specials", "; may lose infinities, NaN and the sign of zero"),

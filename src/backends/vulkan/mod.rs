@@ -30,12 +30,12 @@ fn variant(text: Option<&str>) -> Result<(usize, bool, impl Fn(&Limits) -> Limit
     let (mut position, mut is_generic, mut unused, mut slice) = (0, false, Vec::new(), None);
     for part in text.iter().flat_map(|text| text.split(',')) {
         let operations = part.strip_prefix("slice=").and_then(|number| number.parse::<NonZero<u64>>().ok());
-        match (part.parse(), part.strip_prefix("no-").filter(|word| FEATURES.contains(word))) {
+        match (part.parse(), part.strip_prefix("no-").filter(|&word| FEATURES.split(' ').any(|own| own == word))) {
             (Ok(number), _) => position = number,
             (_, Some(feature)) => unused.push(feature),
             _ if operations.is_some() => slice = operations,
             _ if part == "generic" => is_generic = true,
-            _ => bail!(Device, "{part:?} is not a number, `generic`, `slice=OPERATIONS` or `no-` one of {FEATURES:?}"),
+            _ => bail!(Device, "{part:?} is not a number, `generic`, `slice=OPERATIONS` or `no-` one of: {FEATURES}"),
         }
     }
     Ok((position, is_generic, move |device: &Limits| {
@@ -72,11 +72,9 @@ unsafe impl Backend for Vulkan {
 
     /// The device itself, unless it is absent or `generic` is asked for.
     fn describe(&self, text: Option<&str>) -> Result<Description> {
-        let (position, is_generic, used) = variant(text)?;
-        match (!is_generic).then(|| Adapter::find(position)) {
-            Some(Ok(adapter)) if used(&adapter.limits).has("matrices") => Ok(self.open(text)?.description()),
-            Some(Ok(adapter)) => describe(&adapter.name, &used(&adapter.limits)),
-            _ => describe("any Vulkan 1.2 device", &used(&Limits::generic())),
+        match variant(text)? {
+            (position, false, _) if Adapter::find(position).is_ok() => Ok(self.open(text)?.description()),
+            (.., used) => describe("any Vulkan 1.2 device", &used(&Limits::generic())),
         }
     }
 

@@ -21,8 +21,8 @@ const COPY_IN: u64 = 6;
 const COPY_OUT: u64 = 7;
 
 pub(super) struct VulkanQueue {
-    /// With how long its functions may block.
-    state: Mutex<(Stream, Vec<Recording>, Duration)>,
+    /// Each recording has a buffer for its arguments. The time is how long its functions may block.
+    state: Mutex<(Stream, Vec<(Recording, Buffer)>, Duration)>,
     timeline: Timeline,
     /// It has one more query than there are timestamps, by which the clocks are compared.
     queries: Owned<vk::QueryPool>,
@@ -50,9 +50,9 @@ impl VulkanQueue {
         // SAFETY: the rule passes a block of words and its length.
         let (words, (stream, all, _)) = (unsafe { from_raw_parts(words, bytes / 8) }, &mut *lock(&self.state));
         *position = all.len();
-        self.error.status(Buffer::new(&self.queries.context, bytes, false).and_then(|arguments| {
-            all.push(Recording { pieces: Vec::new(), arguments, uploaded: Vec::new(), timestamps: self.queries.raw });
-            all[*position].update(stream, words).map(drop)
+        self.error.status(Buffer::new(&self.queries.context, bytes, false).and_then(|buffer| {
+            let mut recording = Recording::default();
+            recording.update(stream, words, &buffer, self.queries.raw).map(|()| all.push((recording, buffer)))
         }))
     }
 
@@ -62,11 +62,11 @@ impl VulkanQueue {
     }
 
     fn run(&self, position: usize, words: &[u64]) -> Result<()> {
-        let (stream, recordings, timeout) = &mut *lock(&self.state);
-        let (breaks, arguments) = recordings[position].update(stream, words)?;
-        recordings[position].upload(stream, arguments)?;
-        let mut pieces = recordings[position].pieces.iter().map(|piece| piece.1);
-        for then in breaks {
+        let ((stream, recordings, timeout), copier) = (&mut *lock(&self.state), &self.copier);
+        let (recording, buffer) = &mut recordings[position];
+        recording.update(stream, words, buffer, self.queries.raw).and_then(|()| recording.upload(stream, buffer))?;
+        let mut pieces = recording.pieces.iter().map(|piece| piece.1);
+        for then in recording.breaks.iter().map(|then| then.clone().map(|(kind, own)| (kind, &words[own]))) {
             stream.pending.extend(pieces.next().flatten());
             // The device cannot reach the host's memory, so the host copies once the device has caught up.
             if let Some((COPY_IN | COPY_OUT, _)) = then {
@@ -78,13 +78,9 @@ impl VulkanQueue {
                     None => stream.submit(None),
                     Some((SIGNAL, &[value])) => stream.submit(Some((&self.timeline, value))),
                     Some((_, &[_, _, 0])) => Ok(()),
-                    Some((TRANSFER, &[to, from, bytes])) => stream.copy(to, from, bytes),
-                    Some((COPY_IN, &[to, from, bytes])) => {
-                        self.copier.upload(to, from_raw_parts(from as _, bytes as _))
-                    }
-                    Some((COPY_OUT, &[to, at, bytes])) => {
-                        self.copier.download(at, from_raw_parts_mut(to as _, bytes as _))
-                    }
+                    Some((TRANSFER, &[to, from, size])) => stream.copy(to, from, size),
+                    Some((COPY_IN, &[to, from, size])) => copier.upload(to, from_raw_parts(from as _, size as _)),
+                    Some((COPY_OUT, &[to, at, size])) => copier.download(at, from_raw_parts_mut(to as _, size as _)),
                     Some((kind, _)) => bail!(Rewrite, "no command of Vulkan starts with the word {kind}"),
                 }?;
             }

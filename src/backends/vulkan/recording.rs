@@ -3,6 +3,8 @@
 //! Kernels read their arguments from a buffer on the device, so new inputs and variables only update that. A command
 //! buffer is recorded again only if a binding needs another pipeline, since it is not aligned.
 
+use std::ops::Range;
+
 use ash::vk::{self, PipelineStageFlags as Stages};
 
 use super::context::{Buffer, Context};
@@ -17,11 +19,8 @@ const LAUNCH: u64 = 0;
 const INDIRECT_LAUNCH: u64 = 1;
 const BARRIER: u64 = 2;
 const TIMESTAMP: u64 = 3;
-/// The most words that one command updates.
-const MOST_UPDATED: usize = 8192;
-
-/// A command that the host carries out between two command buffers. With `None` it only submits, to keep submissions short.
-pub(super) type Break<'a> = Option<(u64, &'a [u64])>;
+/// The most bytes that one command updates.
+const MOST_UPDATED: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Command {
@@ -55,32 +54,41 @@ impl Command {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Recording {
     /// The commands of each piece as they were recorded, and their command buffer if there are any.
     pub pieces: Vec<(Vec<Command>, Option<vk::CommandBuffer>)>,
-    pub arguments: Buffer,
-    /// What those are once all that was submitted has run.
-    pub uploaded: Vec<u64>,
-    pub timestamps: vk::QueryPool,
+    /// The command that the host carries out after each, and where its words are. With `None` it only submits.
+    pub breaks: Vec<Option<(u64, Range<usize>)>>,
+    /// The words of the batch, the arguments in those, and what the device has of them once all that was submitted has run.
+    known: [Vec<u64>; 3],
 }
 
 impl Recording {
-    /// Records the pieces that these words change, and returns what follows each, and all arguments.
-    pub fn update<'a>(&mut self, stream: &mut Stream, mut words: &'a [u64]) -> Result<(Vec<Break<'a>>, Vec<u64>)> {
+    /// Records the pieces that these words change.
+    pub fn update(
+        &mut self,
+        stream: &mut Stream,
+        words: &[u64],
+        buffer: &Buffer,
+        queries: vk::QueryPool,
+    ) -> Result<()> {
+        // The value of the last signal differs in every replay, and mostly nothing else does.
+        let last = self.breaks.last().cloned().flatten().map_or(0..0, |(_, own)| own);
+        if last.end == words.len() && self.known[0].starts_with(&words[..last.start]) {
+            return Ok(());
+        }
         let (context, mut breaks, mut arguments) = (stream.pool.context.clone(), Vec::new(), Vec::new());
-        let (slice, mut pieces, mut spent) = (context.adapter.limits.slice, vec![Vec::new()], 0u64);
-        while let &[kind, bytes, ref rest @ ..] = words {
-            let own;
-            (own, words) = rest.split_at(rest.len().min(bytes as usize / 8));
-            let (commands, operations) = match (kind, own) {
-                (LAUNCH | INDIRECT_LAUNCH, &[_, operations, ..]) => {
-                    (self.launch(kind, own, slice, &mut arguments)?, operations)
-                }
-                (BARRIER, _) => (vec![Command::Barrier], 0),
-                (TIMESTAMP, &[index]) => (vec![Command::Timestamp(self.timestamps, index as u32)], 0),
-                _ => (Vec::new(), 0),
+        let (slice, mut pieces, mut spent, mut end) = (context.adapter.limits.slice, vec![Vec::new()], 0u64, 0);
+        while let &[kind, bytes, ref rest @ ..] = &words[end..] {
+            let own = &rest[..rest.len().min(bytes as usize / 8)];
+            end += 2 + own.len();
+            let commands = match (kind, own) {
+                (LAUNCH | INDIRECT_LAUNCH, _) => launch(kind, own, slice, buffer, &mut arguments)?,
+                (TIMESTAMP, &[index]) => vec![Command::Timestamp(queries, index as u32)],
+                _ => Vec::from_iter((kind == BARRIER).then_some(Command::Barrier)),
             };
-            let share = operations / commands.len().max(1) as u64;
+            let share = own.get(1).unwrap_or(&0) / commands.len().max(1) as u64;
             for command in commands {
                 if spent > 0 && spent.saturating_add(share) > slice {
                     pieces.push(Vec::new());
@@ -92,7 +100,7 @@ impl Recording {
             }
             if kind > TIMESTAMP {
                 pieces.push(Vec::new());
-                breaks.push(Some((kind, own)));
+                breaks.push(Some((kind, end - own.len()..end)));
             }
         }
         self.pieces.resize_with(self.pieces.len().max(pieces.len()), Default::default);
@@ -103,38 +111,37 @@ impl Recording {
             let (_, old) = std::mem::replace(known, (commands, Some(new)));
             stream.retired.extend(old.map(|old| (stream.submitted, old)));
         }
-        Ok((breaks, arguments))
-    }
-
-    /// A launch in parts of at most `slice` operations. `all` gains its arguments, after two words of its groups.
-    fn launch(&self, kind: u64, words: &[u64], slice: u64, all: &mut Vec<u64>) -> Result<Vec<Command>> {
-        let &[kernel, operations, x, y, z, ref own @ ..] = words else { return Ok(Vec::new()) };
-        // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
-        let (kernel, [x, y, z]) =
-            (unsafe { &*(kernel as *const Loaded) }, [x, y, z].map(|size| (size as i64).max(0) as u64));
-        let x = if kernel.binary.loops_over_groups { x.min(MOST_GROUPS) } else { x };
-        ensure!(x.max(y).max(z) <= MOST_GROUPS, Limit, "a launch has over {MOST_GROUPS} groups along an axis");
-        let (pipeline, offset) = (kernel.pipeline(own)?, 8 * all.len() as u64);
-        let (address, parts) = (self.arguments.handle() + offset + 16, operations.div_ceil(slice).max(1).min(x));
-        all.extend([x | y << 32, z].iter().chain(own));
-        let first = |part: u64| (x * part / parts) as u32;
-        let part = |at| Command::Launch(pipeline, address, first(at), [first(at + 1) - first(at), y as u32, z as u32]);
-        let whole = Command::Indirect(pipeline, address, self.arguments.buffer.raw, offset);
-        Ok(if kind == LAUNCH { (0..parts).map(part).collect() } else { vec![whole] })
+        (self.breaks, self.known[0], self.known[1]) = (breaks, words.into(), arguments);
+        Ok(())
     }
 
     /// Has the next submission start by bringing the arguments on the device up to date.
-    pub fn upload(&mut self, stream: &mut Stream, new: Vec<u64>) -> Result<()> {
-        let old = std::mem::replace(&mut self.uploaded, new);
-        let mut changed = (0..self.uploaded.len()).filter(|&at| old.get(at) != Some(&self.uploaded[at]));
+    pub fn upload(&mut self, stream: &mut Stream, buffer: &Buffer) -> Result<()> {
+        let [_, new, old] = &mut self.known;
+        let mut changed = (0..if new == old { 0 } else { new.len() }).filter(|&at| old.get(at) != Some(&new[at]));
         let Some(first) = changed.next() else { return Ok(()) };
-        let chunks = self.uploaded[first..=changed.next_back().unwrap_or(first)].chunks(MOST_UPDATED);
-        stream.once(|device, raw| {
-            for (words, at) in chunks.zip((first as u64..).step_by(MOST_UPDATED)) {
-                let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-                // SAFETY: the buffer has room for all words of the batch.
-                unsafe { device.cmd_update_buffer(raw, self.arguments.buffer.raw, 8 * at, &bytes) };
-            }
-        })
+        let span = new[first..=changed.next_back().unwrap_or(first)].iter().flat_map(|word| word.to_le_bytes());
+        let (bytes, to) = (Vec::from_iter(span), buffer.buffer.raw);
+        old.clone_from(new);
+        let parts = bytes.chunks(MOST_UPDATED).zip((8 * first as u64..).step_by(MOST_UPDATED));
+        // SAFETY: the buffer has room for all words of the batch.
+        stream.once(|own, raw| parts.for_each(|(part, at)| unsafe { own.cmd_update_buffer(raw, to, at, part) }))
     }
+}
+
+/// A launch in parts of at most `slice` operations. `all` gains its arguments, after two words of its groups.
+fn launch(kind: u64, words: &[u64], slice: u64, buffer: &Buffer, all: &mut Vec<u64>) -> Result<Vec<Command>> {
+    let &[kernel, operations, x, y, z, ref own @ ..] = words else { return Ok(Vec::new()) };
+    // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
+    let (kernel, [x, y, z]) =
+        (unsafe { &*(kernel as *const Loaded) }, [x, y, z].map(|size| (size as i64).max(0) as u64));
+    let x = if kernel.binary.loops_over_groups { x.min(MOST_GROUPS) } else { x };
+    ensure!(x.max(y).max(z) <= MOST_GROUPS, Limit, "a launch has over {MOST_GROUPS} groups along an axis");
+    let (pipeline, offset) = (kernel.pipeline(own)?, 8 * all.len() as u64);
+    let (address, parts) = (buffer.handle() + offset + 16, operations.div_ceil(slice).max(1).min(x));
+    all.extend([x | y << 32, z].iter().chain(own));
+    let first = |part: u64| (x * part / parts) as u32;
+    let part = |at| Command::Launch(pipeline, address, first(at), [first(at + 1) - first(at), y as u32, z as u32]);
+    let whole = Command::Indirect(pipeline, address, buffer.buffer.raw, offset);
+    Ok(if kind == LAUNCH { (0..parts).map(part).collect() } else { vec![whole] })
 }

@@ -17,7 +17,7 @@ use super::limits::Limits;
 use crate::error::Result;
 use crate::lower::render::{Kernel, Renderer};
 use crate::lower::{MatrixUnit, OpSet, Selection, Stage, Target, Warps, library_rules, zero_test_rules};
-use crate::rewrite::{PatternMatcher, Rule};
+use crate::rewrite::PatternMatcher;
 use crate::uop::Scalar::{self, F16, F32, F64, I32, I64, Index, U32, U64};
 use crate::uop::{Engine, Op, OpDecl, Space};
 
@@ -53,9 +53,9 @@ pub(super) fn target(limits: &Limits) -> Result<Target> {
         .with(&[Op::Exp2], given("exp2", &[F32]))
         .with(&[Op::Add, Op::Sub, Op::Mul], given("halves", &[F16]));
     ops = if limits.has("halves") { ops.with_casts(F16, F32) } else { ops };
-    // A driver that may flush subnormals can do so in `Fma` alone.
-    let is_needed = |rule: &Rule| !limits.has("fma") || (rule.name() == "unfused_single" && !limits.has("subnormals"));
-    let unfused = UNFUSED.clone()?.filter(|rule| limits.has("doubles") && is_needed(rule));
+    // Where `Fma` may only flush subnormals, schedules still use it, but an `fma` that a program asks for is exact.
+    let (unfused, fuses) = (UNFUSED.clone()?.filter(|_| limits.has("doubles")), limits.has("fma"));
+    let asked_for = unfused.filter(|rule| fuses && !limits.has("tiny") && rule.name() == "unfused_single");
     let target = Target::new(&format!("vulkan:{},{multiprocessors}", limits.requirements()), SpirV(limits.clone()))
         .with_work_groups(items)
         .with_spaces(&[Space::Shared])
@@ -66,7 +66,8 @@ pub(super) fn target(limits: &Limits) -> Result<Target> {
         .with_largest_buffer(limits.largest_buffer)
         .with_narrow_indices()
         .with_ops(if limits.has("doubles") { ops } else { ops.without(F64) })
-        .with_rules(Stage::Decompose, zero_test_rules() + library_rules()? + unfused);
+        .with_rules(Stage::Input, asked_for)
+        .with_rules(Stage::Decompose, zero_test_rules() + library_rules()? + unfused.filter(|_| !fuses));
     let (mut unit, warps) = (MatrixUnit::default(), Warps::new(multiprocessors, shared_bytes));
     unit.factors = vec![F16];
     let warps = if limits.has("matrices") { warps.with_matrix_unit(unit) } else { warps };
