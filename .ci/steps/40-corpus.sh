@@ -23,7 +23,7 @@ if ((FULL)); then
     echo "uopc check --device x86, with no compiler"
     env PATH= "$(command -v uopc)" check --device x86 "${small[@]}" "$UOPC_CORPUS"/{models,fusion} | grep -v '^ok '
   fi
-  others=$(uopc devices | awk '$2 != "unavailable:" && $1 !~ /^(cpu|cc|clang|llvm|x86|opencl|interp|disk)$|:/ { print $1 }')
+  others=$(uopc devices | awk '$2 != "unavailable:" && $1 !~ /^(cpu|cc|clang|llvm|x86|opencl|vulkan|interp|disk)$|:/ { print $1 }')
   for device in $others; do
     check "$device" "${small[@]}"
   done

@@ -40,6 +40,17 @@ fn a_profile_is_a_trace_and_a_table() {
 }
 
 #[test]
+#[cfg(all(feature = "vulkan", target_os = "linux"))]
+fn without_a_vulkan_driver_the_rest_works() {
+    let folder = Folder::new();
+    let none = ["VK_ICD_FILENAMES", "VK_DRIVER_FILES"].map(|name| (name, folder.path("none.json")));
+    let uopc = |line: &str| super::finish(folder.command(line).envs(none.clone()));
+    uopc("run accumulate.json --data in.safetensors --var n=3 --device vulkan").fails(1, "mesa-vulkan-drivers");
+    assert!(uopc("lower accumulate.json --device vulkan").succeeds().contains("OpEntryPoint GLCompute"));
+    uopc("build accumulate.json --device vulkan -o accumulate.saved").succeeds();
+}
+
+#[test]
 #[cfg(all(feature = "opencl", target_os = "linux"))]
 fn without_an_opencl_driver_the_rest_works() {
     let folder = Folder::new();

@@ -54,6 +54,13 @@ fn on_opencl() {
 }
 
 #[test]
+#[cfg(feature = "vulkan")]
+fn on_vulkan() {
+    selection_keeps_the_meaning(&["vulkan:generic", "vulkan:generic,no-fma", "vulkan:generic,halves,warps,exp2"]);
+    leaves_no_arithmetic("vulkan:generic");
+}
+
+#[test]
 #[cfg(feature = "dsp")]
 fn on_the_dsp() {
     selection_keeps_the_meaning(&["dsp"]);

@@ -12,7 +12,7 @@ use crate::support::{Trial, test_with, tests};
 const MEMORY: &str = "p = param<f32, slot 0 size 100>(); h = param<f16, slot 1 size 100>()\n";
 
 pub fn all() -> Vec<Trial> {
-    let powers = ["interp", "cc", "x86", "llvm", "opencl", "dsp"].map(|name| {
+    let powers = ["interp", "cc", "x86", "llvm", "opencl", "vulkan", "dsp"].map(|name| {
         let device = Device::open(name).map_err(|error| error.to_string());
         test_with(format!("built_in::pow_is_one_for_any_nan_on_{name}"), device, pow_is_one_for_any_nan)
     });

@@ -47,8 +47,7 @@ impl Context {
         let sizing = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().subgroup_size_control(true);
         let matrices = &mut vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let (sizing, mut extensions) = (&mut sizing.compute_full_subgroups(true), Vec::new());
-        let mut request =
-            vk::DeviceCreateInfo::default().enabled_features(&v10).push_next(&mut v11).push_next(&mut v12);
+        let mut request = vk::DeviceCreateInfo::default().push_next(&mut v11).push_next(&mut v12);
         if adapter.sizes_subgroups {
             extensions.push(ash::ext::subgroup_size_control::NAME.as_ptr());
             request = request.push_next(sizing);
@@ -57,7 +56,7 @@ impl Context {
             extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
             request = request.push_next(matrices);
         }
-        let request = request.queue_create_infos(&queues).enabled_extension_names(&extensions);
+        let request = request.enabled_features(&v10).queue_create_infos(&queues).enabled_extension_names(&extensions);
         let address = [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(8)];
         let arguments = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&address);
         // SAFETY: the device has all that is asked for, and the structures outlive the calls.
@@ -133,10 +132,9 @@ impl Buffer {
         unsafe {
             let (buffer, mut mapped) = (owned!(context, create_buffer(request), destroy_buffer)?, 0);
             let needs = device.get_buffer_memory_requirements(buffer.raw);
-            let types = adapter.instance.get_physical_device_memory_properties(adapter.raw).memory_types;
-            let fits =
-                |at: usize, kind| needs.memory_type_bits >> at & 1 == 1 && types[at].property_flags.contains(kind);
-            let kind = wanted.into_iter().find_map(|kind| (0..32).find(|&at| fits(at, kind)));
+            let all = adapter.instance.get_physical_device_memory_properties(adapter.raw).memory_types;
+            let usable = (0..32).filter(|at| needs.memory_type_bits >> at & 1 == 1);
+            let kind = wanted.iter().find_map(|&own| usable.clone().find(|&at| all[at].property_flags.contains(own)));
             let Some(kind) = kind else { bail!(Device, "{} has no memory that is {:?}", adapter.name, wanted[1]) };
             let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
             let request = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(kind as u32);

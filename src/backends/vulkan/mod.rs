@@ -25,21 +25,24 @@ use limits::{FEATURES, Limits};
 
 pub(super) struct Vulkan;
 
-/// The number of a device, whether `generic` is asked for, and what is used of some limits.
-fn variant(text: Option<&str>) -> Result<(usize, bool, impl Fn(&Limits) -> Limits)> {
+/// The number of a device, whether `generic` is asked for, and what is used of a device's limits, or of none.
+fn variant(text: Option<&str>) -> Result<(usize, bool, impl Fn(Option<&Limits>) -> Limits)> {
     let (mut position, mut is_generic, mut unused, mut slice) = (0, false, Vec::new(), None);
+    let (mut generic, feature) = (Limits::generic(), |word: &str| FEATURES.split(' ').find(|&own| own == word));
     for part in text.iter().flat_map(|text| text.split(',')) {
         let operations = part.strip_prefix("slice=").and_then(|number| number.parse::<NonZero<u64>>().ok());
-        match (part.parse(), part.strip_prefix("no-").filter(|&word| FEATURES.split(' ').any(|own| own == word))) {
-            (Ok(number), _) => position = number,
-            (_, Some(feature)) => unused.push(feature),
+        match (part.parse(), part.strip_prefix("no-").and_then(feature), feature(part)) {
+            (Ok(number), ..) => position = number,
+            (_, Some(feature), _) => unused.push(feature),
+            (.., Some(feature)) => generic.features.push(feature),
             _ if operations.is_some() => slice = operations,
             _ if part == "generic" => is_generic = true,
-            _ => bail!(Device, "{part:?} is not a number, `generic`, `slice=OPERATIONS` or `no-` one of: {FEATURES}"),
+            _ => bail!(Device, "{part:?} is no number, `generic`, `slice=OPERATIONS` or [no-]feature ({FEATURES})"),
         }
     }
-    Ok((position, is_generic, move |device: &Limits| {
-        let mut limits = if is_generic { Limits::generic().within(device) } else { device.clone() };
+    Ok((position, is_generic, move |device: Option<&Limits>| {
+        let device = device.unwrap_or(&generic);
+        let mut limits = if is_generic { generic.clone().within(device) } else { device.clone() };
         limits.features.retain(|feature| !unused.contains(feature));
         Limits { slice: slice.map_or(limits.slice, NonZero::get), ..limits }
     }))
@@ -74,14 +77,14 @@ unsafe impl Backend for Vulkan {
     fn describe(&self, text: Option<&str>) -> Result<Description> {
         match variant(text)? {
             (position, false, _) if Adapter::find(position).is_ok() => Ok(self.open(text)?.description()),
-            (.., used) => describe("any Vulkan 1.2 device", &used(&Limits::generic())),
+            (.., used) => describe("any Vulkan 1.2 device", &used(None)),
         }
     }
 
     fn open(&self, text: Option<&str>) -> Result<Arc<dyn Driver>> {
         let (position, _, used) = variant(text)?;
-        let context =
-            Adapter::find(position).and_then(|own| Context::open(Adapter { limits: used(&own.limits), ..own }))?;
+        let adapter = Adapter::find(position)?;
+        let context = Context::open(Adapter { limits: used(Some(&adapter.limits)), ..adapter })?;
         let mut limits = context.adapter.limits.clone();
         let is_unknown = limits.has("matrices") && !(limits.has("halves") && driver::has_known_matrices(&context)?);
         limits.features.retain(|&feature| feature != "matrices" || !is_unknown);
@@ -92,7 +95,7 @@ unsafe impl Backend for Vulkan {
     fn image_compiler(&self, text: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {
         match variant(text)? {
             (position, false, _) if Adapter::find(position).is_ok() => Ok(self.open(text)?.compiler()),
-            (.., used) => Ok(Some(Arc::new(pipeline::Assembler(used(&Limits::generic()).requirements(), None)))),
+            (.., used) => Ok(Some(Arc::new(pipeline::Assembler(used(None).requirements(), None)))),
         }
     }
 

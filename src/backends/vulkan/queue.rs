@@ -125,10 +125,9 @@ impl Queue for VulkanQueue {
         let (latest, period) =
             (stream.finish(*timeout).map(|()| now())?, context.adapter.properties.limits.timestamp_period);
         let ticks = |index: u32| {
-            let (mut ticks, flags) = ([0u64], vk::QueryResultFlags::TYPE_64);
+            let (mut one, flags) = ([0u64], vk::QueryResultFlags::TYPE_64);
             // SAFETY: the pool has that query. One that no command writes is never ready, and has no time.
-            unsafe { checked!(context.device, get_query_pool_results(*pool, index, &mut ticks, flags)) }
-                .map(|()| ticks[0])
+            unsafe { checked!(context.device, get_query_pool_results(*pool, index, &mut one, flags)) }.map(|()| one[0])
         };
         let last = ticks(self.timestamps)?;
         let ago = |own: u64| Duration::from_nanos((last.saturating_sub(own) as f64 * f64::from(period)) as u64);

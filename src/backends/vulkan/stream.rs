@@ -32,13 +32,12 @@ impl Timeline {
         let request = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
         loop {
             // SAFETY: the semaphore is live.
-            let (reached, waited) =
-                (unsafe { checked!(device, get_semaphore_counter_value(self.raw)) }?, start.elapsed());
-            if reached >= value || waited >= timeout {
+            let reached = unsafe { checked!(device, get_semaphore_counter_value(self.raw)) }?;
+            if reached >= value || start.elapsed() >= timeout {
                 return Ok(reached);
-            } else if waited > GPU_POLLS_FOR || self.context.adapter.limits.is_cpu {
+            } else if start.elapsed() > GPU_POLLS_FOR || self.context.adapter.limits.is_cpu {
                 // SAFETY: as above. The next look tells of a device that is lost.
-                _ = unsafe { device.wait_semaphores(&request, (timeout - waited).min(TIMEOUT).as_nanos() as u64) };
+                _ = unsafe { device.wait_semaphores(&request, timeout.min(TIMEOUT).as_nanos() as u64) };
             }
         }
     }

@@ -70,7 +70,7 @@ pub(super) fn target(limits: &Limits) -> Result<Target> {
         .with_rules(Stage::Decompose, zero_test_rules() + library_rules()? + unfused.filter(|_| !fuses));
     let (mut unit, warps) = (MatrixUnit::default(), Warps::new(multiprocessors, shared_bytes));
     unit.factors = vec![F16];
-    let warps = if limits.has("matrices") { warps.with_matrix_unit(unit) } else { warps };
+    let warps = if limits.has("matrices") && limits.has("halves") { warps.with_matrix_unit(unit) } else { warps };
     let with_warps = target.clone().with_warps(warps).with_spaces(&[Space::Shared, Space::Registers]);
     Ok(if limits.has("warps") { with_warps.with_local_bytes(2 * shared_bytes) } else { target })
 }

@@ -1,0 +1,155 @@
+//! Recordings, memory and saved programs on a real driver.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tracing::span::{Attributes, Id, Record};
+use uopc::uop::DType;
+use uopc::{ErrorKind, Instance, Registry};
+
+use crate::common::{STEP, fails, instance, options, program};
+use crate::random::Case;
+use crate::support::{Trial, test_with, tests};
+
+macro_rules! on_device {
+    ($($function:ident),* $(,)?) => {
+        [$({
+            let registry = Registry::new();
+            let need = registry.open("vulkan").map(|_| registry).map_err(|error| error.to_string());
+            test_with(concat!("queues::", stringify!($function)), need, $function)
+        }),*]
+    };
+}
+
+pub fn trials() -> Vec<Trial> {
+    let on_device = on_device![
+        random_programs_give_what_running_them_in_order_gives,
+        only_a_misaligned_binding_is_recorded_again,
+        long_work_is_cut_into_submissions,
+        a_launch_has_more_groups_than_a_device_takes,
+        memory_that_cannot_be_had_leaves_the_device_usable,
+        an_image_needs_the_features_that_it_was_built_for,
+        gpu_stands_for_the_best_device,
+    ];
+    on_device.into_iter().chain(tests![a_wrong_name_is_explained]).collect()
+}
+
+/// Counts the command buffers of launches that this thread records.
+struct Recordings(AtomicUsize);
+
+impl tracing::Subscriber for Recordings {
+    fn enabled(&self, about: &tracing::Metadata<'_>) -> bool {
+        about.target().ends_with("vulkan::recording")
+    }
+
+    fn event(&self, _: &tracing::Event<'_>) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+fn recorded<T>(work: impl FnOnce() -> T) -> (usize, T) {
+    let counter = Arc::new(Recordings(AtomicUsize::new(0)));
+    let result = tracing::subscriber::with_default(counter.clone(), work);
+    (counter.0.load(Relaxed), result)
+}
+
+fn random_programs_give_what_running_them_in_order_gives(registry: Registry) {
+    // Two names are two devices, even on one physical device.
+    let mixes: [&[&str]; 3] = [&["vulkan"], &["cpu", "vulkan"], &["vulkan:slice=100", "vulkan"]];
+    for (devices, seed) in mixes.into_iter().flat_map(|devices| (0..4).map(move |seed| (devices, seed))) {
+        let options = options(|options| options.lower = options.lower.clone().with_fuse(false));
+        Case::new(seed, devices, 20 + 10 * seed as usize).check(&registry, &options);
+    }
+}
+
+const SIZE: usize = 1 << 16;
+/// The number of the second launch's groups follows `n`.
+const PREFIX: &str = "
+    var n in 0..=65536
+    input x: i32[65536]
+    output y: i32[65536]
+    state z: i32[65536]
+    kernel double(to: i32[65536], from: i32[65536]) { for i in 65536 { to[i] = from[i] * 2 } }
+    kernel count(to: i32[65536]) { for i in n { to[i] = to[i] + 1 } }
+    double(y, x)
+    count(z)
+";
+
+fn only_a_misaligned_binding_is_recorded_again(registry: Registry) {
+    let device = registry.open("vulkan").unwrap();
+    let (at_link, mut instance) = recorded(|| instance(&device, PREFIX));
+    let mut replay = |offset: u64, n: i64| {
+        let x = device.allocate(DType::I32, SIZE as u64 + 8).unwrap().view(offset, SIZE as u64).unwrap();
+        x.write(&vec![n as i32; SIZE]).unwrap();
+        instance.bind("x", &x).and_then(|()| instance.set_var("n", n)).unwrap();
+        let count = recorded(|| instance.run().unwrap()).0;
+        assert_eq!(instance.read::<i32>("y").unwrap(), vec![2 * n as i32; SIZE]);
+        count
+    };
+    assert_eq!([at_link, replay(0, 5), replay(4, 0), replay(8, 40_000), replay(1, 65536)], [1, 0, 0, 0, 1]);
+    let wanted: Vec<i32> = (0..SIZE).map(|at| 1 + i32::from(at < 5) + i32::from(at < 40_000)).collect();
+    assert_eq!(instance.read::<i32>("z").unwrap(), wanted);
+}
+
+fn run_on_numbers(instance: &mut Instance) -> Vec<i32> {
+    instance.write("x", &Vec::from_iter(0..SIZE as i32)).and_then(|()| instance.set_var("n", 0)).unwrap();
+    instance.run().and_then(|()| instance.read("y")).unwrap()
+}
+
+fn long_work_is_cut_into_submissions(registry: Registry) {
+    let (pieces, mut instance) = recorded(|| instance(&registry.open("vulkan:slice=10000").unwrap(), PREFIX));
+    assert!(pieces >= SIZE / 10_000, "{pieces}");
+    assert_eq!(run_on_numbers(&mut instance), Vec::from_iter((0..SIZE as i32).map(|x| 2 * x)));
+}
+
+fn a_launch_has_more_groups_than_a_device_takes(registry: Registry) {
+    let text = "output y: i32[70000]
+        kernel k(y: i32[70000]) { g = range<thread>(70000); for g { y[g] = cast<i32>(g) } }\nk(y)";
+    let mut instance = instance(&registry.open("vulkan").unwrap(), text);
+    assert_eq!(instance.run().and_then(|()| instance.read::<i32>("y")).unwrap(), Vec::from_iter(0..70_000));
+}
+
+fn memory_that_cannot_be_had_leaves_the_device_usable(registry: Registry) {
+    let device = registry.open("vulkan").unwrap();
+    assert_eq!(device.allocate(DType::U8, 1 << 46).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(device.allocate(DType::U8, 3).unwrap().read_bytes().unwrap(), [0; 3]);
+}
+
+fn an_image_needs_the_features_that_it_was_built_for(registry: Registry) {
+    let load = |built_for: &str, device: &str| {
+        let image = registry.build(&program(STEP), built_for, &options(|_| {})).unwrap();
+        // SAFETY: the image was just built.
+        unsafe { registry.open(device).unwrap().load(&image, &options(|_| {})) }
+    };
+    for name in ["vulkan", "vulkan:generic,no-fma,no-doubles"] {
+        let mut instance = load(name, "vulkan").unwrap().instantiate().unwrap();
+        instance.write("x", &[4; 8]).and_then(|()| instance.run()).unwrap();
+        assert_eq!(instance.read::<i32>("y").unwrap(), [5; 8]);
+    }
+    fails(load("vulkan:generic,no-fma,no-doubles", "vulkan:no-bytes"), "the kernels need bytes");
+}
+
+fn gpu_stands_for_the_best_device(mut registry: Registry) {
+    fails(registry.set_gpus(&["vulkan:99"]).open("gpu"), "none of vulkan:99 is there");
+    assert_eq!(registry.set_gpus(&["vulkan:99", "vulkan"]).open("gpu").unwrap().name(), "vulkan");
+    assert_eq!(registry.build(&program(STEP), "gpu", &options(|_| {})).unwrap().device(), "vulkan");
+    // The evaluator does not say that it runs on the host, so it stands in for a GPU that is listed later.
+    let best = if registry.open("vulkan").unwrap().description().runs_on_host { "interp" } else { "vulkan" };
+    assert_eq!(registry.set_gpus(&["vulkan", "interp"]).open("gpu").unwrap().name(), best);
+}
+
+fn a_wrong_name_is_explained() {
+    for name in ["vulkan:fast", "vulkan:no-wings", "vulkan:slice=0"] {
+        fails(Registry::new().open(name), "is no number, `generic`");
+    }
+}
