@@ -18,6 +18,8 @@ pub(crate) mod metal;
 pub mod nv;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 #[cfg(feature = "x86")]
 mod x86;
 
@@ -38,6 +40,8 @@ impl Registry {
         registry.register(interp::Interp);
         #[cfg(feature = "opencl")]
         registry.register(opencl::OpenCl);
+        #[cfg(feature = "vulkan")]
+        registry.register(vulkan::Vulkan);
         #[cfg(feature = "dsp")]
         registry.register(dsp::Dsp);
         #[cfg(feature = "cuda")]
@@ -49,6 +53,10 @@ impl Registry {
         #[cfg(feature = "amd")]
         registry.register(amd::Amd::KFD).register(amd::Amd::HSA).register(amd::Amd::HIP);
         registry.register(disk::Disk);
+        // A vendor's own interface has the fastest kernels. `amd` writes packets itself, so it comes after ROCm's.
+        let gpus = ["cuda", "metal", "hip", "hsa", "amd", "vulkan", "opencl"];
+        let gpus: Vec<&str> = gpus.into_iter().filter(|name| registry.knows(name)).collect();
+        registry.set_gpus(&gpus);
         registry
     }
 }
