@@ -1,5 +1,4 @@
 # ONNX's own node cases, with constant sizes and with variables, and small models of many sizes beside ONNX Runtime.
-pip install --quiet --disable-pip-version-check onnx==1.24.0 onnxruntime pillow
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 python tests/onnx/write_cases.py "$work/cases"

@@ -186,6 +186,13 @@ fn a_sum_over_matching_indices_is_a_scatter() {
     }
 }
 
+#[test]
+fn an_index_that_names_several_axes_is_a_scatter_too() {
+    let sum = "reduce<add>(where(at[t] == cast<i32>(p * 200 + r * 10 + c), x[t], 0.0), t)";
+    let body = format!("t = range(300); for p in 5, r in 20, c in 10 {{ y[c * 100 + r * 5 + p] = x[r] + {sum} }}");
+    assert_eq!(count(&checked(&program(&SCATTER, &body)), Op::Reduce), 0);
+}
+
 /// The first output for inputs of ones, but for an infinity at the start of one.
 fn with_an_infinity(text: &str, name: &str, device: &str) -> Vec<u32> {
     let program = parse(text);

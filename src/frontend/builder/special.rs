@@ -6,6 +6,7 @@ use super::{Tensor, Value};
 use crate::uop::DType;
 
 /// `erf(x) / x` in `f32` up to [`ERF_END`], as the ratio of polynomials in `x * x` with the least relative error.
+#[expect(clippy::approx_constant, reason = "the coefficients were fitted together")]
 const ERF: [&[f64]; 2] = [
     &[2.0500859e-6, 0.00028488343, 0.0037656398, 0.052748796, 0.19040698, 1.1283791],
     &[3.8091737e-5, 0.0011625414, 0.014969262, 0.11410932, 0.5020765, 1.0],

@@ -163,7 +163,7 @@ impl Request<'_> {
                 traced_later.extend((need < Need::Array).then_some(slot));
                 let is_constant =
                     self.model.values.constants[slot].is_some() && !tracer.frame.values.contains_key(&slot);
-                if need == Need::Array || !is_constant {
+                if !is_constant || (need == Need::Array && node.inputs.contains(&Some(slot))) {
                     needs.entry(slot).and_modify(|held| *held = need.max(*held)).or_insert(need);
                 }
             }

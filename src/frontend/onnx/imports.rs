@@ -2,9 +2,8 @@
 
 use hashbrown::HashMap;
 
-use super::element::Element;
 use super::graph::Slot;
-use super::plan::{Member, Plan, Source, Variable};
+use super::plan::{Given, Member, Plan, Source, Variable};
 use super::trace::{Entry, Number, Tracer, Typed};
 use super::{Array, Dimension, Value};
 use crate::error::Result;
@@ -54,7 +53,7 @@ impl<'b> Tracer<'b> {
     }
 
     /// Takes in the other values of the frame, and says what they are.
-    pub fn receive(&self) -> Result<Vec<(Slot, Value<(Element, usize)>)>> {
+    pub fn receive(&self) -> Result<Vec<Given>> {
         let fresh: Vec<_> =
             self.frame.values.iter().filter(|(slot, _)| !self.entries.borrow().contains_key(*slot)).collect();
         let symbol = |member: Member, axis: usize, size: u64| {

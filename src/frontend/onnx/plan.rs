@@ -7,6 +7,9 @@ use super::graph::Slot;
 use super::{Array, Value};
 use crate::frontend::builder::{Evaluated, Formula, Formulas};
 
+/// The type and the rank of each tensor of a value.
+pub(super) type Given = (Slot, Value<(Element, usize)>);
+
 /// A tensor of a value: its slot, and its position in a sequence.
 pub(super) type Member = (Slot, usize);
 
@@ -76,8 +79,8 @@ pub(super) enum Place {
 
 pub(super) struct Plan {
     pub formulas: Formulas,
-    /// The type and the rank of each tensor that the part before does not describe.
-    pub given: Vec<(Slot, Value<(Element, usize)>)>,
+    /// What the part before does not describe.
+    pub given: Vec<Given>,
     pub variables: Vec<Variable>,
     /// What each of these must be.
     pub expected: Vec<(Source, Formula)>,
@@ -97,7 +100,7 @@ pub(super) struct Plan {
 impl Plan {
     /// Its formulas, if it is right for a frame. That then has its variables.
     pub fn fit(&self, frame: &mut Frame, is_first: bool) -> Option<Evaluated> {
-        let is_alike = |(slot, kinds): &(Slot, Value<(Element, usize)>)| {
+        let is_alike = |(slot, kinds): &Given| {
             let fits = |&kind: &(Element, usize), array: &Array| kind == (array.element, array.shape().len());
             frame.values.get(slot).is_some_and(|value| kinds.pairs_with(value, fits))
         };

@@ -73,6 +73,8 @@ pub(super) struct Reader<'p> {
     pub missing: Vec<(String, String)>,
     model: &'p proto::Model,
     functions: HashMap<[&'p str; 3], &'p proto::Function>,
+    /// Of every graph. A constant among them is only a default.
+    inputs: HashSet<Slot>,
     graphs: usize,
     parts: usize,
 }
@@ -86,7 +88,16 @@ impl<'p> Reader<'p> {
         let keyed =
             |function: &'p proto::Function| ([domain(&function.domain), &function.name, &function.overload], function);
         let functions = model.functions.iter().map(keyed).collect();
-        Self { files, values: Values::default(), missing: Vec::new(), model, functions, graphs: 0, parts: 0 }
+        Self {
+            files,
+            values: Values::default(),
+            missing: Vec::new(),
+            model,
+            functions,
+            inputs: HashSet::new(),
+            graphs: 0,
+            parts: 0,
+        }
     }
 
     pub fn main_graph(&mut self, graph: &'p proto::Graph) -> Result<Graph> {
@@ -116,6 +127,7 @@ impl<'p> Reader<'p> {
         self.spend(graph.input.len() + graph.output.len() + graph.initializer.len() + graph.sparse_initializer.len())?;
         let inputs =
             graph.input.iter().map(|input| self.define(&input.name, &mut scope)).collect::<Result<Vec<_>>>()?;
+        self.inputs.extend(&inputs);
         let mut constants = Vec::new();
         for tensor in &graph.initializer {
             constants.push((&*tensor.name, self.files.constant(tensor)));
@@ -143,7 +155,8 @@ impl<'p> Reader<'p> {
         let nodes = order::needed_in_order(nodes, &outputs)?;
         let mut seen: HashSet<Slot> = nodes.iter().flat_map(Node::results).chain(inputs.iter().copied()).collect();
         let read = nodes.iter().flat_map(Node::reads).map(|(slot, _)| slot).chain(outputs.iter().copied());
-        let captured = read.filter(|&slot| self.values.constants[slot].is_none() && seen.insert(slot)).collect();
+        let may_change = |slot: &Slot| self.values.constants[*slot].is_none() || self.inputs.contains(slot);
+        let captured = read.filter(may_change).filter(|&slot| seen.insert(slot)).collect();
         self.graphs += 1;
         Ok(Graph { number: self.graphs, inputs, outputs, nodes, captured })
     }

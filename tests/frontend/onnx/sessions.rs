@@ -202,6 +202,19 @@ fn an_input_with_a_default_may_be_given() {
 }
 
 #[test]
+fn a_branch_sees_what_is_given_for_a_default() {
+    let arm = |name: &str, operator: &str| graph(name, new().node(&format!("v = {operator} w"), &[]).output("v"));
+    let main = new().input("test:", BOOL).input("w: 2", F32).initializer(write::floats("w", &[2], &[10.0, 20.0]));
+    let main = main.output("y").node("y = If test", &[arm("then_branch", "Neg"), arm("else_branch", "Abs")]);
+    let (mut session, test) = (open(main.model()).unwrap(), ("test", Array::new(&[], &[true]).unwrap()));
+    for _ in 0..2 {
+        assert_eq!(floats(&session.run([test.clone()]).unwrap()["y"]), [-10.0, -20.0]);
+        let given = ("w", Array::new(&[2], &[1f32, 2.0]).unwrap());
+        assert_eq!(floats(&session.run([test.clone(), given]).unwrap()["y"]), [-1.0, -2.0]);
+    }
+}
+
+#[test]
 fn random_numbers_differ_from_run_to_run_and_follow_a_seed() {
     let seed = new().bytes(1, "seed").int(20, 1);
     let draws = |attributes: &[write::Message]| {

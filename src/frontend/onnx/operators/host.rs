@@ -30,7 +30,9 @@ fn numbers(tensor: &HostTensor) -> impl Iterator<Item = f64> {
 }
 
 fn true_positions(tensor: &HostTensor) -> Vec<u64> {
-    (0..).zip(numbers(tensor)).filter(|&(_, number)| number != 0.0).map(|(position, _)| position).collect()
+    let dtype = tensor.dtype();
+    let is_true = |lane| if dtype.is_float() { scalar::to_float(dtype, lane) != 0.0 } else { lane != 0 };
+    (0..).zip(tensor.lanes()).filter(|&(_, lane)| is_true(lane)).map(|(position, _)| position).collect()
 }
 
 fn integers(shape: &[u64], all: impl Iterator<Item = u64>) -> Result<Array> {

@@ -67,7 +67,7 @@ fn determinant<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     for left in (0..side).rev() {
         let best = x.index(-1, 0).abs().argmax(-1).cast(DType::INDEX);
         let (chosen, rows) = (best.unsqueeze(-1).unsqueeze(-1), (call.builder.arange(left) + 1).unsqueeze(-1));
-        let (top, others) = (x.take_along(-2, chosen), x.take_along(-2, rows.eq(chosen).select(chosen * 0, rows)));
+        let (top, others) = (x.take_along(-2, chosen), x.take_along(-2, rows.ne(chosen).select(rows, 0)));
         let pivot = top.slice(-1, 0, 1);
         result = (result * best.eq(0).select(pivot.reshape(best.shape()), -pivot.reshape(best.shape()))).contiguous();
         x = (others - pivot.eq(0).select(0, others.slice(-1, 0, 1) / pivot) * top).slice(-1, 1, left).contiguous();

@@ -102,7 +102,7 @@ fn embed<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
     let sum = plus(rows(2, words)? + rows(3, call.optional(8).unwrap_or(words.positions(1)))?, segments);
     let result = normalised(sum, &[-1], call.float("epsilon", 1e-12)?, true).result * wide(call.input(5)?)
         + wide(call.input(6)?);
-    let lengths = call.optional(7).unwrap_or(words * 0).eq(1).sum(&[1]);
+    let lengths = call.optional(7).unwrap_or(call.builder.full(DType::I32, words.shape(), 0)).eq(1).sum(&[1]);
     Ok(vec![result.cast(dtype), lengths, sum.cast(dtype)])
 }
 

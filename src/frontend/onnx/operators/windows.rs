@@ -160,15 +160,15 @@ fn conv_transpose<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     let (rank, rule, mut geometry) = (sides.len(), auto_pad(call)?, Geometry::stated(call, sides)?);
     let (mut extra, wanted) =
         (counts(call, "output_padding", rank, 0)?, call.given_ints("output_shape")?.unwrap_or_default());
-    for axis in 0..rank {
+    for (axis, extra) in extra.iter_mut().enumerate() {
         let stride = i64::from(geometry.strides[axis]);
-        let beyond = geometry.span(axis) + i64::from(extra[axis]) - stride;
+        let beyond = geometry.span(axis) + i64::from(*extra) - stride;
         let total = match (wanted.len() + axis).checked_sub(rank).filter(|_| wanted.len() >= rank) {
             Some(at) => (x.size(axis as isize + 2) * stride + beyond - wanted[at]).fixed(),
             None if rule.starts_with("SAME") => beyond.max(0),
             None => continue,
         };
-        extra[axis] = extra[axis].saturating_add(halves(total.saturating_neg().max(0), true)?.iter().sum());
+        *extra = extra.saturating_add(halves(total.saturating_neg().max(0), true)?.iter().sum());
         geometry.pads[axis] = halves(total.max(0), rule == "SAME_UPPER")?;
     }
     Ok(with_bias(wide(x).conv_transpose(wide(filter), geometry.window(), &extra), call.optional(2)).cast(x.dtype()))
