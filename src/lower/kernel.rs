@@ -18,6 +18,8 @@ use crate::uop::{Access, Arg, Bounds, Code, DType, Graph, Id, LaunchNeeds, Nest,
 
 /// The bytes below which a copy of weights is kept, however much larger than them it is.
 const SMALL_COPY: u64 = 1 << 20;
+/// The same for the three halves that tensor cores take for each `f32`. A model with larger matrices may fill its card.
+const KEPT_PARTS: u64 = 32 << 20;
 
 /// A kernel to lower, in a graph of its own.
 pub(super) struct Job<'a> {
@@ -140,7 +142,8 @@ impl Job<'_> {
         // Keeping a much larger copy of large weights would take more memory than the model does.
         let bytes = |&param: &Id| graph.size(param).saturating_mul(graph.dtype(param).bytes() as u64);
         let read: u64 = order.iter().filter(|&&id| graph.op(id) == Op::Param && id != param).map(bytes).sum();
-        let is_fixed = is_fixed && (read == 0 || bytes(&param) < SMALL_COPY.max(read + read / 2));
+        let is_parts = self.passes.target.matrix_unit().is_some() && bytes(&param) <= KEPT_PARTS.min(read + read / 2);
+        let is_fixed = is_fixed && (read == 0 || is_parts || bytes(&param) < SMALL_COPY.max(read + read / 2));
         let at = position(param)?;
         scratch.resize_with(scratch.len().max(at + 1), || Scratch { dtype: DType::U8, size: 0, role: Role::Temp });
         scratch[at] = Scratch {

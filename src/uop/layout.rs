@@ -7,7 +7,7 @@ use super::{DType, Graph, Id, Op};
 /// A linear layout: each bit of a row's or a column's number flips some bits of the element's position.
 ///
 /// In shared memory a position is an index. In registers it is `item * size + index`, where each item has `size`
-/// elements. Both sides are powers of two.
+/// elements. Both sides are powers of two, unless the layout is [cut](Self::cut_to).
 ///
 /// ```
 /// use uopc::uop::Layout;
@@ -26,6 +26,8 @@ pub struct Layout {
     pub columns: Vec<u32>,
     /// Flipping any of these gives another position that holds the same element.
     pub copies: Vec<u32>,
+    /// Its sides, if it has only the first of the rows and columns that the bits give. Each is more than half of those.
+    pub first: Option<[u64; 2]>,
 }
 
 fn powers(first: u64, count: u64) -> impl Iterator<Item = u32> {
@@ -40,7 +42,7 @@ pub(crate) fn flipped(bases: &[u32], number: u64) -> u64 {
 impl Layout {
     /// The one with these bases.
     pub fn new(rows: &[u32], columns: &[u32], copies: &[u32]) -> Self {
-        Self { rows: rows.into(), columns: columns.into(), copies: copies.into() }
+        Self { rows: rows.into(), columns: columns.into(), copies: copies.into(), first: None }
     }
 
     /// One row after another.
@@ -55,18 +57,37 @@ impl Layout {
         Self {
             rows: powers(line, rows).zip(flips).map(|(base, flip)| base | flip).collect(),
             columns: powers(1, line.min(columns)).chain(powers(rows * line, columns / line.max(1))).collect(),
-            copies: Vec::new(),
+            ..Self::default()
         }
     }
 
     /// With rows and columns exchanged.
     #[must_use]
     pub fn transposed(self) -> Self {
-        Self { rows: self.columns, columns: self.rows, ..self }
+        Self {
+            rows: self.columns,
+            columns: self.rows,
+            first: self.first.map(|[rows, columns]| [columns, rows]),
+            ..self
+        }
+    }
+
+    /// Its first rows and columns, which stay where they are.
+    #[must_use]
+    pub fn cut_to(mut self, sides: [u64; 2]) -> Self {
+        for (bases, side) in [&mut self.rows, &mut self.columns].into_iter().zip(sides) {
+            bases.truncate(side.next_power_of_two().ilog2() as usize);
+        }
+        Self { first: Some(sides).filter(|&sides| sides != self.whole_sides()), ..self }
     }
 
     /// The numbers of rows and of columns.
     pub fn sides(&self) -> [u64; 2] {
+        self.first.unwrap_or(self.whole_sides())
+    }
+
+    /// The same before any cut.
+    pub fn whole_sides(&self) -> [u64; 2] {
         [1 << self.rows.len(), 1 << self.columns.len()]
     }
 
@@ -104,7 +125,10 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rows {:?} columns {:?}", self.rows, self.columns)?;
-        if self.copies.is_empty() { Ok(()) } else { write!(f, " copies {:?}", self.copies) }
+        if !self.copies.is_empty() {
+            write!(f, " copies {:?}", self.copies)?;
+        }
+        self.first.map_or(Ok(()), |[rows, columns]| write!(f, " first {rows} {columns}"))
     }
 }
 
@@ -149,12 +173,20 @@ impl Graph {
         if let super::Arg::Layout(layout) = self.arg(tile) { Some(layout) } else { None }
     }
 
-    /// One half of a tile's rows (axis 0) or of its columns (axis 1); `None` if it has only one.
+    /// A tile's first rows and columns.
+    pub(crate) fn cut_tile(&mut self, tile: Id, sides: [u64; 2]) -> Id {
+        let Some(layout) = self.layout(tile).map(|layout| layout.clone().cut_to(sides)) else { return tile };
+        self.apply_with(Op::Tile, &super::Sources::from_slice(self.sources(tile)), super::Arg::Layout(layout.into()))
+    }
+
+    /// One half of a tile's rows (axis 0) or of its columns (axis 1); `None` if it has only one. What is cut
+    /// off is missing from the second half.
     pub fn half_tile(&mut self, tile: Id, axis: usize, is_second: bool) -> Option<Id> {
-        let (mut layout, &[memory, start, flip]) = (self.layout(tile)?.clone(), self.sources(tile)) else {
-            return None;
-        };
-        let base = if axis == 0 { layout.rows.pop() } else { layout.columns.pop() }?;
+        let (layout, &[memory, start, flip]) = (self.layout(tile)?, self.sources(tile)) else { return None };
+        let (base, half, mut sides) =
+            (*[&layout.rows, &layout.columns][axis].last()?, layout.whole_sides()[axis] / 2, layout.sides());
+        sides[axis] = if is_second { sides[axis] - half } else { half };
+        let layout = layout.clone().cut_to(sides);
         let flip = self.index((self.const_bits(flip)? ^ (u64::from(base) * u64::from(is_second))) as i64);
         Some(self.apply_with(Op::Tile, &[memory, start, flip], super::Arg::Layout(layout.into())))
     }
@@ -179,5 +211,20 @@ mod tests {
             assert!(layout.is_injective() && layout.span() == rows * columns);
         }
         assert!(!Layout::new(&[3, 5], &[6], &[]).is_injective());
+    }
+
+    #[test]
+    fn the_halves_of_a_cut_tile_have_its_elements() {
+        let (mut graph, layout) = (Graph::new(), Layout::swizzled([256, 64], 64, 8).cut_to([160, 64]));
+        let (local, zero) = (graph.local(DType::F16, layout.span(), &[]), graph.index(0));
+        let tile = graph.tile(local, zero, layout.clone());
+        for (is_second, first, rows) in [(false, 0, 128), (true, 128, 32)] {
+            let half = graph.half_tile(tile, 0, is_second).unwrap();
+            let (own, flip) = (graph.layout(half).unwrap(), graph.const_bits(graph.sources(half)[2]).unwrap());
+            assert_eq!((own.sides(), own.first), ([rows, 64], None));
+            assert!((0..rows).all(|row| flip ^ own.position(row, 9) == layout.position(first + row, 9)));
+        }
+        let wide = graph.tile(local, zero, Layout { first: Some([257, 64]), ..layout });
+        assert!(graph.take_error().is_err(), "{wide:?}");
     }
 }

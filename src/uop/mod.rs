@@ -13,7 +13,7 @@ pub mod eval;
 mod fp8;
 mod graph;
 mod launch;
-mod layout;
+pub(crate) mod layout;
 pub mod limits;
 mod nest;
 mod op;

@@ -6,8 +6,10 @@ mod chains;
 mod embedding;
 mod formulas;
 mod layouts;
+mod persistent;
 mod requirements;
 mod schedules;
+mod softmax;
 mod split;
 #[path = "../support/mod.rs"]
 mod support;
@@ -71,6 +73,8 @@ fn main() -> std::process::ExitCode {
             formulas::trials(),
             requirements::trials(),
             assembler::trials(),
+            persistent::trials(),
+            softmax::trials(),
             split::trials(),
             tf32::trials(),
             waits::trials(),

@@ -31,7 +31,7 @@ pub fn product(dtype: &str, [rows, columns, depth]: [u64; 3], is_across: bool) -
     Program::parse("product", &text).unwrap()
 }
 
-const GATED: &str = "input x: f16[72, 584]; input a: f16[72, 584]; input b: f16[72, 584]; output y: f16[72, 72]
+pub const GATED: &str = "input x: f16[72, 584]; input a: f16[72, 584]; input b: f16[72, 584]; output y: f16[72, 72]
     kernel k(y: f16[5184], x: f16[42048], a: f16[42048], b: f16[42048]) {
       k = range(584); l = range(584)
       for i in 72, j in 72 {
@@ -40,6 +40,20 @@ const GATED: &str = "input x: f16[72, 584]; input a: f16[72, 584]; input b: f16[
       }
     }
     k(y, x, a, b)";
+
+/// Two weights to a byte, with a scale for each 64.
+const PACKED: &str =
+    "input x: f16[3, 2048]; weight w: u8[130, 1024]; weight scales: f16[130, 32]; output y: f16[3, 130]
+    kernel k(y: f16[390], x: f16[6144], w: u8[133120], scales: f16[4160]) {
+      block = range(32); half = range(2); k = range(32)
+      for i in 3, j in 130 {
+        byte = w[j * 1024 + block * 32 + k]
+        weight = (cast<f16>(where(half != 0, byte >> 4, byte & 15)) - 8.0) * scales[j * 32 + block]
+        term = cast<f32>(x[i * 2048 + block * 64 + half * 32 + k]) * cast<f32>(weight)
+        y[i * 130 + j] = cast<f16>(reduce<add>(term, block, half, k))
+      }
+    }
+    k(y, x, w, scales)";
 
 /// Each item adds up a column that its neighbours have loaded.
 const STAGED_SUMS: &str = "input x: f32[9, 64]; output y: f32[64]
@@ -78,6 +92,7 @@ fn cases() -> Vec<(&'static str, Program, &'static str, &'static str, [usize; 2]
         ("twin", Program::parse("twin", GATED).unwrap(), "cuda:sm_90a", "matrix 128 128 64 4 2 twin", [2, 4]),
         ("split", product("f32", [72, 72, 200], true), "cuda:sm_90a", "matrix 128 128 64 2 1 split", [0, 4]),
         ("attention_by_warps", crate::kernel("attention"), "cuda:sm_80", "attend 64 64 64 2 1", [1, 2]),
+        ("lagging_attention", crate::kernel("attention"), "cuda:sm_90a", "attend 128 64 64 2 1 boxes lagging", [1, 5]),
     ]
 }
 
@@ -87,7 +102,7 @@ fn run(program: &Program) -> uopc::Result<()> {
     instance.run()
 }
 
-fn each_is_needed(program: &Program, target: &Target, plan: &str, counts: [usize; 2]) {
+pub fn each_is_needed(program: &Program, target: &Target, plan: &str, counts: [usize; 2]) {
     let selected = lower_to(program, target, &with_plan(program, target, plan), Stage::Select).unwrap();
     crate::assert_agrees_with_evaluator(program, &evaluated(&selected));
     let (mut graph, root) = selected.into_parts();
@@ -118,6 +133,14 @@ pub fn trials() -> Vec<Trial> {
             crate::assert_agrees_with_evaluator(&program, &card.compile_with(&program, &options).unwrap());
         }));
     }
+    trials.push(test("waits::packed_weights_and_their_scales_are_fetched_ahead", || {
+        let (program, target) = (Program::parse("packed", PACKED).unwrap(), target("cuda:sm_90a"));
+        let options = with_plan(&program, &target, "matrix 64 16 128 3 2 unpacking");
+        let selected = listing(&program, &target, &options, Stage::Select).unwrap();
+        let product = selected.split("\nkernel ").find(|kernel| kernel.contains("= wgmma.fragments(")).unwrap();
+        assert!(product.contains("local<u8, size") && product.contains("= cp.async.ca("), "{product}");
+        crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("selected", &selected).unwrap()));
+    }));
     trials.push(test("waits::a_plan_is_short_for_its_steps", || {
         let (program, target) = (product("f16", [72, 72, 584], false), target("cuda:sm_90a"));
         let at = |plan: &str, stage| listing(&program, &target, &with_plan(&program, &target, plan), stage).unwrap();

@@ -42,10 +42,19 @@ fn moves(graph: &Graph, id: Id) -> bool {
         || (graph.op(id) == Op::Add && graph.sources(id).iter().all(is_gated))
 }
 
+fn is_transcendental(op: Op) -> bool {
+    matches!(op, Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow)
+}
+
+/// Whether an op takes several times as long as a sum.
+pub(super) fn is_slow(op: Op) -> bool {
+    is_transcendental(op) || matches!(op, Op::Div | Op::Recip | Op::Sqrt)
+}
+
 /// Whether a nest does only a few quick ops for each element.
 fn is_cheap(graph: &Graph, nest: &LoopNest) -> bool {
-    let is_slow = |&id: &Id| matches!(graph.op(id), Op::Reduce | Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Custom);
-    nest.nodes.iter().filter(|&&id| !moves(graph, id)).count() <= 4 && !nest.nodes.iter().any(is_slow)
+    let is_long = |&id: &Id| is_transcendental(graph.op(id)) || matches!(graph.op(id), Op::Reduce | Op::Custom);
+    nest.nodes.iter().filter(|&&id| !moves(graph, id)).count() <= 4 && !nest.nodes.iter().any(is_long)
 }
 
 /// Whether a nest stores a number that only says if a position is the one that an index names.
@@ -100,7 +109,7 @@ fn recomputing_pays(graph: &Graph, producer: &Shape, consumer: &Shape, loads: &[
     let cost = |&id: &Id| match graph.op(id) {
         _ if graph.open_ranges(id).len() < made.ranges.len() => 0,
         Op::Load => LOAD,
-        Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Div | Op::Recip | Op::Sqrt | Op::Custom => 4 * LOAD,
+        op if is_slow(op) || op == Op::Custom => 4 * LOAD,
         _ => u64::from(graph.dtype(id) != DType::INDEX),
     };
     let (own, uses) = (points(graph, &made.ranges), loads.iter().map(|&load| points(graph, graph.open_ranges(load))));

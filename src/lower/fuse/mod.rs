@@ -36,8 +36,9 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
     fuser.precompute_from_weights();
     fuser.choose_layouts();
     fuser.tabulate_for_tensor_cores();
-    fuser.split_grouped_axes()?;
-    fuser.fuse_rows()?;
+    let usage = fuser.usage();
+    fuser.split_grouped_axes(&usage)?;
+    fuser.fuse_rows(&usage)?;
     fuser.split_into_bands()?;
     fuser.calls.graph.take_error()
 }

@@ -63,7 +63,8 @@ impl Fuser<'_> {
         let (size, depth) = (graph.size(result), shape.contractions(graph).next()?.depth(graph));
         (size * graph.dtype(result).bytes() as u64 > cached && points(graph, &depth) <= Chain::WIDEST).then_some(())?;
         let mut family = Family { maps: [(product, result)].into(), folds: BTreeSet::new(), size };
-        let (mut pending, mut counts) = (BTreeSet::from_iter(usage[&result].readers.clone()), [0; 3]);
+        let mut pending = BTreeSet::from_iter(usage[&result].readers.clone());
+        let (mut products, mut other_folds, mut maxima) = (0, 0, 0);
         while let Some(reader) = pending.pop_first().filter(|_| family.maps.len() + family.folds.len() < MOST_READERS) {
             let (shape, result) = (self.shape(self.call(reader)?.body), self.own_result(usage, reader));
             let graph = &self.calls.graph;
@@ -75,15 +76,15 @@ impl Fuser<'_> {
                 continue;
             }
             family.folds.insert(reader);
-            let products = shape.contractions(graph).count();
-            counts[0] += products;
-            counts[1] += shape.reductions.len() - products;
-            counts[2] += shape.reductions.iter().filter(|&&reduce| graph.fold_op(reduce) == Some(Op::Max)).count();
+            let own = shape.contractions(graph).count();
+            products += own;
+            other_folds += shape.reductions.len() - own;
+            maxima += shape.reductions.iter().filter(|&&reduce| graph.fold_op(reduce) == Some(Op::Max)).count();
         }
         // A softmax and one product are flash attention, which needs only one pass.
         (pending.is_empty()
             && family.maps.len() + family.folds.len() < MOST_READERS
-            && !matches!(counts, [1, 1..=2, 1]))
+            && !matches!((products, other_folds, maxima), (1, 1..=2, 1)))
         .then_some(family)
     }
 

@@ -60,15 +60,15 @@ struct Memo {
 
 impl Fuser<'_> {
     /// Splits an axis whose points share statistics in groups, as the channels of a group norm do. Each group is then a row.
-    pub(super) fn split_grouped_axes(&mut self) -> Result<()> {
-        let (usage, mut known) = (self.usage(), HashMap::new());
+    pub(super) fn split_grouped_axes(&mut self, usage: &IdMap<Usage>) -> Result<()> {
+        let mut known = HashMap::new();
         for position in 0..self.calls.entries.len() {
             let Some(call) = self.call(position).cloned() else { continue };
             let shape = self.shape(call.body);
             let Some(nest) = shape.nest.as_ref().filter(|_| shape.reductions.is_empty()) else { continue };
             let mut indices = Vec::new();
             for (&buffer, slot) in call.args.iter().zip(&shape.slots) {
-                let Some(body) = self.producer(&usage, buffer).and_then(|at| Some(self.call(at)?.body)) else {
+                let Some(body) = self.producer(usage, buffer).and_then(|at| Some(self.call(at)?.body)) else {
                     continue;
                 };
                 let (made, graph) = (self.shape(body), &self.calls.graph);
@@ -92,11 +92,11 @@ impl Fuser<'_> {
         Ok(())
     }
 
-    pub(super) fn fuse_rows(&mut self) -> Result<()> {
-        let (usage, mut memo) = (self.usage(), Memo::default());
+    pub(super) fn fuse_rows(&mut self, usage: &IdMap<Usage>) -> Result<()> {
+        let mut memo = Memo::default();
         let mut is_absorbed = vec![false; self.calls.entries.len()];
         for last in (0..is_absorbed.len()).rev() {
-            let group = (!is_absorbed[last]).then(|| self.gather(&usage, &mut memo, last)).flatten();
+            let group = (!is_absorbed[last]).then(|| self.gather(usage, &mut memo, last)).flatten();
             let Some(group) = group.filter(|group| group.members.len() > 1) else { continue };
             if let Some(call) = self.fused(&mut memo, &group) {
                 group.members.keys().for_each(|&member| is_absorbed[member] = member != last);

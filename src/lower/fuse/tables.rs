@@ -1,9 +1,11 @@
 //! Values inside a kernel as calls of their own: costly ones that follow from weights alone, such as a batch norm's scale,
-//! the normalised factor of a product, which then fuses with the sums of its rows, and costly functions of a chain's keys.
+//! the normalised factor of a product or a softmax before one, which then fuse with the sums of their rows, and costly
+//! functions of a chain's keys.
 
 use hashbrown::HashMap;
 
 use super::Fuser;
+use super::inline::is_slow;
 use crate::lower::Target;
 use crate::lower::analysis::{
     Chain, Contraction, expands, extent, fixed_count, loads_under, nodes_under, number, outer_reductions, points,
@@ -19,7 +21,8 @@ const REUSE: u64 = 8;
 const WIDE: u64 = 256;
 
 /// Finds a value for a table under a store, given the slots that hold weights, with its ranges from the outermost on.
-type Finder = fn(&Graph, &Target, Id, &[bool]) -> Option<(Id, Sources)>;
+/// It may first rewrite the store.
+type Finder = fn(&mut Graph, &Target, &mut Id, &[bool]) -> Option<(Id, Sources)>;
 
 /// A kernel that fills one more slot, and the kernel that is left, which reads it.
 struct Split {
@@ -29,11 +32,11 @@ struct Split {
 }
 
 fn is_costly(op: Op) -> bool {
-    matches!(op, Op::Div | Op::Recip | Op::Sqrt | Op::Exp2 | Op::Log2 | Op::Sin | Op::Pow | Op::Reduce)
+    is_slow(op) || op == Op::Reduce
 }
 
 /// The largest costly value of a plain kernel that needs only these slots and is worth a table.
-fn costly_fixed_value(graph: &Graph, _: &Target, store: Id, is_fixed: &[bool]) -> Option<(Id, Sources)> {
+fn costly_fixed_value(graph: &Graph, store: Id, is_fixed: &[bool]) -> Option<(Id, Sources)> {
     (is_fixed.contains(&true) && is_fixed.contains(&false)).then_some(())?;
     let uses = points(graph, graph.open_ranges(store));
     // For each fixed node, whether it is costly.
@@ -78,8 +81,7 @@ fn normalised_factor(graph: &Graph, target: &Target, store: Id, is_fixed: &[bool
             return None;
         };
         let is_statistic = |load: Id| !is_weight(load) && depth.iter().all(|&range| !graph.depends_on(load, range));
-        let mut ranges = Sources::from_slice(graph.open_ranges(value));
-        ranges.sort_by_key(|&range| (depth.contains(&range), std::cmp::Reverse(read_stride(graph, value, range))));
+        let ranges = rows_then_depth(graph, value, &depth);
         let pays = graph.dtype(value).scalar().is_narrow_float()
             && loads_under(graph, found.factors[1 - side]).all(is_weight)
             && loads_under(graph, value).any(|load| is_statistic(load) && graph.dtype(load).is_float())
@@ -89,8 +91,37 @@ fn normalised_factor(graph: &Graph, target: &Target, store: Id, is_fixed: &[bool
     })
 }
 
+/// The powers that are a factor of a product of `f32`, over the total that the product is divided by. No tile can fetch
+/// those ahead while it has to compute them. The division moves to them in the store.
+fn softmax_factor(graph: &mut Graph, store: &mut Id) -> Option<(Id, Sources)> {
+    let as_softmax = |scaled: Id| {
+        let (Op::Mul, &[a, b]) = (graph.op(scaled), graph.sources(scaled)) else { return None };
+        let (found, scale) =
+            [(a, b), (b, a)].into_iter().find_map(|(sum, scale)| Some((Contraction::proper(graph, sum)?, scale)))?;
+        let side = found.factors.iter().position(|&factor| graph.op(factor) == Op::Exp2)?;
+        let (powers, ranges) = (found.factors[side], graph.open_ranges(*store));
+        let fits = (graph.dtype(powers) == DType::F32 && found.mask.is_none() && graph.op(scale) == Op::Recip)
+            && graph.open_ranges(scale).iter().all(|&range| graph.depends_on(powers, range))
+            && loads_under(graph, powers).any(|load| graph.open_ranges(load) == graph.open_ranges(powers))
+            && (0..2).all(|side| points(graph, &found.own_ranges(graph, side, ranges)) >= 2 * REUSE);
+        fits.then_some((scaled, scale, side, found))
+    };
+    let (scaled, scale, side, found) = nodes_under(graph, *store).into_iter().find_map(as_softmax)?;
+    let (powers, depth) = (found.factors[side], found.depth(graph));
+    let weights = graph.apply(Op::Mul, &[powers, scale]);
+    let sum = graph.replace(found.reduce, &[(powers, weights)]);
+    *store = graph.replace(*store, &[(scaled, sum)]);
+    Some((weights, rows_then_depth(graph, weights, &depth)))
+}
+
+fn rows_then_depth(graph: &Graph, factor: Id, depth: &[Id]) -> Sources {
+    let mut ranges = Sources::from_slice(graph.open_ranges(factor));
+    ranges.sort_by_key(|&range| (depth.contains(&range), std::cmp::Reverse(read_stride(graph, factor, range))));
+    ranges
+}
+
 /// A costly value of a chain's keys alone, which every item would compute at every step.
-fn costly_value_of_keys(graph: &Graph, target: &Target, store: Id, _: &[bool]) -> Option<(Id, Sources)> {
+fn costly_value_of_keys(graph: &Graph, target: &Target, store: Id) -> Option<(Id, Sources)> {
     let (multiprocessors, ranges) =
         (target.matrix_unit().and(target.warps())?.multiprocessors, graph.open_ranges(store));
     let chains = outer_reductions(graph, store).into_iter().filter_map(|reduce| Chain::of(graph, reduce, ranges));
@@ -116,13 +147,18 @@ fn split(graph: &mut Graph, body: Id, (value, ranges): (Id, Sources), slot: u32)
 
 impl Fuser<'_> {
     pub(super) fn precompute_from_weights(&mut self) {
-        self.tabulate(costly_fixed_value, "derived", Role::Derived);
+        self.tabulate(
+            |graph, _, store, is_fixed| costly_fixed_value(graph, *store, is_fixed),
+            "derived",
+            Role::Derived,
+        );
     }
 
     pub(super) fn tabulate_for_tensor_cores(&mut self) {
         let find: Finder = |graph, target, store, is_fixed| {
-            normalised_factor(graph, target, store, is_fixed)
-                .or_else(|| costly_value_of_keys(graph, target, store, is_fixed))
+            normalised_factor(graph, target, *store, is_fixed)
+                .or_else(|| costly_value_of_keys(graph, target, *store))
+                .or_else(|| target.matrix_unit().and_then(|_| softmax_factor(graph, store)))
         };
         if self.devices.have_tensor_cores() && self.tabulate(find, "table", Role::Temp) {
             self.drop_repeated_calls();
@@ -147,7 +183,10 @@ impl Fuser<'_> {
                 let target = &self.devices.passes(graph, &call).target;
                 let key = (call.body, is_fixed, self.devices.position(graph, &call));
                 let known = splits.entry(key).or_insert_with_key(|(body, is_fixed, _)| {
-                    find(graph, target, store, is_fixed).map(|found| split(graph, *body, found, is_fixed.len() as u32))
+                    let mut rewritten = store;
+                    let found = find(graph, target, &mut rewritten, is_fixed)?;
+                    let body = graph.replace(*body, &[(store, rewritten)]);
+                    Some(split(graph, body, found, is_fixed.len() as u32))
                 });
                 let Some(Split { table: (dtype, size), fill, rest }) = known else { break };
                 let device = Calls::device(&self.calls.graph, &call).map(String::from);

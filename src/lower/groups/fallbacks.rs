@@ -101,7 +101,7 @@ fn element(graph: &mut Graph, view: Id, [row, column, copy]: [Id; 3]) -> Sources
 fn fill(graph: &mut Graph, tile: Id, items: u64, value: impl FnOnce(&mut Graph, [Id; 3]) -> Id) -> Id {
     let ([rows, columns], copies) =
         (sides(graph, tile), graph.layout(tile).map_or(1, |layout| 1 << layout.copies.len()));
-    let items = (1 << items.ilog2()).min(rows * columns * copies);
+    let items = (1 << items.ilog2()).min(1 << (rows * columns * copies).trailing_zeros());
     let [item, turn] =
         [(items, AxisKind::Item), (rows * columns * copies / items, AxisKind::Loop)].map(|(count, kind)| {
             let count = graph.index(count as i64);

@@ -14,12 +14,12 @@ fn is_multiple(graph: &Graph, index: Id, bytes: u64, of: u64) -> bool {
     Alignments::under(graph, index).of(index).saturating_mul(bytes) >= of
 }
 
-/// Whether a tile is whole lines of a panel, from a multiple of eight lines on, and inside its local.
+/// Whether a tile is lines of a panel, from a multiple of eight lines on, and inside its local.
 fn is_panel(graph: &Graph, unit: &MatrixUnit, tile: Id, layout: &Layout) -> bool {
     let (&[memory, start, flip], bytes) = (graph.sources(tile), graph.dtype(tile).bytes() as u64) else { return false };
     let ([lines, length], last) = (layout.sides(), i128::from(graph.size(memory)) - i128::from(layout.span()));
     *layout == unit.panel([lines, length], bytes)
-        && (lines >= 8 && length * bytes >= unit.line_bytes)
+        && (lines.is_multiple_of(8) && layout.whole_sides()[1] * bytes >= unit.line_bytes)
         && (graph.space(memory) != Some(Space::Registers) && graph.const_bits(flip) == Some(0))
         && (last >= 0 && graph.bounds(start).within(Bounds::new(0, last)))
         && is_multiple(graph, start, bytes, 8 * unit.line_bytes)
@@ -43,7 +43,7 @@ fn is_product(graph: &Graph, unit: &MatrixUnit, mma: Id, items: u64) -> bool {
         forms.take(if bytes == 2 { 2 } else { 1 }).any(|layout| is_panel(graph, unit, tile, &layout))
     };
     [left, right].iter().all(|&factor| unit.factors.contains(&graph.dtype(factor).scalar()))
-        && (unit.takes(sides(results)) && sides(left)[1] * bytes >= unit.depth_bytes)
+        && (unit.takes(sides(results)) && (sides(left)[1] * bytes).is_multiple_of(unit.depth_bytes))
         && are_fragments(graph, unit, results, items)
         && (is_factor(left) || (bytes == 2 && are_fragments(graph, unit, left, items)))
         && is_factor(right)
@@ -65,6 +65,7 @@ pub(crate) fn is_box_copy(graph: &Graph, target: &Target, copy: Id) -> bool {
     let reach = matrix.rows.saturating_sub(1).saturating_mul(matrix.pitch).saturating_add(matrix.columns);
     (target.has_engine(Engine::Box) && graph.op(param) == Op::Param)
         && (is_panel(graph, unit, tile, layout) && layout.sides()[0] <= 256 && unit.line_bytes == 128)
+        && (layout.sides()[1] * bytes).is_multiple_of(unit.line_bytes)
         && [matrix.rows, matrix.columns * bytes, matrix.pitch * bytes / 1024 + 1, size * bytes / 32 + 1]
             .into_iter()
             .all(is_small)

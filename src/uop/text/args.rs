@@ -84,7 +84,9 @@ impl Lexer<'_> {
                 let rows = self.numbers("a position")?;
                 let columns = self.expect("columns").and_then(|_| self.numbers("a position"))?;
                 let copies = if self.eat("copies")? { self.numbers("a position")? } else { Vec::new() };
-                Arg::Layout(Arc::new(Layout { rows, columns, copies }))
+                let first =
+                    if self.eat("first")? { Some([self.integer("a size")?, self.integer("a size")?]) } else { None };
+                Arg::Layout(Arc::new(Layout { rows, columns, copies, first }))
             }
             "sides" => {
                 let (rows, columns) = (self.integer("a size")?, self.integer("a size")?);

@@ -60,6 +60,9 @@ impl Candidate<'_> {
                     "a tile has at most {} elements",
                     limits::TILE_ELEMENTS
                 );
+                let [sides, whole] = [layout.sides(), layout.whole_sides()];
+                let is_most = (0..2).all(|axis| (whole[axis] / 2 + 1..=whole[axis]).contains(&sides[axis]));
+                require!(is_most, "each side must be more than half of what its bits give, and at most that");
                 require!(layout.is_injective(), "two of its elements have one position");
                 self.require_indices(&sources[1..])
             }

@@ -139,9 +139,8 @@ impl Printer<'_> {
             (_, Op::Tile, Arg::Layout(layout)) if graph.space(node) == Some(Space::Registers) => {
                 let (per_word, size) = (4 / scalar.bytes(), graph.size(graph.sources(node)[0]));
                 let first = graph.const_bits(graph.sources(node)[2]).unwrap_or(0) as usize;
-                input(0)[first / per_word..]
-                    [..(1 << layout.bases().filter(|&base| u64::from(base) < size).count()) / per_word]
-                    .into()
+                let own = layout.sides()[1] << layout.bases().filter(|&base| u64::from(base) < size).count();
+                input(0)[first / per_word..][..(own >> layout.columns.len()) as usize / per_word].into()
             }
             (_, Op::Tile | Op::TileBox, _) => Lanes::new(),
             (_, Op::Load | Op::Store, _) => self.move_registers(step),

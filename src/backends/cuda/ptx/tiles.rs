@@ -86,8 +86,11 @@ pub(super) fn helpers() -> Helpers<Facts> {
         .with_function("line_of", |found, nodes| line_of(found.graph, nodes[0], nodes[1]))
         .with_function("map_number", |found, nodes| tensor_map(found, nodes[0], nodes[1]))
         .with_function("moved_right", |found, nodes| {
-            let column =
-                found.graph.apply_int(Op::Add, found.graph.sources(nodes[0])[3], sides(found.graph, nodes[1])[1] / 2);
+            let column = found.graph.apply_int(
+                Op::Add,
+                found.graph.sources(nodes[0])[3],
+                sides(found.graph, nodes[1])[1].next_power_of_two() / 2,
+            );
             Some(found.graph.with_source(nodes[0], 3, column))
         })
         .with_function("is_across", word(|graph, tile| lies_across(graph, tile).into()))

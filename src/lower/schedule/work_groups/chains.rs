@@ -32,22 +32,22 @@ impl Group<'_, '_> {
         Ok(panels)
     }
 
-    pub fn chain(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
+    pub fn chain(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts, lags }: Keys) -> Result<Id> {
         let found = chain_of(self.read(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest has no fold over short products of halves"))?;
         let mut halves = found.dots.iter().map(|dot| dot.operands[0]).chain(found.value);
         let are_listed = halves.all(|half| self.scheduler.target().multiplies(self.read().dtype(half)));
         ensure!(
-            are_listed && parts == 1,
+            are_listed && parts == 1 && !lags,
             Schedule,
-            "the matrix units do not take these halves, or their keys in parts"
+            "the matrix units do not take these halves, or their keys in parts or lagging"
         );
         let (edges, width) = (found.edges(self.graph()), padded(points(self.read(), &found.width)));
         let (sweep, [first, steps]) =
-            self.open_sweep([&found.batch, &found.queries, &found.keys], edges, tiling, width);
+            self.open_sweep([&found.batch, &found.queries, &found.keys], edges, tiling, width)?;
         let ([queries, others], zero) = (self.chain_panels(&found, &sweep, as_boxes)?, self.number(0));
-        let source = |first: Id, moves_across: bool| Source { first, batch: sweep.batch.clone(), moves_across };
-        let filled = queries.iter().map(|panel| self.filled(panel, &source(sweep.number, false), zero, false));
+        let source = |blocks: [Id; 2]| Source::new(blocks, &sweep.batch);
+        let filled = queries.iter().map(|panel| self.filled(panel, &source([sweep.number, zero]), false));
         let filled: Sources = filled.collect::<Result<_>>()?;
 
         // With values an item has a tile's share of the results, and otherwise one for each of its rows.
@@ -59,9 +59,9 @@ impl Group<'_, '_> {
         let so_far = self.after(totals, &[started, step]);
         self.scope.push(step);
         let at = self.apply(Op::Add, first, step);
-        let sources: Vec<_> =
-            others.iter().zip(0..).map(|(panel, at)| (panel, source(zero, at < queries.len()))).collect();
-        let tiles = self.filled_tiles(&sources, at, as_boxes)?;
+        let blocks = queries.iter().map(|_| [at, zero]).chain([[zero, at]]);
+        let sources: Vec<_> = others.iter().zip(blocks.map(source)).collect();
+        let tiles = self.filled_tiles(&sources, as_boxes)?;
         let (mut dots, mut products) = (Vec::new(), Sources::new());
         for (at, dot) in found.dots.iter().enumerate() {
             let registers = self.registers(DType::F32, sweep.scores.slots);

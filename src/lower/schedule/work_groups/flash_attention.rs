@@ -5,16 +5,20 @@ use super::group::Group;
 use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, Panel, Source};
 use super::plan::{Keys, Tiling};
-use super::sweep::{Sweep, padded};
+use super::sweep::{Sweep, needed, padded};
 use super::tiles::narrow_source;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::lower::analysis::{Attention, extent, minimum, points};
 use crate::lower::loops::row_major;
-use crate::uop::{AxisKind, DType, Graph, Id, Op, scalar};
+use crate::uop::{Arg, AxisKind, DType, Engine, Graph, Id, Op, Sources, scalar};
 
 /// Weights are two to this power too large. Then all that a half can hold are normal in `f32`, and the subnormal powers,
 /// which cost a GPU more than the product, can be left out.
 const LIFT: f64 = 8.0;
+/// The powers of two by which a weight may pass that of its row's base. An `f16` still holds it then.
+const SLACK: f64 = 7.0;
+/// An offset below this is rounded by far less than a weight is.
+const LARGEST_OFFSET: f64 = 256.0;
 
 fn lowest() -> u64 {
     scalar::identity(Op::Max, DType::F32.scalar())
@@ -29,18 +33,34 @@ struct Block {
     results: Fragments,
 }
 
-impl Group<'_, '_> {
-    /// The weight of a score, times two to the [`LIFT`].
-    fn power(&mut self, score: Id, shift: Id, slope: f64) -> Id {
-        let (difference, graph) = (self.apply(Op::Sub, score, shift), self.graph());
-        let [slope, lift, least, zero] =
-            [slope, LIFT, f32::MIN_POSITIVE.into(), 0.0].map(|value| graph.float(graph.dtype(score), value));
-        let exponent = graph.apply(Op::Fma, &[difference, slope, lift]);
-        let power = graph.apply(Op::Exp2, &[exponent]);
-        let is_subnormal = graph.apply(Op::Lt, &[power, least]);
-        graph.apply(Op::Where, &[is_subnormal, zero, power])
+/// The registers of an online softmax. A row's weights are relative to its base, a maximum of some earlier step. That
+/// seldom has to change, and then the sums are not scaled either.
+struct State {
+    maxima: Id,
+    bases: Id,
+    /// The score past which a row needs a new base, and what is added to a scaled score to make its exponent.
+    limits: Id,
+    offsets: Id,
+    /// What the results must yet be scaled by.
+    decays: Id,
+    totals: Id,
+    weights: Id,
+    results: Id,
+}
+
+impl State {
+    fn all(&self) -> [Id; 8] {
+        [self.maxima, self.bases, self.limits, self.offsets, self.decays, self.totals, self.weights, self.results]
     }
 
+    /// The one with these registers at each position of [`Self::all`].
+    fn of(registers: impl FnMut(usize) -> Id) -> Self {
+        let [maxima, bases, limits, offsets, decays, totals, weights, results] = std::array::from_fn(registers);
+        Self { maxima, bases, limits, offsets, decays, totals, weights, results }
+    }
+}
+
+impl Group<'_, '_> {
     /// What is left of sums with an earlier maximum.
     fn decay(&mut self, earlier: Id, shift: Id, slope: f64) -> Id {
         let (difference, graph) = (self.apply(Op::Sub, earlier, shift), self.graph());
@@ -57,14 +77,85 @@ impl Group<'_, '_> {
         self.or_else(greatest, &[has_score], 0)
     }
 
-    /// The two products of one step, which update the maxima, the totals and the results.
-    fn attend(&mut self, block: &Block, factors: [Id; 3], state: [Id; 3], step: Id) -> Result<[Id; 2]> {
-        let ([queries, keys, values], [maxima, totals, results], slope) = (factors, state, block.found.slope);
-        let dots = self.registers(DType::F32, block.sweep.scores.slots);
-        let weights = self.registers(self.read().dtype(values), block.sweep.scores.slots);
-        let dot_tile = self.fragment_tile(dots, &block.sweep.scores);
-        let first_product = self.multiply([dot_tile, queries, keys], false);
-        let dots = self.after(dots, &[first_product]);
+    /// A loop that runs once if any lane is true.
+    fn branch_if_any(&mut self, lanes: Id) -> Id {
+        let any = self.graph().apply_with(Op::Across, &[lanes], Arg::Fold(Op::Max));
+        let count = self.graph().cast(any, DType::INDEX);
+        self.range_to(count, AxisKind::Loop)
+    }
+
+    fn scale_results(&mut self, block: &Block, results: Id, item: Id, decay: Id) -> Id {
+        let (sums, decays) = (self.own(results, item), self.graph().pick(decay, block.results.rows()));
+        let sums = self.apply(Op::Mul, sums, decays);
+        self.set_own(results, item, sums)
+    }
+
+    /// The stores that make each row's maximum its base, and bring its total to that. The results follow at once, unless
+    /// a product that `lags` still has them.
+    fn rebase(&mut self, block: &Block, state: &State, item: Id, lags: bool) -> Sources {
+        let [greatest, base, total] = [state.maxima, state.bases, state.totals].map(|memory| self.own(memory, item));
+        let shift = self.shift(greatest);
+        let decay = self.decay(base, shift, block.found.slope);
+        let total = self.apply(Op::Mul, total, decay);
+        let results = if lags {
+            self.set_own(state.decays, item, decay)
+        } else {
+            self.scale_results(block, state.results, item, decay)
+        };
+        [self.set_own(state.totals, item, total), results, self.set_own(state.bases, item, greatest)][..].into()
+    }
+
+    /// The phase in which an item gives its rows new bases, if one of their `greatest` scores has passed its limit.
+    /// A base that is too large for an offset is taken from the scores here, and so again at every step.
+    fn rebase_if_due(&mut self, block: &Block, state: &State, [scores, greatest]: [Id; 2], lags: bool) -> Id {
+        let (item, slope) = (self.item(), block.found.slope);
+        let [greatest, limit] = [greatest, state.limits].map(|memory| self.own(memory, item));
+        let is_past = self.apply(Op::Lt, limit, greatest);
+        let branch = self.branch_if_any(is_past);
+        let mut inside = |memory: Id| self.graph().apply(Op::After, &[memory, branch]);
+        let (state, scores) = (State::of(|at| inside(state.all()[at])), inside(scores));
+        let (mut stores, greatest, own) =
+            (self.rebase(block, &state, item, lags), self.own(state.maxima, item), self.own(scores, item));
+        let (shift, graph) = (self.shift(greatest), self.graph());
+        let [falling, lift, slack, most, never, zero] =
+            [-slope, LIFT, SLACK / slope, LARGEST_OFFSET / slope, f64::NEG_INFINITY, 0.0]
+                .map(|value| graph.float(graph.dtype(shift), value));
+        let opposite = graph.apply(Op::Neg, &[shift]);
+        let size = graph.apply(Op::Max, &[shift, opposite]);
+        let (is_small, limit) = (graph.apply(Op::Lt, &[size, most]), graph.apply(Op::Add, &[greatest, slack]));
+        let [small, large, limit] =
+            [[shift, zero], [zero, shift], [limit, never]].map(|[a, b]| graph.apply(Op::Where, &[is_small, a, b]));
+        let (offset, large) =
+            (graph.apply(Op::Fma, &[small, falling, lift]), graph.pick(large, block.sweep.scores.rows()));
+        let updates = [(state.offsets, offset), (state.limits, limit), (scores, self.apply(Op::Sub, own, large))];
+        stores.extend(updates.map(|(memory, value)| self.set_own(memory, item, value)));
+        self.end(&stores, &[item, branch])
+    }
+
+    /// The phase that turns scores into weights, and adds those to the totals.
+    fn weigh(&mut self, block: &Block, state: &State, memory: Id) -> Id {
+        let item = self.item();
+        let [scores, offset, total] = [memory, state.offsets, state.totals].map(|memory| self.own(memory, item));
+        let graph = self.graph();
+        let [slope, least, zero] =
+            [block.found.slope, f32::MIN_POSITIVE.into(), 0.0].map(|value| graph.float(graph.dtype(scores), value));
+        let offsets = graph.pick(offset, block.sweep.scores.rows());
+        let exponents = graph.apply(Op::Fma, &[scores, slope, offsets]);
+        let powers = graph.apply(Op::Exp2, &[exponents]);
+        let is_subnormal = graph.apply(Op::Lt, &[powers, least]);
+        let powers = graph.apply(Op::Where, &[is_subnormal, zero, powers]);
+        let added = self.by_row(powers, &block.sweep.scores, Op::Add);
+        let updates = [(state.totals, self.apply(Op::Add, total, added)), (memory, powers)];
+        let stores = updates.map(|(memory, value)| self.set_own(memory, item, value));
+        self.end(&stores, &[item])
+    }
+
+    fn state_after(&mut self, state: &State, earlier: &[Id]) -> State {
+        State::of(|at| self.after(state.all()[at], earlier))
+    }
+
+    /// Turns a step's dot products into weights, still in `f32`. Returns the last phase of that.
+    fn softmax(&mut self, block: &Block, state: &State, dots: Id, step: Id, lags: bool) -> Result<Id> {
         let scores =
             self.map_scores(&block.sweep, step, &[(block.found.dot, dots)], (block.found.score, Op::Max), dots)?;
         let greatest = self.keep(|group, item| {
@@ -72,52 +163,135 @@ impl Group<'_, '_> {
             group.by_row(own, &block.sweep.scores, Op::Max)
         });
         let (greatest, item) = (self.butterfly(greatest, Op::Max, block.sweep.scores.row_mates()), self.item());
-        let [greatest, earlier, scores, total, sums] =
-            [greatest, maxima, scores, totals, results].map(|memory| self.own(memory, item));
-        let greatest = self.apply(Op::Max, earlier, greatest);
-        let shift = self.shift(greatest);
-        let (decay, shifts) = (self.decay(earlier, shift, slope), self.graph().pick(shift, block.sweep.scores.rows()));
-        let (powers, decays) = (self.power(scores, shifts, slope), self.graph().pick(decay, block.results.rows()));
-        let (total, added) = (self.apply(Op::Mul, total, decay), self.by_row(powers, &block.sweep.scores, Op::Add));
-        let half = self.read().dtype(weights);
-        let updates = [
-            (maxima, greatest),
-            (totals, self.apply(Op::Add, total, added)),
-            (results, self.apply(Op::Mul, sums, decays)),
-            (weights, self.graph().cast(powers, half)),
-        ];
-        let stores = updates.map(|(memory, value)| self.set_own(memory, item, value));
-        let updated = self.end(&stores, &[item]);
-        let [weights, results] = [weights, results].map(|memory| self.after(memory, &[updated]));
-        let tiles =
-            [self.fragment_tile(results, &block.results), self.fragment_tile(weights, &block.sweep.scores), values];
-        Ok([first_product, self.multiply(tiles, true)])
+        let [own, earlier] = [greatest, state.maxima].map(|memory| self.own(memory, item));
+        let maximum = self.apply(Op::Max, earlier, own);
+        let raised = self.set_own(state.maxima, item, maximum);
+        let raised = self.end(&[raised], &[item]);
+        let (state, scores) = (self.state_after(state, &[raised]), self.after(scores, &[raised]));
+        let rebased = self.rebase_if_due(block, &state, [scores, greatest], lags);
+        let (state, scores) = (self.state_after(&state, &[rebased]), self.after(scores, &[rebased]));
+        Ok(self.weigh(block, &state, scores))
+    }
+
+    /// The phase that rounds the weights to halves.
+    fn narrow(&mut self, powers: Id, weights: Id) -> Id {
+        let (item, dtype) = (self.item(), self.read().dtype(weights));
+        let powers = self.own(powers, item);
+        let halves = self.graph().cast(powers, dtype);
+        let store = self.set_own(weights, item, halves);
+        self.end(&[store], &[item])
+    }
+
+    /// The product that makes a step's dot products, and their registers.
+    fn score(&mut self, block: &Block, [queries, keys]: [Id; 2]) -> (Id, Id) {
+        let dots = self.registers(DType::F32, block.sweep.scores.slots);
+        let tile = self.fragment_tile(dots, &block.sweep.scores);
+        (self.multiply([tile, queries, keys], false), dots)
+    }
+
+    fn add_values(&mut self, block: &Block, state: &State, values: Id) -> Id {
+        let results = self.fragment_tile(state.results, &block.results);
+        let weights = self.fragment_tile(state.weights, &block.sweep.scores);
+        self.multiply([results, weights, values], true)
+    }
+
+    /// The two products of one step, and the softmax between them.
+    fn attend(&mut self, block: &Block, [queries, keys, values]: [Id; 3], state: &State, step: Id) -> Result<Sources> {
+        let (scored, dots) = self.score(block, [queries, keys]);
+        let dots = self.after(dots, &[scored]);
+        let weighed = self.softmax(block, state, dots, step, false)?;
+        let [powers, weights] = [dots, state.weights].map(|memory| self.after(memory, &[weighed]));
+        let narrowed = self.narrow(powers, weights);
+        let state = self.state_after(state, &[narrowed]);
+        Ok([scored, self.add_values(block, &state, values)][..].into())
+    }
+
+    /// The same where the second product is that of the step before, and runs under this one's softmax.
+    fn attend_behind(
+        &mut self,
+        block: &Block,
+        factors: [Id; 3],
+        state: &State,
+        step: Id,
+        has_keys: Id,
+    ) -> Result<Sources> {
+        let ((scored, dots), added) =
+            (self.score(block, [factors[0], factors[1]]), self.add_values(block, state, factors[2]));
+        let batches = [scored, added].map(|product| self.graph().start(Engine::Matrix, &[product]));
+        let (scored, count) =
+            (self.graph().wait(Engine::Matrix, 1, &batches), self.graph().cast(has_keys, DType::INDEX));
+        let branch = self.range_to(count, AxisKind::Loop);
+        self.scope.push(branch);
+        let (inside, dots) = (self.state_after(state, &[scored, branch]), self.after(dots, &[scored, branch]));
+        let weighed = self.softmax(block, &inside, dots, step, true)?;
+        self.scope.pop();
+        let weighed = self.end(&[weighed], &[branch]);
+        let added = self.graph().wait(Engine::Matrix, 0, &[scored, weighed]);
+        let (state, powers, item) = (self.state_after(state, &[added]), self.after(dots, &[added]), self.item());
+        let decay = self.own(state.decays, item);
+        let dtype = self.read().dtype(decay);
+        let one = self.graph().float(dtype, 1.0);
+        let is_due = self.apply(Op::Ne, decay, one);
+        let branch = self.branch_if_any(is_due);
+        let [results, decays] = [state.results, state.decays].map(|memory| self.after(memory, &[added, branch]));
+        let stores = [self.scale_results(block, results, item, decay), self.set_own(decays, item, one)];
+        let scaled = self.end(&stores, &[item, branch]);
+        Ok([scored, scaled, self.narrow(powers, state.weights)][..].into())
     }
 
     /// The maxima, the totals and the results after some steps.
-    fn over_keys(&mut self, block: &Block, first: Id, steps: Id, as_boxes: bool) -> Result<[Id; 3]> {
-        let source = |first: Id, moves_across: bool| Source { first, batch: block.sweep.batch.clone(), moves_across };
-        let (zero, panels) = (self.number(0), &block.panels);
-        let queries = self.filled(&panels[0], &source(block.sweep.number, false), zero, false)?;
-        let rows = DType::F32.with_lanes(block.sweep.scores.own_rows());
-        let maxima = self.keep(|group, _| group.graph().constant(rows, lowest()));
-        let ((totals, no_totals), (results, no_results)) =
-            (self.zeros(DType::F32, rows.lanes().into()), self.zeros(DType::F32, block.results.slots));
-        let (started, step) =
-            ([self.read().sources(maxima)[1], no_totals, no_results], self.range_to(steps, AxisKind::Serial));
-        let state = |group: &mut Self, last: Id| {
-            [maxima, totals, results].map(|memory| group.after(memory, &[&started[..], &[last]].concat()))
+    fn over_keys(&mut self, block: &Block, first: Id, steps: Id, keys: Keys) -> Result<[Id; 3]> {
+        let (zero, panels, batch) = (self.number(0), &block.panels, &block.sweep.batch);
+        let queries = self.filled(&panels[0], &Source::new([block.sweep.number, zero], batch), false)?;
+        let (rows, halves) =
+            (DType::F32.with_lanes(block.sweep.scores.own_rows()), self.read().dtype(panels[2].factor.value));
+        let mut start = |dtype: DType, value: f64| self.keep(|group, _| group.graph().float(dtype, value));
+        let state = State {
+            maxima: start(rows, f64::NEG_INFINITY),
+            bases: start(rows, f64::NEG_INFINITY),
+            limits: start(rows, f64::NEG_INFINITY),
+            offsets: start(rows, LIFT),
+            decays: start(rows, 1.0),
+            totals: start(rows, 0.0),
+            weights: start(halves.with_lanes(block.sweep.scores.slots as u16), 0.0),
+            results: start(DType::F32.with_lanes(block.results.slots as u16), 0.0),
         };
-        let so_far = state(self, step);
+        let (started, count) =
+            (state.all().map(|memory| self.read().sources(memory)[1]), self.sum(&[(steps, 1)], keys.lags.into()));
+        let step = self.range_to(count, AxisKind::Serial);
+        let so_far = self.state_after(&state, &[&started[..], &[step]].concat());
         self.scope.push(step);
         let at = if first == zero { step } else { self.apply(Op::Add, first, step) };
-        let tiles =
-            self.filled_tiles(&[(&panels[1], source(zero, true)), (&panels[2], source(zero, false))], at, as_boxes)?;
-        let factors = [self.factor_tile(&panels[0], queries), tiles[0], tiles[1]];
-        let products = self.attend(block, factors, so_far, at)?;
+        let mut weighed = at;
+        if keys.lags {
+            // The first step has no weights yet, and takes the zeros past the last values.
+            let (is_later, past) =
+                (self.apply(Op::Lt, zero, step), self.rounded_up(block.sweep.key_count, block.sweep.tiling.columns));
+            let before = self.graph().apply_int(Op::Add, at, -1);
+            let sources = [is_later, self.by(Op::Max, before, 0), past];
+            weighed = self.graph().apply(Op::Where, &sources);
+        }
+        let sources = [(&panels[1], Source::new([at, zero], batch)), (&panels[2], Source::new([zero, weighed], batch))];
+        let tiles = self.filled_tiles(&sources, keys.as_boxes)?;
+        // Panels have whole lines, and products leave out the zeros at their ends.
+        let (Tiling { rows, columns, depth, .. }, width) = (block.sweep.tiling, block.results.layout.sides()[1]);
+        let depth = needed(points(self.read(), &block.found.depth).max(depth / 2 + 1));
+        let factors = [
+            (self.factor_tile(&panels[0], queries), [rows, depth]),
+            (tiles[0], [columns, depth]),
+            (tiles[1], [width, columns]),
+        ]
+        .map(|(tile, sides)| self.graph().cut_tile(tile, sides));
+        let statements = match keys.lags.then(|| self.apply(Op::Lt, step, steps)) {
+            Some(has_keys) => self.attend_behind(block, factors, &so_far, at, has_keys)?,
+            None => self.attend(block, factors, &so_far, at)?,
+        };
         self.scope.pop();
-        let steps = self.end(&products, &[step]);
-        let [maxima, totals, results] = state(self, steps);
+        let steps = self.end(&statements, &[step]);
+        let (state, item) = (self.state_after(&state, &[&started[..], &[steps]].concat()), self.item());
+        let stores = self.rebase(block, &state, item, false);
+        let rebased = self.end(&stores, &[item]);
+        let State { maxima, totals, results, .. } = self.state_after(&state, &[rebased]);
         Ok([maxima, self.butterfly(totals, Op::Add, block.sweep.scores.row_mates()), results])
     }
 
@@ -202,7 +376,12 @@ impl Group<'_, '_> {
         Ok(self.end(&[store], &[&nest.rows[..], &nest.ranges].concat()))
     }
 
-    pub fn flash_attention(&mut self, nest: &Launch, tiling: Tiling, Keys { as_boxes, parts }: Keys) -> Result<Id> {
+    pub fn flash_attention(
+        &mut self,
+        nest: &Launch,
+        tiling: Tiling,
+        how @ Keys { as_boxes, parts, .. }: Keys,
+    ) -> Result<Id> {
         let found = attention_of_halves(self.graph(), nest)
             .ok_or_else(|| Error::new(ErrorKind::Schedule, "the nest is no softmax between two products of halves"))?;
         let Attention { operands, key, .. } = found;
@@ -218,7 +397,7 @@ impl Group<'_, '_> {
         ];
         let edges = found.edges(self.graph());
         let (sweep, [mut first, mut steps]) =
-            self.open_sweep([&found.batch, &found.queries, &[key]], edges, tiling, width);
+            self.open_sweep([&found.batch, &found.queries, &[key]], edges, tiling, width)?;
         let part = (parts > 1).then(|| {
             let (count, each) = (self.number(parts), self.rounded_up(steps, parts));
             let part = self.launch(count);
@@ -236,8 +415,13 @@ impl Group<'_, '_> {
                 false => self.swept_panel(&sweep, value, [own, depth], sides, as_boxes && !panels.is_empty())?,
             });
         }
-        let block = Block { results: self.fragments([tiling.rows, width]), found, sweep, panels };
-        let (state, zero) = (self.over_keys(&block, first, steps, as_boxes)?, self.number(0));
+        let block = Block {
+            results: self.fragments([tiling.rows, needed(points(self.read(), &nest.ranges))]),
+            found,
+            sweep,
+            panels,
+        };
+        let (state, zero) = (self.over_keys(&block, first, steps, how)?, self.number(0));
         if let Some(part) = part {
             return self.in_parts(nest, &block, part, state);
         }

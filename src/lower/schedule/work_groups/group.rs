@@ -72,7 +72,13 @@ impl<'s, 'a> Group<'s, 'a> {
     /// Closes the loops around the group's code.
     pub fn finish(&mut self, statement: Id) -> Id {
         let scope = self.scope.clone();
-        self.end(&[statement], &scope)
+        match scope.split_last() {
+            Some((&turn, groups)) if self.read().is_serial(turn) => {
+                let turns = self.end(&[statement], &[turn]);
+                self.end(&[turns], groups)
+            }
+            _ => self.end(&[statement], &scope),
+        }
     }
 
     pub fn number(&mut self, value: u64) -> Id {
@@ -138,9 +144,14 @@ impl<'s, 'a> Group<'s, 'a> {
         let groups = self.number(count);
         let groups = minimum(self.graph(), groups, tasks);
         let group = self.launch(groups);
+        self.open_turns(tasks, (group, count), AxisKind::Loop)
+    }
+
+    /// Opens the loop over the tasks that fall to one of `count` groups. Returns the task.
+    pub fn open_turns(&mut self, tasks: Id, (group, count): (Id, u64), kind: AxisKind) -> Id {
         let left = self.apply(Op::Sub, tasks, group);
         let turns = self.rounded_up(left, count);
-        let turn = self.range_to(turns, AxisKind::Loop);
+        let turn = self.range_to(turns, kind);
         self.scope.push(turn);
         self.sum(&[(turn, count), (group, 1)], 0)
     }
@@ -169,8 +180,12 @@ impl<'s, 'a> Group<'s, 'a> {
 
     /// All of an item's elements of a local in registers.
     pub fn own(&mut self, registers: Id, item: Id) -> Id {
+        self.first_own(registers, item, self.read().size(registers))
+    }
+
+    pub fn first_own(&mut self, registers: Id, item: Id, count: u64) -> Id {
         let (memory, zero) = (self.of_item(registers, item), self.number(0));
-        self.load(memory, zero, self.read().size(registers))
+        self.load(memory, zero, count)
     }
 
     pub fn set_own(&mut self, registers: Id, item: Id, value: Id) -> Id {
@@ -221,14 +236,19 @@ impl<'s, 'a> Group<'s, 'a> {
         self.after(local, &[fill])
     }
 
+    /// The first elements that item `item ^ mask` has of a local in registers.
+    pub fn shuffled(&mut self, registers: Id, item: Id, mask: u64, count: u64) -> Id {
+        let sources = [self.of_item(registers, item), self.number(0), self.number(mask)];
+        let dtype = self.read().dtype(registers).with_lanes(count as u16);
+        self.graph().node(Op::Shuffle, dtype, &sources, Arg::None)
+    }
+
     /// Folds registers among the items whose numbers differ only in the bits of `masks`.
     pub fn butterfly(&mut self, mut registers: Id, fold: Op, masks: u64) -> Id {
         for mask in (0..WARP.ilog2()).map(|bit| 1 << bit).filter(|mask| masks & mask != 0) {
             registers = self.keep(|group, item| {
                 let own = group.own(registers, item);
-                let (sources, dtype) =
-                    ([group.of_item(registers, item), group.number(0), group.number(mask)], group.read().dtype(own));
-                let other = group.graph().node(Op::Shuffle, dtype, &sources, Arg::None);
+                let other = group.shuffled(registers, item, mask, group.read().size(registers));
                 group.apply(fold, own, other)
             });
         }

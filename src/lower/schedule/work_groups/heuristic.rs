@@ -23,7 +23,7 @@ const USUAL_MULTIPROCESSORS: u64 = 32;
 /// Items that keep a multiprocessor's loads under way.
 const BUSY_ITEMS: u64 = 1024;
 /// Points up to which a reduction is unrolled.
-pub(super) const SHORT_REDUCTION: u64 = 32;
+const SHORT_REDUCTION: u64 = 32;
 
 /// Bytes of a fused row that are too many for registers, and that a multiprocessor's own cache holds.
 const CACHED_ROWS: std::ops::RangeInclusive<u64> = 96 << 10..=224 << 10;
@@ -188,6 +188,12 @@ impl Scheduler<'_> {
         Sharing::new(wanted.min(items), 1, unroll)
     }
 
+    /// Whether a sweep is long enough for boxes, and whether it has the queries to occupy the device with large blocks.
+    fn sweeps(&self, [batch, queries, keys]: [u64; 3]) -> (bool, bool) {
+        let as_boxes = self.target().has_engine(Engine::Box) && keys >= 1024;
+        (as_boxes, queries > 64 && batch * queries >= 256 * self.multiprocessors())
+    }
+
     /// Returns the parts that the keys are in, if the nest has become flash attention.
     fn plan_attention(&mut self, slot: u32, nest: &Launch) -> Option<u64> {
         self.target().matrix_unit()?;
@@ -207,22 +213,25 @@ impl Scheduler<'_> {
         let [queries, batch, depth, width] =
             [&found.queries, &found.batch, &found.depth, &nest.ranges].map(|ranges| points(self.graph, ranges));
         let (keys, cores) = (found.keys(self.graph), self.multiprocessors());
-        let as_boxes = self.target().has_engine(Engine::Box) && keys >= 1024;
-        let has_many = queries > 64 && batch * queries >= 256 * cores;
+        let (as_boxes, has_many) = self.sweeps([batch, queries, keys]);
         // With TMA two groups fit a multiprocessor if heads are small, and one's softmax runs under the other's products.
-        let [rows, columns] = match (has_many, as_boxes) {
-            (true, true) if depth.max(width) > 64 => [128, 128],
-            (true, _) => [128, 64],
-            _ => [64, 64],
-        };
-        let (rows, usual) =
-            (self.choose(rows, &[192 - rows]), self.choose((columns, 3), &[(64, 2), (192 - columns, 3), (128, 2)]));
+        // A group that is alone runs it under its own, if those take long enough.
+        let is_alone = has_many && as_boxes && depth.max(width) > 64;
+        let (rows, (columns, stages)) = (if has_many { 128 } else { 64 }, if is_alone { (128, 2) } else { (64, 3) });
+        let lags = is_alone && depth.min(width) > 96;
+        let lags = self.choose(lags, &[!lags]);
+        let (rows, usual) = (
+            self.choose(rows, &[192 - rows]),
+            self.choose((columns, stages), &[(64, 2), (192 - columns, 3), (128, 2)]),
+        );
         // Two groups on each multiprocessor keep its loads under way.
-        let parts = (2 * cores / (batch * queries.div_ceil(rows))).min(keys / (2 * columns)).max(1);
+        let wanted = 2 * cores / (batch * queries.div_ceil(rows));
+        // Where most have one already, few keys do not repay a second kernel.
+        let parts = if wanted == 2 && keys <= 2048 { 1 } else { wanted.min(keys / (2 * columns)).max(1) };
         let parts = self.choose(parts, &[parts.div_ceil(2), 2 * parts]);
         for (columns, stages) in [usual, (64, 3), (64, 2)] {
-            let tiling = Tiling { rows, columns, depth: padded(depth), stages, ahead: stages - 1 };
-            if self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts })) {
+            let tiling = Tiling::new([rows, columns, padded(depth)], stages);
+            if self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts, lags })) {
                 return Some(parts);
             }
         }
@@ -235,25 +244,24 @@ impl Scheduler<'_> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
         let found = self.target().matrix_unit().and_then(|_| chain_of(graph, &nest));
         let Some(found) = found.filter(|found| found.is_large(graph, self.multiprocessors())) else { return Ok(false) };
-        if let Some(other) = self.other_long_reduction(&nest, found.reduce) {
+        if let Some(&other) = self.other_long_reductions(&nest, found.reduce).first() {
             return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_chain(slot));
         }
         let depths = found.dots.iter().map(|dot| points(graph, &closed(graph, dot.reduce)));
         let (depth, queries) = (padded(depths.max().unwrap_or(0)), points(graph, &found.queries));
-        let as_boxes = self.target().has_engine(Engine::Box) && points(graph, &found.keys) >= 1024;
+        let (as_boxes, has_many) = self.sweeps([points(graph, &found.batch), queries, points(graph, &found.keys)]);
         // Several products leave registers for two groups only if those are small.
-        let has_many = queries > 64 && points(graph, &found.batch) * queries >= 256 * self.multiprocessors();
         let rows = if has_many && (found.dots.len() == 1 || depth > 64) { 128 } else { 64 };
         let usual = (self.choose(rows, &[192 - rows]), 64, 3);
         Ok([usual, (64, 64, 2), (64, 32, 2), (64, 16, 2)].into_iter().any(|(rows, columns, stages)| {
-            let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
-            self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts: 1 }))
+            let tiling = Tiling::new([rows, columns, depth], stages);
+            self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts: 1, lags: false }))
         }))
     }
 
-    pub(super) fn other_long_reduction(&self, nest: &Launch, own: Id) -> Option<Id> {
+    pub(super) fn other_long_reductions(&self, nest: &Launch, own: Id) -> Vec<Id> {
         let is_long = |&other: &Id| other != own && points(self.graph, &closed(self.graph, other)) > SHORT_REDUCTION;
-        outer_reductions(self.graph, nest.store).into_iter().find(is_long)
+        outer_reductions(self.graph, nest.store).into_iter().filter(is_long).collect()
     }
 
     /// Whether the rows of a large fused kernel all multiply by one matrix, which a group for each would read again.

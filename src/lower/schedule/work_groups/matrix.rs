@@ -4,7 +4,7 @@ use super::super::Scheduler;
 use super::group::{Group, Point, Space};
 use super::panels::{CHUNK, Panel};
 use super::plan::{Moves, Tiling};
-use super::tiles::{Matmul, no_contraction};
+use super::tiles::{Matmul, Place, no_contraction};
 use super::{Launch, MatrixUnit};
 use crate::error::{Result, bail, ensure};
 use crate::uop::scalar::TF32_BITS;
@@ -29,12 +29,21 @@ pub(super) struct Fragment {
 /// How a tile of results is spread over registers, seen from an item.
 pub(super) struct Fragments {
     pub layout: Layout,
-    /// The results of each item.
+    /// The registers of each item.
     pub slots: u64,
     items: u64,
 }
 
 impl Fragments {
+    pub fn new(layout: Layout, items: u64) -> Self {
+        Self { slots: layout.span() / items, layout, items }
+    }
+
+    /// The first of those registers, which hold results.
+    pub fn used(&self) -> u64 {
+        self.slots * self.layout.sides()[1] / self.layout.whole_sides()[1]
+    }
+
     /// What each bit of a number adds to the row (axis 0) or the column, if its 1 stands for position `first`.
     fn bases(&self, axis: usize, first: u64, count: u64) -> Vec<u32> {
         (0..count.ilog2()).map(|bit| self.layout.coordinates((first << bit) as u32)[axis] as u32).collect()
@@ -88,17 +97,17 @@ impl Fragments {
 
 impl<'s, 'a> Group<'s, 'a> {
     pub fn on_matrix_unit(scheduler: &'s mut Scheduler<'a>, tiling: Tiling) -> Result<Self> {
-        tiling.check()?;
+        Tiling { columns: tiling.columns.next_power_of_two(), ..tiling }.check()?;
         let Some(unit) = scheduler.target().matrix_unit() else { bail!(Schedule, "the target has no matrix units") };
         let (fits, items) = (unit.takes([tiling.rows, tiling.columns]), unit.items(tiling.rows));
-        ensure!(fits, Schedule, "matrix units take 64 to 256 rows, 16 to 256 columns, and 32768 results");
+        ensure!(fits, Schedule, "matrix units take 64 to 256 rows, up to 256 columns in sixteens, and 32768 results");
         Group::new(scheduler, items)
     }
 
     pub fn fragments(&self, sides: [u64; 2]) -> Fragments {
         let layout =
             self.scheduler.target().matrix_unit().map(|unit| MatrixUnit::fragments(unit, sides)).unwrap_or_default();
-        Fragments { slots: layout.span() / self.items, layout, items: self.items }
+        Fragments::new(layout, self.items)
     }
 
     /// Registers as the results or the left factor of `tile.mma`.
@@ -131,11 +140,13 @@ impl<'s, 'a> Group<'s, 'a> {
         let neighbours = own_columns.iter().zip(0..).take_while(|&(&column, bit)| column == 1 << bit).count();
         let space = Space::widest(self.read(), columns, 1 << neighbours);
         let item = self.item();
-        let run = runs(self, item, slots / space.lanes);
+        let run = runs(self, item, fragments.used() / space.lanes);
         let lane = self.range(space.lanes, AxisKind::Vector);
         let [row, first] = [0, 1].map(|axis| {
-            let bases =
-                [fragments.bases(axis, slots, self.items), fragments.bases(axis, space.lanes, slots / space.lanes)];
+            let bases = [
+                fragments.bases(axis, slots, fragments.items),
+                fragments.bases(axis, space.lanes, slots / space.lanes),
+            ];
             self.graph().flipped(&[(item, &bases[0]), (run, &bases[1])])
         });
         let row_index = self.graph().flipped(&[(run, &fragments.own_bits(0)[space.lanes.ilog2() as usize..])]);
@@ -145,6 +156,26 @@ impl<'s, 'a> Group<'s, 'a> {
         let (index, column) = (self.sum(&[(run, space.lanes), (lane, 1)], 0), self.sum(&[(first, 1), (lane, 1)], 0));
         let statement = statement(self, Fragment { item, index, row_index, row, column, point })?;
         Ok(self.end(&[statement], &[item, run, lane]))
+    }
+
+    /// A phase over a tile of a product's results. `statement` gets each one's point of the nest, and the value there of
+    /// each node that has registers.
+    pub fn over_tile(
+        &mut self,
+        found: &Matmul,
+        place: &Place,
+        fragments: &Fragments,
+        registers: &[(Id, Id)],
+        statement: impl FnOnce(&mut Self, &Fragment, &Point, &[(Id, Id)]) -> Result<Id>,
+    ) -> Result<Id> {
+        self.over_results(fragments, &found.sides[1], place.position[1], |group, fragment| {
+            let own =
+                |&(node, registers): &(Id, Id)| (node, group.own_element(registers, fragment.item, fragment.index));
+            let known: Vec<(Id, Id)> = registers.iter().map(own).collect();
+            let row = group.sum(&[(place.position[0], fragments.layout.sides()[0]), (fragment.row, 1)], 0);
+            let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&place.batch);
+            statement(group, &fragment, &point, &known)
+        })
     }
 
     /// One of an item's elements of a local in registers.
@@ -177,8 +208,12 @@ impl<'s, 'a> Group<'s, 'a> {
     }
 
     pub fn tile_on_matrix_units(&mut self, nest: &Launch, tiling: Tiling, mut moves: Moves) -> Result<Id> {
-        let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
+        let found = Matmul::of(self.scheduler, nest).ok_or_else(no_contraction)?;
+        let found = if tiling.is_persistent { found.with_plain_sides(self.read()) } else { found };
         let dtypes = found.matrix_dtypes(self.read(), self.scheduler.target()).ok_or_else(no_contraction)?;
+        if moves.unpacks || dtypes[0].scalar().is_fp8() {
+            tiling.check()?;
+        }
         let values = found.matrix_factors(self.graph(), dtypes);
         let tile = match moves.unpacks {
             true => self.start_unpacking(&found, values, tiling)?,
@@ -186,7 +221,8 @@ impl<'s, 'a> Group<'s, 'a> {
         };
         let mut twin = None;
         if moves.has_twin {
-            let Some(other) = found.twin(self.graph(), nest).filter(|_| !moves.unpacks && !dtypes[0].scalar().is_fp8())
+            let Some(other) =
+                found.twin(self.scheduler, nest).filter(|_| !moves.unpacks && !dtypes[0].scalar().is_fp8())
             else {
                 bail!(Schedule, "no second product shares a factor")
             };
@@ -202,10 +238,11 @@ impl<'s, 'a> Group<'s, 'a> {
         let (stored, pitch) = (self.read().sources(nest.store)[2], tiling.columns + CHUNK / 2);
         if tiling.stages > 0 {
             let panels: Vec<&Panel> = tile.panels.iter().chain(twin.as_ref().map(|(_, panel)| panel)).collect();
-            moves.as_boxes = self.suits_boxes(&panels, tiling.stages);
+            moves.as_boxes = tiling.is_persistent || self.suits_boxes(&panels, tiling.stages);
             // Staging is free where it can take the place of a ring.
             let dtype = self.read().dtype(tile.panels[1].factor.value);
             moves.is_staged = self.read().dtype(stored) == dtype
+                && !tiling.is_persistent
                 && tiling.stages * panels[1].bytes() >= tiling.rows * pitch * dtype.bytes() as u64;
         }
         let (step, factors) = if moves.unpacks {
@@ -213,6 +250,8 @@ impl<'s, 'a> Group<'s, 'a> {
         } else {
             let others = Vec::from_iter(twin.as_ref().map(|(other, panel)| (panel.clone(), other.side)));
             let (step, memories) = self.start_steps(&tile, &others, moves.as_boxes)?;
+            let is_box = |&memory: &Id| self.read().op(self.read().sources(memory)[1]) == Op::TileCopy;
+            ensure!(!tiling.is_persistent || memories.iter().all(is_box), Schedule, "persistent tiles need boxes");
             let mut factors = vec![[0, 1].map(|side| self.factor_tile(&tile.panels[side], memories[side]))];
             if let Some((other, panel)) = &twin {
                 factors.push(factors[0]);
@@ -231,22 +270,25 @@ impl<'s, 'a> Group<'s, 'a> {
             let earlier = self.fragment_tile(earlier, &fragments);
             products.push(self.multiply([earlier, left, right], true));
         }
+        let may_hold = tiling.is_persistent && !moves.is_staged && !dtypes[0].scalar().is_fp8();
+        let held = may_hold.then(|| self.hold(nest, &tile, &reductions)).flatten();
+        if let Some(held) = &held {
+            products = [self.together(&products), self.store_earlier(nest, &found, &tile, held, step)?][..].into();
+        }
         let (steps, is_staged) = (self.end(&products, &[step]), moves.is_staged);
-        let results: Sources =
-            totals.iter().map(|total| self.after(total.0, &[&cleared[..], &[steps]].concat())).collect();
+        let after_steps = |total: &(Id, Id)| self.after(total.0, &[&cleared[..], &[steps]].concat());
+        let results: Vec<(Id, Id)> = reductions.iter().copied().zip(totals.iter().map(after_steps)).collect();
+        if let Some(held) = &held {
+            return self.finish_turns(nest, &found, &tile, held, (steps, &results));
+        }
         let staging = self.shared(self.read().dtype(stored), tiling.rows * pitch);
-        let phase = self.over_results(&fragments, &found.sides[1], tile.position[1], |group, fragment| {
-            let own =
-                |(&reduce, &results): (&Id, &Id)| (reduce, group.own_element(results, fragment.item, fragment.index));
-            let known: Vec<(Id, Id)> = reductions.iter().zip(&results).map(own).collect();
-            let row = group.sum(&[(tile.position[0], tiling.rows), (fragment.row, 1)], 0);
-            let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&tile.batch);
+        let phase = self.over_tile(&found, &tile.place, &fragments, &results, |group, fragment, point, known| {
             if !is_staged {
-                return group.store_at(nest.store, &point, &known);
+                return group.store_at(nest.store, point, known);
             }
-            let value = group.graph().replace(stored, &known);
+            let value = group.graph().replace(stored, known);
             let (value, index) =
-                (group.at(value, &point)?, group.sum(&[(fragment.row, pitch), (fragment.column, 1)], 0));
+                (group.at(value, point)?, group.sum(&[(fragment.row, pitch), (fragment.column, 1)], 0));
             Ok(group.store(staging, index, value, &[]))
         })?;
         if !is_staged {

@@ -6,6 +6,7 @@ mod group;
 mod heuristic;
 mod matrix;
 mod panels;
+mod persistent;
 mod pipeline;
 mod plan;
 mod product_plans;
@@ -23,9 +24,7 @@ pub use warps::{MatrixUnit, Warps};
 
 use super::Scheduler;
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{
-    Contraction, NestKey, by_stride, expands, extent, is_uniform, is_unscheduled, kind, number, points,
-};
+use crate::lower::analysis::{NestKey, by_stride, extent, is_uniform, is_unscheduled, kind, number, points};
 use crate::uop::{AxisKind, Id, Op, Sources, Space};
 use group::Group;
 use plan::Plan;
@@ -42,8 +41,6 @@ struct Launch {
     ranges: Sources,
     /// The filled locals that it reads, producers first.
     stages: Vec<Id>,
-    /// Its factors that are halves made of weights which are stored packed.
-    packed: Sources,
 }
 
 impl Scheduler<'_> {
@@ -74,10 +71,7 @@ impl Scheduler<'_> {
             all.into_iter().partition(|&range| stages.iter().any(|&stage| graph.depends_on(stage, range)));
         let is_by_rows = stages.iter().all(|&stage| graph.open_ranges(stage).iter().all(|range| rows.contains(range)));
         ensure!(is_by_rows, Schedule, "a stage of the nest that fills p{slot} lies inside a reduction");
-        let is_packed = |own: Id| self.is_fixed(own) && (expands(graph, own) || graph.dtype(own).bytes() == 1);
-        let factors = Contraction::under(graph, store).flat_map(|found| found.factors);
-        let packed = factors.filter(|&factor| tiles::narrow_source(graph, factor).is_some_and(is_packed)).collect();
-        Ok(Launch { statement, store, rows, ranges, stages, packed })
+        Ok(Launch { statement, store, rows, ranges, stages })
     }
 
     pub(super) fn group_nest(&mut self, slot: u32, GroupPlan(plan): GroupPlan) -> Result<Id> {
@@ -116,7 +110,8 @@ impl Scheduler<'_> {
         let has_boxes =
             order.iter().any(|&id| self.graph.op(id) == Op::TileCopy && self.graph.open_ranges(id).iter().any(is_new));
         let products = u64::from(!matches!(plan, Plan::Tile(..)));
-        self.next_axis += (6 * (tiling.ahead + u64::from(has_boxes)) + 5 * products) as u32;
+        let softmaxes = u64::from(matches!(plan, Plan::FlashAttention(..)) && !nest.stages.is_empty());
+        self.next_axis += (6 * (tiling.ahead + u64::from(has_boxes)) + 5 * products - 10 * softmaxes) as u32;
         let slot =
             if matches!(plan, Plan::FlashAttention(_, keys) if keys.parts > 1) { self.next_slot - 1 } else { slot };
         let before = (std::mem::replace(&mut self.body, body), std::mem::replace(&mut self.order, order));

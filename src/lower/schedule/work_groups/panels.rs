@@ -93,16 +93,21 @@ impl Panel {
     }
 
     fn size(&self) -> u64 {
-        self.lines().0 * self.pitch()
+        self.swizzled.as_ref().map_or(self.lines().0 * self.pitch(), Layout::span)
     }
 }
 
-/// Where a panel's contents come from: the first of its own points, and the points of the other ranges.
+/// Where a panel's contents come from: its number among the blocks of the factor's own points and among those of the
+/// depth, and the points of the other ranges.
 pub(super) struct Source {
-    pub first: Id,
-    pub batch: Point,
-    /// Whether each step moves along the factor's own points, rather than along its depth.
-    pub moves_across: bool,
+    blocks: [Id; 2],
+    batch: Point,
+}
+
+impl Source {
+    pub fn new(blocks: [Id; 2], batch: &Point) -> Self {
+        Self { blocks, batch: batch.clone() }
+    }
 }
 
 impl Group<'_, '_> {
@@ -241,20 +246,28 @@ impl Group<'_, '_> {
         self.graph().tile(memory, start, if panel.factor.is_k_major { lines } else { lines.transposed() })
     }
 
-    /// A new local that holds step `step` of a panel. If `as_box`, that is one `tile.copy`.
-    pub fn filled(&mut self, panel: &Panel, source: &Source, step: Id, as_box: bool) -> Result<Id> {
+    /// A new local that holds a panel. If `as_box`, that is one `tile.copy`.
+    pub fn filled(&mut self, panel: &Panel, source: &Source, as_box: bool) -> Result<Id> {
         let memory = self.shared(self.read().dtype(panel.factor.value), panel.size());
         let fill = match as_box {
             true => self
-                .box_copy(panel, memory, source, step)
+                .box_copy(panel, memory, source)
                 .ok_or_else(|| Error::new(ErrorKind::Schedule, "a panel is no box"))?,
-            false => self.fill(panel, memory, source, step)?,
+            false => self.fill(panel, memory, source)?,
         };
         Ok(self.after(memory, &[fill]))
     }
 
-    /// The copy that fills a panel with a step along the depth, if the box engine can do that.
-    fn box_copy(&mut self, panel: &Panel, memory: Id, source: &Source, step: Id) -> Option<Id> {
+    /// The same for several panels: as boxes if that is asked for and all are.
+    pub fn all_filled(&mut self, panels: &[(&Panel, Source)], as_boxes: bool) -> Result<Sources> {
+        let mut all = |as_box: bool| -> Result<Sources> {
+            panels.iter().map(|(panel, source)| self.filled(panel, source, as_box)).collect()
+        };
+        all(as_boxes).or_else(|_| all(false))
+    }
+
+    /// The copy that fills a panel, if the box engine can do that.
+    fn box_copy(&mut self, panel: &Panel, memory: Id, source: &Source) -> Option<Id> {
         let (Factor { value, width, depth, is_k_major, .. }, graph) = (&panel.factor, self.read());
         let (Op::Load, &[param, index]) = (graph.op(*value), graph.sources(*value)) else { return None };
         let mut start = Linear::exact(graph, index).filter(|_| graph.bounds(index).min() >= 0)?;
@@ -268,8 +281,7 @@ impl Group<'_, '_> {
             Some((total as u64, u64::try_from(stride).ok()?))
         };
         let sides = [side(width)?, side(depth)?];
-        let blocks = if source.moves_across { [step, self.number(0)] } else { [source.first, step] };
-        let mut sides = [(sides[0], blocks[0], panel.width), (sides[1], blocks[1], panel.depth)];
+        let mut sides = [(sides[0], source.blocks[0], panel.width), (sides[1], source.blocks[1], panel.depth)];
         sides.rotate_left(usize::from(!is_k_major));
         let [((rows, pitch), ..), ((columns, 1), ..)] = sides else { return None };
         let [row, column] = sides.map(|(_, block, length)| self.by(Op::Mul, block, length));
@@ -284,8 +296,8 @@ impl Group<'_, '_> {
         is_box_copy(self.read(), self.scheduler.target(), tested).then_some(copy)
     }
 
-    /// The phase that fills a panel with a step. Past the depth it is zeros.
-    fn fill(&mut self, panel: &Panel, memory: Id, source: &Source, step: Id) -> Result<Id> {
+    /// The phase that fills a panel. Past the depth it is zeros.
+    fn fill(&mut self, panel: &Panel, memory: Id, source: &Source) -> Result<Id> {
         let (Factor { value, is_k_major, lanes, .. }, (lines, length)) = (&panel.factor, panel.lines());
         let (value, is_k_major, lanes) = (*value, *is_k_major, *lanes);
         let (runs, item) = (length / lanes, self.item());
@@ -296,8 +308,7 @@ impl Group<'_, '_> {
         let (line, run) = self.divide(chunk, runs);
         let [across_lanes, deep_lanes] = if is_k_major { [1, lanes] } else { [lanes, 1] };
         let (across, deep) = if is_k_major { (line, run) } else { (run, line) };
-        let zero = self.number(0);
-        let (first, first_deep) = if source.moves_across { (step, zero) } else { (source.first, step) };
+        let [first, first_deep] = source.blocks;
         let own = self.sum(&[(first, panel.width / across_lanes), (across, 1)], 0);
         let summed = self.sum(&[(first_deep, panel.depth / deep_lanes), (deep, 1)], 0);
         let spaces = [Space::new(&panel.factor.width, across_lanes), Space::new(&panel.factor.depth, deep_lanes)];

@@ -2,7 +2,7 @@
 
 use super::super::Scheduler;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::lower::analysis::count;
+use crate::lower::analysis::{count, extent, fixed_count, minimum};
 use crate::lower::loops::{moved_access, substitute};
 use crate::uop::{Engine, Graph, Id, IdMap, IdSet, Op, Sources, Space};
 
@@ -68,6 +68,8 @@ fn after(graph: &mut Graph, memory: Id, earlier: &[Id]) -> Id {
 /// The loop while it is rebuilt.
 struct Pipeline {
     step: Id,
+    /// The range of a loop around it, from each of whose points the pipeline runs on into the next.
+    turn: Option<Id>,
     stages: u64,
     engine: Engine,
     /// What is filled at each step, with the ring of stages that takes its place.
@@ -75,13 +77,31 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    /// The batch that fills the stage of step `step` in every ring, once `earlier` has run.
-    fn batch(&self, graph: &mut Graph, step: Id, earlier: &[Id]) -> Option<Id> {
-        let stage = graph.apply_int(Op::FloorMod, step, self.stages);
+    /// The stage that a step of a turn takes.
+    fn stage(&self, graph: &mut Graph, turn: Option<Id>, step: Id) -> Id {
+        let earlier = turn.map(|turn| graph.apply_int(Op::Mul, turn, extent(graph, self.step) % self.stages));
+        let number = earlier.map_or(step, |earlier| graph.apply(Op::Add, &[earlier, step]));
+        graph.apply_int(Op::FloorMod, number, self.stages)
+    }
+
+    /// What the loops' ranges are at a step, which may lie in the turn after `turn`. Past the last turn it is past the
+    /// last step.
+    fn point(&self, graph: &mut Graph, turn: Option<Id>, step: Id) -> Vec<(Id, Id)> {
+        let Some((range, turn)) = self.turn.zip(turn) else { return vec![(self.step, step)] };
+        let (steps, last) = (extent(graph, self.step), graph.apply_int(Op::Add, count(graph, range), -1));
+        let more = graph.apply_int(Op::FloorDiv, step, steps);
+        let wanted = graph.apply(Op::Add, &[turn, more]);
+        let (is_past, within) = (graph.apply(Op::Lt, &[last, wanted]), graph.apply_int(Op::FloorMod, step, steps));
+        vec![(self.step, graph.apply(Op::Where, &[is_past, step, within])), (range, minimum(graph, wanted, last))]
+    }
+
+    /// The batch that fills the stage of a step in every ring, once `earlier` has run.
+    fn batch(&self, graph: &mut Graph, turn: Option<Id>, step: Id, earlier: &[Id]) -> Option<Id> {
+        let (stage, point) = (self.stage(graph, turn, step), self.point(graph, turn, step));
         let is_needed = graph.apply(Op::Lt, &[step, count(graph, self.step)]);
         let fill = |(staged, ring): &(Staged, Id)| {
             let place = [after(graph, *ring, earlier), graph.apply_int(Op::Mul, stage, graph.size(staged.local))];
-            staged.moved(graph, place, &[(self.step, step)], Some(is_needed))
+            staged.moved(graph, place, &point, Some(is_needed))
         };
         let fills = self.rings.iter().map(fill).collect::<Option<Sources>>()?;
         Some(graph.start(self.engine, &fills))
@@ -91,23 +111,23 @@ impl Pipeline {
     fn head(&self, graph: &mut Graph, ahead: u64, mut earlier: Vec<Id>) -> Option<(Id, Option<Id>)> {
         let has_copies = !earlier.is_empty();
         for step in 0..ahead {
-            let step = graph.index(step as i64);
-            earlier = vec![self.batch(graph, step, &earlier)?];
+            let (turn, step) = (self.turn.map(|_| graph.index(0)), graph.index(step as i64));
+            earlier = vec![self.batch(graph, turn, step, &earlier)?];
         }
         if has_copies && self.engine == Engine::Box {
             let arrived = graph.wait(Engine::Copy, 0, &earlier);
             earlier = vec![graph.apply(Op::Barrier, &[arrived])];
         }
-        earlier.push(self.step);
+        earlier.extend(self.turn.into_iter().chain([self.step]));
         let later = graph.apply_int(Op::Add, self.step, ahead);
         // The box engine waits for all items by itself. Fills by the items need a barrier, which also frees their stage.
         if self.engine == Engine::Box {
-            let fills = self.batch(graph, later, &earlier)?;
+            let fills = self.batch(graph, self.turn, later, &earlier)?;
             return Some((graph.wait(self.engine, ahead, &[fills]), None));
         }
         let arrived = graph.wait(self.engine, ahead - 1, &earlier);
         let ready = graph.apply(Op::Barrier, &[arrived]);
-        Some((ready, Some(self.batch(graph, later, &[ready])?)))
+        Some((ready, Some(self.batch(graph, None, later, &[ready])?)))
     }
 }
 
@@ -128,6 +148,31 @@ impl Scheduler<'_> {
         own.iter().find(is_wanted).copied().filter(|_| own.iter().flat_map(|&id| graph.written(id)).any(is_written))
     }
 
+    /// Whether the loop that `end` closes leaves alone all that a fill reads.
+    fn can_start_early(&self, staged: &Staged, end: Id) -> bool {
+        let (graph, range) = (&*self.graph, self.graph.sources(end)[1]);
+        let inside = graph.postorder(end).into_iter().filter(|&id| graph.depends_on(id, range));
+        let written: IdSet = inside.flat_map(|id| graph.written(id)).collect();
+        let read = graph.postorder_where(staged.fill, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
+        let varies = |id: Id| graph.op(id) == Op::Range && id != range && graph.depends_on(id, range);
+        read.into_iter().all(|id| id == staged.local || !(written.contains(&id) || varies(id)))
+    }
+
+    /// The serial loop around that of `end`, if each of its points, of which there is at least one, runs that once and
+    /// for as many steps, and if these boxes can be fetched a point early.
+    fn turns_around(&self, end: Id, users: &[Id], boxes: &[Staged]) -> Option<Id> {
+        let (graph, step) = (&*self.graph, self.graph.sources(end)[1]);
+        let &[.., turn, _] = graph.sources(boxes.first()?.local) else { return None };
+        let [outer] = Vec::from_iter(self.closers(turn))[..] else { return None };
+        let is_inner = |&range: &Id| range == turn || graph.depends_on(outer, range);
+        let fits = (graph.op(outer) == Op::End && graph.sources(outer)[1..] == [turn] && graph.is_serial(turn))
+            && (graph.bounds(count(graph, turn)).min() > 0 && fixed_count(graph, step).is_some_and(|steps| steps > 0))
+            && (graph.depends_on(end, turn) && graph.open_ranges(end).iter().all(is_inner))
+            && users.iter().all(|&user| user == outer || graph.op(user) == Op::After)
+            && boxes.iter().all(|staged| staged.writer == staged.fill && self.can_start_early(staged, outer));
+        fits.then_some(outer)
+    }
+
     pub(in super::super) fn pipeline_loop(&mut self, slot: u32, stages: u64, ahead: u64) -> Result<Id> {
         let Some(end) = self.staged_loop(slot) else {
             bail!(Schedule, "no serial loop that leads to p{slot} fills a local")
@@ -139,14 +184,7 @@ impl Scheduler<'_> {
         self.order
             .iter()
             .for_each(|&id| graph.sources(id).iter().for_each(|&source| users.entry(source).or_default().push(id)));
-        let written: IdSet =
-            inside.iter().filter(|&&id| graph.depends_on(id, step)).flat_map(|&id| graph.written(id)).collect();
-        // A fill can start early only if the loop does not change what it reads.
-        let is_free = |staged: &Staged| {
-            let read = graph.postorder_where(staged.fill, |id| graph.op(id) != Op::After || !self.is_hoisted(id));
-            let varies = |id: Id| graph.op(id) == Op::Range && id != step && graph.depends_on(id, step);
-            read.into_iter().all(|id| id == staged.local || !(written.contains(&id) || varies(id)))
-        };
+        let is_free = |staged: &Staged| self.can_start_early(staged, end);
         let all: Vec<Staged> = self.order.iter().filter_map(|&view| Staged::of(graph, view, &users)).collect();
         let is_factor =
             |tile: &Id| users[tile].iter().all(|&user| graph.op(user) == Op::Mma && graph.depends_on(user, step));
@@ -160,30 +198,44 @@ impl Scheduler<'_> {
         let [each_step, once, later]: [Vec<Staged>; 3] =
             [each_step.copied().collect(), once.copied().collect(), later.copied().collect()];
         ensure!(!each_step.is_empty(), Schedule, "the loop fills no local from memory that stays the same");
-        let stores_else = |&id: &Id| {
-            graph.op(id) == Op::Store && graph.depends_on(id, step) && all.iter().all(|staged| staged.writer != id)
-        };
+        let turns =
+            self.turns_around(end, users.get(&end).map_or(&[], |own| own), &each_step).filter(|_| once.is_empty());
+        let turn = turns.map(|turns| graph.sources(turns)[1]);
         let body = graph.sources(end)[0];
         // Products that are all of a step may run on into the next, if no stage that they read is filled there.
         let own = members(graph, body);
         let is_batch = |&id: &Id| members(graph, id).iter().all(|&member| graph.op(member) == Op::Mma);
         let products: Sources = own.iter().copied().filter(is_batch).collect();
+        let in_step = |statement: Id| graph.postorder_where(statement, |id| graph.depends_on(id, step));
+        let touched = |statement: Id| -> IdSet {
+            let storage =
+                |id: Id| graph.accesses(id).into_iter().map(move |(at, _)| graph.storage(graph.sources(id)[at]));
+            in_step(statement).into_iter().flat_map(storage).collect()
+        };
+        // So may one batch of them and a statement that has nothing to do with it.
+        let has_aside = matches!((&products[..], &own[..]), (&[only], &[first, aside])
+            if only == first && touched(only).is_disjoint(&touched(aside)));
+        let stores_else = |id: Id| graph.op(id) == Op::Store && all.iter().all(|staged| staged.writer != id);
         let are_apart = match products[..] {
-            [first, second] => !graph.postorder_where(second, |id| graph.depends_on(id, step)).contains(&first),
+            [first, second] => !in_step(second).contains(&first),
             _ => products.len() == 1,
         };
         let is_lone = are_apart && products == own;
-        let overlaps = is_lone && stages > ahead + 1 && !inside.iter().any(stores_else);
+        let overlaps = (is_lone || has_aside)
+            && stages > ahead + 1
+            && !products.iter().flat_map(|&product| in_step(product)).any(stores_else);
 
         let graph = &mut *self.graph;
         let shared = |graph: &mut Graph, local: Id, stages: u64| {
-            let scope: Sources = graph.sources(local).iter().copied().filter(|&range| range != step).collect();
+            let scope: Sources =
+                graph.sources(local).iter().copied().filter(|&range| range != step && Some(range) != turn).collect();
             graph.local_in(Some(Space::Shared), graph.dtype(local), stages * graph.size(local), &scope)
         };
         let are_boxes = each_step.iter().all(|staged| staged.writer == staged.fill);
         let rings = each_step.into_iter().map(|staged| (staged, shared(graph, staged.local, stages))).collect();
-        let pipeline = Pipeline { step, stages, engine: if are_boxes { Engine::Box } else { Engine::Copy }, rings };
-        let (zero, stage) = (graph.index(0), graph.apply_int(Op::FloorMod, step, stages));
+        let pipeline =
+            Pipeline { step, turn, stages, engine: if are_boxes { Engine::Box } else { Engine::Copy }, rings };
+        let (zero, stage) = (graph.index(0), pipeline.stage(graph, turn, step));
         let once: Vec<(Staged, Id)> = once.into_iter().map(|staged| (staged, shared(graph, staged.local, 1))).collect();
         let mut start = || {
             let fills = once.iter().map(|(staged, local)| staged.moved(graph, [*local, zero], &[], None));
@@ -208,12 +260,18 @@ impl Scheduler<'_> {
             (graph.dtype(ring), graph.sources(ring)) == (graph.dtype(staged.local), graph.sources(staged.local))
                 && graph.size(ring) >= graph.size(staged.local)
         };
-        let reused = later
-            .iter()
+        let reused = (later.iter().filter(|_| turn.is_none()))
             .find_map(|staged| Some((*staged, pipeline.rings.iter().rfind(|ring| holds(staged, ring.1))?.1)));
         let products = if is_lone { Sources::from_slice(&[body]) } else { products };
-        let oldest =
-            pipeline.rings.iter().chain(&once).chain(&reused).map(|(staged, _)| staged.local).chain([step]).min();
+        let oldest = pipeline
+            .rings
+            .iter()
+            .chain(&once)
+            .chain(&reused)
+            .map(|(staged, _)| staged.local)
+            .chain([step])
+            .chain(turn)
+            .min();
         let mut finished = None;
         Ok(self.rebuild(oldest.unwrap_or(step), |graph, id, sources| match (graph.op(id), graph.sources(id).first()) {
             (Op::Load | Op::Tile, Some(view)) if views.contains_key(view) => {
@@ -231,15 +289,20 @@ impl Scheduler<'_> {
                 Some(graph.wait(Engine::Matrix, overlaps.into(), &[product]))
             }
             _ if id == end => {
-                // The first product runs while the items start the fills.
-                let own = members(graph, sources[0]);
+                // The first product runs while the items start the fills, and that of the step before under an aside.
+                let mut own = members(graph, sources[0]);
+                own.rotate_left(usize::from(has_aside && overlaps));
                 let started =
                     own.first().filter(|&&first| graph.op(first) == Op::Wait).map(|&wait| graph.sources(wait)[1]);
                 let all: Sources = [ready].into_iter().chain(started).chain(fills).chain(own).collect();
                 let all = graph.apply(Op::Group, &all);
                 let all = graph.end(all, &[step]);
-                let all = graph.wait(pipeline.engine, 0, &[all]);
+                let all = if turn.is_some() { all } else { graph.wait(pipeline.engine, 0, &[all]) };
                 Some(*finished.insert(if overlaps { graph.wait(Engine::Matrix, 0, &[all]) } else { all }))
+            }
+            _ if Some(id) == turns => {
+                let all = graph.with_sources(id, sources);
+                Some(graph.wait(pipeline.engine, 0, &[all]))
             }
             _ => {
                 let (staged, ring) = reused.filter(|(staged, _)| staged.view == id)?;

@@ -32,6 +32,8 @@ pub(super) struct Tiling {
     /// that the plan is short for too. Both are 0 where there is none.
     pub stages: u64,
     pub ahead: u64,
+    /// There is at most one group for each multiprocessor, and each takes tiles in turn.
+    pub is_persistent: bool,
 }
 
 /// The part of a tile that one item has, and the items that each take a slice of its depth (sliced-K).
@@ -64,6 +66,8 @@ pub(super) struct Keys {
     pub as_boxes: bool,
     /// The groups that each take a run of them (split-KV). Past 1, the nest that is left combines their results.
     pub parts: u64,
+    /// A step multiplies the values of the step before, while its own softmax runs.
+    pub lags: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -84,7 +88,8 @@ pub(super) enum Plan {
 /// - `tile ROWS COLUMNS DEPTH [STAGES AHEAD] ITEM_ROWS ITEM_COLUMNS SLICES`
 /// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD [unpacking] [twin]`, or `matrix ROWS COLUMNS DEPTH [boxes] [staged] [unpacking] [twin]`
 /// - `matrix ROWS COLUMNS DEPTH STAGES AHEAD split`, or `matrix ROWS COLUMNS DEPTH [boxes] split`
-/// - `attend ROWS KEYS DEPTH [STAGES AHEAD] [boxes] [parts PARTS]`
+/// - any `matrix` plan, and then `persistent`
+/// - `attend ROWS KEYS DEPTH [STAGES AHEAD] [boxes] [lagging] [parts PARTS]`
 /// - `apart`
 ///
 /// With `STAGES` and `AHEAD`, a plan is short for itself without them and a [`crate::lower::Step::Pipeline`].
@@ -102,8 +107,10 @@ impl GroupPlan {
         let mut has = |flag: &'static str, names: &[&str]| {
             sizes.strip_suffix(&[flag]).filter(|_| names.contains(name)).map(|rest| sizes = rest).is_some()
         };
+        let is_persistent = has("persistent", &["matrix"]);
         let (splits, has_twin) = (has("split", &["matrix"]), has("twin", &["matrix"]));
         let (unpacks, is_staged) = (has("unpacking", &["matrix"]), has("staged", &["matrix"]));
+        let lags = has("lagging", &["attend"]);
         let as_boxes = has("boxes", &["matrix", "attend"]);
         let sizes: Vec<u64> = sizes.iter().map(size).collect::<Option<_>>()?;
         match (*name, &sizes[..]) {
@@ -116,19 +123,26 @@ impl GroupPlan {
         let (&[rows, columns, depth], rest) = sizes.split_first_chunk()?;
         let is_pipelined = matches!(rest.len(), 2 | 5) && !is_staged && (!as_boxes || *name == "attend");
         let (&[stages, ahead], rest) = if is_pipelined { rest.split_first_chunk()? } else { (&[0; 2], rest) };
-        let tiling = Tiling { rows, columns, depth, stages, ahead };
+        let tiling = Tiling { rows, columns, depth, stages, ahead, is_persistent };
         match (*name, rest) {
             ("tile", &[rows, columns, slices]) => Some(Self(Plan::Tile(tiling, ThreadTile { rows, columns, slices }))),
             ("matrix", []) if !(splits && (is_staged || unpacks || has_twin)) => {
                 Some(Self(Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin, splits })))
             }
-            ("attend", []) => Some(Self(Plan::FlashAttention(tiling, Keys { as_boxes, parts: count.unwrap_or(1) }))),
+            ("attend", []) => {
+                Some(Self(Plan::FlashAttention(tiling, Keys { as_boxes, parts: count.unwrap_or(1), lags })))
+            }
             _ => None,
         }
     }
 }
 
 impl Tiling {
+    /// With all but one of its stages fetched ahead.
+    pub fn new([rows, columns, depth]: [u64; 3], stages: u64) -> Self {
+        Self { rows, columns, depth, stages, ahead: stages - 1, is_persistent: false }
+    }
+
     pub fn check(&self) -> Result<()> {
         let are_powers = [self.rows, self.columns, self.depth].iter().all(|size| size.is_power_of_two());
         ensure!(
@@ -160,10 +174,12 @@ impl fmt::Display for GroupPlan {
             }
             Plan::TensorCores(tiling, Moves { as_boxes, is_staged, unpacks, has_twin, splits }) => {
                 let flags = [flag(as_boxes, " boxes"), flag(is_staged, " staged"), flag(unpacks, " unpacking")];
-                write!(f, "matrix {tiling}{}{}{}", flags.concat(), flag(has_twin, " twin"), flag(splits, " split"))
+                let kinds =
+                    [flag(has_twin, " twin"), flag(splits, " split"), flag(tiling.is_persistent, " persistent")];
+                write!(f, "matrix {tiling}{}{}", flags.concat(), kinds.concat())
             }
-            Plan::FlashAttention(tiling, Keys { as_boxes, parts }) => {
-                write!(f, "attend {tiling}{}", flag(as_boxes, " boxes"))?;
+            Plan::FlashAttention(tiling, Keys { as_boxes, parts, lags }) => {
+                write!(f, "attend {tiling}{}{}", flag(as_boxes, " boxes"), flag(lags, " lagging"))?;
                 if parts > 1 { write!(f, " parts {parts}") } else { Ok(()) }
             }
             Plan::Unfuse => f.write_str("apart"),

@@ -2,15 +2,14 @@
 
 use super::super::{Dimension, Scheduler, Step, Tail};
 use super::Launch;
-use super::heuristic::{Part, SHORT_REDUCTION, power_below};
+use super::heuristic::{Part, power_below};
 use super::panels::{CHUNK, Factor, LINE};
 use super::plan::{Moves, Plan, ThreadTile, Tiling};
 use super::split::can_split;
 use super::tiles::{Matmul, narrow_source};
+use super::unpacking::stored_factors;
 use crate::error::Result;
-use crate::lower::analysis::{
-    closed, contiguous_pair, extent, fixed_count, loads_under, number, outer_reductions, points, read_stride,
-};
+use crate::lower::analysis::{contiguous_pair, extent, fixed_count, loads_under, number, points, read_stride};
 use crate::uop::{Engine, Graph, Id, Op};
 
 /// Products below which tiles do not repay their code.
@@ -20,6 +19,8 @@ const DEEPEST_TILE: u64 = 1 << 14;
 /// Cycles that a group takes to start and finish a tile, and that one more launch takes.
 const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
+/// The same for the launch that adds up the parts of a product that is not of halves, on the scale of those tiles' speeds.
+const COMBINING_CYCLES: u64 = 6000;
 
 /// The parts that a depth may be cut into.
 const PARTS: [u64; 18] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16, 24, 28, 32, 64, 128, 256];
@@ -54,14 +55,38 @@ const MATRIX_TILES: [[u64; 5]; 9] = [
 /// Those for two products that share a factor, with the multiply-adds of one.
 const TWIN_TILES: [[u64; 5]; 4] =
     [[128, 128, 1, 4, 1500], [64, 16, 2, 5, 225], [64, 32, 2, 5, 400], [64, 64, 2, 4, 650]];
+/// The columns of persistent tiles, of which one makes the last wave nearly full.
+const PERSISTENT_COLUMNS: [u64; 7] = [256, 224, 192, 160, 128, 96, 64];
+/// The multiply-adds a cycle of the widest, and the terms past which a long ring repays its start for the narrow ones.
+const PERSISTENT_SPEED: u64 = 3300;
+const NARROW_DEPTH: u64 = 2048;
 /// Rows, columns, stages, and multiply-adds a cycle for `f32` in parts.
 const SPLIT_TILES: [[u64; 4]; 3] = [[128, 128, 2, 275], [128, 64, 3, 240], [64, 64, 2, 215]];
 /// The elements that a device splits into parts in a cycle.
 const SPLIT_RATE: u64 = 192;
 
+/// The persistent tiles whose rings fit this many bytes, each with its multiply-adds a cycle.
+fn persistent_tiles(depth: u64, has_twin: bool, room: u64) -> impl Iterator<Item = (Tiling, u64)> {
+    let products = 1 + u64::from(has_twin);
+    PERSISTENT_COLUMNS
+        .into_iter()
+        .filter(move |columns| columns * products <= 256 && (*columns >= 128 || depth > NARROW_DEPTH))
+        .map(move |columns| {
+            let (rows, all) = (128, columns * products);
+            let stages = (room / (LINE * (rows + all.next_power_of_two()))).clamp(3, 8);
+            let tiling =
+                Tiling { ahead: stages - 2, is_persistent: true, ..Tiling::new([rows, columns, LINE / 2], stages) };
+            // Shared memory bounds all but the widest: each warp group reads the whole of the right panel.
+            (tiling, PERSISTENT_SPEED * columns / (64 + all * 3 / 4))
+        })
+}
+
 /// The cycles that a tile takes to start and finish. Where two groups fit a multiprocessor, one works meanwhile.
 fn ends(plan: Plan, tiling: Tiling, bytes: u64, waves: u64, room: u64) -> u64 {
     let Plan::TensorCores(_, Moves { splits, has_twin, .. }) = plan else { return TILE_CYCLES };
+    if tiling.is_persistent {
+        return TILE_CYCLES / 8;
+    }
     let bytes = bytes * tiling.stages * tiling.depth * (tiling.rows + tiling.columns);
     let fit_twice = !splits && !has_twin && 2 * bytes <= room && tiling.rows * tiling.columns <= 128 * 128;
     let is_hidden = fit_twice && waves > 1;
@@ -80,6 +105,9 @@ fn can_unmask(graph: &Graph, found: &Matmul, range: Id) -> bool {
 /// along several axes, hides that behind a deeper ring.
 fn with_ring_for(plan: Plan, waves: u64, gathered: u64, bytes: u64, room: u64) -> Plan {
     let Plan::TensorCores(mut tiling, moves @ Moves { splits: false, has_twin: false, .. }) = plan else { return plan };
+    if tiling.is_persistent {
+        return plan;
+    }
     let stage = bytes * tiling.depth * (tiling.rows + tiling.columns);
     if tiling.depth * bytes > LINE {
         tiling.depth >>= u32::from(waves > 1 && 2 * tiling.stages * stage > room);
@@ -135,7 +163,9 @@ impl Scheduler<'_> {
         // Six products of parts are faster than one of `f32` only where they run beside the items' own work.
         let splits = self.target().has_engine(Engine::Matrix) && can_split(self.graph, found, self.target());
         let copied = splits.then(|| self.copied_elements(found));
+        let has_boxes = self.target().has_engine(Engine::Box) && found.depth.len() == 1;
         let (graph, warps) = (&*self.graph, self.target().warps());
+        let plain = found.clone().with_plain_sides(graph);
         let [rows, columns, depth, batch] =
             [&found.sides[0], &found.sides[1], &found.depth, &found.batch].map(|ranges| points(graph, ranges));
         let room = warps.map_or(self.target().local_bytes(), |warps| warps.shared_bytes);
@@ -146,19 +176,17 @@ impl Scheduler<'_> {
         let mut plans: Vec<(Plan, Tiling, u64, u64)> = Vec::new();
         if self.unpacks(found) {
             // Past a few columns the other factor's panels are most of what a group reads, so it shares them among more rows.
-            let (is_wide, stages) = (columns > 64, 3);
+            let is_wide = columns > 64;
             let own = if depth < 1024 { 64 } else { 256 >> u32::from(columns > 32) };
-            let tiling = Tiling {
-                rows: 64 << u32::from(is_wide),
-                columns: columns.next_power_of_two().clamp(16, 128),
-                depth: own,
-                stages,
-                ahead: stages - 1,
-            };
-            // Only other groups hide the time that one waits for its weights.
+            let tiling = Tiling::new([64 << u32::from(is_wide), columns.next_power_of_two().clamp(16, 128), own], 3);
             let (first, tiles) =
                 (found.depth[0], batch * rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
-            let most = (if is_wide { 2 } else { 16 } * self.multiprocessors() / tiles).min(depth / (4 * own));
+            // Weights that are not fetched ahead need many other groups to hide the wait for them.
+            let left = Factor::new(graph, found.factors[0], &found.sides[0], &found.depth);
+            let is_fetched_ahead = tiles >= 2 * self.multiprocessors()
+                && stored_factors(graph, &left, own).iter().any(|(own, _)| graph.dtype(own.value).bytes() == 1);
+            let groups = if is_wide || is_fetched_ahead { 2 } else { 16 };
+            let most = (groups * self.multiprocessors() / tiles).min(depth / (4 * own));
             let divides =
                 |parts: &u64| fixed_count(graph, first).is_some_and(|count| (count as u64).is_multiple_of(*parts));
             let parts = (2..=most).rev().filter(|_| may_split).find(divides);
@@ -181,14 +209,20 @@ impl Scheduler<'_> {
                 let steps = depth.div_ceil(lines * LINE / bytes);
                 let stages = stages.min(steps.max(rows / (lines * LINE / 2) + 1)).max(2);
                 let ahead = (if stages > 3 && lines == 1 && !is_fp8 { stages - 2 } else { stages - 1 }).min(steps);
-                let tiling = Tiling { rows, columns, depth: lines * LINE / bytes, stages, ahead };
+                let tiling = Tiling { ahead, ..Tiling::new([rows, columns, lines * LINE / bytes], stages) };
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
+            }));
+        }
+        if on_matrix_units == Some(2) && has_boxes && depth > LINE / 2 {
+            plans.extend(persistent_tiles(depth, has_twin, room).map(|(tiling, speed)| {
+                let plan = Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() });
+                (plan, tiling, speed, TILE_CYCLES + tiling.rows * tiling.columns / 16)
             }));
         }
         if let Some(copied) = copied.filter(|_| on_matrix_units.is_none()) {
             let before = 2 * LAUNCH_CYCLES + copied / SPLIT_RATE;
             plans.extend(SPLIT_TILES.map(|[rows, columns, stages, speed]| {
-                let tiling = Tiling { rows, columns, depth: LINE / 2, stages, ahead: stages - 1 };
+                let tiling = Tiling::new([rows, columns, LINE / 2], stages);
                 (Plan::TensorCores(tiling, Moves { splits: true, ..Moves::default() }), tiling, speed, before)
             }));
         }
@@ -197,13 +231,17 @@ impl Scheduler<'_> {
             let tiles = if warps.is_some() { &TILES[if is_wide { 3 } else { 0 }..] } else { &PLAIN_TILES[..] };
             plans.extend(tiles.iter().map(|&[rows, columns, depth, own_rows, own_columns, slices, speed]| {
                 let stages = if warps.is_some() { 3 } else { 2 };
-                let tiling = Tiling { rows, columns, depth, stages, ahead: stages - 1 };
+                let tiling = Tiling::new([rows, columns, depth], stages);
                 (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
             }));
         }
-        let mut costed = Vec::new();
+        let (mut costed, combining) =
+            (Vec::new(), if on_matrix_units.is_some() { LAUNCH_CYCLES } else { COMBINING_CYCLES });
         for (plan, tiling, speed, before) in plans {
-            let tiles = batch.saturating_mul(rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns));
+            let Matmul { batch: own, sides, .. } = if tiling.is_persistent { &plain } else { found };
+            let [down, across] =
+                [(0, tiling.rows), (1, tiling.columns)].map(|(at, side)| points(graph, &sides[at]).div_ceil(side));
+            let tiles = points(graph, own).saturating_mul(down * across);
             for parts in PARTS.into_iter().filter(|&parts| parts == 1 || may_split) {
                 let part = self.part_of(found, parts, tiling.depth);
                 let own = part.map_or(depth, |(axis, size)| depth / self.extent(axis).max(1) * size);
@@ -219,7 +257,7 @@ impl Scheduler<'_> {
                 let plan = with_ring_for(plan, waves, gathered, on_matrix_units.unwrap_or(2), room);
                 match part {
                     _ if parts == 1 => costed.push((cycles, plan, None)),
-                    Some(_) => costed.push((cycles.saturating_add(LAUNCH_CYCLES + summing), plan, part)),
+                    Some(_) => costed.push((cycles.saturating_add(combining + summing), plan, part)),
                     None => {}
                 }
             }
@@ -254,11 +292,9 @@ impl Scheduler<'_> {
 
     /// Returns whether the nest's only two long sums are products of halves that share a factor, and have one plan.
     fn plan_twins(&mut self, slot: u32, nest: &Launch, found: &Matmul) -> bool {
-        let is_long = |&reduce: &Id| points(self.graph, &closed(self.graph, reduce)) > SHORT_REDUCTION;
-        let are_two = outer_reductions(self.graph, nest.store).into_iter().filter(is_long).count() == 2;
-        are_two
+        self.other_long_reductions(nest, found.reduce).len() == 1
             && self.multiplies_halves(found)
-            && found.twin(self.graph, nest).is_some()
+            && found.twin(self, nest).is_some()
             && self.tilings(found, false, true).into_iter().any(|(_, plan, _)| self.try_plan(slot, plan))
     }
 
@@ -301,7 +337,7 @@ impl Scheduler<'_> {
     /// Returns whether the nest has its plan.
     pub(super) fn plan_contraction(&mut self, slot: u32, may_split: bool) -> Result<bool> {
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
-        let Some(found) = Matmul::of(graph, &nest) else { return Ok(false) };
+        let Some(found) = Matmul::of(self, &nest) else { return Ok(false) };
         let [rows, columns, depth] =
             [&found.sides[0], &found.sides[1], &found.depth].map(|ranges| points(graph, ranges));
         let fewest = if found.matrix_dtypes(graph, self.target()).is_some() && rows.max(columns) >= 64 { 2 } else { 8 };
@@ -319,7 +355,7 @@ impl Scheduler<'_> {
         if is_busy && depth <= DEEPEST_TILE && !self.unpacks(&found) && self.plan_twins(slot, &nest, &found) {
             return Ok(true);
         }
-        if let Some(other) = self.other_long_reduction(&nest, found.reduce) {
+        if let Some(&other) = self.other_long_reductions(&nest, found.reduce).first() {
             return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_contraction(slot, may_split));
         }
         let mut tilings = self.tilings(&found, may_split, false);

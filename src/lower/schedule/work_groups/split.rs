@@ -59,8 +59,9 @@ impl Group<'_, '_> {
     }
 
     pub fn tile_in_parts(&mut self, nest: &Launch, tiling: Tiling, moves: Moves) -> Result<Id> {
-        let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
+        let found = Matmul::of(self.scheduler, nest).ok_or_else(no_contraction)?;
         ensure!(can_split(self.read(), &found, self.scheduler.target()), Schedule, "only products of f32 are split");
+        tiling.check()?;
         let widths = [tiling.rows, tiling.columns];
         let parts = [self.parts(&found, 0, widths[0])?, self.parts(&found, 1, widths[1])?];
         let tile = self.open_tile(&found, [0, 1].map(|side| parts[side][0].clone()), tiling, true)?;
@@ -123,10 +124,10 @@ impl Group<'_, '_> {
             group.apply(op, own, own)
         };
         let place = |group: &mut Self, fragment: &Fragment| {
-            let row = group.sum(&[(tile.position[0], tile.panels[0].width), (fragment.row, 1)], 0);
-            group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&tile.batch)
+            let row = group.sum(&[(tile.place.position[0], tile.panels[0].width), (fragment.row, 1)], 0);
+            group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&tile.place.batch)
         };
-        let stored = self.over_results(fragments, &found.sides[1], tile.position[1], |group, fragment| {
+        let stored = self.over_results(fragments, &found.sides[1], tile.place.position[1], |group, fragment| {
             let (mut point, total) =
                 (place(group, &fragment), group.own_element(totals, fragment.item, fragment.index));
             point.inside.push(test(group, Op::Eq, fragment.item));
@@ -137,7 +138,7 @@ impl Group<'_, '_> {
             let count = group.graph().apply(Op::Where, &sources);
             group.range_to(count, AxisKind::Loop)
         };
-        let redone = self.over_runs(fragments, &found.sides[1], tile.position[1], runs, |group, fragment| {
+        let redone = self.over_runs(fragments, &found.sides[1], tile.place.position[1], runs, |group, fragment| {
             let point = place(group, &fragment);
             group.store_at(nest.store, &point, &[])
         })?;

@@ -4,7 +4,7 @@ use super::group::{Group, Point, Space};
 use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::Tiling;
-use crate::error::{Error, Result};
+use crate::error::{Result, ensure};
 use crate::lower::analysis::{Edge, Linear, conjunction, minimum, points};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
@@ -14,6 +14,11 @@ const CACHED_BYTES: u64 = 16 << 20;
 /// A side of a panel that holds this many halves.
 pub(super) fn padded(points: u64) -> u64 {
     points.next_power_of_two().max(LINE / 2)
+}
+
+/// The part of such a side that tensor cores need.
+pub(super) fn needed(points: u64) -> u64 {
+    points.max(padded(points) / 2 + 1).next_multiple_of(16)
 }
 
 impl Edge {
@@ -43,7 +48,14 @@ pub(super) struct Sweep {
 
 impl Group<'_, '_> {
     /// Opens the loops over the groups. Returns a group's first block of keys too, and the number of those.
-    pub fn open_sweep(&mut self, ranges: [&[Id]; 3], edges: Vec<Edge>, tiling: Tiling, width: u64) -> (Sweep, [Id; 2]) {
+    pub fn open_sweep(
+        &mut self,
+        ranges: [&[Id]; 3],
+        edges: Vec<Edge>,
+        tiling: Tiling,
+        width: u64,
+    ) -> Result<(Sweep, [Id; 2])> {
+        ensure!(tiling.columns.is_power_of_two(), Schedule, "the keys of a step are a power of two");
         let [batch, query_count, key_count] = ranges.map(|own| self.runs(&Space::new(own, 1)));
         let (blocks, steps) = (self.rounded_up(query_count, tiling.rows), self.rounded_up(key_count, tiling.columns));
         let [batches, queries, keys] = ranges.map(Sources::from_slice);
@@ -57,7 +69,7 @@ impl Group<'_, '_> {
         let (first, steps) = self.unmasked_steps(&edges, number, tiling, steps);
         let (batch, scores) =
             (self.locate(&Space::new(&batches, 1), batch, None), self.fragments([tiling.rows, tiling.columns]));
-        (Sweep { edges, tiling, batches, queries, keys, number, batch, key_count, scores }, [first, steps])
+        Ok((Sweep { edges, tiling, batches, queries, keys, number, batch, key_count, scores }, [first, steps]))
     }
 
     /// Opens the loops over heads and blocks of queries. Under a mask the blocks `grow` or shrink. The longest start
@@ -142,14 +154,9 @@ impl Group<'_, '_> {
         self.panel(factor, sides, true)
     }
 
-    /// Fills panels with a step, as boxes if that is asked for and all are. Returns them as factors.
-    pub fn filled_tiles(&mut self, panels: &[(&Panel, Source)], step: Id, as_boxes: bool) -> Result<Sources> {
-        let all = |group: &mut Self, as_box: bool| {
-            let filled: Vec<Result<Id>> =
-                panels.iter().map(|(panel, source)| group.filled(panel, source, step, as_box)).collect();
-            filled.into_iter().collect::<Result<Sources>>()
-        };
-        let filled = all(self, as_boxes).or_else(|_: Error| all(self, false))?;
+    /// Fills panels, as boxes if that is asked for and all are. Returns them as factors.
+    pub fn filled_tiles(&mut self, panels: &[(&Panel, Source)], as_boxes: bool) -> Result<Sources> {
+        let filled = self.all_filled(panels, as_boxes)?;
         Ok(panels.iter().zip(filled).map(|((panel, _), memory)| self.factor_tile(panel, memory)).collect())
     }
 
@@ -164,6 +171,9 @@ impl Group<'_, '_> {
         into: Id,
     ) -> Result<Id> {
         let (truth, dtype) = (self.graph().boolean(true), self.read().dtype(into));
+        // Bounds that are known for the step spare each load along the keys a clamp of its own.
+        let steps = self.rounded_up(sweep.key_count, sweep.tiling.columns);
+        let step = self.clamp(step, steps).0;
         let phase = |group: &mut Self, is_inner: bool| {
             group.over_results(
                 &sweep.scores,

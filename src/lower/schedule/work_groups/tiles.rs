@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use super::super::Scheduler;
 use super::Launch;
 use super::group::{Group, Point, Space, WARP};
 use super::panels::{Factor, LINE, Panel, Source};
@@ -20,10 +21,16 @@ const QUAD: u64 = 4;
 const THIN: u64 = 32;
 /// Tiles from which a factor is better computed once than by each of them.
 const MOST_REPEATS: u64 = 3;
+/// The bytes that a cache moves as one. Rows that start inside those are copied, if the other side has this many points.
+const SECTOR: u64 = 32;
+const MANY_READERS: u64 = 512;
+/// Points of a side that leave little of its last tile empty.
+const LONG_SIDE: u64 = 512;
 /// Tiles along the rows that are taken before the next columns, so that groups which run together share their factors.
 const BAND: u64 = 16;
 
 /// A nest's largest sum of products, as a batch of matrix products.
+#[derive(Clone)]
 pub(super) struct Matmul {
     pub reduce: Id,
     /// The left one varies with the rows, and the right one with the columns.
@@ -59,12 +66,20 @@ fn picks(graph: &Graph, value: Id, range: Id) -> bool {
 }
 
 impl Matmul {
-    pub fn of(graph: &Graph, nest: &Launch) -> Option<Self> {
-        let found = Contraction::under(graph, nest.store).filter_map(|found| Self::at(graph, nest, found));
-        found.max_by_key(|found| points(graph, &found.depth))
+    pub fn of(scheduler: &Scheduler<'_>, nest: &Launch) -> Option<Self> {
+        Self::all(scheduler, nest).into_iter().max_by_key(|found| points(scheduler.graph, &found.depth))
     }
 
-    fn at(graph: &Graph, nest: &Launch, found: Contraction) -> Option<Self> {
+    fn all(scheduler: &Scheduler<'_>, nest: &Launch) -> Vec<Self> {
+        Contraction::under(scheduler.graph, nest.store).filter_map(|found| Self::at(scheduler, nest, found)).collect()
+    }
+
+    fn at(scheduler: &Scheduler<'_>, nest: &Launch, found: Contraction) -> Option<Self> {
+        let graph = &*scheduler.graph;
+        let is_stored_packed = |factor: Id| {
+            narrow_source(graph, factor)
+                .is_some_and(|own| scheduler.is_fixed(own) && (expands(graph, own) || graph.dtype(own).bytes() == 1))
+        };
         let Contraction { reduce, mut factors, mask: None, .. } = found else { return None };
         (graph.dtype(reduce).bytes() >= 4).then_some(())?;
         let (mut sides, mut depth) =
@@ -79,9 +94,7 @@ impl Matmul {
         // Items can unpack only the left factor.
         let [is_packed, is_other_packed] = [0, 1].map(|side| {
             let is_half = |factor: Id| narrow_source(graph, factor).is_some_and(|own| graph.dtype(own).bytes() == 2);
-            nest.packed.contains(&factors[side])
-                && is_half(factors[1 - side])
-                && points(graph, &sides[side]) >= 4 * THIN
+            is_stored_packed(factors[side]) && is_half(factors[1 - side]) && points(graph, &sides[side]) >= 4 * THIN
         });
         let is_turned = (is_turned.or((is_thin || is_other_thin).then_some(false))? && !is_other_thin) || is_thin;
         if if is_packed == is_other_packed { is_turned } else { is_other_packed } {
@@ -116,7 +129,7 @@ impl Matmul {
             && depth.iter().all(|&range| kind(graph, range) == AxisKind::Loop && is_uniform(graph, range));
         (is_plain && nest.stages.is_empty()).then_some(Self {
             reduce,
-            is_packed: nest.packed.contains(&factors[0]),
+            is_packed: is_stored_packed(factors[0]),
             factors,
             batch,
             sides,
@@ -124,10 +137,22 @@ impl Matmul {
         })
     }
 
+    /// The same, where each long side has only the ranges that count as one in its factor. The others join the batch.
+    pub fn with_plain_sides(mut self, graph: &Graph) -> Self {
+        for (side, factor) in self.sides.iter_mut().zip(self.factors) {
+            let step = |range: Id| read_stride(graph, factor, range);
+            let gap =
+                side.windows(2).rposition(|pair| step(pair[0]) != step(pair[1]).saturating_mul(extent(graph, pair[1])));
+            if let Some(gap) = gap.filter(|&gap| points(graph, &side[gap + 1..]) >= LONG_SIDE) {
+                self.batch.extend(side.drain(..=gap));
+            }
+        }
+        self
+    }
+
     /// Another product of halves in the nest that has one of this one's factors.
-    pub fn twin(&self, graph: &mut Graph, nest: &Launch) -> Option<Twin> {
-        let others: Vec<Self> =
-            Contraction::under(graph, nest.store).filter_map(|found| Self::at(graph, nest, found)).collect();
+    pub fn twin(&self, scheduler: &mut Scheduler<'_>, nest: &Launch) -> Option<Twin> {
+        let (others, graph) = (Self::all(scheduler, nest), &mut *scheduler.graph);
         others.into_iter().filter(|other| other.reduce != self.reduce && other.sides == self.sides).find_map(|other| {
             let counts = |ranges: &[Id]| ranges.iter().map(|&range| count(graph, range)).collect::<Sources>();
             (counts(&other.depth) == counts(&self.depth)).then_some(())?;
@@ -160,12 +185,18 @@ impl Matmul {
     }
 }
 
-/// One tile while it is built.
-pub(super) struct Tile {
-    pub panels: [Panel; 2],
+/// Where a tile lies among the results.
+#[derive(Clone)]
+pub(super) struct Place {
     /// Its number along the rows and the columns.
     pub position: [Id; 2],
     pub batch: Point,
+}
+
+/// One tile while it is built.
+pub(super) struct Tile {
+    pub panels: [Panel; 2],
+    pub place: Place,
     pub steps: Id,
 }
 
@@ -202,8 +233,14 @@ impl Group<'_, '_> {
         let is_repeated = self.read().op(value) != Op::Load
             && points(self.read(), &found.sides[1 - side]).div_ceil(widths[1 - side]) >= MOST_REPEATS
             && !(is_fixed && expands(self.read(), value));
+        let is_askew = factor.is_k_major
+            && (tiling.is_persistent && points(self.read(), &found.sides[1 - side]) >= MANY_READERS)
+            && factor
+                .width
+                .last()
+                .is_some_and(|&row| !read_stride(self.read(), value, row).is_multiple_of(SECTOR / bytes));
         let is_narrow = !factor.is_k_major && (bytes == 1 || widths[side] * bytes < LINE);
-        let is_unfit = factor.rounds_to_tf32 || (on_matrix_units && (is_repeated || is_narrow));
+        let is_unfit = factor.rounds_to_tf32 || (on_matrix_units && (is_repeated || is_narrow || is_askew));
         let may_slide = factor.rounds_to_tf32 || (on_matrix_units && factor.lanes == 1);
         let is_kept = is_fixed && !expands(self.read(), value);
         match may_slide.then(|| self.windowed(&factor, found.reduce)).flatten() {
@@ -234,12 +271,13 @@ impl Group<'_, '_> {
         let fixed_rows = self.read().const_int(rows).unwrap_or(1) as u64;
         let band = (1..=BAND).rfind(|&band| fixed_rows.is_multiple_of(band)).unwrap_or(1);
         let counts = [self.runs(&batches), self.by(Op::FloorDiv, rows, band), columns, self.number(band)];
-        let [batch, band_number, column, in_band] = counts.map(|count| self.launch(count));
+        let [batch, band_number, column, in_band] =
+            if tiling.is_persistent { self.launch_in_turns(counts)? } else { counts.map(|count| self.launch(count)) };
         let (batch, row) = (self.locate(&batches, batch, None), self.sum(&[(band_number, band), (in_band, 1)], 0));
         let [left, right] = factors;
         let left = self.panel(left, [tiling.rows, tiling.depth], on_matrix_units)?;
         let right = self.panel(right, [tiling.columns, tiling.depth], on_matrix_units)?;
-        Ok(Tile { panels: [left, right], position: [row, column], batch, steps })
+        Ok(Tile { panels: [left, right], place: Place { position: [row, column], batch }, steps })
     }
 
     /// The nest's store with a value for one of its nodes, at a row of the tile and lane `lane` of a run of its columns.
@@ -252,14 +290,14 @@ impl Group<'_, '_> {
         known: (Id, Id),
     ) -> Result<Id> {
         let lanes = extent(self.read(), lane);
-        let row = self.sum(&[(tile.position[0], tile.panels[0].width), (row, 1)], 0);
-        let run = self.sum(&[(tile.position[1], tile.panels[1].width / lanes), (run, 1)], 0);
+        let row = self.sum(&[(tile.place.position[0], tile.panels[0].width), (row, 1)], 0);
+        let run = self.sum(&[(tile.place.position[1], tile.panels[1].width / lanes), (run, 1)], 0);
         let point = self.locate(&Space::new(&found.sides[0], 1), row, None).and(&self.locate(
             &Space::new(&found.sides[1], lanes),
             run,
             Some(lane),
         ));
-        self.store_at(nest.store, &point.and(&tile.batch), &[known])
+        self.store_at(nest.store, &point.and(&tile.place.batch), &[known])
     }
 
     pub fn zeros(&mut self, dtype: DType, slots: u64) -> (Id, Id) {
@@ -272,19 +310,10 @@ impl Group<'_, '_> {
     pub fn start_steps(&mut self, tile: &Tile, others: &[(Panel, usize)], as_boxes: bool) -> Result<(Id, Sources)> {
         let step = self.range_to(tile.steps, AxisKind::Serial);
         self.scope.push(step);
-        let both = |group: &mut Self, as_box: bool| {
-            let fill = |(panel, side): (&Panel, usize)| {
-                let source = Source { first: tile.position[side], batch: tile.batch.clone(), moves_across: false };
-                group.filled(panel, &source, step, as_box)
-            };
-            tile.panels
-                .iter()
-                .zip(0..)
-                .chain(others.iter().map(|(panel, side)| (panel, *side)))
-                .map(fill)
-                .collect::<Result<Sources>>()
-        };
-        let panels = both(self, as_boxes).or_else(|_: Error| both(self, false));
+        let Place { position, batch } = &tile.place;
+        let source = |side: usize| Source::new([position[side], step], batch);
+        let all = tile.panels.iter().zip(0..).chain(others.iter().map(|(panel, side)| (panel, *side)));
+        let panels = self.all_filled(&Vec::from_iter(all.map(|(panel, side)| (panel, source(side)))), as_boxes);
         self.scope.pop();
         Ok((step, panels?))
     }
@@ -333,7 +362,7 @@ impl Group<'_, '_> {
     }
 
     pub fn tile(&mut self, nest: &Launch, tiling: Tiling, thread_tile: ThreadTile) -> Result<Id> {
-        let found = Matmul::of(self.read(), nest).ok_or_else(no_contraction)?;
+        let found = Matmul::of(self.scheduler, nest).ok_or_else(no_contraction)?;
         let (dtype, slots, own_depth) = (
             self.read().dtype(found.reduce),
             thread_tile.rows * thread_tile.columns,

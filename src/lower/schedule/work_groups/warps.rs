@@ -67,11 +67,15 @@ impl MatrixUnit {
 
     /// Whether a group can have results of these sides.
     pub fn takes(&self, [rows, columns]: [u64; 2]) -> bool {
-        (64..=256).contains(&rows) && (16..=256).contains(&columns) && rows * columns <= 1 << 15
+        [64, 128, 256].contains(&rows)
+            && (16..=256).contains(&columns)
+            && columns.is_multiple_of(16)
+            && rows * columns <= 1 << 15
     }
 
     /// The layout of a group's results. Each warp has one row of blocks.
-    pub fn fragments(&self, [rows, columns]: [u64; 2]) -> Layout {
+    pub fn fragments(&self, sides: [u64; 2]) -> Layout {
+        let [rows, columns] = sides.map(u64::next_power_of_two);
         let ([block_rows, block_columns], own) = (self.block.sides(), (self.block.span() / Warps::ITEMS).max(1) as u32);
         let blocks = (columns / block_columns).max(1) as u32;
         let spread = |bases: &[u32], first: u32, count: u32| {
@@ -79,11 +83,11 @@ impl MatrixUnit {
             moved.chain((0..count.max(1).ilog2()).map(|bit| first << bit)).collect::<Vec<u32>>()
         };
         let rows = spread(&self.block.rows, Warps::ITEMS as u32 * own * blocks, (rows / block_rows) as u32);
-        Layout::new(&rows, &spread(&self.block.columns, own, blocks), &[])
+        Layout::new(&rows, &spread(&self.block.columns, own, blocks), &[]).cut_to(sides)
     }
 
     /// The layout of some lines of elements of this many bytes, swizzled by runs of 16 bytes.
     pub fn panel(&self, sides: [u64; 2], bytes: u64) -> Layout {
-        Layout::swizzled(sides, self.line_bytes / bytes, 16 / bytes)
+        Layout::swizzled(sides.map(u64::next_power_of_two), self.line_bytes / bytes, 16 / bytes).cut_to(sides)
     }
 }

@@ -1,0 +1,115 @@
+//! Persistent tiles, on a device so small that each group has several turns.
+
+use uopc::lower::{Options, Stage, Target, Warps, listing};
+use uopc::uop::Program;
+
+use crate::schedules::{evaluated, target};
+use crate::support::{Trial, test};
+use crate::waits::{GATED, each_is_needed, product, with_plan};
+
+fn two_multiprocessors() -> Target {
+    target("cuda:sm_90a").with_warps(Warps::new(2, 227 << 10).with_matrix_units())
+}
+
+/// Three products of 136 by 72 by 200, and what becomes of their `sum`.
+fn layer(dtype: &str, value: &str) -> Program {
+    let buffers = format!("y: {dtype}[29376], x: f16[81600], w: f16[43200], bias: f16[72]");
+    let text = format!(
+        "state y: {dtype}[29376]; input x: f16[81600]; input w: f16[43200]; input bias: f16[72]
+         kernel k({buffers}) {{
+           k = range(200)
+           for n in 3, i in 136, j in 72 {{
+             at = (n * 136 + i) * 72 + j
+             sum = reduce<add>(cast<f32>(x[(n * 136 + i) * 200 + k]) * cast<f32>(w[(n * 72 + j) * 200 + k]), k)
+             y[at] = {value} + cast<{dtype}>(bias[j])
+           }}
+         }}
+         k(y, x, w, bias)"
+    );
+    Program::parse("layer", &text).unwrap()
+}
+
+/// A convolution of one tap, whose images are no single matrix.
+const POINTWISE: &str = "output y: f16[2, 40, 520]; input x: f16[2, 72, 520]; input w: f16[40, 72]
+    kernel k(y: f16[41600], x: f16[74880], w: f16[2880]) {
+      k = range(72)
+      for n in 2, i in 40, j in 520 {
+        y[(n * 40 + i) * 520 + j] = cast<f16>(reduce<add>(cast<f32>(w[i * 72 + k]) * cast<f32>(x[(n * 72 + k) * 520 + j]), k))
+      }
+    }
+    k(y, x, w)";
+
+/// A name, a program, the tile's columns and what follows them, and whether results wait for the next turn.
+fn cases() -> Vec<(&'static str, Program, &'static str, bool)> {
+    let parsed = |text: &str| Program::parse("product", text).unwrap();
+    vec![
+        ("widest", product("bf16", [264, 264, 600], false), "256 64 4 2", true),
+        ("cut", product("f16", [136, 328, 400], false), "160 64 4 2", true),
+        ("cut_across", product("f16", [136, 392, 264], true), "192 64 4 2", true),
+        ("odd_columns", product("f16", [136, 197, 136], false), "96 64 7 5", true),
+        ("shorter_than_its_ring", product("f16", [264, 136, 128], false), "64 64 8 6", true),
+        ("one_step", product("f16", [264, 72, 64], false), "64 64 4 2", false),
+        ("in_place", layer("f16", "y[at] + cast<f16>(sum)"), "64 64 4 2", true),
+        ("read_twice", layer("f16", "cast<f16>(sum) * cast<f16>(max(sum, 0.0) * 0.1)"), "64 64 4 3", true),
+        ("singles", layer("f32", "sum"), "64 64 4 2", false),
+        ("twin", parsed(GATED), "32 64 4 2 twin", true),
+        ("images", parsed(POINTWISE), "128 64 4 2", true),
+    ]
+}
+
+/// Attention's heads, and the product that joins them.
+const HEADS: &str = "input x: f16[2, 3, 70, 64]; input w: f16[64, 192]; temp t: f16[2, 3, 70, 64]; output y: f16[140, 64]
+    kernel heads(t: f16[26880], x: f16[26880]) {
+      k = range(64)
+      for n in 2, h in 3, i in 70, j in 64 {
+        head = (n * 3 + h) * 4480
+        t[head + i * 64 + j] = cast<f16>(reduce<add>(cast<f32>(x[head + i * 64 + k]) * cast<f32>(x[head + j * 64 + k]), k))
+      }
+    }
+    kernel join(y: f16[8960], t: f16[26880], w: f16[12288]) {
+      k = range(192)
+      for n in 2, i in 70, j in 64 {
+        own = t[n * 13440 + k // 64 * 4480 + i * 64 + k % 64]
+        y[(n * 70 + i) * 64 + j] = cast<f16>(reduce<add>(cast<f32>(own) * cast<f32>(w[j * 192 + k]), k))
+      }
+    }
+    heads(t, x); join(y, t, w)";
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (name, program, plan, holds) in cases() {
+        trials.push(test(format!("persistent::{name}"), move || {
+            let (target, plan) = (two_multiprocessors(), format!("matrix 128 {plan} persistent"));
+            let at = |stage| listing(&program, &target, &with_plan(&program, &target, &plan), stage).unwrap();
+            let (scheduled, selected) = (at(Stage::Schedule), at(Stage::Select));
+            assert!(scheduled.contains(&plan) && scheduled.contains("range<thread>(2)"), "{scheduled}");
+            assert!(selected.contains("= tma.load(") && selected.contains("= wgmma("), "{selected}");
+            assert_eq!(selected.contains("shfl.bfly"), holds);
+            crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse(name, &selected).unwrap()));
+        }));
+    }
+    trials.push(test("persistent::each_wait_is_needed", || {
+        let program = product("f16", [264, 72, 200], false);
+        each_is_needed(&program, &two_multiprocessors(), "matrix 128 64 64 4 2 persistent", [0, 4]);
+    }));
+    trials.push(test("persistent::the_columns_fill_the_last_wave", || {
+        for (sizes, plan) in
+            [([4096, 4096, 4096], "128 256"), ([512, 14336, 4096], "128 224"), ([8448, 640, 2048], "128 160")]
+        {
+            let program = product("f16", sizes, false);
+            let scheduled = listing(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Schedule).unwrap();
+            assert!(scheduled.contains(&format!("matrix {plan} 64 4 2 persistent")), "{scheduled}");
+        }
+    }));
+    trials.push(test("persistent::cut_tiles_run_by_warps_too", || {
+        let (program, target) = (product("f16", [72, 168, 136], false), target("cuda:sm_80"));
+        each_is_needed(&program, &target, "matrix 64 80 64 3 2", [3, 2]);
+    }));
+    trials.push(test("persistent::a_factor_is_stored_with_its_terms_together", || {
+        let (program, target) = (Program::parse("heads", HEADS).unwrap(), target("cuda:sm_90a"));
+        let fused = listing(&program, &target, &Options::default(), Stage::Fuse).unwrap();
+        assert!(!fused.contains("// 64"), "{fused}");
+        crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("fused", &fused).unwrap()));
+    }));
+    trials
+}
