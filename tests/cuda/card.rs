@@ -124,7 +124,7 @@ fn copies_get_their_buffers_later(device: Device) {
 
 /// The copy engine takes only aligned buffers, and must be told of each new one.
 fn a_product_follows_its_bindings(device: Device) {
-    const DEPTH: usize = 1424;
+    const DEPTH: usize = 8224;
     let mut instance = device.compile(&product_and_copy()).unwrap().instantiate().unwrap();
     let values: Vec<i8> = (0..2010 * DEPTH).map(|at| (at % 23) as i8).collect();
     let whole = device.allocate(DType::I8, values.len() as u64).unwrap();

@@ -1,8 +1,10 @@
 //! Persistent tiles, on a device so small that each group has several turns.
 
+use uopc::frontend::{Inputs, Interface};
 use uopc::lower::{Options, Stage, Target, Warps, listing};
 use uopc::uop::Program;
 
+use crate::card::on_card;
 use crate::schedules::{evaluated, target};
 use crate::support::{Trial, test};
 use crate::waits::{GATED, each_is_needed, product, with_plan};
@@ -43,7 +45,7 @@ const POINTWISE: &str = "output y: f16[2, 40, 520]; input x: f16[2, 72, 520]; in
 fn cases() -> Vec<(&'static str, Program, &'static str, bool)> {
     let parsed = |text: &str| Program::parse("product", text).unwrap();
     vec![
-        ("widest", product("bf16", [264, 264, 600], false), "256 64 4 2", true),
+        ("widest", product("bf16", [264, 72, 600], false), "256 64 4 2", true),
         ("cut", product("f16", [136, 328, 400], false), "160 64 4 2", true),
         ("cut_across", product("f16", [136, 392, 264], true), "192 64 4 2", true),
         ("odd_columns", product("f16", [136, 197, 136], false), "96 64 7 5", true),
@@ -52,6 +54,7 @@ fn cases() -> Vec<(&'static str, Program, &'static str, bool)> {
         ("in_place", layer("f16", "y[at] + cast<f16>(sum)"), "64 64 4 2", true),
         ("read_twice", layer("f16", "cast<f16>(sum) * cast<f16>(max(sum, 0.0) * 0.1)"), "64 64 4 3", true),
         ("singles", layer("f32", "sum"), "64 64 4 2", false),
+        ("fp8", product("f8e4m3", [264, 72, 272], false), "128 128 4 3", false),
         ("twin", parsed(GATED), "32 64 4 2 twin", true),
         ("images", parsed(POINTWISE), "128 64 4 2", true),
     ]
@@ -83,7 +86,7 @@ pub fn trials() -> Vec<Trial> {
             let at = |stage| listing(&program, &target, &with_plan(&program, &target, &plan), stage).unwrap();
             let (scheduled, selected) = (at(Stage::Schedule), at(Stage::Select));
             assert!(scheduled.contains(&plan) && scheduled.contains("range<thread>(2)"), "{scheduled}");
-            assert!(selected.contains("= tma.load(") && selected.contains("= wgmma("), "{selected}");
+            assert!(selected.contains("= tma.load(") && selected.contains("= wgmma.batch("), "{selected}");
             assert_eq!(selected.contains("shfl.bfly"), holds);
             crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse(name, &selected).unwrap()));
         }));
@@ -101,6 +104,13 @@ pub fn trials() -> Vec<Trial> {
             assert!(scheduled.contains(&format!("matrix {plan} 64 4 2 persistent")), "{scheduled}");
         }
     }));
+    trials.push(test("persistent::is_not_for_thin_products_or_odd_rows_of_results", || {
+        for sizes in [[16, 14336, 4096], [4096, 4103, 4096]] {
+            let program = product("f16", sizes, false);
+            let scheduled = listing(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Schedule).unwrap();
+            assert!(scheduled.contains(" matrix ") && !scheduled.contains("persistent"), "{scheduled}");
+        }
+    }));
     trials.push(test("persistent::cut_tiles_run_by_warps_too", || {
         let (program, target) = (product("f16", [72, 168, 136], false), target("cuda:sm_80"));
         each_is_needed(&program, &target, "matrix 64 80 64 3 2", [3, 2]);
@@ -110,6 +120,19 @@ pub fn trials() -> Vec<Trial> {
         let fused = listing(&program, &target, &Options::default(), Stage::Fuse).unwrap();
         assert!(!fused.contains("// 64"), "{fused}");
         crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("fused", &fused).unwrap()));
+    }));
+    trials.push(on_card("persistent_tiles_take_unaligned_buffers".into(), "cuda", |device| {
+        let (_, program) = crate::large_kernels().into_iter().find(|(name, _)| name == "fed_in_turns").unwrap();
+        let mut instance = device.compile(&program).unwrap().instantiate().unwrap();
+        Inputs::default().with_random(1).bind(&Interface::of(&program), &mut instance).unwrap();
+        instance.run().unwrap();
+        let (x, aligned) = (instance.buffer("x").unwrap(), instance.read_bytes("y").unwrap());
+        let moved = device.allocate(x.dtype(), x.size() + 1).unwrap().view(1, x.size()).unwrap();
+        moved.write_bytes(&x.read_bytes().unwrap()).unwrap();
+        instance.bind("x", &moved).unwrap();
+        instance.write_bytes("y", &vec![0; aligned.len()]).unwrap();
+        instance.run().unwrap();
+        assert!(instance.read_bytes("y").unwrap() == aligned);
     }));
     trials
 }

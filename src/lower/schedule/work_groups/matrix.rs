@@ -143,10 +143,8 @@ impl<'s, 'a> Group<'s, 'a> {
         let run = runs(self, item, fragments.used() / space.lanes);
         let lane = self.range(space.lanes, AxisKind::Vector);
         let [row, first] = [0, 1].map(|axis| {
-            let bases = [
-                fragments.bases(axis, slots, fragments.items),
-                fragments.bases(axis, space.lanes, slots / space.lanes),
-            ];
+            let bases =
+                [fragments.bases(axis, slots, self.items), fragments.bases(axis, space.lanes, slots / space.lanes)];
             self.graph().flipped(&[(item, &bases[0]), (run, &bases[1])])
         });
         let row_index = self.graph().flipped(&[(run, &fragments.own_bits(0)[space.lanes.ilog2() as usize..])]);

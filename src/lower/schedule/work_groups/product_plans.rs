@@ -2,6 +2,7 @@
 
 use super::super::{Dimension, Scheduler, Step, Tail};
 use super::Launch;
+use super::group::Space;
 use super::heuristic::{Part, power_below};
 use super::panels::{CHUNK, Factor, LINE};
 use super::plan::{Moves, Plan, ThreadTile, Tiling};
@@ -10,7 +11,7 @@ use super::tiles::{Matmul, narrow_source};
 use super::unpacking::stored_factors;
 use crate::error::Result;
 use crate::lower::analysis::{contiguous_pair, extent, fixed_count, loads_under, number, points, read_stride};
-use crate::uop::{Engine, Graph, Id, Op};
+use crate::uop::{DType, Engine, Graph, Id, Op};
 
 /// Products below which tiles do not repay their code.
 pub(super) const SMALLEST_CONTRACTION: u64 = 1 << 17;
@@ -65,20 +66,22 @@ const SPLIT_TILES: [[u64; 4]; 3] = [[128, 128, 2, 275], [128, 64, 3, 240], [64, 
 /// The elements that a device splits into parts in a cycle.
 const SPLIT_RATE: u64 = 192;
 
-/// The persistent tiles whose rings fit this many bytes, each with its multiply-adds a cycle.
-fn persistent_tiles(depth: u64, has_twin: bool, room: u64) -> impl Iterator<Item = (Tiling, u64)> {
-    let products = 1 + u64::from(has_twin);
-    PERSISTENT_COLUMNS
-        .into_iter()
-        .filter(move |columns| columns * products <= 256 && (*columns >= 128 || depth > NARROW_DEPTH))
-        .map(move |columns| {
-            let (rows, all) = (128, columns * products);
-            let stages = (room / (LINE * (rows + all.next_power_of_two()))).clamp(3, 8);
-            let tiling =
-                Tiling { ahead: stages - 2, is_persistent: true, ..Tiling::new([rows, columns, LINE / 2], stages) };
-            // Shared memory bounds all but the widest: each warp group reads the whole of the right panel.
-            (tiling, PERSISTENT_SPEED * columns / (64 + all * 3 / 4))
-        })
+/// The persistent tiles for factors of a dtype whose rings fit this many bytes, each with its multiply-adds a cycle.
+fn persistent_tiles(dtype: DType, depth: u64, has_twin: bool, room: u64) -> impl Iterator<Item = (Tiling, u64)> {
+    let (products, bytes) = (1 + u64::from(has_twin), dtype.bytes() as u64);
+    let suits = move |&columns: &u64| match bytes {
+        1 => columns == 256,
+        2 => columns * products <= 256 && (columns >= 128 || depth > NARROW_DEPTH),
+        _ => false,
+    };
+    PERSISTENT_COLUMNS.into_iter().filter(suits).filter(move |_| depth * bytes > LINE).map(move |columns| {
+        let (rows, all) = (128, columns * products);
+        let stages = (room / (LINE * (rows + all.next_power_of_two()))).clamp(3, 8);
+        let ahead = stages - if dtype.scalar().is_fp8() { 1 } else { 2 };
+        let tiling = Tiling { ahead, is_persistent: true, ..Tiling::new([rows, columns, LINE / bytes], stages) };
+        // Shared memory bounds all but the widest: each warp group reads the whole of the right panel.
+        (tiling, PERSISTENT_SPEED * columns / (64 + all * 3 / 4) * 2 / bytes)
+    })
 }
 
 /// The cycles that a tile takes to start and finish. Where two groups fit a multiprocessor, one works meanwhile.
@@ -163,7 +166,6 @@ impl Scheduler<'_> {
         // Six products of parts are faster than one of `f32` only where they run beside the items' own work.
         let splits = self.target().has_engine(Engine::Matrix) && can_split(self.graph, found, self.target());
         let copied = splits.then(|| self.copied_elements(found));
-        let has_boxes = self.target().has_engine(Engine::Box) && found.depth.len() == 1;
         let (graph, warps) = (&*self.graph, self.target().warps());
         let plain = found.clone().with_plain_sides(graph);
         let [rows, columns, depth, batch] =
@@ -213,8 +215,11 @@ impl Scheduler<'_> {
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
             }));
         }
-        if on_matrix_units == Some(2) && has_boxes && depth > LINE / 2 {
-            plans.extend(persistent_tiles(depth, has_twin, room).map(|(tiling, speed)| {
+        // A thin product waits for memory instead, and results that have no wide stores are better staged.
+        let may_persist = (self.target().has_engine(Engine::Box) && found.depth.len() == 1)
+            && (rows.min(columns) > 64 && Space::widest(graph, &found.sides[1], CHUNK / 2).lanes == CHUNK / 2);
+        if let Some(dtype) = dtype.filter(|_| may_persist) {
+            plans.extend(persistent_tiles(dtype, depth, has_twin, room).map(|(tiling, speed)| {
                 let plan = Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() });
                 (plan, tiling, speed, TILE_CYCLES + tiling.rows * tiling.columns / 16)
             }));
