@@ -1,8 +1,8 @@
 //! Persistent tiles, on a device so small that each group has several turns.
 
 use uopc::frontend::{Inputs, Interface};
-use uopc::lower::{Options, Stage, Target, Warps, listing};
-use uopc::uop::Program;
+use uopc::lower::{MatrixUnit, Options, Stage, Target, Warps, listing};
+use uopc::uop::{Program, Scalar};
 
 use crate::card::on_card;
 use crate::schedules::{evaluated, target};
@@ -10,7 +10,9 @@ use crate::support::{Trial, test};
 use crate::waits::{GATED, each_is_needed, product, with_plan};
 
 fn two_multiprocessors() -> Target {
-    target("cuda:sm_90a").with_warps(Warps::new(2, 227 << 10).with_matrix_units())
+    let mut unit = MatrixUnit::default();
+    unit.factors.push(Scalar::F8E4M3);
+    target("cuda:sm_90a").with_warps(Warps::new(2, 227 << 10).with_matrix_unit(unit))
 }
 
 /// Three products of 136 by 72 by 200, and what becomes of their `sum`.
