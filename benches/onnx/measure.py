@@ -1,4 +1,4 @@
-"""Times ONNX models in uopc and in ONNX Runtime, in turn, and compares their outputs: compare.py FOLDER [NAME...].
+"""Times ONNX models in uopc and in ONNX Runtime, in turn, and compares their outputs: measure.py FOLDER [NAME...].
 
 FOLDER has what export.py writes, and may have minilm.onnx, minilm_int8.onnx and piper.onnx. UOPC names the binary,
 and OPTIONS has more options for it, such as --vary.
