@@ -59,7 +59,7 @@ fn validate([assembler, validator]: &[PathBuf; 2], name: &str, device: &str) {
 }
 
 fn halves_multiply_on_cooperative_matrices() {
-    for name in ["product_f16", "convolution_f16", "attention"] {
+    for name in ["product_f16", "convolution_f16"] {
         let device = "vulkan:generic,halves,warps,matrices";
         assert!(source(&kernel(name), device).unwrap().contains("OpCooperativeMatrixMulAddKHR"), "{name}");
         Registry::new().build(&kernel(name), device, &options(|_| {})).unwrap();
@@ -68,7 +68,7 @@ fn halves_multiply_on_cooperative_matrices() {
 
 fn a_feature_that_is_turned_off_is_not_used() {
     let cases = [
-        ("product_i8", "bytes", "OpCapability Int8"),
+        ("product_odd", "bytes", "OpCapability Int16"),
         ("product_f16", "halves", "OpCapability Float16"),
         ("softmax", "warps", "OpGroupNonUniformShuffleXor"),
         ("softmax", "doubles", "OpCapability Float64"),

@@ -130,6 +130,7 @@ impl Adapter {
             // Watchdogs fire after two seconds. This is half a second at 1 TFLOP/s, or at 30 GFLOP/s.
             slice: if kind == Kind::DISCRETE_GPU { 1 << 39 } else { 1 << 34 },
             is_cpu: kind == Kind::CPU,
+            counts_passes: floats.driver_id == vk::DriverId::MESA_LLVMPIPE && properties.driver_version >> 22 < 26,
             features: features.into_iter().filter(|feature| feature.1 == vk::TRUE).map(|feature| feature.0).collect(),
         };
         let name = format!("{device}, {} {}", text(floats.driver_name_as_c_str()), text(floats.driver_info_as_c_str()));

@@ -18,7 +18,7 @@ pub(super) struct Context {
     pub layout: vk::PipelineLayout,
     /// Each with its family: one for kernels, and then one for transfers if the device has an engine for those.
     pub queues: Vec<(u32, Mutex<vk::Queue>)>,
-    pub has_timestamps: bool,
+    pub is_timed: bool,
     /// By their addresses.
     pub buffers: Mutex<BTreeMap<u64, vk::Buffer>>,
 }
@@ -34,8 +34,7 @@ impl Context {
         let transfer = family(|flags| flags & !vk::QueueFlags::SPARSE_BINDING == vk::QueueFlags::TRANSFER);
         let families: Vec<u32> = [compute].into_iter().chain(transfer).map(|family| family as u32).collect();
         let one_of = |&family| vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
-        let (queues, has_timestamps) =
-            (Vec::from_iter(families.iter().map(one_of)), all[compute].timestamp_valid_bits > 0);
+        let (queues, is_timed) = (Vec::from_iter(families.iter().map(one_of)), all[compute].timestamp_valid_bits > 0);
 
         let v10 = vk::PhysicalDeviceFeatures::default().shader_int64(true);
         let v10 = v10.shader_float64(has("doubles")).shader_int16(has("bytes"));
@@ -65,7 +64,7 @@ impl Context {
             let layout = checked!(device, create_pipeline_layout(&arguments, None));
             let layout = layout.inspect_err(|_| device.destroy_device(None))?;
             let queues = families.iter().map(|&family| (family, device.get_device_queue(family, 0).into())).collect();
-            Ok(Arc::new(Self { adapter, device, layout, queues, has_timestamps, buffers: Mutex::default() }))
+            Ok(Arc::new(Self { adapter, device, layout, queues, is_timed, buffers: Mutex::default() }))
         }
     }
 }
@@ -89,13 +88,10 @@ pub(super) struct Owned<T: Copy> {
 
 /// Makes an [`Owned`] by the first function of the device, from its request.
 macro_rules! owned {
-    ($context:expr, $create:ident($request:expr), $destroy:ident) => {
-        $crate::backends::vulkan::adapter::checked!($context.device, $create(&$request, None)).map(|raw| Owned {
-            raw,
-            context: $context.clone(),
-            destroy: ash::Device::$destroy,
-        })
-    };
+    ($context:expr, $create:ident($request:expr), $destroy:ident) => {{
+        let (context, destroy) = ($context.clone(), ash::Device::$destroy);
+        checked!($context.device, $create(&$request, None)).map(|raw| Owned { raw, context, destroy })
+    }};
 }
 pub(super) use owned;
 

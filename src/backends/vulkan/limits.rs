@@ -9,7 +9,7 @@ pub(super) const MOST_GROUPS: u64 = 65535;
 pub(super) const FEATURES: &str =
     "doubles bytes halves atomics warps matrices fma exp2 subnormals tiny nearest specials";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Limits {
     pub items: u64,
     pub shared_bytes: u64,
@@ -18,6 +18,7 @@ pub(super) struct Limits {
     /// The most operations in one submission.
     pub slice: u64,
     pub is_cpu: bool,
+    pub counts_passes: bool,
     pub features: Vec<&'static str>,
 }
 
@@ -26,14 +27,15 @@ impl Limits {
     pub fn generic() -> Self {
         let features = vec!["doubles", "bytes", "fma", "nearest", "specials"];
         let (items, shared_bytes, multiprocessors, largest_buffer) = (256, 32 << 10, 32, 1 << 30);
-        Self { items, shared_bytes, multiprocessors, largest_buffer, slice: u64::MAX, is_cpu: false, features }
+        Self { items, shared_bytes, multiprocessors, largest_buffer, slice: u64::MAX, features, ..Self::default() }
     }
 
     /// These, but no more than a device has.
     pub fn within(mut self, device: &Self) -> Self {
         self.features.retain(|&feature| device.has(feature));
         let (items, shared_bytes) = (self.items.min(device.items), self.shared_bytes.min(device.shared_bytes));
-        Self { items, shared_bytes, slice: device.slice, is_cpu: device.is_cpu, ..self }
+        let Self { multiprocessors, largest_buffer, features, .. } = self;
+        Self { items, shared_bytes, multiprocessors, largest_buffer, features, ..*device }
     }
 
     pub fn has(&self, feature: &str) -> bool {
@@ -41,7 +43,7 @@ impl Limits {
         self.features.contains(&feature)
     }
 
-    /// Where its floats may fall short of IEEE 754, to follow its name.
+    /// Where its results may fall short, to follow its name.
     pub fn caveats(&self) -> String {
         let all = [
             ("tiny", if self.has("subnormals") { "; multiply-adds may flush subnormals" } else { "" }),
@@ -50,7 +52,8 @@ impl Limits {
             ("specials", "; may lose infinities, NaN and the sign of zero"),
             ("doubles", "; no f64, sin or pow, and quotients past 2^±60 may be 2.5 ulp off"),
         ];
-        all.into_iter().filter(|&(feature, _)| !self.has(feature)).map(|(_, caveat)| caveat).collect()
+        let floats = all.into_iter().filter(|&(feature, _)| !self.has(feature)).map(|(_, caveat)| caveat);
+        floats.chain(self.counts_passes.then_some("; ends an item's loops after 65535 passes")).collect()
     }
 
     /// What kernels that are lowered for it take for granted.

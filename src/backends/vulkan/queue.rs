@@ -34,7 +34,7 @@ pub(super) struct VulkanQueue {
 impl VulkanQueue {
     pub fn new(context: &Arc<Context>, copier: Arc<StagedCopier>, request: &QueueRequest) -> Result<Self> {
         let (timeline, timestamps) = (Timeline::new(context, request.timeline_start)?, request.timestamps as u32);
-        ensure!(timestamps == 0 || context.has_timestamps, Unsupported, "{} records no times", context.adapter.name);
+        ensure!(timestamps == 0 || context.is_timed, Unsupported, "{} records no times", context.adapter.name);
         let (state, error) = (Mutex::new((Stream::new(context, 0)?, Vec::new(), TIMEOUT)), LastError::default());
         let request = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP);
         // SAFETY: the pool is new, and has those queries.
@@ -122,15 +122,14 @@ impl Queue for VulkanQueue {
         let ((stream, _, timeout), Owned { raw: pool, context, .. }) = (&mut *lock(&self.state), &self.queries);
         // SAFETY: the pool has that query.
         stream.once(|_, raw| unsafe { Command::Timestamp(*pool, self.timestamps).write(context, raw) })?;
-        let (latest, period) =
-            (stream.finish(*timeout).map(|()| now())?, context.adapter.properties.limits.timestamp_period);
+        let (latest, limits) = (stream.finish(*timeout).map(|()| now())?, &context.adapter.properties.limits);
         let ticks = |index: u32| {
             let (mut one, flags) = ([0u64], vk::QueryResultFlags::TYPE_64);
             // SAFETY: the pool has that query. One that no command writes is never ready, and has no time.
             unsafe { checked!(context.device, get_query_pool_results(*pool, index, &mut one, flags)) }.map(|()| one[0])
         };
-        let last = ticks(self.timestamps)?;
-        let ago = |own: u64| Duration::from_nanos((last.saturating_sub(own) as f64 * f64::from(period)) as u64);
+        let (last, period) = (ticks(self.timestamps)?, f64::from(limits.timestamp_period));
+        let ago = |own: u64| Duration::from_nanos((last.saturating_sub(own) as f64 * period) as u64);
         Ok((0..self.timestamps).map(|index| latest.saturating_sub(ago(ticks(index).unwrap_or(0)))).collect())
     }
 }

@@ -133,8 +133,8 @@ impl Recording {
 fn launch(kind: u64, words: &[u64], slice: u64, buffer: &Buffer, all: &mut Vec<u64>) -> Result<Vec<Command>> {
     let &[kernel, operations, x, y, z, ref own @ ..] = words else { return Ok(Vec::new()) };
     // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
-    let (kernel, [x, y, z]) =
-        (unsafe { &*(kernel as *const Loaded) }, [x, y, z].map(|size| (size as i64).max(0) as u64));
+    let kernel = unsafe { &*(kernel as *const Loaded) };
+    let [x, y, z] = [x, y, z].map(|size| (size as i64).max(0) as u64);
     let x = if kernel.binary.loops_over_groups { x.min(MOST_GROUPS) } else { x };
     ensure!(x.max(y).max(z) <= MOST_GROUPS, Limit, "a launch has over {MOST_GROUPS} groups along an axis");
     let (pipeline, offset) = (kernel.pipeline(own)?, 8 * all.len() as u64);

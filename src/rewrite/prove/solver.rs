@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 /// How long z3 may overrun its own time-out, or take over a simple question, before it is stopped.
@@ -20,6 +20,7 @@ pub(super) enum Answer {
 pub(super) struct Solver {
     program: PathBuf,
     child: Child,
+    questions: Sender<String>,
     lines: Receiver<String>,
 }
 
@@ -30,12 +31,15 @@ impl Solver {
         let mut child = command.spawn().ok()?;
         let (output, (sender, lines)) = (BufReader::new(child.stdout.take()?), channel());
         std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        let mut solver = Self { program, child, lines };
+        // z3 works on a long script as it reads it, so writing one can block for longer than its time-out.
+        let (mut input, (questions, asked)) = (child.stdin.take()?, channel::<String>());
+        std::thread::spawn(move || asked.iter().try_for_each(|text| input.write_all(text.as_bytes())));
+        let mut solver = Self { program, child, questions, lines };
         solver.ask("(push)", PATIENCE).map(|_| solver)
     }
 
     fn ask(&mut self, commands: &str, limit: Duration) -> Option<String> {
-        writeln!(self.child.stdin.as_mut()?, "{commands}\n(echo \"{END_OF_REPLY}\")").ok()?;
+        self.questions.send(format!("{commands}\n(echo \"{END_OF_REPLY}\")\n")).ok()?;
         let (start, mut reply) = (Instant::now(), String::new());
         loop {
             match self.lines.recv_timeout(limit.saturating_sub(start.elapsed())).ok()? {

@@ -31,6 +31,8 @@ struct Printer<'a> {
 pub(super) fn module(kernel: &Kernel<'_>, limits: &Limits) -> Result<String> {
     let (graph, bytes, most) = (kernel.graph, kernel.shared_memory(16).1, limits.shared_bytes);
     ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
+    let is_cut_short = limits.counts_passes && kernel.least_passes(32) > 65535;
+    ensure!(!is_cut_short, Unsupported, "this lavapipe ends an item's loops after 65535 passes, and it has more");
     let (mut out, (values, totals, loops, late)) = (Module::new(limits), Default::default());
     let memories = &memories(kernel, if limits.has("bytes") { 1 } else { 4 }, &mut out);
     let mut printer = Printer { kernel, graph, memories, out, values, totals, loops, late };
@@ -173,14 +175,12 @@ impl<'a> Printer<'a> {
     /// A load or a store, whose operands are a memory, a place, an offset, a gate, the lanes in a run, and any value.
     fn access(&mut self, node: Id, inputs: &[Vec<Value>]) -> Vec<Value> {
         let (graph, sources, mut loaded) = (self.graph, self.graph.sources(node), Vec::new());
-        let (memory, dtype) =
-            (&self.memories[&graph.storage(sources[0])], graph.dtype(*sources.get(5).unwrap_or(&node)));
-        let (lanes, offset) =
-            (graph.const_bits(sources[4]).unwrap_or(1), graph.const_int(sources[2]).unwrap_or(0) as i64);
-        for first in (0..dtype.lanes().into()).step_by(lanes as usize) {
+        let (memory, moved) = (&self.memories[&graph.storage(sources[0])], *sources.get(5).unwrap_or(&node));
+        let [offset, lanes] = [2, 4].map(|at| graph.const_bits(sources[at]).unwrap_or(1));
+        for first in (0..graph.dtype(moved).lanes().into()).step_by(lanes as usize) {
             let [at, gate] = [1, 3].map(|operand| &inputs[operand][first.min(inputs[operand].len() - 1)]);
-            let offset = offset + if inputs[1].len() > 1 { 0 } else { first as i64 };
-            let span = Span { memory, at, offset, scalar: dtype.scalar(), lanes };
+            let offset = offset as i64 + if inputs[1].len() > 1 { 0 } else { first as i64 };
+            let span = Span { memory, at, offset, scalar: graph.dtype(moved).scalar(), lanes };
             match inputs.get(5) {
                 Some(stored) => self.out.store(&span, &stored[first..][..lanes as usize], gate),
                 None => loaded.extend(self.out.load(&span, gate)),
@@ -243,9 +243,8 @@ impl<'a> Printer<'a> {
         let mut body = later.iter().map(NestStep::node).take_while(|&node| node != range);
         let waits = !self.late.is_empty() && body.any(|node| spelling(self.graph, node) == "{wait}");
         self.flush(|is_copy, _| !is_copy || waits);
-        let (limit, items, points) =
-            (self.input(step.inputs()[0]).remove(0), self.kernel.items, self.kernel.points(range));
-        let (kind, out) = (kind(self.graph, range), &mut self.out);
+        let (limit, points) = (self.input(step.inputs()[0]).remove(0), self.kernel.points(range));
+        let (kind, items, out) = (kind(self.graph, range), self.kernel.items, &mut self.out);
         let is_shared = kind == AxisKind::Item && self.loops.iter().all(|&(_, is_shared)| !is_shared);
         let (first, stride) = match kind {
             AxisKind::Thread => ("%group", MOST_GROUPS),
@@ -263,9 +262,8 @@ impl<'a> Printer<'a> {
                  {at}_test = OpSLessThan %bool {at} {limit}; OpLoopMerge {at}_end {at}_again None
                  OpBranchConditional {at}_test {at}_body {at}_end; {at}_body = OpLabel"
             ));
-            let next =
-                format!("OpBranch {at}_again; {at}_again = OpLabel; {at}_next = OpIAdd %{word} {at} %{word}_{stride}");
-            (at.clone(), format!("{next}; OpBranch {at}_head; {at}_end = OpLabel"))
+            let next = format!("{at}_again = OpLabel; {at}_next = OpIAdd %{word} {at} %{word}_{stride}");
+            (at.clone(), format!("OpBranch {at}_again; {next}; OpBranch {at}_head; {at}_end = OpLabel"))
         } else {
             let may_skip = points.min() < if is_shared { items.into() } else { 1 };
             let test = if may_skip { set!(out, "OpSLessThan %bool {first} {limit}") } else { "%true".into() };
