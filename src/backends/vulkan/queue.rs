@@ -21,8 +21,8 @@ const COPY_IN: u64 = 6;
 const COPY_OUT: u64 = 7;
 
 pub(super) struct VulkanQueue {
-    /// Each recording has a buffer for its arguments. The time is how long its functions may block.
-    state: Mutex<(Stream, Vec<(Recording, Buffer)>, Duration)>,
+    state: Mutex<(Stream, Vec<(Recording, Buffer)>)>,
+    timeout: Mutex<Duration>,
     timeline: Timeline,
     /// It has one more query than there are timestamps, by which the clocks are compared.
     queries: Owned<vk::QueryPool>,
@@ -35,20 +35,20 @@ impl VulkanQueue {
     pub fn new(context: &Arc<Context>, copier: Arc<StagedCopier>, request: &QueueRequest) -> Result<Self> {
         let (timeline, timestamps) = (Timeline::new(context, request.timeline_start)?, request.timestamps as u32);
         ensure!(timestamps == 0 || context.is_timed, Unsupported, "{} records no times", context.adapter.name);
-        let (state, error) = (Mutex::new((Stream::new(context, 0)?, Vec::new(), TIMEOUT)), LastError::default());
+        let (state, error) = (Mutex::new((Stream::new(context, 0)?, Vec::new())), LastError::default());
         let request = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP);
         // SAFETY: the pool is new, and has those queries.
         unsafe {
             let queries = owned!(context, create_query_pool(request.query_count(timestamps + 1)), destroy_query_pool)?;
             context.device.reset_query_pool(queries.raw, 0, timestamps + 1);
-            Ok(Self { state, timeline, queries, timestamps, error, copier })
+            Ok(Self { state, timeout: TIMEOUT.into(), timeline, queries, timestamps, error, copier })
         }
     }
 
     /// Gives the position of a new recording.
     unsafe extern "C" fn record(&self, words: *const u64, bytes: usize, position: &mut usize) -> i32 {
         // SAFETY: the rule passes a block of words and its length.
-        let (words, (stream, all, _)) = (unsafe { from_raw_parts(words, bytes / 8) }, &mut *lock(&self.state));
+        let (words, (stream, all)) = (unsafe { from_raw_parts(words, bytes / 8) }, &mut *lock(&self.state));
         *position = all.len();
         self.error.status(Buffer::new(&self.queries.context, bytes, false).and_then(|buffer| {
             let mut recording = Recording::default();
@@ -62,7 +62,7 @@ impl VulkanQueue {
     }
 
     fn run(&self, position: usize, words: &[u64]) -> Result<()> {
-        let ((stream, recordings, timeout), copier) = (&mut *lock(&self.state), &self.copier);
+        let ((stream, recordings), copier) = (&mut *lock(&self.state), &self.copier);
         let (recording, buffer) = &mut recordings[position];
         recording.update(stream, words, buffer, self.queries.raw).and_then(|()| recording.upload(stream, buffer))?;
         let mut pieces = recording.pieces.iter().map(|piece| piece.1);
@@ -70,7 +70,7 @@ impl VulkanQueue {
             stream.pending.extend(pieces.next().flatten());
             // The device cannot reach the host's memory, so the host copies once the device has caught up.
             if let Some((COPY_IN | COPY_OUT, _)) = then {
-                stream.finish(*timeout)?;
+                stream.finish(*lock(&self.timeout))?;
             }
             // SAFETY: the queue rules pass the addresses of regions that have these bytes.
             unsafe {
@@ -111,7 +111,7 @@ impl Queue for VulkanQueue {
     }
 
     fn set_timeout(&self, timeout: Duration) {
-        lock(&self.state).2 = timeout;
+        *lock(&self.timeout) = timeout;
     }
 
     fn explain(&self, status: i32) -> String {
@@ -119,10 +119,10 @@ impl Queue for VulkanQueue {
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {
-        let ((stream, _, timeout), Owned { raw: pool, context, .. }) = (&mut *lock(&self.state), &self.queries);
+        let ((stream, _), Owned { raw: pool, context, .. }) = (&mut *lock(&self.state), &self.queries);
         // SAFETY: the pool has that query.
         stream.once(|_, raw| unsafe { Command::Timestamp(*pool, self.timestamps).write(context, raw) })?;
-        let (latest, limits) = (stream.finish(*timeout).map(|()| now())?, &context.adapter.properties.limits);
+        let (latest, limits) = (stream.finish(TIMEOUT).map(|()| now())?, &context.adapter.properties.limits);
         let ticks = |index: u32| {
             let (mut one, flags) = ([0u64], vk::QueryResultFlags::TYPE_64);
             // SAFETY: the pool has that query. One that no command writes is never ready, and has no time.
