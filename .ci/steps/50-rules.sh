@@ -14,11 +14,13 @@ prove() {
 
 prove 90 --timeout 20
 
-mapfile -t devices < <(uopc devices | awk '{ print "--device=" $1 }')
+mapfile -t devices < <(uopc devices | awk '$1 !~ /^vulkan/ { print "--device=" $1 }')
+# Between them these have all of Vulkan's rules, which take two minutes.
+if ((FULL)); then devices+=(--device=vulkan:generic,no-fma --device=vulkan:generic,halves,warps,matrices,exp2,atomics); fi
 # These match tiles, or a hint that only a GPU drops. The tests compare their kernels with the evaluator.
 unchecked=(first_product load_left load_right split_box split_columns split_depth wgmma_from_registers no_hint)
 prove 60 --timeout $((FULL ? 30 : 2)) "${devices[@]}" --device=x86:{avx2,avx512vnni} --device=cuda:sm_80 --device=llvm:gfx1100 \
-  --device=vulkan:generic,halves,warps,matrices,exp2,atomics "${unchecked[@]/#/--allow-unchecked=}"
+  "${unchecked[@]/#/--allow-unchecked=}"
 
 if ((FULL)); then
   # No mutant of the built-in rules that the evaluator refutes is called proved.
