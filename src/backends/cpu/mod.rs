@@ -15,5 +15,7 @@ mod target;
 pub use compiler::ThroughC;
 pub use driver::Cpu;
 pub use route::Route;
-pub(crate) use target::{extensions, neon_ops};
+pub(crate) use target::extensions;
+#[cfg(feature = "llvm")]
+pub(crate) use target::neon_ops;
 pub use target::{processor, target, variant};

@@ -89,6 +89,7 @@ impl<'b> Tensor<'b> {
     /// `[batch, points...]` of floats for each spatial axis, which counts in elements. `outside` moves the positions of
     /// elements along an axis of a size; those that it leaves beyond the ends give 0.
     #[track_caller]
+    #[cfg(feature = "onnx")]
     pub(crate) fn sample(
         self,
         coordinates: &[Self],

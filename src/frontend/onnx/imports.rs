@@ -2,10 +2,10 @@
 
 use hashbrown::HashMap;
 
-use super::graph::Slot;
+use super::element::Element;
 use super::plan::{Given, Member, Plan, Source, Variable};
 use super::trace::{Entry, Number, Tracer, Typed};
-use super::{Array, Dimension, Value};
+use super::{Array, Dimension};
 use crate::error::Result;
 use crate::frontend::{Builder, Tensor};
 use crate::sort::Sort;
