@@ -28,7 +28,7 @@ pub fn trials() -> Vec<Trial> {
         only_a_misaligned_binding_is_recorded_again,
         long_work_is_cut_into_submissions,
         a_launch_has_more_groups_than_a_device_takes,
-        a_long_loop_is_right_or_refused,
+        a_long_loop_is_right_or_an_error,
         memory_that_cannot_be_had_leaves_the_device_usable,
         an_image_needs_the_features_that_it_was_built_for,
         gpu_stands_for_the_best_device,
@@ -120,19 +120,20 @@ fn a_launch_has_more_groups_than_a_device_takes(registry: Registry) {
     assert_eq!(instance.run().and_then(|()| instance.read::<i32>("y")).unwrap(), Vec::from_iter(0..70_000));
 }
 
-fn a_long_loop_is_right_or_refused(registry: Registry) {
+fn a_long_loop_is_right_or_an_error(registry: Registry) {
     let device = registry.open("vulkan").unwrap();
-    for count in [65_535, 65_536] {
-        let text = format!(
-            "state y: i32[1]
-            kernel k(y: i32[1]) {{ j = range<serial>({count}); for j {{ y[0] = y[0] * 3 + cast<i32>(j) }} }}\nk(y)"
-        );
+    let text = "state y: i32[1]\ninput n: i32[1]
+        kernel k(y: i32[1], n: i32[1]) { j = range<serial>(cast<index>(n[0])); for j { y[0] = y[0] * 3 + cast<i32>(j) } }
+        k(y, n)";
+    for count in [65_000, 70_000, 3] {
+        let mut instance = instance(&device, text);
+        let result =
+            instance.write("n", &[count]).and_then(|()| instance.run()).and_then(|()| instance.read::<i32>("y"));
         if count > 65_535 && device.description().summary.contains("65535 passes") {
-            return fails(device.compile_with(&program(&text), &options(|_| {})), "65535 passes");
+            fails(result, "65535 passes");
+        } else {
+            assert_eq!(result.unwrap(), [(0..count).fold(0i32, |y, j| y.wrapping_mul(3).wrapping_add(j))]);
         }
-        let (mut instance, wanted) =
-            (instance(&device, &text), (0..count).fold(0i32, |y, j| y.wrapping_mul(3).wrapping_add(j)));
-        assert_eq!(instance.run().and_then(|()| instance.read::<i32>("y")).unwrap(), [wanted]);
     }
 }
 

@@ -12,7 +12,7 @@ use super::recording::{Command, Recording};
 use super::stream::{Stream, TIMEOUT, Timeline};
 use crate::error::{ErrorKind, Result, bail, ensure};
 use crate::exec::kit::{LastError, StagedCopier, lock};
-use crate::exec::{Queue, QueueRequest, now};
+use crate::exec::{Memory, Queue, QueueRequest, now};
 
 /// The first word of each command that is not recorded; see `queue.rules`.
 const SIGNAL: u64 = 4;
@@ -29,6 +29,8 @@ pub(super) struct VulkanQueue {
     timestamps: u32,
     error: LastError,
     copier: Arc<StagedCopier>,
+    /// See [`Recording::alarm`]. Only a driver that counts passes needs it.
+    alarm: Option<Buffer>,
 }
 
 impl VulkanQueue {
@@ -36,12 +38,13 @@ impl VulkanQueue {
         let (timeline, timestamps) = (Timeline::new(context, request.timeline_start)?, request.timestamps as u32);
         ensure!(timestamps == 0 || context.is_timed, Unsupported, "{} records no times", context.adapter.name);
         let (state, error) = (Mutex::new((Stream::new(context, 0)?, Vec::new())), LastError::default());
+        let alarm = context.adapter.limits.counts_passes.then(|| Buffer::new(context, 8, true)).transpose()?;
         let request = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP);
         // SAFETY: the pool is new, and has those queries.
         unsafe {
             let queries = owned!(context, create_query_pool(request.query_count(timestamps + 1)), destroy_query_pool)?;
             context.device.reset_query_pool(queries.raw, 0, timestamps + 1);
-            Ok(Self { state, timeout: TIMEOUT.into(), timeline, queries, timestamps, error, copier })
+            Ok(Self { state, timeout: TIMEOUT.into(), timeline, queries, timestamps, error, copier, alarm })
         }
     }
 
@@ -52,6 +55,7 @@ impl VulkanQueue {
         *position = all.len();
         self.error.status(Buffer::new(&self.queries.context, bytes, false).and_then(|buffer| {
             let mut recording = Recording::default();
+            recording.alarm = self.alarm.as_ref().map_or(0, Buffer::handle);
             recording.update(stream, words, &buffer, self.queries.raw).map(|()| all.push((recording, buffer)))
         }))
     }
@@ -101,7 +105,12 @@ impl Queue for VulkanQueue {
     }
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<u64> {
-        self.timeline.wait(value, timeout)
+        let reached = self.timeline.wait(value, timeout)?;
+        // SAFETY: the buffer is mapped, and has that word.
+        let is_cut =
+            self.alarm.as_ref().is_some_and(|alarm| unsafe { (alarm.mapped as *const u32).read_volatile() } != 0);
+        ensure!(!is_cut, Limit, "this lavapipe has ended an item's loops after 65535 passes; Mesa 26 does not");
+        Ok(reached)
     }
 
     fn drain(&self, timeout: Duration) -> bool {

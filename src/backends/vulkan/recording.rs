@@ -56,6 +56,8 @@ impl Command {
 
 #[derive(Default)]
 pub(super) struct Recording {
+    /// The address of the word that a kernel sets if the driver has cut its loops short.
+    pub alarm: u64,
     /// The commands of each piece as they were recorded, and their command buffer if there are any.
     pub pieces: Vec<(Vec<Command>, Option<vk::CommandBuffer>)>,
     /// The command that the host carries out after each, and where its words are. With `None` it only submits.
@@ -84,7 +86,7 @@ impl Recording {
             let own = &rest[..rest.len().min(bytes as usize / 8)];
             end += 2 + own.len();
             let commands = match (kind, own) {
-                (LAUNCH | INDIRECT_LAUNCH, _) => launch(kind, own, slice, buffer, &mut arguments)?,
+                (LAUNCH | INDIRECT_LAUNCH, _) => launch([kind, slice, self.alarm], own, buffer, &mut arguments)?,
                 (TIMESTAMP, &[index]) => vec![Command::Timestamp(queries, index as u32)],
                 _ => Vec::from_iter((kind == BARRIER).then_some(Command::Barrier)),
             };
@@ -129,8 +131,8 @@ impl Recording {
     }
 }
 
-/// A launch in parts of at most `slice` operations. `all` gains its arguments, after two words of its groups.
-fn launch(kind: u64, words: &[u64], slice: u64, buffer: &Buffer, all: &mut Vec<u64>) -> Result<Vec<Command>> {
+/// A launch in parts of at most `slice` operations. `all` gains its arguments, after two words of its groups and the alarm.
+fn launch([kind, slice, alarm]: [u64; 3], words: &[u64], buffer: &Buffer, all: &mut Vec<u64>) -> Result<Vec<Command>> {
     let &[kernel, operations, x, y, z, ref own @ ..] = words else { return Ok(Vec::new()) };
     // SAFETY: the rule passes a kernel's handle, and kernels outlive the instances that use them.
     let kernel = unsafe { &*(kernel as *const Loaded) };
@@ -138,8 +140,8 @@ fn launch(kind: u64, words: &[u64], slice: u64, buffer: &Buffer, all: &mut Vec<u
     let x = if kernel.binary.loops_over_groups { x.min(MOST_GROUPS) } else { x };
     ensure!(x.max(y).max(z) <= MOST_GROUPS, Limit, "a launch has over {MOST_GROUPS} groups along an axis");
     let (pipeline, offset) = (kernel.pipeline(own)?, 8 * all.len() as u64);
-    let (address, parts) = (buffer.handle() + offset + 16, operations.div_ceil(slice).max(1).min(x));
-    all.extend([x | y << 32, z].iter().chain(own));
+    let (address, parts) = (buffer.handle() + offset + 24, operations.div_ceil(slice).max(1).min(x));
+    all.extend([x | y << 32, z, alarm].iter().chain(own));
     let first = |part: u64| (x * part / parts) as u32;
     let part = |at| Command::Launch(pipeline, address, first(at), [first(at + 1) - first(at), y as u32, z as u32]);
     let whole = Command::Indirect(pipeline, address, buffer.buffer.raw, offset);

@@ -31,28 +31,6 @@ impl Kernel<'_> {
         locals.into_iter().map(|local| graph.size(local) * graph.dtype(local).bytes() as u64).sum()
     }
 
-    /// The passes that the first item makes at least through all loops that have more than `unrolled` of them, for a
-    /// driver that counts those. Thread axes are left out.
-    pub fn least_passes(&self, unrolled: u64) -> u64 {
-        let (mut around, mut all) = (vec![1u64], 0u64);
-        for step in self.nest.steps() {
-            if step.kind() == StepKind::Close {
-                around.pop();
-            } else if step.kind() == StepKind::Open {
-                let points = u64::try_from(self.points(step.node()).min()).unwrap_or(0);
-                let own = match kind(self.graph, step.node()) {
-                    AxisKind::Thread => points.min(1),
-                    AxisKind::Item => points.div_ceil(self.items),
-                    _ => points,
-                };
-                let passes = around.last().map_or(own, |outer| outer.saturating_mul(own));
-                all = all.saturating_add(if own > unrolled { passes } else { 0 });
-                around.push(passes);
-            }
-        }
-        all
-    }
-
     /// For each step, an earlier one that has its value already, if each item runs a loop over all items as straight code.
     /// So what one phase has loaded or computed, such as a row or a pipeline's first fills, is not done again in the next.
     pub fn repeated_steps(&self) -> Vec<Option<usize>> {

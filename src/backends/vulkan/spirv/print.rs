@@ -31,8 +31,6 @@ struct Printer<'a> {
 pub(super) fn module(kernel: &Kernel<'_>, limits: &Limits) -> Result<String> {
     let (graph, bytes, most) = (kernel.graph, kernel.shared_memory(16).1, limits.shared_bytes);
     ensure!(bytes <= most, Unsupported, "its locals take {bytes} bytes, and the target has {most}");
-    let is_cut_short = limits.counts_passes && kernel.least_passes(32) > 65535;
-    ensure!(!is_cut_short, Unsupported, "this lavapipe ends an item's loops after 65535 passes, and it has more");
     let (mut out, (values, totals, loops, late)) = (Module::new(limits), Default::default());
     let memories = &memories(kernel, if limits.has("bytes") { 1 } else { 4 }, &mut out);
     let mut printer = Printer { kernel, graph, memories, out, values, totals, loops, late };
@@ -41,6 +39,8 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: &Limits) -> Result<String> {
         printer.values.push(lanes);
     }
     printer.flush(|_, _| true);
+    // Once such a driver has ended one loop early it ends every other, so a last one of two passes finds that out.
+    printer.out.lines(if limits.counts_passes { include_str!("alarm.spvasm") } else { "" });
     Ok(printer.out.finish(kernel.name, kernel.items, limits))
 }
 
