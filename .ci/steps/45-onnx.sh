@@ -21,6 +21,7 @@ cases() {
 cases 1 2150
 cases $((FULL ? 1 : 5)) $((FULL ? 2150 : 420)) --vary
 cases $((FULL ? 5 : 80)) $((FULL ? 420 : 25)) --device opencl
+XDG_RUNTIME_DIR=$work cases $((FULL ? 1 : 20)) $((FULL ? 2150 : 100)) --device vulkan
 uopc check "$work/models" | grep -v '^ok '
 if ((FULL)); then
   cases 1 2150 --device interp

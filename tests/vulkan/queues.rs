@@ -28,6 +28,8 @@ pub fn trials() -> Vec<Trial> {
         only_a_misaligned_binding_is_recorded_again,
         long_work_is_cut_into_submissions,
         a_launch_has_more_groups_than_a_device_takes,
+        bytes_that_are_shared_in_pairs_are_read_singly,
+        long_integers_keep_their_low_bits,
         a_long_loop_is_right_or_an_error,
         memory_that_cannot_be_had_leaves_the_device_usable,
         an_image_needs_the_features_that_it_was_built_for,
@@ -118,6 +120,28 @@ fn a_launch_has_more_groups_than_a_device_takes(registry: Registry) {
         kernel k(y: i32[70000]) { g = range<thread>(70000); for g { y[g] = cast<i32>(g) } }\nk(y)";
     let mut instance = instance(&registry.open("vulkan").unwrap(), text);
     assert_eq!(instance.run().and_then(|()| instance.read::<i32>("y")).unwrap(), Vec::from_iter(0..70_000));
+}
+
+fn bytes_that_are_shared_in_pairs_are_read_singly(registry: Registry) {
+    let text = "input x: u8[32]; output y: u8[32]
+        kernel k(y: u8[32], x: u8[32]) {
+          a = range<item>(32); lane = range<vector>(2); b = range<item>(32); shared = local<u8, size 32>()
+          filled = end(store(shared, a * 2 + lane, x[a % 16 * 2 + lane], a < 16), a, lane)
+          for b { y[b] = after(shared, filled)[31 - b] }
+        }
+        k(y, x)";
+    let mut instance = instance(&registry.open("vulkan").unwrap(), text);
+    instance.write("x", &Vec::from_iter(1..=32u8)).and_then(|()| instance.run()).unwrap();
+    assert_eq!(instance.read::<u8>("y").unwrap(), Vec::from_iter((1..=32).rev()));
+}
+
+fn long_integers_keep_their_low_bits(registry: Registry) {
+    let text = "input x: i64[6]; output y: i64[6]
+        kernel k(y: i64[6], x: i64[6]) { for i in 6 { y[i] = cast<i64>(cast<i32>(x[i] & 1) * 5) + x[i] // 10 * 10 } }
+        k(y, x)";
+    let (mut instance, x) = (instance(&registry.open("vulkan").unwrap(), text), [3, 2, 24, -7, 1 << 40, 0i64]);
+    instance.write("x", &x).and_then(|()| instance.run()).unwrap();
+    assert_eq!(instance.read::<i64>("y").unwrap(), x.map(|x| (x & 1) * 5 + x.div_euclid(10) * 10));
 }
 
 fn a_long_loop_is_right_or_an_error(registry: Registry) {

@@ -53,7 +53,9 @@ impl Module {
     fn cover(&mut self, span: &Span) -> (Vec<Value>, [u64; 2], String, Option<Value>) {
         let (&Memory { ref name, class, unit, mut width }, size) = (span.memory, span.scalar.bytes() as i64);
         let (bytes, offset) = (span.lanes * size as u64, span.offset * size);
-        let shift = |out: &mut Self, byte: &str| set!(out, "OpBitwiseAnd %u32 {} %u32_31", out.word("IMul", byte, 8));
+        let shift = |out: &mut Self, byte: &str| {
+            set!(out, "OpBitwiseAnd %u32 {} %u32_{}", out.word("IMul", byte, 8), 8 * unit - 1)
+        };
         if name.is_empty() {
             let (mut address, mut bit) = (set!(self, "OpIAdd %u64 {} %u64_{}", span.at, offset as u64), None);
             if bytes < unit {
@@ -160,7 +162,12 @@ impl Module {
             let (word, at) = (words[lane / each * bits.div_ceil(32)..][..bits.div_ceil(32)].join(" "), lane % each);
             let field = |sign| format!("OpBitField{sign}Extract %u32 {word} %u32_{} %u32_{bits}", at * bits);
             match kind {
-                "u64" | "f64" => self.joined("u32", &word, kind),
+                // NVIDIA's driver gets the low bits of a bitcast pair wrong.
+                "u64" => {
+                    let [low, high] = [0, 1].map(|half| set!(self, "OpUConvert %u64 {}", words[2 * lane + half]));
+                    set!(self, "OpBitwiseOr %u64 {low} {}", set!(self, "OpShiftLeftLogical %u64 {high} %u64_32"))
+                }
+                "f64" => self.joined("u32", &word, kind),
                 "f32" => set!(self, "OpBitcast %f32 {word}"),
                 "f16" => set!(self, "OpCompositeExtract %f16 {} {at}", set!(self, "OpBitcast %vector_2_f16 {word}")),
                 "bool" => set!(self, "OpINotEqual %bool {} %u32_0", self.set(&field('U'))),
