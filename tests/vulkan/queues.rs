@@ -147,7 +147,10 @@ fn long_integers_keep_their_low_bits(registry: Registry) {
 fn a_long_loop_is_right_or_an_error(registry: Registry) {
     let device = registry.open("vulkan").unwrap();
     let text = "state y: i32[1]\ninput n: i32[1]
-        kernel k(y: i32[1], n: i32[1]) { j = range<serial>(cast<index>(n[0])); for j { y[0] = y[0] * 3 + cast<i32>(j) } }
+        kernel k(y: i32[1], n: i32[1]) {
+          j = range<serial>(-max(-cast<index>(n[0]), -100000))
+          for j { y[0] = y[0] * 3 + cast<i32>(j) }
+        }
         k(y, n)";
     for count in [65_000, 70_000, 3] {
         let mut instance = instance(&device, text);
