@@ -1,8 +1,7 @@
 //! Recordings, memory and saved programs on a real driver.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::cell::Cell;
 
 use tracing::span::{Attributes, Id, Record};
 use uopc::uop::DType;
@@ -23,6 +22,8 @@ macro_rules! on_device {
 }
 
 pub fn trials() -> Vec<Trial> {
+    // A subscriber of one thread misses events whose site another thread has reached first.
+    tracing::subscriber::set_global_default(Recordings).unwrap();
     let on_device = on_device![
         random_programs_give_what_running_them_in_order_gives,
         only_a_misaligned_binding_is_recorded_again,
@@ -39,7 +40,9 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Counts the command buffers of launches that this thread records.
-struct Recordings(AtomicUsize);
+struct Recordings;
+
+thread_local!(static RECORDED: Cell<usize> = const { Cell::new(0) });
 
 impl tracing::Subscriber for Recordings {
     fn enabled(&self, about: &tracing::Metadata<'_>) -> bool {
@@ -47,7 +50,7 @@ impl tracing::Subscriber for Recordings {
     }
 
     fn event(&self, _: &tracing::Event<'_>) {
-        self.0.fetch_add(1, Relaxed);
+        RECORDED.set(RECORDED.get() + 1);
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {
@@ -61,9 +64,9 @@ impl tracing::Subscriber for Recordings {
 }
 
 fn recorded<T>(work: impl FnOnce() -> T) -> (usize, T) {
-    let counter = Arc::new(Recordings(AtomicUsize::new(0)));
-    let result = tracing::subscriber::with_default(counter.clone(), work);
-    (counter.0.load(Relaxed), result)
+    RECORDED.set(0);
+    let result = work();
+    (RECORDED.get(), result)
 }
 
 fn random_programs_give_what_running_them_in_order_gives(registry: Registry) {
