@@ -134,14 +134,20 @@ fn blocks_of_six_bits_unpack() {
     );
 }
 
+/// A matrix of blocks: the shape of its bytes, those bytes, and the elements that they unpack to.
+fn some_blocks(format: BlockFormat, [rows, columns]: [u64; 2]) -> ([u64; 2], Vec<u8>, Vec<f32>) {
+    let shape = [rows, columns / format.elements() * format.bytes()];
+    // Without bit 6 of its high byte, a half is less than 2.
+    let byte = |at: u64| ((at * at * 2_654_435_761) >> 13) as u8 & if at % 2 == 1 { 0xbf } else { 0xff };
+    let bytes: Vec<u8> = (0..shape[0] * shape[1]).map(byte).collect();
+    let elements = replay(DType::U8, &shape, &bytes, |_, w| w.unpack(format)).1[0].read::<f32>("out").unwrap();
+    (shape, bytes, elements)
+}
+
 #[test]
 fn a_product_with_blocks_is_that_with_their_elements() {
     for format in [BlockFormat::Q4_0, BlockFormat::Q8_0, BlockFormat::Q4_K, BlockFormat::Q6_K] {
-        let shape = [24, 512 / format.elements() * format.bytes()];
-        // Without bit 6 of its high byte, a half is less than 2.
-        let byte = |at: u64| ((at * at * 2_654_435_761) >> 13) as u8 & if at % 2 == 1 { 0xbf } else { 0xff };
-        let bytes: Vec<u8> = (0..shape[0] * shape[1]).map(byte).collect();
-        let elements = replay(DType::U8, &shape, &bytes, |_, w| w.unpack(format)).1[0].read::<f32>("out").unwrap();
+        let (shape, bytes, elements) = some_blocks(format, [24, 512]);
         for rows in [1, 9] {
             let (_, [_, cpu]) = replay(DType::U8, &shape, &bytes, |builder, w| {
                 let x = (builder.arange(rows * 512) % 7).cast(DType::F32).reshape((rows, 512)).contiguous();
@@ -159,10 +165,7 @@ fn a_product_with_blocks_is_that_with_their_elements() {
 #[test]
 fn a_quantised_product_rounds_its_rows_by_half_a_step_at_most() {
     for format in [BlockFormat::Q4_0, BlockFormat::Q5_0, BlockFormat::Q8_0, BlockFormat::Q4_K] {
-        let shape = [22, 256 / format.elements() * format.bytes()];
-        let byte = |at: u64| ((at * at * 2_654_435_761) >> 13) as u8 & if at % 2 == 1 { 0xbf } else { 0xff };
-        let bytes: Vec<u8> = (0..shape[0] * shape[1]).map(byte).collect();
-        let elements = replay(DType::U8, &shape, &bytes, |_, w| w.unpack(format)).1[0].read::<f32>("out").unwrap();
+        let (shape, bytes, elements) = some_blocks(format, [22, 256]);
         // Blocks have sizes of their own, and every fourth is zeros.
         let value = |at: usize| ((at * 37 % 101) as f32 - 50.0) * (at / 32 % 4) as f32;
         let rounded = |at: usize| {
