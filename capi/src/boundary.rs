@@ -105,6 +105,20 @@ pub(crate) fn start_of(data: *const c_void, bytes: usize) -> Result<*mut u8> {
     }
 }
 
+/// Hands a plain value to the caller.
+///
+/// # Safety
+///
+/// `result` is null or can be written.
+pub(crate) unsafe fn answer<T>(result: *mut T, make: impl FnOnce() -> Result<T>) -> UopcStatus {
+    guard(|| {
+        let result = required(std::ptr::NonNull::new(result), "result")?;
+        // SAFETY: it is not null, and the caller vouches for the rest.
+        unsafe { result.write(make()?) };
+        Ok(())
+    })
+}
+
 /// Hands a new object to the caller, or null if it cannot be made.
 ///
 /// # Safety

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use uopc::frontend::{Capture, Interface, SavedExecutable};
 use uopc::{CompileOptions, Compiled, Device, Result};
 
-use crate::boundary::{UopcStatus, create, free, guard, invalid, required, text, to_c};
+use crate::boundary::{UopcStatus, answer, create, free, guard, invalid, required, text, to_c};
 
 /// An open device.
-pub struct UopcDevice(Device);
+pub struct UopcDevice(pub(crate) Device);
 
 /// How to compile. Null stands for the defaults.
 pub struct UopcOptions(CompileOptions);
@@ -22,6 +22,25 @@ pub struct UopcProgram {
     pub(crate) interface: Arc<Interface>,
     /// The name, role and dtype of each buffer.
     labels: Arc<[[CString; 3]]>,
+    var_names: Arc<[CString]>,
+    source: Arc<Source>,
+}
+
+/// What a program is saved from.
+enum Source {
+    Capture(Capture, Box<CompileOptions>),
+    Saved(SavedExecutable),
+}
+
+/// A variable of a program. Its name lasts as long as the program.
+#[repr(C)]
+pub struct UopcVarInfo {
+    /// Its name.
+    pub name: *const c_char,
+    /// Its least value.
+    pub min: i64,
+    /// Its greatest value.
+    pub max: i64,
 }
 
 /// A buffer of a program. Its pointers last as long as the program.
@@ -42,26 +61,25 @@ pub struct UopcBufferInfo {
 }
 
 impl UopcProgram {
-    fn new(compiled: Compiled, device: &Device, interface: Interface) -> Self {
+    fn new(compiled: Compiled, device: &Device, interface: Interface, source: Source) -> Self {
         let labels = interface
             .buffers()
             .iter()
             .map(|port| [&port.decl.name, port.decl.role.name(), port.dtype.name()].map(to_c));
-        Self { compiled, device: device.clone(), labels: labels.collect(), interface: interface.into() }
+        let (labels, var_names) = (labels.collect(), interface.vars().iter().map(|var| to_c(&var.name)).collect());
+        Self { compiled, device: device.clone(), labels, var_names, interface: interface.into(), source: source.into() }
     }
 }
 
-fn or_default(options: Option<&UopcOptions>) -> CompileOptions {
+pub(crate) fn or_default(options: Option<&UopcOptions>) -> CompileOptions {
     options.map(|options| options.0.clone()).unwrap_or_default()
 }
 
 fn compile(device: Option<&UopcDevice>, capture: Capture, options: Option<&UopcOptions>) -> Result<UopcProgram> {
     let UopcDevice(device) = required(device, "device")?;
-    Ok(UopcProgram::new(
-        device.compile_with(capture.program(), &or_default(options))?,
-        device,
-        Interface::of(capture.program()),
-    ))
+    let (options, interface) = (or_default(options), Interface::of(capture.program()));
+    let compiled = device.compile_with(capture.program(), &options)?;
+    Ok(UopcProgram::new(compiled, device, interface, Source::Capture(capture, options.into())))
 }
 
 /// Opens a device, such as "cpu".
@@ -93,22 +111,8 @@ pub unsafe extern "C" fn uopc_options_set(
     name: *const c_char,
     value: u64,
 ) -> UopcStatus {
-    guard(|| {
-        let (UopcOptions(options), is_on) = (required(options, "options")?, value != 0);
-        // SAFETY: the caller passes a valid string.
-        match unsafe { text(name, "name") }? {
-            "threads" => options.threads = is_on.then_some(value as usize),
-            "cache" => options.cache = is_on,
-            "allow_code" => options.allow_code = is_on,
-            "fuse" => options.lower = options.lower.clone().with_fuse(is_on),
-            "fast_math" => options.lower = options.lower.clone().with_fast_math(is_on),
-            "tf32" => options.lower = options.lower.clone().with_tf32(is_on),
-            "deterministic" => options.lower = options.lower.clone().with_deterministic(is_on),
-            "weights_in_place" => options.lower = options.lower.clone().with_weights_in_place(is_on),
-            other => return Err(invalid(format!("there is no option {other:?}"))),
-        }
-        Ok(())
-    })
+    // SAFETY: the caller passes a valid string.
+    guard(|| required(options, "options")?.0.set(unsafe { text(name, "name") }?, value))
 }
 
 /// Frees options. Null is allowed.
@@ -155,7 +159,12 @@ pub unsafe extern "C" fn uopc_load_trusted(
         create(result, || {
             let (UopcDevice(device), saved) =
                 (required(device, "device")?, SavedExecutable::open(text(path, "path")?)?);
-            Ok(UopcProgram::new(saved.load(device, &or_default(options))?, device, saved.interface()?))
+            Ok(UopcProgram::new(
+                saved.load(device, &or_default(options))?,
+                device,
+                saved.interface()?,
+                Source::Saved(saved),
+            ))
         })
     }
 }
@@ -173,8 +182,8 @@ pub unsafe extern "C" fn uopc_program_buffer(
     position: usize,
     result: *mut UopcBufferInfo,
 ) -> UopcStatus {
-    guard(|| {
-        let (program, result) = (required(program, "program")?, required(std::ptr::NonNull::new(result), "result")?);
+    let describe = || {
+        let program = required(program, "program")?;
         let port = program
             .interface
             .buffers()
@@ -182,9 +191,52 @@ pub unsafe extern "C" fn uopc_program_buffer(
             .ok_or_else(|| invalid(format!("there is no buffer {position}")))?;
         let [name, role, dtype] = program.labels[position].each_ref().map(|label| label.as_ptr());
         let (shape, bytes) = (&port.decl.shape, port.decl.size() * port.dtype.bytes() as u64);
-        // SAFETY: the caller passes a valid pointer.
-        unsafe { result.write(UopcBufferInfo { name, role, dtype, shape: shape.as_ptr(), rank: shape.len(), bytes }) };
-        Ok(())
+        Ok(UopcBufferInfo { name, role, dtype, shape: shape.as_ptr(), rank: shape.len(), bytes })
+    };
+    // SAFETY: the caller passes a valid pointer.
+    unsafe { answer(result, describe) }
+}
+
+/// The number of a program's variables; 0 for null.
+#[unsafe(no_mangle)]
+pub extern "C" fn uopc_program_var_count(program: Option<&UopcProgram>) -> usize {
+    program.map_or(0, |program| program.var_names.len())
+}
+
+/// Describes the variable at a position below `uopc_program_var_count`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uopc_program_var(
+    program: Option<&UopcProgram>,
+    position: usize,
+    result: *mut UopcVarInfo,
+) -> UopcStatus {
+    let describe = || {
+        let program = required(program, "program")?;
+        let var = program
+            .interface
+            .vars()
+            .get(position)
+            .ok_or_else(|| invalid(format!("there is no variable {position}")))?;
+        Ok(UopcVarInfo { name: program.var_names[position].as_ptr(), min: var.min, max: var.max })
+    };
+    // SAFETY: the caller passes a valid pointer.
+    unsafe { answer(result, describe) }
+}
+
+/// Writes the file that `uopc build` would, for `uopc_load_trusted`. If that fails, an earlier file stays whole.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uopc_program_save(program: Option<&UopcProgram>, path: *const c_char) -> UopcStatus {
+    guard(|| {
+        // SAFETY: the caller passes a valid string.
+        let (UopcProgram { device, source, .. }, path) =
+            (required(program, "program")?, unsafe { text(path, "path") }?);
+        match &**source {
+            Source::Saved(saved) => saved.save(path),
+            Source::Capture(capture, options) => {
+                let saved = SavedExecutable::new(device.registry().build(capture.program(), device.name(), options)?);
+                capture.weights().cloned().into_iter().fold(saved, SavedExecutable::with_weights).save(path)
+            }
+        }
     })
 }
 

@@ -1,11 +1,13 @@
 //! Instances: copying in and out, variables and replays.
 
 use std::ffi::{c_char, c_void};
+use std::time::Duration;
 
 use uopc::frontend::{Inputs, TensorFiles};
-use uopc::{Instance, Result};
+use uopc::uop::Role;
+use uopc::{Buffer, Instance, Result};
 
-use crate::boundary::{UopcStatus, create, free, guard, required, start_of, text};
+use crate::boundary::{UopcStatus, create, free, guard, invalid, required, start_of, text};
 use crate::compile::UopcProgram;
 
 /// A linked program, with its own temporaries, outputs and state.
@@ -97,6 +99,73 @@ pub unsafe extern "C" fn uopc_read(
             Ok(())
         })
     }
+}
+
+impl UopcInstance {
+    fn part(&self, name: &str, offset: u64, bytes: usize) -> Result<Buffer> {
+        let whole = self.instance.buffer(name)?;
+        let width = whole.dtype().bytes() as u64;
+        if !offset.is_multiple_of(width) || !(bytes as u64).is_multiple_of(width) {
+            return Err(invalid(format!("{bytes} bytes from {offset} on are no whole elements of {name:?}")));
+        }
+        whole.view(offset / width, bytes as u64 / width).map_err(|error| error.context(format!("{name:?}")))
+    }
+}
+
+/// Copies into whole elements of an input, an output or state, from the byte at `offset` on. An input must have been given
+/// before. A weight is written whole, since other instances may share it and kernels may read a copy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uopc_write_part(
+    instance: Option<&mut UopcInstance>,
+    name: *const c_char,
+    offset: u64,
+    data: *const c_void,
+    bytes: usize,
+) -> UopcStatus {
+    // SAFETY: the caller passes a valid string, and that many bytes.
+    unsafe {
+        with_name(instance, name, |own, name| {
+            if own.program.interface.buffer(name)?.decl.role == Role::Weight {
+                return Err(invalid(format!("weight {name:?} can only be written whole")));
+            }
+            own.part(name, offset, bytes)?.write_bytes(std::slice::from_raw_parts(start_of(data, bytes)?, bytes))
+        })
+    }
+}
+
+/// Copies whole elements of a buffer out, from the byte at `offset` on, once the replays in flight have finished.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uopc_read_part(
+    instance: Option<&mut UopcInstance>,
+    name: *const c_char,
+    offset: u64,
+    data: *mut c_void,
+    bytes: usize,
+) -> UopcStatus {
+    // SAFETY: as for `uopc_read`.
+    unsafe {
+        with_name(instance, name, |own, name| {
+            own.instance.wait()?;
+            let contents = own.part(name, offset, bytes)?.read_bytes()?;
+            start_of(data, bytes)?.copy_from_nonoverlapping(contents.as_ptr(), bytes);
+            Ok(())
+        })
+    }
+}
+
+/// Puts later replays on "cuda" on this `CUstream` or `cudaStream_t`; null is the legacy default stream. It belongs to the
+/// device's primary context, and lasts until the instance is freed or has another. A change waits for the replays in flight.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uopc_set_stream(instance: Option<&mut UopcInstance>, stream: *mut c_void) -> UopcStatus {
+    // SAFETY: the caller keeps the terms above.
+    guard(|| unsafe { required(instance, "instance")?.instance.set_stream(stream as u64) })
+}
+
+/// Sets how long a wait may take before it fails; five minutes at first. The replay goes on after a time-out. Kernels that
+/// `uopc_run` starts in the calling thread are not timed out, so use `uopc_submit` and `uopc_wait` for those.
+#[unsafe(no_mangle)]
+pub extern "C" fn uopc_set_timeout(instance: Option<&mut UopcInstance>, milliseconds: u64) -> UopcStatus {
+    guard(|| required(instance, "instance").map(|own| own.instance.set_timeout(Duration::from_millis(milliseconds))))
 }
 
 /// Fills each input, weight and state buffer whose name a safetensors, GGUF or .npz file has.

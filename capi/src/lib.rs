@@ -8,6 +8,7 @@ mod compile;
 mod dlpack;
 mod instance;
 mod memory;
+mod model;
 
 /// The library's version, such as "0.1.0".
 #[unsafe(no_mangle)]

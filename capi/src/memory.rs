@@ -1,36 +1,12 @@
 //! Binding the caller's memory, without a copy.
 
 use std::ffi::{c_char, c_void};
-use std::ptr::NonNull;
 
-use uopc::exec::Memory;
+use uopc::exec::Foreign;
 use uopc::{Error, ErrorKind, Result};
 
 use crate::boundary::{UopcStatus, start_of};
 use crate::instance::{UopcInstance, with_name};
-
-/// Memory of the caller's, and what is dropped when nothing uses it any more.
-pub(crate) struct Foreign<Owner> {
-    pub handle: u64,
-    pub bytes: usize,
-    pub is_on_host: bool,
-    pub _owner: Owner,
-}
-
-// SAFETY: whoever binds the memory promises that it lasts.
-unsafe impl<Owner: Send + Sync> Memory for Foreign<Owner> {
-    fn handle(&self) -> u64 {
-        self.handle
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    fn host(&self) -> Option<NonNull<u8>> {
-        NonNull::new(self.handle as *mut u8).filter(|_| self.is_on_host)
-    }
-}
 
 pub(crate) fn check_size(name: &str, wanted: u64, given: usize) -> Result<()> {
     let mismatch = || Error::new(ErrorKind::Binding, format!("{name:?} has {wanted} bytes, but {given} were given"));
@@ -41,18 +17,11 @@ impl UopcInstance {
     /// # Safety
     ///
     /// The memory lasts while it is bound or in use, and nothing else touches it during a replay.
-    pub(crate) unsafe fn bind(&mut self, name: &str, memory: Foreign<impl Send + Sync + 'static>) -> Result<()> {
+    pub(crate) unsafe fn bind(&mut self, name: &str, memory: Foreign, owner: impl Send + Sync + 'static) -> Result<()> {
         let (port, device) = (self.program.interface.buffer(name)?, &self.program.device);
         check_size(name, port.decl.size() * port.dtype.bytes() as u64, memory.bytes)?;
-        if memory.is_on_host != device.description().queues.host_memory {
-            let place = if memory.is_on_host { "host" } else { "device" };
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("device {} cannot use {place} memory in place", device.name()),
-            ));
-        }
         // SAFETY: the caller vouches for it.
-        self.instance.bind(name, &unsafe { device.wrap(memory) }.bitcast(port.dtype.into())?)
+        self.instance.bind(name, &unsafe { memory.to_buffer(device, port.dtype.into(), owner) }?)
     }
 }
 
@@ -69,7 +38,7 @@ pub unsafe extern "C" fn uopc_bind_host(
     // SAFETY: the caller passes a valid string, and keeps the terms above.
     unsafe {
         with_name(instance, name, |own, name| {
-            own.bind(name, Foreign { handle: start_of(data, bytes)? as u64, bytes, is_on_host: true, _owner: () })
+            own.bind(name, Foreign { handle: start_of(data, bytes)? as u64, bytes, is_on_host: true }, ())
         })
     }
 }
@@ -84,7 +53,5 @@ pub unsafe extern "C" fn uopc_bind_device(
     bytes: usize,
 ) -> UopcStatus {
     // SAFETY: the caller passes a valid string, and keeps the terms of `uopc_bind_host`.
-    unsafe {
-        with_name(instance, name, |own, name| own.bind(name, Foreign { handle, bytes, is_on_host: false, _owner: () }))
-    }
+    unsafe { with_name(instance, name, |own, name| own.bind(name, Foreign { handle, bytes, is_on_host: false }, ())) }
 }

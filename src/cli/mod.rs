@@ -109,8 +109,13 @@ impl From<io::Error> for Failure {
 /// }
 /// ```
 #[allow(clippy::needless_doctest_main)]
-pub fn main(mut registry: Registry) -> ExitCode {
-    let line = CommandLine::command().get_matches();
+pub fn main(registry: Registry) -> ExitCode {
+    main_with(std::env::args_os(), registry)
+}
+
+/// Like [`main`], with these arguments, of which the first is the command's own name.
+pub fn main_with(arguments: impl IntoIterator<Item = std::ffi::OsString>, mut registry: Registry) -> ExitCode {
+    let line = CommandLine::command().get_matches_from(arguments);
     let command = CommandLine::from_arg_matches(&line).unwrap_or_else(|error| error.exit()).command;
     if let Err(error) = crate::exec::scratch::remove_on_signals() {
         output::note(format_args!("error: cannot watch for signals: {error}"));

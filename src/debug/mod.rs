@@ -12,6 +12,6 @@ pub use bisect::{Bisection, Culprit, bisect, bisect_stages};
 pub use dot::dot;
 #[cfg(feature = "cli")]
 pub(crate) use firings::check_firings;
-pub use viz::page;
 #[cfg(feature = "cli")]
 pub(crate) use viz::page_and_failure;
+pub use viz::{graph_page, page};

@@ -76,6 +76,13 @@ impl Recording {
         self.positions[&graph.fingerprint(root)]
     }
 
+    fn to_page(&self) -> Result<String> {
+        let data = serde_json::to_string(self).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
+        // Without `<`, no name can end the script element that holds it.
+        let data = data.replace('<', "\\u003c");
+        Ok(include_str!("viz.html").replace("/*SCRIPT*/", include_str!("viz.js")).replace("/*DATA*/", &data))
+    }
+
     fn new_kernel(&mut self, name: &str) -> usize {
         self.kernels.push(Kernel { name: name.into(), ..Kernel::default() });
         self.kernels.len() - 1
@@ -186,9 +193,13 @@ pub(crate) fn page_and_failure(
             recording.close(own, "error", None, "It was not lowered.".into());
         }
     }
-    let data = serde_json::to_string(&recording).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
-    // Without `<`, no name can end the script element that holds it.
-    let data = data.replace('<', "\\u003c");
-    let page = include_str!("viz.html").replace("/*SCRIPT*/", include_str!("viz.js")).replace("/*DATA*/", &data);
-    Ok((page, lowered.err()))
+    Ok((recording.to_page()?, lowered.err()))
+}
+
+/// An HTML page that draws a node and all under it, beside its text. It loads nothing.
+pub fn graph_page(graph: &Graph, root: Id) -> Result<String> {
+    let mut recording = Recording::default();
+    let (own, node) = (recording.new_kernel("graph"), recording.add(graph, root));
+    recording.close(own, "graph", Some(node), graph.display(root).to_string());
+    recording.to_page()
 }

@@ -168,6 +168,15 @@ pub trait Queue: Send + Sync {
     /// Tells it how long its functions may block, as for room in a ring: when it is opened, and after each change.
     fn set_timeout(&self, _timeout: Duration) {}
 
+    /// Puts later commands on a stream of the caller's, and says whether the queue has such a thing.
+    ///
+    /// # Safety
+    ///
+    /// Nothing is in flight. The stream is one of the device's, and lasts while commands are put on it or wait there.
+    unsafe fn use_stream(&self, _stream: u64) -> bool {
+        false
+    }
+
     /// Says what a failed call's status means.
     fn explain(&self, status: i32) -> String {
         format!("status {status}")

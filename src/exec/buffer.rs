@@ -53,6 +53,12 @@ impl Buffer {
         (space, base.saturating_add(self.bytes.start), base.saturating_add(self.bytes.end))
     }
 
+    /// Where it starts, in the host's memory or on a device whose handles are addresses. Nothing waits for replays there.
+    pub fn address(&self) -> Option<u64> {
+        let queues = &self.device().description().queues;
+        (queues.host_memory || queues.handles_are_addresses).then(|| self.place().1 as u64)
+    }
+
     /// `size` elements of the same memory, from element `offset` on.
     pub fn view(&self, offset: u64, size: u64) -> Result<Buffer> {
         let whole = self.size();

@@ -42,6 +42,24 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
+    /// Sets an option by its name, for bindings: "threads" (0 is one for each core), or a switch: "fuse" and "cache",
+    /// which start on, or "fast_math", "tf32", "deterministic", "weights_in_place" and "allow_code", which start off.
+    pub fn set(&mut self, name: &str, value: u64) -> Result<()> {
+        let (lower, is_on) = (self.lower.clone(), value != 0);
+        match name {
+            "threads" => self.threads = is_on.then_some(value as usize),
+            "cache" => self.cache = is_on,
+            "allow_code" => self.allow_code = is_on,
+            "fuse" => self.lower = lower.with_fuse(is_on),
+            "fast_math" => self.lower = lower.with_fast_math(is_on),
+            "tf32" => self.lower = lower.with_tf32(is_on),
+            "deterministic" => self.lower = lower.with_deterministic(is_on),
+            "weights_in_place" => self.lower = lower.with_weights_in_place(is_on),
+            other => crate::error::bail!(Invalid, "there is no option {other:?}"),
+        }
+        Ok(())
+    }
+
     pub(crate) fn lowering(&self) -> lower::Options {
         if self.allow_code { self.lower.clone().with_code(true) } else { self.lower.clone() }
     }

@@ -29,6 +29,8 @@ pub struct Instance {
     variables: Vec<Option<i64>>,
     /// Whether all that a replay needs is known to be there.
     complete: bool,
+    /// The caller's stream, if its replays are put on one.
+    stream: Option<u64>,
 }
 
 impl Port {
@@ -66,6 +68,7 @@ impl Instance {
             given: vec![false; ports.len()],
             variables: vec![None; variables.len()],
             complete: false,
+            stream: None,
         };
         for (position, port) in ports.iter().enumerate().filter(|(_, port)| port.is_result()) {
             instance.keep(position, port.device.allocate(port.dtype, port.size).map_err(port.blame())?);
@@ -99,37 +102,46 @@ impl Instance {
         });
         let mut is_derived = vec![false; derivations.len()];
         for other in others {
-            for (position, port) in ports.iter().enumerate().filter(|(_, port)| port.role == Role::Weight) {
-                let theirs = other
-                    .interface()
-                    .port(&port.name)
-                    .ok()
-                    .filter(|&at| other.interface().ports[at].role == Role::Weight);
-                if let Some(buffer) =
-                    theirs.and_then(|at| other.buffers[at].clone()).filter(|buffer| port.accepts(buffer).is_ok())
-                {
-                    self.keep(position, buffer);
-                }
-            }
-            let recipes: HashMap<_, _> = other.compiled.0.recipes.iter().zip(&other.interface().derivations).collect();
-            for (number, (recipe, own)) in compiled.0.recipes.iter().zip(derivations).enumerate() {
-                let Some(theirs) = recipes.get(recipe) else { continue };
-                let results = own
-                    .iter()
-                    .zip(*theirs)
-                    .filter(|&(&at, _)| ports[at].role == Role::Derived && ports[at].in_replay.is_some());
-                if let Some(results) =
-                    results.map(|(&at, &from)| Some((at, other.buffers[from].clone()?))).collect::<Option<Vec<_>>>()
-                {
-                    results.into_iter().for_each(|(at, buffer)| self.keep(at, buffer));
-                    is_derived[number] = true;
-                }
-            }
+            self.take_given(other);
+            self.take_derived(other, &mut is_derived);
         }
         for (position, port) in ports.iter().enumerate().filter(|(_, port)| port.role == Role::Weight) {
             self.given[position] |= port.in_replay.is_none() && port.feeds.iter().all(|&feed| is_derived[feed]);
         }
         (0..derivations.len()).filter(|&number| !is_derived[number]).try_for_each(|number| self.derive(number))
+    }
+
+    fn take_given(&mut self, other: &Instance) {
+        let (compiled, theirs) = (self.compiled.clone(), other.interface());
+        for (position, port) in
+            compiled.0.interface.ports.iter().enumerate().filter(|(_, port)| port.role == Role::Weight)
+        {
+            let at = theirs.port(&port.name).ok().filter(|&at| theirs.ports[at].role == Role::Weight);
+            if let Some(buffer) =
+                at.and_then(|at| other.buffers[at].clone()).filter(|buffer| port.accepts(buffer).is_ok())
+            {
+                self.keep(position, buffer);
+            }
+        }
+    }
+
+    fn take_derived(&mut self, other: &Instance, is_derived: &mut [bool]) {
+        let compiled = self.compiled.clone();
+        let Interface { ports, derivations, .. } = &compiled.0.interface;
+        let recipes: HashMap<_, _> = other.compiled.0.recipes.iter().zip(&other.interface().derivations).collect();
+        for (number, (recipe, own)) in compiled.0.recipes.iter().zip(derivations).enumerate() {
+            let Some(theirs) = recipes.get(recipe) else { continue };
+            let results = own
+                .iter()
+                .zip(*theirs)
+                .filter(|&(&at, _)| ports[at].role == Role::Derived && ports[at].in_replay.is_some());
+            if let Some(results) =
+                results.map(|(&at, &from)| Some((at, other.buffers[from].clone()?))).collect::<Option<Vec<_>>>()
+            {
+                results.into_iter().for_each(|(at, buffer)| self.keep(at, buffer));
+                is_derived[number] = true;
+            }
+        }
     }
 
     /// Whether the buffer of this name has its elements.
@@ -313,6 +325,24 @@ impl Instance {
     /// unless the host was waiting in the middle of it.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.replayer.progress().set_timeout(timeout);
+    }
+
+    /// Puts later replays on a `CUstream` of the caller's, in order with the other work there. Changing the stream waits
+    /// for the replays in flight. Reads and writes from the host wait only for replays.
+    ///
+    /// # Safety
+    ///
+    /// The stream belongs to the device's context, and lasts until the instance is dropped or has another.
+    #[allow(unsafe_code)]
+    pub unsafe fn set_stream(&mut self, stream: u64) -> Result<()> {
+        if self.stream != Some(stream) {
+            self.wait()?;
+            // SAFETY: nothing is in flight, and the caller vouches for the stream.
+            let moved = self.replayer.progress().queues.iter().filter(|queue| unsafe { queue.use_stream(stream) });
+            ensure!(moved.count() > 0 || self.compiled.launches() == 0, Unsupported, "only cuda takes a stream");
+            self.stream = Some(stream);
+        }
+        Ok(())
     }
 
     fn check_complete(&mut self) -> Result<()> {

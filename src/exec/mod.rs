@@ -10,7 +10,9 @@ mod buffer;
 mod cache;
 mod compile;
 mod device;
+pub mod dlpack;
 pub(crate) mod element;
+mod foreign;
 mod host_memory;
 mod host_queue;
 mod image;
@@ -32,6 +34,7 @@ pub use cache::{CacheUsage, KernelCache, cache_dir};
 pub use compile::{CompileOptions, Compiled};
 pub use device::Device;
 pub use element::Element;
+pub use foreign::Foreign;
 #[cfg(feature = "onnx")]
 pub(crate) use host_memory::MappedFile;
 pub use host_memory::{HostMemory, release_free_memory};

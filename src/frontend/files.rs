@@ -14,7 +14,7 @@ pub(crate) fn io_error(error: io::Error) -> Error {
 }
 
 /// The text of a file. Errors name the file.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path) -> Result<String> {
     read_limited(path).and_then(|bytes| decode(path, bytes)).map_err(|error| error.in_file(path))
 }
 

@@ -52,7 +52,7 @@ impl Inputs {
     }
 
     /// With the weights that are still missing, if they are published and `locate` finds their file.
-    pub(crate) fn with_published(
+    pub fn with_published(
         mut self,
         interface: &Interface,
         file: Option<&HubFile>,

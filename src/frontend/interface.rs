@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::compare::stores_alike;
+use super::data::element_count;
 use super::{HostTensor, StoredTensor};
 use crate::error::{Result, bail};
 use crate::exec::Instance;
@@ -98,6 +99,11 @@ impl Interface {
 }
 
 impl Port {
+    /// Whether elements of this shape fit: one shape is the other with neighbouring axes merged.
+    pub fn takes_shape(&self, shape: &[u64]) -> bool {
+        self.decl.shape == shape || (element_count(shape) == self.decl.size() && merge_alike(shape, &self.decl.shape))
+    }
+
     pub(super) fn read(&self, instance: &Instance) -> Result<HostTensor> {
         HostTensor::new(self.dtype, &self.decl.shape, instance.read_bytes(&self.decl.name)?)
     }

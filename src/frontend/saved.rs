@@ -63,7 +63,7 @@ impl SavedExecutable {
     }
 
     /// Whether a file starts as a saved executable does.
-    pub(crate) fn is_in(path: &Path) -> bool {
+    pub fn is_in(path: &Path) -> bool {
         let mut start = Vec::new();
         // Reading from a pipe would use its bytes up.
         let read = path.is_file() && File::open(path).and_then(|file| file.take(8).read_to_end(&mut start)).is_ok();

@@ -282,7 +282,8 @@ impl Target {
         PatternMatcher::parse_with(file_name, text, Helpers::new().with_ops(self.ops_called_in(text)))
     }
 
-    pub(crate) fn ops_called_in(&self, text: &str) -> Vec<Arc<OpDecl>> {
+    /// Those of its declared ops that the text of some rules calls.
+    pub fn ops_called_in(&self, text: &str) -> Vec<Arc<OpDecl>> {
         let mut names = undeclared_calls(text);
         self.declared_ops().into_iter().filter(|op| names.remove(op.name.as_str())).collect()
     }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::api::{Api, Handle, Status, checked, output};
 use super::requirements::Card;
@@ -109,8 +110,10 @@ impl Drop for Context {
 
 pub(super) struct Stream {
     pub context: Arc<Context>,
-    pub raw: Handle,
+    raw: Handle,
     is_own: bool,
+    /// The stream that commands go on: `raw`, or one that the caller has lent.
+    current: AtomicU64,
 }
 
 impl Stream {
@@ -120,17 +123,26 @@ impl Stream {
         // SAFETY: it only writes the handle.
         let raw =
             context.attempt("cuStreamCreate", |api| output(|raw| unsafe { (api.create_stream)(raw, BLOCKING) }))?;
-        Ok(Self { context: context.clone(), raw, is_own: true })
+        Ok(Self { context: context.clone(), raw, is_own: true, current: raw.into() })
     }
 
     /// The stream must belong to the context, and outlive the result.
     pub unsafe fn borrowed(context: &Arc<Context>, raw: Handle) -> Self {
-        Self { context: context.clone(), raw, is_own: false }
+        Self { context: context.clone(), raw, is_own: false, current: raw.into() }
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.current.load(Ordering::Relaxed)
+    }
+
+    /// The other stream must belong to the context, and last while it is used.
+    pub unsafe fn divert(&self, other: Handle) {
+        self.current.store(other, Ordering::Relaxed);
     }
 
     pub fn record(&self, event: &Event) -> Result<(), Status> {
         // SAFETY: both are live.
-        self.context.within(|api| checked(unsafe { (api.record_event)(event.raw, self.raw) }))
+        self.context.within(|api| checked(unsafe { (api.record_event)(event.raw, self.handle()) }))
     }
 }
 

@@ -212,7 +212,7 @@ impl TaskGraph {
     }
 
     pub extern "C" fn launch(&mut self) -> Status {
-        let (context, stream) = (self.stream.context.clone(), self.stream.raw);
+        let (context, stream) = (self.stream.context.clone(), self.stream.handle());
         // SAFETY: the queue rules have given each task the addresses of its regions.
         let outcome = context.within(|api| unsafe {
             // A lone task starts sooner without a graph around it.

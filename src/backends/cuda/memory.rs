@@ -52,8 +52,8 @@ unsafe impl CopyEngine for CopyStream {
     unsafe fn start(&mut self, Transfer { stage, to, from, bytes, .. }: Transfer) -> Result<()> {
         // SAFETY: the caller vouches for the spans, and the stream and the event are live.
         self.stream.context.attempt("cuMemcpyAsync", |api| unsafe {
-            checked((api.copy)(to, from, bytes, self.stream.raw))?;
-            checked((api.record_event)(self.done[stage].raw, self.stream.raw))
+            checked((api.copy)(to, from, bytes, self.stream.handle()))?;
+            checked((api.record_event)(self.done[stage].raw, self.stream.handle()))
         })
     }
 
@@ -64,6 +64,8 @@ unsafe impl CopyEngine for CopyStream {
     /// This also covers a copy whose event could not be recorded.
     fn wait_for_all(&mut self) -> Result<()> {
         // SAFETY: the stream is live.
-        self.stream.context.attempt("cuMemcpyAsync", |api| checked(unsafe { (api.finish_stream)(self.stream.raw) }))
+        self.stream
+            .context
+            .attempt("cuMemcpyAsync", |api| checked(unsafe { (api.finish_stream)(self.stream.handle()) }))
     }
 }

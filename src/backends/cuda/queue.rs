@@ -48,7 +48,7 @@ impl CudaQueue {
         // SAFETY: the stream and the event are live.
         self.stream
             .context
-            .within(|api| checked(unsafe { (api.wait_event)(self.stream.raw, event.raw, 0) }))
+            .within(|api| checked(unsafe { (api.wait_event)(self.stream.handle(), event.raw, 0) }))
             .err()
             .unwrap_or(0)
     }
@@ -110,7 +110,7 @@ impl Queue for CudaQueue {
     fn drain(&self, timeout: Duration) -> bool {
         let started = Instant::now();
         // SAFETY: the stream is live. Any other error means a lost context, which runs nothing any more.
-        while self.stream.context.within(|api| checked(unsafe { (api.query_stream)(self.stream.raw) }))
+        while self.stream.context.within(|api| checked(unsafe { (api.query_stream)(self.stream.handle()) }))
             == Err(NOT_READY)
         {
             if started.elapsed() > timeout {
@@ -118,6 +118,12 @@ impl Queue for CudaQueue {
             }
             std::thread::sleep(NAP);
         }
+        true
+    }
+
+    unsafe fn use_stream(&self, stream: u64) -> bool {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.stream.divert(stream) };
         true
     }
 

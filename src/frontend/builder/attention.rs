@@ -22,13 +22,13 @@ impl<'b> Tensor<'b> {
 
     /// Scores with a mask of floats added, or at minus infinity where one of `bool` is false.
     #[track_caller]
-    pub(crate) fn masked(self, mask: Self) -> Self {
+    pub fn masked(self, mask: Self) -> Self {
         if mask.dtype() == DType::BOOL { mask.select(self, f64::NEG_INFINITY) } else { self + mask.cast(self.dtype()) }
     }
 
     /// The product of each head with the matrix of its group.
     #[track_caller]
-    pub(crate) fn by_groups(self, matrices: Self) -> Self {
+    pub fn by_groups(self, matrices: Self) -> Self {
         let (heads, groups) = (self.size(-3), matrices.size(-3));
         if heads.is(groups) {
             return self.matmul(matrices);

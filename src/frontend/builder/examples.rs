@@ -140,8 +140,9 @@ impl Draft {
 }
 
 impl Builder {
-    /// Like [`Builder::var`], with the value that the program is built for.
-    pub(crate) fn var_like(&self, name: &str, min: i64, max: i64, example: i64) -> Value<'_> {
+    /// Like [`Builder::var`], with the value that the program is built for. What the range leaves open, such as whether
+    /// two sizes broadcast, is then decided as for this example, and joins the [assumptions](Builder::assumptions).
+    pub fn var_like(&self, name: &str, min: i64, max: i64, example: i64) -> Value<'_> {
         let var = self.var(name, min, max);
         let examples = &mut self.draft.borrow_mut().examples;
         examples.are_given = true;
@@ -149,13 +150,21 @@ impl Builder {
         var
     }
 
+    /// A range for a size like this one, unless it must be a constant: 0 and 1 empty a tensor and broadcast. The range is
+    /// narrow, which keeps the schedules near the sizes, and shows that windows fit.
+    pub fn range_around(size: i64) -> Option<[i64; 2]> {
+        const LEAST_ROOM: i64 = 16;
+        let max = (2..=1 << 31).contains(&size).then(|| (size as u64).next_power_of_two() as i64)?;
+        Some(if max > LEAST_ROOM { [max / 4 + 1, max] } else { [2, LEAST_ROOM] })
+    }
+
     /// The constant of these bits.
     pub(crate) fn of_lane(&self, dtype: DType, lane: u64) -> Value<'_> {
         Value { builder: self, id: self.make("constant", |draft| Ok(draft.graph.constant(dtype, lane))) }
     }
 
-    /// The `bool` values that must be true.
-    pub(crate) fn assumptions(&self) -> Vec<Value<'_>> {
+    /// The `bool` values that must be true for the program to be right.
+    pub fn assumptions(&self) -> Vec<Value<'_>> {
         self.draft.borrow().examples.assumed.iter().map(|&id| Value { builder: self, id }).collect()
     }
 
@@ -164,8 +173,15 @@ impl Builder {
         self.draft.borrow().mistake.as_ref().map_or(Ok(()), |mistake| Err(mistake.without_place()))
     }
 
+    /// The first mistake so far, after which building goes on. What was made since that mistake must not be used.
+    pub fn take_mistake(&self) -> Result<()> {
+        let outcome = self.check();
+        self.draft.borrow_mut().mistake = None;
+        outcome
+    }
+
     /// The product of sizes.
-    pub(crate) fn product<'b>(&'b self, sizes: &[Value<'b>]) -> Value<'b> {
+    pub fn product<'b>(&'b self, sizes: &[Value<'b>]) -> Value<'b> {
         let sizes: Vec<Id> = sizes.iter().map(|size| size.id).collect();
         let id = self.make("product", |draft| Ok(super::movement::quotient(&mut draft.graph, &sizes, &[])));
         Value { builder: self, id }
@@ -206,7 +222,7 @@ impl Builder {
 
 impl<'b> Value<'b> {
     /// Its value, if it is a constant integer.
-    pub(crate) fn known(self) -> Option<i64> {
+    pub fn known(self) -> Option<i64> {
         self.builder.inspect(|graph| graph.const_int(self.id)).map(|number| number as i64)
     }
 
@@ -220,12 +236,12 @@ impl<'b> Value<'b> {
     }
 
     /// The integer that it is for the examples. Nothing is assumed.
-    pub(crate) fn example(self) -> i64 {
+    pub fn example(self) -> i64 {
         self.known().or_else(|| Some(self.builder.draft.borrow_mut().example(self.id)? as i64)).unwrap_or(0)
     }
 
     /// The integer that it is for the examples, and is assumed to be.
-    pub(crate) fn fixed(self) -> i64 {
+    pub fn fixed(self) -> i64 {
         let folded = self.folded();
         self.builder.draft.borrow_mut().fix(folded.id);
         folded.example()
@@ -238,7 +254,7 @@ impl<'b> Value<'b> {
     }
 
     /// Whether this `bool` is true for the examples. It is assumed to stay so.
-    pub(crate) fn holds(self) -> bool {
+    pub fn holds(self) -> bool {
         self.fixed() != 0
     }
 
@@ -248,20 +264,20 @@ impl<'b> Value<'b> {
     }
 
     /// The same value in normal form.
-    pub(crate) fn folded(self) -> Self {
+    pub fn folded(self) -> Self {
         let id = self.builder.draft.borrow_mut().fold(self.id, &|_, _| None, usize::MAX);
         Self { id: id.unwrap_or(self.id), ..self }
     }
 
     /// An integer as the size of an axis, which it is assumed to be fit for.
-    pub(crate) fn to_size(self) -> Self {
+    pub fn to_size(self) -> Self {
         let size = self.cast(DType::INDEX).folded();
         let may_be_negative = self.builder.inspect(|graph| graph.bounds(size.id).min() < 0);
         if may_be_negative && size.ge(0).holds() { size.maximum(0) } else { size }
     }
 
     /// Its greatest value.
-    pub(crate) fn most(self) -> u64 {
+    pub fn most(self) -> u64 {
         self.builder.inspect(|graph| graph.bounds(self.id).max().max(0) as u64)
     }
 }
@@ -269,7 +285,7 @@ impl<'b> Value<'b> {
 impl<'b> Tensor<'b> {
     /// With this size along an axis, which it must have for the examples.
     #[track_caller]
-    pub(crate) fn fitted(self, axis: isize, size: Value<'b>) -> Self {
+    pub fn fitted(self, axis: isize, size: Value<'b>) -> Self {
         let own = self.size(axis);
         if own.id == size.id {
             return self;
@@ -284,14 +300,14 @@ impl<'b> Tensor<'b> {
     }
 
     /// With a size along an axis that is plainly not under this, where it is not for the examples.
-    pub(crate) fn at_least(self, axis: isize, least: u64) -> Self {
+    pub fn at_least(self, axis: isize, least: u64) -> Self {
         let size = self.size(axis);
         let is_open = self.builder.inspect(|graph| graph.bounds(size.id).min() < least.into());
         if is_open && size.example() as u64 >= least { self.fitted(axis, size.maximum(least)) } else { self }
     }
 
     /// With each of its last axes of size 1 or of that in this shape, where that is so for the examples.
-    pub(crate) fn broadcastable(mut self, sizes: &[Value<'b>]) -> Self {
+    pub fn broadcastable(mut self, sizes: &[Value<'b>]) -> Self {
         if !self.builder.has_examples() {
             return self;
         }
@@ -308,7 +324,7 @@ impl<'b> Tensor<'b> {
 
     /// Like [`Tensor::reshape`], where the counts of elements need only be equal for the examples.
     #[track_caller]
-    pub(crate) fn reshape_like(mut self, sizes: &[Value<'b>]) -> Self {
+    pub fn reshape_like(mut self, sizes: &[Value<'b>]) -> Self {
         let (own, count) = (self.shape(), |sizes: &[Value<'b>]| self.builder.product(sizes));
         if count(&own).id == count(sizes).id || count(&own).example() != count(sizes).example() {
             return self.reshape(sizes);

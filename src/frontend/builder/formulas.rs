@@ -1,28 +1,33 @@
 //! Values of variables that outlive their builder: a traced program's assumptions, and the sizes of its results.
 
-use super::{Builder, Value, examples};
+use super::{Value, examples};
 use crate::uop::{Graph, Id, Op};
 
+/// Values that only variables decide, apart from their builder.
 #[derive(Debug, Default)]
-pub(crate) struct Formulas(Graph);
+pub struct Formulas(Graph);
 
+/// One of some [`Formulas`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Formula(Id);
+pub struct Formula(Id);
 
 /// Each formula at one setting of the variables.
 #[derive(Debug)]
-pub(crate) struct Evaluated(Vec<u64>);
+pub struct Evaluated(Vec<u64>);
 
 impl Formulas {
+    /// Keeps a value.
     pub fn add(&mut self, value: Value<'_>) -> Formula {
         Formula(value.builder.inspect(|graph| self.0.import(graph, value.id)))
     }
 
     /// One of them in a builder that declares its variables.
-    pub fn value<'b>(&self, formula: Formula, builder: &'b Builder) -> Value<'b> {
+    #[cfg(feature = "onnx")]
+    pub(crate) fn value<'b>(&self, formula: Formula, builder: &'b super::Builder) -> Value<'b> {
         Value { builder, id: builder.make("formula", |draft| Ok(draft.graph.import(&self.0, formula.0))) }
     }
 
+    /// All of them, with the value that `variable` gives for each name.
     pub fn evaluate(&self, variable: impl Fn(&str) -> i64) -> Evaluated {
         let mut lanes = Vec::with_capacity(self.0.len());
         for id in (0..self.0.len()).map(Id::from_index) {
@@ -37,6 +42,7 @@ impl Formulas {
 }
 
 impl Evaluated {
+    /// The bits of one.
     pub fn lane(&self, formula: Formula) -> u64 {
         self.0[formula.0.index()]
     }

@@ -5,10 +5,10 @@ mod attention;
 mod bits;
 mod buffer;
 mod cut;
+mod detached;
 mod einsum;
 #[cfg_attr(not(feature = "onnx"), allow(dead_code))]
 mod examples;
-#[cfg(feature = "onnx")]
 mod formulas;
 mod functions;
 mod index;
@@ -36,18 +36,17 @@ use std::cell::RefCell;
 use std::panic::Location;
 
 pub use buffer::Buffer;
+pub use detached::Detached;
+pub use formulas::{Evaluated, Formula, Formulas};
 pub use joining::Border;
 pub use operand::{Operand, Operands};
-pub use resize::Interpolation;
+pub use resize::{Interpolation, Outside};
+pub use statistics::Normalised;
 pub use tensor::Tensor;
 pub use value::Value;
 pub use windows::Window;
 #[cfg(feature = "onnx")]
-pub(crate) use {
-    formulas::{Evaluated, Formula, Formulas},
-    functions::working,
-    resize::Grid,
-};
+pub(crate) use {functions::working, resize::Grid};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::uop::origins::Origin;

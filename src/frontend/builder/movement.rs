@@ -233,7 +233,7 @@ impl<'b> Tensor<'b> {
 
     /// A vector, shaped to lie along one axis of a tensor of this rank.
     #[track_caller]
-    pub(crate) fn along(self, axis: isize, rank: usize) -> Self {
+    pub fn along(self, axis: isize, rank: usize) -> Self {
         let after = if axis < 0 { -(axis + 1) } else { rank as isize - 1 - axis };
         let mut shape = self.shape().into_operands();
         shape.resize(shape.len() + after.clamp(0, limits::LOOP_NESTING as isize) as usize, 1.into());

@@ -16,6 +16,18 @@ pub enum Interpolation {
     Cubic(f64),
 }
 
+/// What [`Tensor::grid_sample`] finds beyond the ends of an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outside {
+    /// Zeros.
+    Zero,
+    /// The nearest element.
+    Edge,
+    /// The image again, mirrored at -1 and 1.
+    Reflected,
+}
+
 /// Element `i` of a result lies at `(start + i * step) / unit` of its source. Integers keep ties exact.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grid<'b> {
@@ -85,11 +97,36 @@ impl<'b> Tensor<'b> {
         if self.dtype().is_float() { total } else { total.round() }.cast(self.dtype())
     }
 
+    /// The values of `[batch, channels, spatial...]` at the points of `[batch, points..., coordinates]`. Coordinates start
+    /// with the last axis, and run from -1 to 1: the centres of the end elements if `is_aligned`, else their outer edges.
+    #[track_caller]
+    pub fn grid_sample(self, grid: Self, interpolation: Interpolation, outside: Outside, is_aligned: bool) -> Self {
+        let moved = |place: Self, size: Value<'b>| {
+            let size = size.cast(place.dtype());
+            let (low, span) = if is_aligned { (0.0, size - 1) } else { (-0.5, size) };
+            let turns = ((place - low) / (span * 2).maximum(1)).round();
+            match outside {
+                Outside::Edge => place.clamp(0, size - 1),
+                Outside::Reflected => ((place - low - turns * (span * 2)).abs() + low).clamp(0, size - 1),
+                Outside::Zero => place,
+            }
+        };
+        let spatial = self.rank().saturating_sub(2);
+        let grid = grid.cast(working(grid.dtype())).fitted(-1, self.builder.constant(DType::INDEX, spatial));
+        let coordinate = |axis: usize| {
+            let (share, count) = (grid.index(-1, spatial - 1 - axis) + 1, self.size(axis as isize + 2));
+            let size = count.cast(share.dtype());
+            let place = if is_aligned { share / 2 * (size - 1) } else { (share * size - 1) / 2 };
+            if matches!(interpolation, Interpolation::Cubic(_)) { place } else { moved(place, count) }
+        };
+        let floats = if self.dtype().is_float() { self } else { self.cast(grid.dtype()) };
+        floats.sample(&(0..spatial).map(coordinate).collect::<Vec<_>>(), interpolation, &moved).cast(self.dtype())
+    }
+
     /// The values of `[batch, channels, spatial...]` at points, as `[batch, channels, points...]`. There is a tensor
     /// `[batch, points...]` of floats for each spatial axis, which counts in elements. `outside` moves the positions of
     /// elements along an axis of a size; those that it leaves beyond the ends give 0.
     #[track_caller]
-    #[cfg(feature = "onnx")]
     pub(crate) fn sample(
         self,
         coordinates: &[Self],

@@ -9,7 +9,33 @@ use crate::uop::DType;
 /// A norm scales each row so that its greatest magnitude is about this. Squares then neither overflow nor vanish.
 const SCALED_TO: f64 = (1u64 << 32) as f64;
 
-impl Tensor<'_> {
+/// What [`Tensor::normalised`] gives, with halves as `f32`. The statistics keep their axes, of size 1.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Normalised<'b> {
+    /// The tensor, less its mean if it is centred, times the scale.
+    pub result: Tensor<'b>,
+    /// The mean.
+    pub mean: Tensor<'b>,
+    /// The mean square, after centring.
+    pub variance: Tensor<'b>,
+    /// One over the root of the variance and epsilon.
+    pub scale: Tensor<'b>,
+}
+
+impl<'b> Tensor<'b> {
+    /// Normalised along any axes by the plain formula, as the layers of frameworks are, with the statistics. Squares can
+    /// overflow here, unlike in [`Tensor::layer_norm`].
+    #[track_caller]
+    pub fn normalised(self, axes: &[isize], epsilon: f64, is_centred: bool) -> Normalised<'b> {
+        let x = self.cast(working(self.dtype()));
+        let mean = x.mean(axes).with_axes_of(x, axes);
+        let centred = if is_centred { x - mean } else { x };
+        let variance = (centred * centred).mean(axes).with_axes_of(x, axes);
+        let scale = (variance + epsilon).sqrt().recip();
+        Normalised { result: centred * scale, mean, variance, scale }
+    }
+
     /// The mean along these axes, which are dropped. That of integers is rounded toward zero, and that of `bool` is the
     /// share of `true`, as `f32`.
     #[track_caller]
@@ -50,7 +76,7 @@ impl Tensor<'_> {
 
     /// Elements that compare the other way round. Doing it twice changes nothing.
     #[track_caller]
-    pub(crate) fn reversed_order(self) -> Self {
+    pub fn reversed_order(self) -> Self {
         if self.dtype().is_float() { -self } else { !self }
     }
 
@@ -72,7 +98,7 @@ impl Tensor<'_> {
 
     /// A fold of `whole`, with the axes that it dropped as axes of size 1.
     #[track_caller]
-    pub(crate) fn with_axes_of(self, whole: Self, axes: &[isize]) -> Self {
+    pub fn with_axes_of(self, whole: Self, axes: &[isize]) -> Self {
         let mut sizes = whole.shape();
         for at in axes.iter().filter_map(|&axis| whole.position("fold", axis)) {
             sizes[at] = self.builder.constant(DType::INDEX, 1);

@@ -174,6 +174,17 @@ impl<'b> Tensor<'b> {
         self.windows(sides, window, self.identity(Op::Max)).max(&last_axes(sides))
     }
 
+    /// For each window of [`Tensor::max_pool`], the label of its first greatest element. Labels are integers from 0 up,
+    /// which broadcast to this tensor.
+    #[track_caller]
+    pub fn max_pool_labels(self, sides: &[u64], window: Window, labels: Self) -> Self {
+        let [values, labels] = [self.windows(sides, window, self.identity(Op::Max)), labels.windows(sides, window, -1)]
+            .map(|all| all.flatten(-(sides.len() as isize), -1));
+        let is_greatest = (values.eq(self.max_pool(sides, window).unsqueeze(-1)) | values.is_nan()) & labels.ge(0);
+        let labels = labels.broadcastable(&is_greatest.shape()).expand(is_greatest.shape());
+        labels.take_along(-1, is_greatest.cast(DType::U8).argmax(-1).unsqueeze(-1)).squeeze(-1)
+    }
+
     /// The sum of each window of these sides, over the last axes.
     #[track_caller]
     pub fn sum_pool(self, sides: &[u64], window: Window) -> Self {
@@ -211,13 +222,7 @@ impl<'b> Tensor<'b> {
 
     /// Like [`Tensor::pad`], but a margin that is negative for the examples takes elements away.
     #[track_caller]
-    pub(crate) fn pad_or_cut(
-        self,
-        axis: isize,
-        before: Value<'b>,
-        after: Value<'b>,
-        value: impl Into<Operand<'b>>,
-    ) -> Self {
+    pub fn pad_or_cut(self, axis: isize, before: Value<'b>, after: Value<'b>, value: impl Into<Operand<'b>>) -> Self {
         let [added, taken] = [1, -1].map(|sign| [before, after].map(|margin| (margin * sign).maximum(0).to_size()));
         let padded = self.pad(axis, added[0], added[1], value);
         match taken.map(Value::known) {

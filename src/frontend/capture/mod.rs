@@ -80,6 +80,14 @@ impl Capture {
         Self { data: data.map(Path::to_owned), ..self }
     }
 
+    /// The graph of a capture, or of `.uop` text with a program, a kernel or an expression.
+    pub fn parse_graph(name: &str, text: &str) -> Result<(Graph, Id)> {
+        if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+            return Ok(Self::parse(name, text)?.into_program().into_parts());
+        }
+        Graph::parse(name, text)
+    }
+
     /// Its program.
     pub fn program(&self) -> &Program {
         &self.program

@@ -103,6 +103,19 @@ impl Array {
         HostTensor::new(T::DTYPE.scalar(), shape, element::as_bytes(elements).to_vec()).map(Self::from)
     }
 
+    /// An array over all of a buffer, which must not change while a run uses it.
+    pub fn in_buffer(shape: &[u64], buffer: Buffer) -> Result<Self> {
+        let count = element_count(shape);
+        ensure!(count == buffer.size(), Binding, "shape {shape:?} has {count} elements, not {}", buffer.size());
+        Ok(Self::in_storage(buffer.dtype().into(), shape, Storage::of(buffer, shape)))
+    }
+
+    /// The buffer that it starts, and the shape whose strides it has there; `None` if it is only on the host. No run uses
+    /// that part of the buffer again while a clone of the array lasts.
+    pub fn buffer(&self) -> Option<(&Buffer, &[u64])> {
+        self.storage.as_ref().map(|storage| (&storage.buffer, &*storage.room))
+    }
+
     pub(super) fn on_host(element: Element, tensor: Arc<HostTensor>) -> Self {
         Self { element, shape: tensor.shape().into(), storage: None, host: Arc::new(tensor.into()) }
     }
@@ -182,7 +195,7 @@ impl Array {
     }
 
     /// The same array, but what is read of it goes when the clone does.
-    pub(super) fn clone_unread(&self) -> Self {
+    pub fn clone_unread(&self) -> Self {
         Self { host: Arc::new((*self.host).clone()), ..self.clone() }
     }
 }

@@ -43,7 +43,7 @@ enum Need {
 
 impl Request<'_> {
     /// With `are_fixed`, no size becomes a variable.
-    pub fn trace(&self, history: &mut History, are_fixed: bool) -> Result<(Plan, Program)> {
+    pub fn trace(&self, history: &mut History, are_fixed: bool) -> Result<(Plan, Program, Interface)> {
         let builder = Builder::new(self.name);
         let tracer = Tracer::new(self.model, &builder, self.frame, history, are_fixed);
         self.before.map_or(Ok(()), |before| tracer.inherit(before))?;
@@ -77,6 +77,7 @@ impl Request<'_> {
                 import.is_grown.then(|| import.tensor.shape().into_iter().map(|size| formulas.add(size)).collect());
             feeds.push(Feed { member: import.member, buffer: import.buffer, room: import.room, grows_to });
         }
+        drop(used);
         // Whether an array may grow in place depends on who else reads it.
         feeds.sort_by_key(|feed| feed.grows_to.is_some());
         let symbols = tracer.symbols.into_inner();
@@ -97,7 +98,7 @@ impl Request<'_> {
             pending,
             is_last,
         };
-        Ok((plan, program))
+        Ok((plan, program, interface))
     }
 
     fn trace_nodes(&self, tracer: &Tracer<'_>, needs: &mut BTreeMap<Slot, Need>) -> Result<Vec<(usize, Fate)>> {

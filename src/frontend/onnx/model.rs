@@ -14,12 +14,13 @@ use super::{Port, Session, proto};
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::exec::MappedFile;
 use crate::frontend::data::Source;
-use crate::frontend::formats::Format;
+use crate::frontend::formats::{Format, has_onnx_name};
 use crate::frontend::{HubFile, StoredTensor, TensorFiles};
 use crate::{CompileOptions, Device};
 
 /// Protocol buffers end here. Larger models keep their weights in other files.
 const MOST_BYTES: u64 = 1 << 31;
+const HUB: &str = "hf://";
 
 /// An ONNX model. Its weights stay in their files, which must not change while it is used. A clone is cheap.
 #[derive(Clone, Debug)]
@@ -78,6 +79,25 @@ impl Model {
 
     pub(crate) fn read_file(path: &Path) -> Result<Self> {
         Self::open_with(path, &|name| constant::beside(path, name))
+    }
+
+    /// Whether a path names a model: by its extension, by how its file starts, or as `hf://OWNER/NAME/FILE.onnx`.
+    pub fn is_at(path: &Path) -> bool {
+        let format = || Source::open(path).and_then(|source| source.format());
+        path.to_string_lossy().starts_with(HUB)
+            || (has_onnx_name(path) && !path.is_dir())
+            || format() == Ok(Some(Format::Onnx))
+    }
+
+    /// [`Model::open`], or for `hf://OWNER/NAME[@REVISION]/FILE.onnx` [`Model::open_published`].
+    pub fn open_at(path: &Path, fetch: impl Fn(&HubFile) -> Result<PathBuf>) -> Result<Self> {
+        let Some(address) = path.to_str().and_then(|text| text.strip_prefix(HUB)) else { return Self::open(path) };
+        let Some((end, _)) = address.match_indices('/').nth(1) else {
+            bail!(Parse, "{}: a published model is {HUB}OWNER/NAME/FILE.onnx", path.display())
+        };
+        let (repository, revision) =
+            address[..end].split_once('@').map_or((&address[..end], None), |(name, at)| (name, Some(at.into())));
+        Self::open_published(&HubFile::at(repository, &address[end + 1..], revision)?, fetch)
     }
 
     /// Reads a published model. `fetch` gives the path of each of its files, as [`HubFile::fetch`] does.

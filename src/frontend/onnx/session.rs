@@ -290,7 +290,7 @@ impl Session {
 
     fn make(&mut self, request: &Request<'_>, are_fixed: bool) -> Result<Option<Part>> {
         let started = Instant::now();
-        let (plan, program) = request.trace(&mut self.history, are_fixed)?;
+        let (plan, program, interface) = request.trace(&mut self.history, are_fixed)?;
         self.statistics.lower_time += started.elapsed();
         let has_work = !program.steps().is_empty();
         if let Some(recorded) = &mut self.recorded {
@@ -299,20 +299,20 @@ impl Session {
                 return Ok(None);
             }
         }
-        let instance =
-            has_work.then(|| self.link(&plan, &program)).transpose().map_err(|error| error.without_place())?;
+        let instance = has_work
+            .then(|| self.link(&plan, &program, &interface))
+            .transpose()
+            .map_err(|error| error.without_place())?;
         Ok(Some(Part::new(plan, instance)))
     }
 
-    fn link(&mut self, plan: &Plan, program: &Program) -> Result<Instance> {
+    fn link(&mut self, plan: &Plan, program: &Program, interface: &Interface) -> Result<Instance> {
         let compiled = self.device.compile_with(program, &self.options)?;
         let (started, mut instance) = (Instant::now(), compiled.instantiate()?);
         let others: Vec<&Instance> = self.cached.iter().filter_map(|cached| cached.part.instance.as_ref()).collect();
         instance.take_weights_of(&others)?;
         let values = &self.model.0.values;
-        for port in
-            Interface::of(program).buffers().iter().filter(|port| port.decl.role == Role::Weight && port.is_used)
-        {
+        for port in interface.buffers().iter().filter(|port| port.decl.role == Role::Weight && port.is_used) {
             let constant = values.slot(&port.decl.name).and_then(|slot| values.constants[slot].as_ref());
             if let Some(constant) = constant.filter(|_| !instance.is_given(&port.decl.name)) {
                 instance.bind(&port.decl.name, &constant.to_buffer(&self.device)?)?;

@@ -8,11 +8,6 @@ use super::plan::{Source, Variable};
 use crate::frontend::{Builder, Value};
 use crate::uop::DType;
 
-/// 0 and 1 are always constants, as they empty a tensor and broadcast.
-const VARIABLE: std::ops::RangeInclusive<i64> = 2..=1 << 31;
-/// The top of the least range.
-const LEAST_ROOM: u64 = 16;
-
 #[derive(Default)]
 pub(super) struct History {
     /// The one value that each number has had, or `None` for several.
@@ -50,15 +45,17 @@ impl<'b> Symbols<'b> {
         let first = Some(lane).filter(|_| !self.history.names_vary || name.is_none());
         let seen = self.history.seen.entry(source).or_insert(first);
         *seen = seen.filter(|&only| only == lane);
-        let varies = seen.is_none() && !self.are_fixed && dtype.is_int() && VARIABLE.contains(&(lane as i64));
-        let symbol = match varies {
-            true => self.related(lane as i64, name.is_some()).unwrap_or_else(|| self.variable(source, lane, name)),
-            false => self.builder.of_lane(dtype, lane),
+        let range = Builder::range_around(lane as i64).filter(|_| seen.is_none() && !self.are_fixed && dtype.is_int());
+        let symbol = match range {
+            Some(range) => {
+                self.related(lane as i64, name.is_some()).unwrap_or_else(|| self.variable(source, lane, range, name))
+            }
+            None => self.builder.of_lane(dtype, lane),
         };
         if name.is_some() && !self.terms.iter().any(|term| term.is_same(symbol)) {
             self.terms.push(symbol);
         }
-        if varies && !self.known.iter().any(|known| known.is_same(symbol)) {
+        if range.is_some() && !self.known.iter().any(|known| known.is_same(symbol)) {
             self.known.push(symbol);
         }
         self.expected.push((source, symbol.cast(dtype)));
@@ -73,10 +70,7 @@ impl<'b> Symbols<'b> {
         equal.or_else(|| pairs.find(is_sum).map(|(a, b)| (a + b).folded()))
     }
 
-    fn variable(&mut self, source: Source, lane: u64, name: Option<&str>) -> Value<'b> {
-        // A narrow range keeps the schedules near the sizes, and shows that windows fit.
-        let max = lane.next_power_of_two().max(LEAST_ROOM) as i64;
-        let min = if max > LEAST_ROOM as i64 { max / 4 + 1 } else { *VARIABLE.start() };
+    fn variable(&mut self, source: Source, lane: u64, [min, max]: [i64; 2], name: Option<&str>) -> Value<'b> {
         let stem: String =
             name.unwrap_or_default().chars().filter(|c| c.is_ascii_alphabetic() || *c == '_').take(32).collect();
         let name = format!("{}_{}", if stem.is_empty() { "size" } else { &stem }, self.variables.len());

@@ -3,7 +3,7 @@
 use super::Run::{Many, One};
 use super::call::{plus, wide};
 use super::indexing::overwritten;
-use super::norms::normalised;
+
 use super::{Call, Operator, op};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::Tensor;
@@ -229,7 +229,7 @@ fn grouped_query<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
     for (part, gain, epsilon) in [(&mut queries, 14, "q_norm_epsilon"), (&mut keys, 15, "k_norm_epsilon")] {
         if let Some(gain) = call.optional(gain) {
             let epsilon = call.given_float(epsilon)?.unwrap_or(call.float("qk_norm_epsilon", 1e-6)?);
-            *part = (normalised(*part, &[-1], epsilon, false).result * wide(gain)).cast(part.dtype());
+            *part = (part.normalised(&[-1], epsilon, false).result * wide(gain)).cast(part.dtype());
         }
     }
     let (length, total) = (input.size(1), call.size(call.number(6)?)?);

@@ -23,23 +23,6 @@ pub(super) static OPERATORS: &[Operator] = &[
     op("com.microsoft.SkipSimplifiedLayerNormalization", 4, "epsilon", Many(|call| skip(call, false))),
 ];
 
-/// The statistics keep their axes.
-pub(super) struct Normalised<'b> {
-    pub result: Tensor<'b>,
-    mean: Tensor<'b>,
-    variance: Tensor<'b>,
-    /// One over the deviation.
-    scale: Tensor<'b>,
-}
-
-pub(super) fn normalised<'b>(x: Tensor<'b>, axes: &[isize], epsilon: f64, is_centred: bool) -> Normalised<'b> {
-    let (x, mean) = (wide(x), |of: Tensor<'b>| of.mean(axes).with_axes_of(x, axes));
-    let centred = if is_centred { x - mean(x) } else { x };
-    let variance = mean(centred * centred);
-    let scale = (variance + epsilon).sqrt().recip();
-    Normalised { result: centred * scale, mean: mean(x), variance, scale }
-}
-
 /// Times input 1 and plus input 2, which have an element for each channel.
 fn by_channel<'b>(call: &Call<'_, 'b>, x: Tensor<'b>) -> Result<Tensor<'b>> {
     let [input, gain, bias] = call.first()?;
@@ -52,7 +35,7 @@ fn batch<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
     let (x, [_, gain, bias, mean, variance]) = (wide(input), call.first()?);
     if call.flag("training_mode", false)? {
         let axes: Vec<isize> = every_axis(x).into_iter().filter(|&axis| axis != 1).collect();
-        let (own, kept) = (normalised(x, &axes, epsilon, true), call.float("momentum", 0.9)?);
+        let (own, kept) = (x.normalised(&axes, epsilon, true), call.float("momentum", 0.9)?);
         let running = [(mean, own.mean), (variance, own.variance)]
             .map(|(old, new)| (old.cast(x.dtype()) * kept + new.reshape([-1]) * (1.0 - kept)).cast(old.dtype()));
         return Ok([by_channel(call, own.result)?].into_iter().chain(running).collect());
@@ -65,19 +48,19 @@ fn batch<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
 
 fn instance<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     let x = call.ranked(0, 3..=ANY)?;
-    by_channel(call, normalised(x, &axes_from(2, x), call.float("epsilon", 1e-5)?, true).result)
+    by_channel(call, x.normalised(&axes_from(2, x), call.float("epsilon", 1e-5)?, true).result)
 }
 
 fn group<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     let x = call.ranked(0, 2..=ANY)?.unflatten(1, [call.count("num_groups", None)?, -1]);
-    let result = normalised(x, &axes_from(2, x), call.float("epsilon", 1e-5)?, true).result;
+    let result = x.normalised(&axes_from(2, x), call.float("epsilon", 1e-5)?, true).result;
     // Opset 18 has a gain for each group.
     Ok(if call.opset < 21 { by_channel(call, result)?.flatten(1, 2) } else { by_channel(call, result.flatten(1, 2))? })
 }
 
 fn layer<'b>(call: &Call<'_, 'b>, is_centred: bool) -> Result<Vec<Tensor<'b>>> {
     let [x, gain] = call.first()?;
-    let own = normalised(x, &axes_from(call.axis(-1, x)?, x), call.float("epsilon", 1e-5)?, is_centred);
+    let own = x.normalised(&axes_from(call.axis(-1, x)?, x), call.float("epsilon", 1e-5)?, is_centred);
     let stash = call.element_of("stash_type")?.map_or(DType::F32, |element| element.dtype());
     let result = plus(own.result * gain.cast(own.result.dtype()), call.optional(2)).cast(gain.dtype());
     let statistics = is_centred.then_some(own.mean).into_iter().chain([own.scale]);
@@ -88,7 +71,7 @@ fn skip<'b>(call: &Call<'_, 'b>, is_centred: bool) -> Result<Vec<Tensor<'b>>> {
     let [x, skipped, gain] = call.first()?;
     let (shift, bias) = if is_centred { (call.optional(3), call.optional(4)) } else { (None, call.optional(3)) };
     let sum = plus(wide(x) + wide(skipped), bias);
-    let own = normalised(sum, &[-1], call.float("epsilon", 1e-12)?, is_centred);
+    let own = sum.normalised(&[-1], call.float("epsilon", 1e-12)?, is_centred);
     Ok(vec![plus(own.result * wide(gain), shift).cast(x.dtype()), own.mean, own.scale, sum.cast(x.dtype())])
 }
 
@@ -100,8 +83,8 @@ fn embed<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
     };
     let segments = call.optional(1).map(|segments| rows(4, segments)).transpose()?;
     let sum = plus(rows(2, words)? + rows(3, call.optional(8).unwrap_or(words.positions(1)))?, segments);
-    let result = normalised(sum, &[-1], call.float("epsilon", 1e-12)?, true).result * wide(call.input(5)?)
-        + wide(call.input(6)?);
+    let result =
+        sum.normalised(&[-1], call.float("epsilon", 1e-12)?, true).result * wide(call.input(5)?) + wide(call.input(6)?);
     let lengths = call.optional(7).unwrap_or(call.builder.full(DType::I32, words.shape(), 0)).eq(1).sum(&[1]);
     Ok(vec![result.cast(dtype), lengths, sum.cast(dtype)])
 }
@@ -110,7 +93,7 @@ fn mean_variance<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
     let x = call.input(0)?;
     let axes = call.given_ints("axes")?.unwrap_or(&[0, 2, 3]).iter().map(|&axis| axis_among(axis, x.rank()));
     let axes = Some(axes.collect::<Result<Vec<_>>>()?).filter(|axes| !axes.is_empty()).unwrap_or_else(|| every_axis(x));
-    let own = normalised(x, &axes, 0.0, true);
+    let own = x.normalised(&axes, 0.0, true);
     Ok(((wide(x) - own.mean) / (own.variance.sqrt() + call.float("epsilon", 1e-9)?)).cast(x.dtype()))
 }
 

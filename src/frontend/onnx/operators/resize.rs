@@ -7,7 +7,7 @@ use super::{Call, Operator, op};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::builder::Grid;
 use crate::frontend::onnx::trace::Number;
-use crate::frontend::{Interpolation, Tensor};
+use crate::frontend::{Interpolation, Outside, Tensor};
 use crate::uop::DType;
 
 const RESIZE: &str = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value \
@@ -192,26 +192,12 @@ fn grid_sample<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
         "cubic" | "bicubic" => Interpolation::Cubic(-0.75),
         _ => Interpolation::Linear,
     };
-    let padding = call.choice("padding_mode", &["zeros", "border", "reflection"])?;
-    let outside = |place: Tensor<'b>, size: Number<'b>| {
-        let size = size.cast(place.dtype());
-        let (low, span) = if is_aligned { (0.0, size - 1) } else { (-0.5, size) };
-        let turns = ((place - low) / (span * 2).maximum(1)).round();
-        match padding {
-            "border" => place.clamp(0, size - 1),
-            "reflection" => ((place - low - turns * (span * 2)).abs() + low).clamp(0, size - 1),
-            _ => place,
-        }
+    let outside = match call.choice("padding_mode", &["zeros", "border", "reflection"])? {
+        "border" => Outside::Edge,
+        "reflection" => Outside::Reflected,
+        _ => Outside::Zero,
     };
-    let spatial = x.rank() - 2;
-    let coordinate = |axis: usize| {
-        let share = grid.fitted(-1, call.index(spatial)).index(-1, spatial - 1 - axis) + 1;
-        let size = x.size(axis as isize + 2).cast(share.dtype());
-        let place = if is_aligned { share / 2 * (size - 1) } else { (share * size - 1) / 2 };
-        if matches!(interpolation, Interpolation::Cubic(_)) { place } else { outside(place, x.size(axis as isize + 2)) }
-    };
-    let floats = if x.dtype().is_float() { x } else { x.cast(grid.dtype()) };
-    Ok(floats.sample(&(0..spatial).map(coordinate).collect::<Vec<_>>(), interpolation, &outside).cast(x.dtype()))
+    Ok(x.grid_sample(grid, interpolation, outside, is_aligned))
 }
 
 fn affine_grid<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {

@@ -8,7 +8,7 @@ use crate::error::{Result, bail, ensure};
 use crate::frontend::onnx::graph::required;
 
 use crate::frontend::{Tensor, Window};
-use crate::uop::{DType, Op};
+use crate::uop::DType;
 
 pub(super) const CONV: &str = "auto_pad dilations group kernel_shape pads strides";
 /// A batch, channels, and spatial axes.
@@ -196,19 +196,14 @@ fn max_pool<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
     let (sides, window) = (&geometry.sides, geometry.rounded_up(call, x)?);
     let mut results = vec![x.max_pool(sides, window)];
     if call.wants(1) {
-        let (mut axes, rank) = (every_axis(x), x.rank() as isize);
+        let mut axes = every_axis(x);
         if call.flag("storage_order", false)? {
             axes[2..].reverse();
         }
         let flat = axes
             .into_iter()
             .fold(call.builder.full(DType::INDEX, (), 0), |flat, axis| flat * x.size(axis) + x.positions(axis));
-        let [values, places] = [x.windows(sides, window, x.identity(Op::Max)), flat.windows(sides, window, -1)]
-            .map(|all| all.flatten(rank, -1));
-        let is_greatest = (values.eq(results[0].unsqueeze(-1)) | values.is_nan()) & places.ge(0);
-        results.push(
-            places.take_along(-1, is_greatest.cast(DType::U8).argmax(-1).unsqueeze(-1)).squeeze(-1).cast(DType::I64),
-        );
+        results.push(x.max_pool_labels(sides, window, flat).cast(DType::I64));
     }
     Ok(results)
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from tinygrad.dtype import DType, dtypes
 
-from ._errors import Unsupported
+from .._native import Unsupported
 
 _NAMES = {
     dtypes.bool: "bool",

@@ -10,8 +10,8 @@ from tinygrad.dtype import dtypes, least_upper_dtype
 from tinygrad.schedule.rangeify import pm_mops
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat, graph_rewrite
 
-from ._errors import Unsupported
-from ._nodes import Nodes, Place, is_float, name_of
+from .._native import Unsupported
+from .nodes import Nodes, Place, is_float, name_of
 
 _SAME_NAME = "ADD SUB MUL NEG MAX POW CDIV CMOD FLOORDIV FLOORMOD SHL SHR AND OR XOR EXP2 LOG2 SIN SQRT TRUNC"
 _ARITHMETIC = {Ops[name]: name.lower() for name in _SAME_NAME.split()} | {Ops.FDIV: "div", Ops.RECIPROCAL: "recip"}

@@ -11,9 +11,9 @@ from tinygrad.engine.realize import capturing, run_linear
 from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import Ops, UOp
 
-from ._errors import Error, Unsupported
-from ._kernels import Call, translate
-from ._nodes import name_of
+from .._native import Error, Unsupported
+from .kernels import Call, translate
+from .nodes import name_of
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

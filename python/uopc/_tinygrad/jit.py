@@ -5,17 +5,17 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
+import numpy as np
 from tinygrad import Tensor
 from tinygrad.device import Buffer
 from tinygrad.engine.realize import capturing
 from tinygrad.helpers import TRAINING
 from tinygrad.uop.ops import Ops, UOp
 
-from ._errors import Error, Unsupported
-from ._ffi import Instance
-from ._kernels import buffer_of
-from ._keys import Same, key_of
-from ._trace import (
+from .._native import Error, Instance, Settings, Unsupported
+from .kernels import buffer_of
+from .keys import Same, key_of
+from .trace import (
     Program,
     Schedule,
     buffers_under,
@@ -96,9 +96,10 @@ class _Replay:
                 program.declare(buffer, f"captured.{position}", "weight" if is_constant else "input")
                 self._captured[buffer] = f"captured.{position}"
 
-        self._instance = Instance(program.to_json(jit.__name__, {}), jit.device, jit.options)
-        self._roles = {declaration.name: declaration.role for declaration in program.declarations.values()}
-        self._variables = list(program.variables)
+        settings = Settings(jit.device, dict(jit.options))
+        self._instance, _ = Instance.open("source", program.to_json(jit.__name__, {}), [], settings, False)
+        self._ports = {port[0]: (position, *port[1:]) for position, port in enumerate(self._instance.buffers)}
+        self._variables = [name for name, *_ in self._instance.variables]
         self._results = map_tensors(lambda tensor: Tensor(tensor.uop), results)
         self._result_bases = result_bases
         self._bound = [uop for uop in UOp.sink(*(t.uop for t in tensors_in(results))).toposort() if uop.is_bound_var]
@@ -107,15 +108,14 @@ class _Replay:
             for tensor in others
             if is_stored(tensor.uop) and tensor.uop.base.buffer in self._captured
         ]
-        self._copied = {}
+        self._changing = {}
         for buffer, name in self._captured.items():
-            if self._roles[name] == "weight":
-                self._instance.write(name, contents_of(buffer))
-            elif not self._bind(name, buffer):
-                self._copied[name] = buffer
-        self._devices = {
-            buffer.device: buffer for buffer in self._captured if self._roles[self._captured[buffer]] != "weight"
-        }
+            position, role, dtype, shape, _ = self._ports[name]
+            if role == "weight":
+                self._instance.write(position, (np.frombuffer(contents_of(buffer), np.uint8), dtype, shape))
+            else:
+                self._changing[name] = buffer
+        self._devices = {buffer.device: buffer for buffer in self._changing.values()}
 
     def is_current(self) -> bool:
         """Finishes writes to captured tensors, and says whether each still has the buffer that was captured."""
@@ -138,29 +138,28 @@ class _Replay:
         given |= {f"result.{position}": buffer_of(base) for position, base in enumerate(fresh.values())}
         for buffer in self._devices.values():
             buffer.allocator.dev.synchronize()
-        copied = self._copied | {name: buffer for name, buffer in given.items() if not self._bind(name, buffer)}
-        for name, buffer in copied.items():
-            if self._roles[name] != "output":
-                self._instance.write(name, contents_of(buffer))
-        for name in self._variables:
-            self._instance.set_var(name, arguments.values[name])
-        self._instance.run()
-        for name, buffer in copied.items():
-            if self._roles[name] != "input" and buffer.nbytes:
-                memory = memoryview(bytearray(buffer.nbytes))
-                self._instance.read_into(name, memory)
-                buffer.ensure_allocated().allocator._copyin(buffer._buf, memory)
+        self._run(self._changing | given, [arguments.values[name] for name in self._variables])
 
         for bound in self._bound:
             variable, value = bound.unbind()
             fresh[bound] = variable.bind(arguments.values.get(variable.expr, value))
         return map_tensors(lambda result: Tensor(_rebuilt(result.uop, fresh)), self._results)
 
-    def _bind(self, name: str, buffer: Buffer) -> bool:
-        """Uses a buffer in place, if both tinygrad's device and uopc's keep their data on the host."""
-        if not buffer.nbytes or not buffer.device.startswith("CPU"):
-            return False
-        return self._instance.bind(name, buffer.ensure_allocated().as_memoryview(force_zero_copy=True))
+    def _run(self, buffers: dict[str, Buffer], variables: list[int]) -> None:
+        """Buffers on tinygrad's CPU are used as they are, and the others through copies on the host."""
+        positions, arrays, copied_back = [], [], []
+        for name, buffer in buffers.items():
+            position, role, dtype, shape, _ = self._ports[name]
+            if buffer.nbytes and buffer.device.startswith("CPU"):
+                memory = buffer.ensure_allocated().as_memoryview(force_zero_copy=True)
+            else:
+                memory = memoryview(bytearray(buffer.nbytes) if role == "output" else bytearray(contents_of(buffer)))
+                copied_back += [(buffer, memory)] if role != "input" and buffer.nbytes else []
+            positions.append(position)
+            arrays.append((np.frombuffer(memory, np.uint8), dtype, shape))
+        self._instance.run(positions, arrays, variables, [])
+        for buffer, memory in copied_back:
+            buffer.ensure_allocated().allocator._copyin(buffer._buf, memory)
 
 
 def _rebuilt(view: UOp, replacements: dict[UOp, UOp]) -> UOp:

@@ -10,10 +10,10 @@ from tinygrad import Tensor
 from tinygrad.device import Buffer
 from tinygrad.uop.ops import UOp
 
-from ._errors import Error
-from ._kernels import buffer_of
-from ._nodes import name_of
-from ._trace import Program, Schedule, call_to_the_end, contents_of, realize, tensors_in
+from .._native import Error
+from .kernels import buffer_of
+from .nodes import name_of
+from .trace import Program, Schedule, call_to_the_end, contents_of, realize, tensors_in
 
 
 def export(

@@ -1,0 +1,1 @@
+"""Replaying tinygrad functions, and exporting them as captures."""

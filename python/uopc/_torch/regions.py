@@ -1,0 +1,157 @@
+"""Running a compiled part of a graph: finding or making the program for its inputs' sizes and strides."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from .._native import Error, Unfit, signature
+from .layouts import reinterpret
+from .ops import is_view
+from .replays import Replay
+from .trace import Refusal, Trace, Traced
+
+if TYPE_CHECKING:
+    from .steps import Context
+
+Values = dict[fx.Node, Any]
+
+#: The programs that a region keeps, and the signatures that it knows at once.
+_MOST_PROGRAMS = 16
+_MOST_SIGNATURES = 1024
+
+
+def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    target: Any = node.target
+    return target(*fx.map_arg(node.args, value_of), **fx.map_arg(node.kwargs, value_of))
+
+
+def _shown(node: fx.Node) -> fx.Node | None:
+    """The node that this one is a view of."""
+    source = node.args[0] if node.args else None
+    if isinstance(source, fx.Node) and is_view((source if node.target is operator.getitem else node).target):
+        return source
+    return None
+
+
+class Region:
+    """Nodes that become one program. Views are never computed: those that outlast it are made of its results."""
+
+    varies_at_once = False
+
+    def __init__(self, context: "Context", nodes: Sequence[fx.Node]) -> None:
+        self.context, self.nodes, inside = context, nodes, set(nodes)
+        #: What the program must give, and each view with the node whose memory it shows.
+        self.results: dict[fx.Node, None] = {}
+        self._views: dict[fx.Node, fx.Node] = {}
+        for node in nodes:
+            if not inside.issuperset(node.users):
+                self._want(node, inside)
+        sources = (source for node in nodes for source in node.all_input_nodes if source not in inside)
+        self.inputs = list(dict.fromkeys([*context.sizes, *sources]))
+        self._programs: list[Traced] = []
+        self._known: dict[bytes, Callable[[Values, list[Any]], None]] = {}
+        self._divided: dict[frozenset[fx.Node], Callable[[Values], None]] = {}
+
+    def _want(self, node: fx.Node, inside: set[fx.Node]) -> None:
+        base = node
+        while base in inside and (shown := _shown(base)) is not None:
+            is_written = getattr(getattr(base.target, "_schema", None), "is_mutable", False)
+            sizes = [] if is_written else [source for source in base.all_input_nodes if source is not shown]
+            self.results.update(dict.fromkeys(size for size in sizes if size in inside))
+            base = shown
+        if base in inside:
+            self.results[base] = None
+        if base is not node:
+            self._views[node] = base
+
+    def __call__(self, values: Values) -> None:
+        given = [values[node] for node in self.inputs]
+        key = signature(given)
+        run = self._known.get(key)
+        if run is None:
+            if len(self._known) >= _MOST_SIGNATURES:
+                self._known.clear()
+            run = self._known[key] = self._plan(given)
+        run(values, given)
+
+    def _plan(self, given: list[Any]) -> Callable[[Values, list[Any]], None]:
+        try:
+            replay = self._find(given)
+        except Refusal as refusal:
+            for node, cause in refusal.causes.items():
+                self.context.report(node, cause)
+            refused = frozenset(refusal.causes)
+            if refused not in self._divided:
+                self._divided[refused] = self.context.arrange(self.nodes, refused)
+            divided = self._divided[refused]
+            return lambda values, _: divided(values)
+        layouts: list[tuple[fx.Node, fx.Node, Any]] | None = None
+
+        def run(values: Values, given: list[Any]) -> None:
+            nonlocal layouts
+            try:
+                replay(values, given)
+            except Unfit:
+                replay(values, [_aligned(value) for value in given])
+            if layouts is None:
+                layouts = self._lay_out(values)
+            for node, base, layout in layouts:
+                values[node] = reinterpret(values[base], *layout) if layout else self._view(node, values, {})
+
+        return run
+
+    def _find(self, given: list[Any]) -> Replay:
+        for program in self._programs:
+            if replay := Replay.fit(program, given):
+                return replay
+        program = self._compile(given)
+        self._programs.insert(0, program)
+        if len(self._programs) > _MOST_PROGRAMS:
+            self._programs.pop()
+            self._known.clear()
+        if replay := Replay.fit(program, given):
+            return replay
+        raise Error("a program does not fit the sizes that it was compiled for")
+
+    def _compile(self, given: list[Any]) -> Traced:
+        """Sizes are constants the first time, so that a model which keeps them gets the fastest code."""
+        if (self._programs or self.varies_at_once) and (trace := Trace(self, given, True)).variables:
+            # What cannot be said of variables, or needs too much memory at their greatest, may do with constants.
+            try:
+                return trace.finish()
+            except (Refusal, Error):
+                pass
+        return Trace(self, given, False).finish()
+
+    def _view(self, node: fx.Node, values: Values, made: Values) -> Any:
+        if node not in made:
+            shown = None if node in self.inputs else _shown(node)
+            if shown is None:
+                return values[node]
+            if node.target is torch.ops.aten.copy_.default:
+                return self._view(shown, values, made)
+            made[node] = run_node(node, lambda source: self._view(source, values, made))
+        return made[node]
+
+    def _lay_out(self, values: Values) -> list[tuple[fx.Node, fx.Node, Any]]:
+        """For each view, where it lies in its base. That is the same for all calls of one signature."""
+        made: Values = {}
+        layouts = []
+        for node, base in self._views.items():
+            view, whole = self._view(node, values, made), values[base]
+            is_plain = isinstance(view, torch.Tensor) and view.dtype == whole.dtype
+            layout = is_plain and (tuple(view.shape), view.stride(), view.storage_offset() - whole.storage_offset())
+            # An absolute offset does not move with the base's.
+            is_absolute = any(made_node.target is torch.ops.aten.as_strided.default for made_node in made)
+            layouts.append((node, base, None if is_absolute else layout))
+        return layouts
+
+
+def _aligned(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.data_ptr() % value.element_size() == 0:
+        return value
+    span = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)) + 1
+    return reinterpret(reinterpret(value, (span,), (1,), 0).clone(), value.shape, value.stride(), 0)
