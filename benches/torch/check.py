@@ -2,11 +2,13 @@
 
     python benches/torch/check.py [--device cuda] [MODEL ...]
 
-Each tensor is compared with eager's in f64, and may be at most 1e-4 of its norm or ten times eager's own error away.
+Each tensor is compared with eager's in f64, and may be 1e-4 of its norm away, or ten times as far as eager's in f32.
+That is the worst over inputs that differ in their last bit, since one rounding can switch a ReLU's gradient.
 """
 
 import argparse
 import copy
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,37 +29,30 @@ def outcome(model: nn.Module, call: Callable[..., Any], arguments: list[Tensor])
     return {"result": result, "gradients": gradients, "buffers": buffers}
 
 
+def eager(model: nn.Module, arguments: list[Tensor], dtype: torch.dtype, noise: float) -> dict[str, Tensor]:
+    model = copy.deepcopy(model).to(dtype)
+    moved = [(x * (1 + noise * torch.randn_like(x))).to(dtype) if x.is_floating_point() else x for x in arguments]
+    return outcome(model, model, moved)
+
+
 def check(name: str, device: str) -> bool:
     torch.manual_seed(0)
     torch.compiler.reset()
     model, make = MODELS[name](True)
-    own, exact = copy.deepcopy(model.to(device)), copy.deepcopy(model).double()
-    compiled = torch.compile(own, backend="uopc", fullgraph=True, options={"strict": True})
+    compiled = torch.compile(model.to(device), backend="uopc", fullgraph=True, options={"strict": True})
     passes = True
-    for is_training in (True, False):
-        for size in range(3):
-            arguments = [argument.to(device) for argument in make(size, 2)]
-            wide = [argument.double() if argument.is_floating_point() else argument for argument in arguments]
-            with torch.set_grad_enabled(is_training):
-                truth, theirs = (
-                    outcome(exact.train(is_training), exact, wide),
-                    outcome(model.train(is_training), model, arguments),
-                )
-                found = outcome(own.train(is_training), compiled, arguments)
-            for part, value in truth.items():
-                error, eager = (((side[part] - value).norm() / value.norm()).item() for side in (found, theirs))
-                is_close = error <= max(1e-4, 10 * eager)
-                passes &= is_close
-                mode = "training" if is_training else "inference"
-                print(
-                    "ok   " if is_close else "WRONG",
-                    name,
-                    mode,
-                    size,
-                    part,
-                    f"{error:.1e}, eager {eager:.1e}",
-                    flush=True,
-                )
+    for is_training, size in itertools.product((True, False), range(3)):
+        arguments = [argument.to(device) for argument in make(size, 2)]
+        with torch.set_grad_enabled(is_training):
+            truth = eager(model.train(is_training), arguments, torch.float64, 0)
+            others = [eager(model, arguments, torch.float32, noise) for noise in [0] + [2**-23] * 7 * is_training]
+            found = outcome(model, compiled, arguments)
+        for part, value in truth.items():
+            error, *errors = (((side[part] - value).norm() / value.norm()).item() for side in (found, *others))
+            is_close = error <= max(1e-4, 10 * max(errors))
+            passes &= is_close
+            case = f"{name} {'training' if is_training else 'inference'} {size} {part}"
+            print("ok   " if is_close else "WRONG", case, f"{error:.1e}, eager {max(errors):.1e}", flush=True)
     return passes
 
 

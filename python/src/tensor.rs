@@ -130,7 +130,7 @@ methods! {
         __lt__ = |a, b| a.lt(b), __le__ = |a, b| a.le(b), __gt__ = |a, b| a.gt(b), __ge__ = |a, b| a.ge(b),
         eq = |a, b| a.eq(b), ne = |a, b| a.ne(b), maximum = |a, b| a.maximum(b), minimum = |a, b| a.minimum(b),
         pow = |a, b| a.pow(b), fmod = |a, b| if a.dtype().is_float() { a.fmod(b) } else { a % b },
-        with_sign_of = |a, b| a.with_sign_of(b), scores = |a, b| a.scores(b), by_groups = |a, b| a.by_groups(b),
+         scores = |a, b| a.scores(b), by_groups = |a, b| a.by_groups(b),
         masked = |a, b| a.masked(b),;
     along_axes: log_sum_exp max mean min permute product sum;
     along_an_axis: argmax argmin cummax cumprod cumsum flip log_softmax positions softmax unsqueeze;

@@ -188,6 +188,7 @@ def main():
     )
     print("fall back:", *sorted((core & left) - passed))
     print("in no sample:", *sorted(core - used - left))
+    print("not core, and fall back:", *sorted(left - core))
     return 1 if wrong or len(passed) < options.least * len(core) else 0
 
 

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 #: Beside those that PyTorch takes apart for core ATen.
 _MORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional adaptive_max_pool2d addmv
-    batch_norm_backward bucketize diagonal_scatter dist fmax fmin ldexp narrow_copy native_batch_norm normal_functional
+    batch_norm_backward dist fmax fmin ldexp narrow_copy native_batch_norm normal_functional
     permute_copy tril_indices triu_indices unbind_copy view_copy
 """
 

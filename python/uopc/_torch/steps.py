@@ -19,12 +19,13 @@ from .regions import Region, Values, run_node
 
 aten = torch.ops.aten
 
-#: Those that compute nothing on a tensor's elements, so that nothing is lost where PyTorch runs them.
+#: Those that compute nothing, so that nothing is lost where PyTorch runs them.
 _BOOKKEEPING = {
     aten._assert_async.default,
     aten._assert_async.msg,
     aten._assert_scalar.default,
     aten._local_scalar_dense.default,
+    aten.copy_.default,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
     aten.sym_is_contiguous.default,
@@ -66,6 +67,8 @@ class Context:
         return Settings(name, {**threads, **freedoms, **self.options})
 
     def report(self, node: fx.Node, cause: str) -> None:
+        if node.target in _BOOKKEEPING:
+            return
         if self.is_strict:
             raise Unsupported(f"uopc cannot compile {node.target}: {cause}")
         if str(node.target) not in _reported:
@@ -89,8 +92,7 @@ class Context:
             cause = f"uopc compiles for cpu and cuda, not for {self.device}"
         else:
             return True
-        if node.target not in _BOOKKEEPING:
-            self.report(node, cause)
+        self.report(node, cause)
         return False
 
     def arrange(self, nodes: Sequence[fx.Node], refused: Collection[fx.Node]) -> Callable[[Values], None]:

@@ -1,6 +1,7 @@
 """Tracing a region's nodes into a program."""
 
 import functools
+import logging
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 #: A number among a region's inputs: the position of an integer, or that of a tensor and one of its axes.
 Source = tuple[int, int | None]
 
+_log = logging.getLogger("uopc")
 _OPERATORS = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -239,6 +241,8 @@ class Trace:
                 flags.slice(0, at, 1).assign(is_sound)
             names.append("sound")
         program.sizes = self.builder.sizes(self._sizes)
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("%s", self.builder.text())
         program.instance = self.builder.compile(self._region.context.settings())
         if program.instance is not None:
             positions = {name: position for position, (name, *_) in enumerate(program.instance.buffers)}

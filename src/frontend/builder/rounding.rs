@@ -73,7 +73,7 @@ macro_rules! rounding {
 
             /// An `f32` or `f64` that is not negative, with the sign of another.
             #[track_caller]
-            pub fn with_sign_of(self, other: Self) -> Self {
+            pub(crate) fn with_sign_of(self, other: Self) -> Self {
                 let format = super::functions::Format::of(self.dtype());
                 (self.bitcast(format.bits) | (other.bitcast(format.bits) & format.sign_mask)).bitcast(self.dtype())
             }

@@ -31,11 +31,16 @@ def _is_negative(x: Tensor) -> Tensor:
     return (x.bitcast(f"i{x.dtype[1:]}") if is_float(x.dtype) else x) < 0
 
 
+def _with_sign(x: Tensor, other: Tensor) -> Tensor:
+    bits, sign = f"i{x.dtype[1:]}", -1 << int(x.dtype[1:]) - 1
+    return (x.bitcast(bits) & ~sign | other.bitcast(bits) & sign).bitcast(x.dtype)
+
+
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     up, across = y.abs(), x.abs()
     # Two zeros or two infinities have no ratio.
     angle = up.eq(across).select(up.eq(0).select(up, math.pi / 4), (up / across).atan())
-    return _is_negative(x).select(math.pi - angle, angle).with_sign_of(y)
+    return _with_sign(_is_negative(x).select(math.pi - angle, angle), y)
 
 
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
@@ -62,7 +67,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "bitwise_or __or__": operator.or_,
     "bitwise_right_shift __rshift__": lambda x, by: _shift(x, by, False),
     "bitwise_xor __xor__": operator.xor,
-    "copysign": Tensor.with_sign_of,
+    "copysign": _with_sign,
     "expm1": Tensor.exp_m1,
     "hardsigmoid": lambda x: (x + 3).relu().minimum(6) / 6,
     "hardswish": lambda x: x * (x + 3).relu().minimum(6) / 6,
@@ -78,6 +83,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "minimum clamp_max": Tensor.minimum,
     "mul": operator.mul,
     "neg": operator.neg,
+    "prims::fma": lambda a, b, c: a * b + c,
+    "lerp": lambda a, b, share: (share.abs() < 0.5).select(a + share * (b - a), b - (b - a) * (1 - share)),
     "reciprocal": Tensor.recip,
     "rsqrt": lambda x: x.sqrt().recip(),
     "sign sgn": _sign,
@@ -138,6 +145,16 @@ def _subtract(call: Call, a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
     return call.tensor(a) - _scaled(call, b, alpha)
 
 
+@lowers("addcmul")
+def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Tensor:
+    return call.tensor(x) + _scaled(call, a, value) * call.tensor(b)
+
+
+@lowers("addcdiv")
+def _add_quotient(call: Call, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Tensor:
+    return call.tensor(x) + _scaled(call, a, value) / call.tensor(b)
+
+
 def _divisor(call: Call, divisor: Operand) -> Tensor:
     """On the host, PyTorch refuses to divide integers by zero."""
     b = call.tensor(divisor)
@@ -157,7 +174,7 @@ def _divide(call: Call, dividend: Operand, divisor: Operand, rounding_mode: str 
     rest = a.fmod(b)
     quotient = (a - rest) / b - (rest.ne(0) & (b < 0).ne(rest < 0)).cast(a.dtype)
     whole = quotient.floor() + (quotient - quotient.floor() > 0.5).cast(a.dtype)
-    return b.eq(0).select(a / b, quotient.eq(0).select(quotient.with_sign_of(a / b), whole))
+    return b.eq(0).select(a / b, quotient.eq(0).select(_with_sign(quotient, a / b), whole))
 
 
 @lowers("fmod")

@@ -5,8 +5,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..._native import Tensor, Unsupported
-from ..layouts import Index, count
+from ..layouts import DTYPES, Index, count, most
 from .table import Call, Operand, is_float, lowers, replaced, vector, wide
 
 
@@ -178,6 +180,17 @@ def _index_put(
     flat, updates = flat.reshape(replaced([1] * rows.rank, at, total)), updates.reshape(replaced(rows.shape, at, total))
     rows = _scattered(call, rows, at, flat, updates, "sum" if accumulate else None)
     return rows.reshape([x.shape[axis] for axis in order]).permute([order.index(axis) for axis in range(x.rank)])
+
+
+@lowers("bucketize.Tensor")
+def _bucket(call: Call, x: Tensor, boundaries: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    dtype, size = DTYPES[torch.result_type(call.example(0), call.example(1))], boundaries.shape[0]
+    x, below = x.cast(dtype), call.builder.full("index", x.shape, 0)
+    for bit in reversed(range(most(size).bit_length())):
+        boundary = boundaries.gather(0, below + ((1 << bit) - 1)).cast(dtype)
+        is_past = ~(boundary > x if right else boundary >= x) & (below + (1 << bit) <= size)
+        below = is_past.select(below + (1 << bit), below)
+    return below
 
 
 @lowers("masked_scatter")

@@ -230,6 +230,14 @@ def _select_scatter(_: Call, x: Tensor, src: Tensor, dim: int, index: Index) -> 
     return x.positions(dim).eq(index + x.shape[dim] if index < 0 else index).select(src.cast(x.dtype).unsqueeze(dim), x)
 
 
+@lowers("diagonal_scatter")
+def _diagonal_scatter(_: Call, x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    first, second = sorted(dim % x.rank for dim in (dim1, dim2))
+    before = abs(offset) * ((offset > 0) == (second == dim2 % x.rank))
+    along = src.cast(x.dtype).pad(-1, before, x.shape[second] - before - src.shape[-1], 0)
+    return (x.positions(dim2) - x.positions(dim1)).eq(offset).select(along.move_axis(-1, second - 1).unsqueeze(first), x)
+
+
 def _triangle(is_lower: bool, _: Call, x: Tensor, diagonal: Index = 0) -> Tensor:
     offsets = x.positions(-1) - x.positions(-2)
     return (offsets <= diagonal if is_lower else offsets >= diagonal).select(x, 0)

@@ -94,13 +94,14 @@ def replaced(shape: Sequence[Index], axis: int, *sizes: Index) -> list[Index]:
 class Call:
     """A node that is being lowered."""
 
-    def __init__(self, trace: "Trace", node: fx.Node) -> None:
-        self.trace, self.node, self.builder = trace, node, trace.builder
+    def __init__(self, trace: "Trace", node: fx.Node, member: int | None = None) -> None:
+        """`member` picks one of the results of an operator on lists."""
+        self.trace, self.node, self.builder, self._member = trace, node, trace.builder, member
 
     @property
     def result(self) -> Any:
         """PyTorch's example of it, which has sizes, strides and dtypes."""
-        return self.node.meta["val"]
+        return self.node.meta["val"] if self._member is None else self.node.meta["val"][self._member]
 
     @property
     def dtype(self) -> str:

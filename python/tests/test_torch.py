@@ -1,0 +1,214 @@
+"""The backend of `torch.compile`. `opinfo.py` checks each operator, and `benches/torch/check.py` whole models."""
+
+import copy
+import os
+
+import pytest
+
+import uopc
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.device(os.environ.get("UOPC_TORCH_DEVICE", "cpu")):
+        yield
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The programs that are compiled."""
+    from uopc._torch.trace import Trace
+
+    made, finish = [], Trace.finish
+    monkeypatch.setattr(Trace, "finish", lambda trace: made.append(finish(trace)) or made[-1])
+    return made
+
+
+def strict(function, **options):
+    return torch.compile(function, backend="uopc", fullgraph=True, options={"strict": True}, **options)
+
+
+def agree(function, *arguments, compiled=None, **tolerances):
+    """In results with their strides, in what is written, and in gradients."""
+    sides = []
+    for call in (compiled or strict(function), function):
+        own = copy.deepcopy(arguments)
+        results = torch.utils._pytree.tree_leaves(call(*own))
+        if ends := [result for result in results if result.requires_grad]:
+            sum((end.float() * torch.arange(end.numel()).view(end.shape).cos()).sum() for end in ends).backward()
+        sides.append((results, own, [getattr(argument, "grad", None) for argument in own]))
+    torch.testing.assert_close(*sides, equal_nan=True, **tolerances)
+    assert all(a.stride() == b.stride() for a, b in zip(sides[0][0], sides[1][0], strict=True) if min(a.shape, default=0) > 1)
+
+
+def test_training_follows_eager_with_any_optimiser():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)),
+    ).double()
+    twin = copy.deepcopy(model)
+    compiled = strict(twin)
+    for batch in (4, 4, 6, 7):
+        x, labels = torch.randn(batch, 3, 12, 12).double(), torch.randint(5, (batch,))
+        for call in (model, compiled):
+            F.cross_entropy(call(x), labels).backward()
+            for parameter in call.parameters():
+                # Through `data`, no version counter tells of the change.
+                parameter.data -= 0.1 * parameter.grad
+                parameter.grad = None
+        torch.testing.assert_close(twin.state_dict(), model.state_dict())
+
+
+def test_a_range_of_sizes_is_one_program(programs):
+    def function(x, w):
+        return (x @ w).softmax(1).transpose(0, 1).flatten(1) + x.shape[1], x[:, -1].cumsum(0)
+
+    compiled, w = strict(function, dynamic=True), torch.randn(24, 20)
+    for batch, length in [(3, 40), (2, 41), (5, 64), (16, 33), (7, 50)]:
+        agree(function, torch.randn(batch, length, 24), w, compiled=compiled, atol=1e-4, rtol=1e-5)
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.T,
+        lambda x: x[1::2, 2:],
+        lambda x: x[:1].expand(4, -1),
+        lambda x: x.flatten().unfold(0, 5, 2),
+        lambda x: x[:, :0],
+    ],
+)
+def test_inputs_with_any_strides(view):
+    x = view(torch.randn(6, 7))
+    torch.testing.assert_close(strict(lambda x: (x * 2, x.sum(0)))(x), (x * 2, x.sum(0)))
+
+
+def test_views_stay_views():
+    x = torch.randn(4, 6)
+    row, whole, part = strict(lambda x: (x[1], y := x + 1, y.T[2:]))(x)
+    row.zero_(), part.fill_(5)
+    assert not x[1].any() and (whole[:, 2:] == 5).all() and (whole[:, :2] != 5).all()
+
+
+def test_inputs_are_written():
+    def swap(a, b, cache, place):
+        old = a.clone()
+        a.copy_(b), b.copy_(old * 2), cache.index_copy_(0, place, a[None]), cache[0].add_(1)
+        return cache.sum()
+
+    agree(swap, torch.randn(3), torch.randn(3), torch.zeros(5, 3), torch.tensor([2]))
+
+
+def test_a_strided_input_is_written_and_its_gaps_are_not():
+    x = torch.zeros(4, 4)
+    strict(lambda part: part.add_(1).sum())(x[:, ::2])
+    assert x.tolist() == [[1, 0, 1, 0]] * 4
+
+
+def test_kept_outputs_stay():
+    compiled = strict(lambda x: x * 2, mode=None)
+    kept = [compiled(torch.full((8,), float(step))) for step in range(10)]
+    assert [result[0].item() for result in kept] == [2 * step for step in range(10)]
+
+
+def test_autocast():
+    model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.SiLU(), nn.Linear(64, 8))
+    x = torch.randn(16, 32, requires_grad=True)
+    agree(torch.autocast(x.device.type, torch.bfloat16)(model.forward), x, atol=2**-7, rtol=2**-6)
+
+
+def test_random_numbers_follow_the_seed():
+    compiled, x = strict(lambda x: (F.dropout(x, 0.25), torch.randn_like(x), torch.rand_like(x))), torch.ones(20000)
+    draws = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws += [torch.stack(compiled(x.requires_grad_())) for _ in range(2)]
+    assert torch.equal(draws[0], draws[2]) and not any(torch.equal(draws[0], draws[at]) for at in (1, 4))
+    dropped, normal, uniform = draws[0]
+    moments = torch.stack([(dropped == 0).float().mean(), dropped.mean(), normal.mean(), normal.std(), uniform.mean()])
+    torch.testing.assert_close(moments, torch.tensor([0.25, 1, 0, 1, 0.5]), atol=0.03, rtol=0)
+    assert torch.corrcoef(draws[0]).triu(1).abs().max() < 0.03
+    torch.testing.assert_close(torch.autograd.grad(dropped.sum(), x)[0], dropped)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked", "grouped"])
+def test_attention(kind, dtype):
+    mask = (torch.rand(2, 1, 24, 24) > 0.3).index_fill(2, torch.tensor([3]), False)
+    extra = {"causal": {"is_causal": True}, "masked": {"attn_mask": mask}, "grouped": {"enable_gqa": True}}.get(kind, {})
+    heads = (4, 2, 2) if kind == "grouped" else (4, 4, 4)
+    parts = [torch.randn(2, count, 24, 16, dtype=dtype, requires_grad=True) for count in heads]
+    tolerances = {"atol": 2**-5, "rtol": 2**-6} if dtype == torch.bfloat16 else {}
+    function = lambda *parts: F.scaled_dot_product_attention(*parts, **extra).contiguous()  # noqa: E731
+    agree(function, *parts, **tolerances)
+
+
+def test_attention_with_dropout_has_the_gradient_of_its_own_draw():
+    query, key, value = (torch.randn(1, 2, 16, 16, requires_grad=True) for _ in range(3))
+    result = strict(lambda *parts: F.scaled_dot_product_attention(*parts, dropout_p=0.5))(query, key, value)
+    result.sum().backward()
+    torch.testing.assert_close((value.grad * value).sum(), result.sum(), atol=1e-4, rtol=1e-5)
+
+
+def test_a_missing_operator_runs_in_pytorch_and_is_reported_once(programs):
+    def function(x):
+        return torch.lgamma(torch.lgamma(x * 2).T + 3) * x.T
+
+    with pytest.warns(uopc.FallbackWarning, match="lgamma") as caught:
+        agree(function, torch.rand(3, 4).add(1), compiled=torch.compile(function, backend="uopc"))
+    assert (sum(warning.category is uopc.FallbackWarning for warning in caught), len(programs)) == (1, 3)
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"uopc cannot compile aten\.lgamma"):
+        strict(function)(torch.rand(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore::uopc.FallbackWarning")
+def test_sizes_and_branches_that_depend_on_data():
+    def function(x):
+        kept = x[x > 0].exp()
+        return kept * 2, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + kept.sum()
+
+    compiled = torch.compile(function, backend="uopc", fullgraph=True)
+    for shift in (0, 0.5, -0.5, -9, 9):
+        agree(function, torch.randn(30) + shift, compiled=compiled)
+
+
+def test_an_index_outside_its_axis_is_an_error():
+    table = torch.randn(5, 3)
+    if table.is_cuda:
+        pytest.skip("a GPU fails later, for good")
+    compiled = strict(F.embedding)
+    for index in (5, -1):
+        with pytest.raises(IndexError, match="out of range"):
+            compiled(torch.tensor([1, index]), table)
+    assert torch.equal(compiled(torch.tensor([1, 4]), table), table[[1, 4]])
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimiser_compiles(foreach):
+    parameters = [[nn.Parameter(torch.ones(5, 4))] for _ in range(2)]
+    eager, own = (torch.optim.AdamW(side, lr=0.1, foreach=foreach) for side in parameters)
+    step = torch.compile(own.step, backend="uopc", options={"strict": True})
+    for _ in range(4):
+        parameters[0][0].grad = parameters[1][0].grad = torch.randn(5, 4)
+        eager.step(), step()
+    torch.testing.assert_close(*parameters, atol=1e-5, rtol=1e-5)
+
+
+def test_a_side_stream_keeps_its_order():
+    if not torch.empty(0).is_cuda:
+        pytest.skip("it needs UOPC_TORCH_DEVICE=cuda")
+    compiled, x = strict(lambda x: x * 2), torch.zeros(1 << 20)
+    program = uopc.load("input x: f32[4]; output y: f32[4]\nkernel k(y: f32[4], x: f32[4]) { for i in 4 { y[i] = x[i] } }\nk(y, x)", "cuda")
+    for step in range(1, 5):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            result = compiled(x.fill_(step)).mean() + program(x[:4])["y"]
+        stream.synchronize()
+        assert result.tolist() == [3 * step] * 4
