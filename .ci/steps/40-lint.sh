@@ -11,10 +11,11 @@ if git grep -nE 'feature *= *"' src/uop src/lower src/encode; then
   exit 1
 fi
 
-mapfile -t scripts < <(git ls-files '*.py')
+mapfile -t scripts < <(git ls-files '*.py' '*.pyi')
 ruff check --no-cache --config python/pyproject.toml "${scripts[@]}"
 ruff format --no-cache --config python/pyproject.toml --check "${scripts[@]}"
-mypy --config-file python/pyproject.toml --cache-dir "$CARGO_TARGET_DIR/ci/mypy" python/uopc
+mypy --config-file python/pyproject.toml --cache-dir "$CARGO_TARGET_DIR/ci/mypy-package" \
+  --python-executable "$CARGO_TARGET_DIR/ci/torch/bin/python" python/uopc
 mapfile -t benches < <(git ls-files 'benches/*.py')
 if ((${#benches[@]})); then
   mypy --ignore-missing-imports --cache-dir "$CARGO_TARGET_DIR/ci/mypy" "${benches[@]}"

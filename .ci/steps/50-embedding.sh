@@ -1,31 +1,28 @@
-# The C API, through both libraries and under valgrind, and the Python package over it.
+# The C API, through both libraries and pkg-config, and under valgrind.
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 libraries="$CARGO_TARGET_DIR/debug"
 flags=(-std=c99 -Wall -Wextra -Werror -Icapi/include)
 cc "${flags[@]}" capi/examples/scale.c "$libraries/libuopc.a" -lm -ldl -lpthread -o "$work/scale"
-cc "${flags[@]}" capi/tests/api.c -L"$libraries" -Wl,-rpath,"$libraries" -luopc -o "$work/api"
+install -Dm644 capi/uopc.pc "$work/lib/pkgconfig/uopc.pc"
+ln -s "$PWD/capi/include" "$work/include"
+ln -s "$libraries/libuopc.so" "$work/lib"
+export PKG_CONFIG_PATH="$work/lib/pkgconfig"
+[[ "uopc $(pkg-config --modversion uopc)" == "$(uopc --version)" ]]
+read -ra found < <(pkg-config --cflags --libs uopc)
+cc "${flags[@]::4}" capi/tests/api.c "${found[@]}" -Wl,-rpath,"$libraries" -o "$work/api"
 c++ -fsyntax-only -x c++ capi/include/uopc.h
 
 # Valgrind lacks some of a processor's extensions, so the kernels must do without them.
 [[ $(uname -m) != x86_64 ]] || narrow_cc="cc -mno-avx512f -mno-avxvnni -mno-gfni"
 uopc build capi/tests/scale.uop --device cpu:generic -o "$work/scale.saved"
 uopc run capi/tests/factor.uop -o "$work/factor.safetensors"
+python -c 'import onnx, sys; onnx.save(onnx.parser.parse_model(sys.stdin.read()), sys.argv[1])' "$work/cache.onnx" <capi/tests/cache.onnxtxt
 memcheck=(valgrind --quiet --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite)
 for runner in env "${memcheck[*]}"; do
   printed=$(CC=${narrow_cc:-cc} $runner "$work/scale")
   [[ "$printed" == $'10 20\n10 20 30 40' ]]
-  CC=${narrow_cc:-cc} $runner "$work/api" capi/tests/scale.uop "$work/scale.saved" "$work/factor.safetensors"
+  CC=${narrow_cc:-cc} $runner "$work/api" capi/tests/scale.uop "$work/scale.saved" "$work/factor.safetensors" \
+    "$work/cache.onnx" "$work/again.saved"
 done
-
-if ((FULL)); then
-  SETUPTOOLS_RUST_CARGO_PROFILE=dev CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_TARGET_DIR="$CARGO_TARGET_DIR/ci/python" \
-    pip install --quiet --disable-pip-version-check --no-deps --target "$work/python" ./python
-else
-  # What pip would install, without building the library a second time.
-  mkdir "$work/python"
-  cp -r python/uopc "$work/python"
-  cp "$libraries/libuopc.so" "$work/python/uopc/_native.so"
-fi
-PYTHONPATH="$work/python" DEV=CPU pytest --quiet -p no:cacheprovider python/tests

@@ -1,4 +1,5 @@
-// Every function of the C API, with its errors. The arguments are a .uop file, its saved executable, and its weights.
+// Every function of the C API, with its errors. The arguments are a .uop file, its saved executable, its weights, an ONNX
+// model, and a file to save to.
 
 #undef NDEBUG
 #include <assert.h>
@@ -104,8 +105,76 @@ static void replays(UopcProgram *program, const char *weights) {
   assert(deleted == 3);
 }
 
+static void reads_and_writes_parts(const UopcProgram *program, const char *weights) {
+  UopcVarInfo var;
+  assert(uopc_program_var_count(program) == 1);
+  OK(uopc_program_var(program, 0, &var));
+  assert(!strcmp(var.name, "n") && var.min == 0 && var.max == 4);
+  FAILS(uopc_program_var(program, 1, &var), INVALID, "no variable 1");
+
+  UopcInstance *instance;
+  float x[4] = {1, 2, 3, 4}, part[2] = {20, 30};
+  OK(uopc_instance_new(program, &instance));
+  OK(uopc_load_tensors(instance, weights));
+  FAILS(uopc_write_part(instance, "x", 0, part, 4), BINDING, "has not been given");
+  OK(uopc_write(instance, "x", x, sizeof x));
+  OK(uopc_write_part(instance, "x", 4, part, sizeof part));
+  FAILS(uopc_write_part(instance, "x", 12, part, sizeof part), BINDING, "outside");
+  FAILS(uopc_write_part(instance, "x", 2, part, 4), INVALID, "no whole elements");
+  FAILS(uopc_write_part(instance, "factor", 0, part, 4), INVALID, "written whole");
+  FAILS(uopc_set_stream(instance, NULL), UNSUPPORTED, "only cuda");
+  OK(uopc_set_var(instance, "n", 4));
+  OK(uopc_submit(instance));
+  OK(uopc_read_part(instance, "y", 8, part, sizeof part));
+  assert(part[0] == 90 && part[1] == 12);
+  uopc_instance_free(instance);
+}
+
+static void times_out(const UopcDevice *device) {
+  UopcProgram *program;
+  UopcInstance *instance;
+  OK(uopc_compile(device,
+                  "output y: f64[1]\n"
+                  "kernel spin(y: f64[1]) { i = range(2000000); y[0] = reduce<max>(sin(cast<f64>(i)), i) }\nspin(y)",
+                  NULL, &program));
+  OK(uopc_instance_new(program, &instance));
+  OK(uopc_set_timeout(instance, 0));
+  // Of several replays, one at least is still under way.
+  for (int replay = 0; replay < 4; replay++) OK(uopc_submit(instance));
+  assert(uopc_wait(instance) == UOPC_STATUS_TIMEOUT);
+  OK(uopc_set_timeout(instance, 600000));
+  OK(uopc_wait(instance));
+  uopc_instance_free(instance);
+  uopc_program_free(program);
+}
+
+// The model is `all = concat(past, new)`.
+static void runs_a_model(const UopcDevice *device, const char *path) {
+  UopcModel *model;
+  UopcPortInfo port;
+  UopcTensor all;
+  FAILS(uopc_model_open(device, "missing.onnx", NULL, &model), IO, "missing.onnx");
+  OK(uopc_model_open(device, path, NULL, &model));
+  assert(uopc_model_port_count(model) == 3);
+  OK(uopc_model_port(model, 0, &port));
+  assert(!strcmp(port.name, "past") && !strcmp(port.dtype, "f32") && port.rank == 1 && port.shape[0] == -1);
+  FAILS(uopc_model_run(model), BINDING, "is missing");
+  uint64_t none = 0, one = 1;
+  FAILS(uopc_model_set_input(model, "old", "f32", &none, 1, NULL, 0), BINDING, "no input");
+  OK(uopc_model_set_input(model, "past", "f32", &none, 1, NULL, 0));
+  for (float step = 1; step <= 5; step++) {
+    OK(uopc_model_set_input(model, "new", "f32", &one, 1, &step, sizeof step));
+    OK(uopc_model_run(model));
+    OK(uopc_model_feed(model, "all", "past"));
+  }
+  OK(uopc_model_output(model, "all", &all));
+  float expected[5] = {1, 2, 3, 4, 5};
+  assert(all.rank == 1 && all.shape[0] == 5 && all.bytes == sizeof expected && !memcmp(all.data, expected, all.bytes));
+  uopc_model_free(model);
+}
+
 int main(int count, char **paths) {
-  assert(count == 4 && *uopc_version() && !*uopc_last_error());
+  assert(count == 6 && *uopc_version() && !*uopc_last_error());
   UopcDevice *device;
   UopcOptions *options;
   UopcProgram *compiled, *loaded;
@@ -116,6 +185,13 @@ int main(int count, char **paths) {
   OK(uopc_compile_file(device, paths[1], options, &compiled));
   FAILS(uopc_load_trusted(device, paths[1], options, &loaded), PARSE, "not a saved executable");
   OK(uopc_load_trusted(device, paths[2], options, &loaded));
+  UopcProgram *saved;
+  OK(uopc_program_save(compiled, paths[5]));
+  OK(uopc_load_trusted(device, paths[5], options, &saved));
+  reads_and_writes_parts(saved, paths[3]);
+  uopc_program_free(saved);
+  times_out(device);
+  runs_a_model(device, paths[4]);
   uopc_options_free(options);
   uopc_device_free(device);
   describes_buffers(compiled);

@@ -1,6 +1,6 @@
 """Runs PyTorch's own operator samples through the backend, and says how much of core ATen passes.
 
-    python tests/opinfo.py [--device cuda] [--dtypes float32,int64] [--samples N] [--jobs N] [--vary] [--least SHARE] [REGEX]
+    python tests/opinfo.py [--device cuda] [--dtypes float32,int64] [--samples N] [--vary] [REGEX]
 
 It fails if a result is wrong, or if the backend raises where PyTorch's own tracing does not.
 """

@@ -50,7 +50,10 @@ def test_a_cache_grows_in_place(load):
 
 def test_sequences_and_halves(load):
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
-    model = load("g (seq(bfloat16[n]) xs) => (bfloat16[n] y, seq(bfloat16[n]) ys) { y = ConcatFromSequence<axis=0>(xs) ys = Identity(xs) }")
+    model = load(
+        "g (seq(bfloat16[n]) xs) => (bfloat16[n] y, seq(bfloat16[n]) ys)"
+        "{ y = ConcatFromSequence<axis=0>(xs) ys = Identity(xs) }"
+    )
     results = model([np.array([1, 2], bfloat16), np.array([3], bfloat16)])
     assert (results["y"].dtype, results["y"].tolist()) == (bfloat16, [1, 2, 3])
     assert [member.tolist() for member in results["ys"]] == [[1, 2], [3]]

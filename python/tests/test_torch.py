@@ -1,4 +1,4 @@
-"""The backend of `torch.compile`. `opinfo.py` checks each operator, and `benches/torch/check.py` whole models."""
+"""The backend of `torch.compile`. `opinfo.py` checks each operator, and `benches/pytorch/check.py` whole models."""
 
 import copy
 import os
@@ -43,7 +43,9 @@ def agree(function, *arguments, compiled=None, **tolerances):
             sum((end.float() * torch.arange(end.numel()).view(end.shape).cos()).sum() for end in ends).backward()
         sides.append((results, own, [getattr(argument, "grad", None) for argument in own]))
     torch.testing.assert_close(*sides, equal_nan=True, **tolerances)
-    assert all(a.stride() == b.stride() for a, b in zip(sides[0][0], sides[1][0], strict=True) if min(a.shape, default=0) > 1)
+    assert all(
+        a.stride() == b.stride() for a, b in zip(sides[0][0], sides[1][0], strict=True) if min(a.shape, default=0) > 1
+    )
 
 
 def test_training_follows_eager_with_any_optimiser():
@@ -141,7 +143,9 @@ def test_random_numbers_follow_the_seed():
 @pytest.mark.parametrize("kind", ["plain", "causal", "masked", "grouped"])
 def test_attention(kind, dtype):
     mask = (torch.rand(2, 1, 24, 24) > 0.3).index_fill(2, torch.tensor([3]), False)
-    extra = {"causal": {"is_causal": True}, "masked": {"attn_mask": mask}, "grouped": {"enable_gqa": True}}.get(kind, {})
+    extra = {"causal": {"is_causal": True}, "masked": {"attn_mask": mask}, "grouped": {"enable_gqa": True}}.get(
+        kind, {}
+    )
     heads = (4, 2, 2) if kind == "grouped" else (4, 4, 4)
     parts = [torch.randn(2, count, 24, 16, dtype=dtype, requires_grad=True) for count in heads]
     tolerances = {"atol": 2**-5, "rtol": 2**-6} if dtype == torch.bfloat16 else {}
@@ -205,7 +209,10 @@ def test_a_side_stream_keeps_its_order():
     if not torch.empty(0).is_cuda:
         pytest.skip("it needs UOPC_TORCH_DEVICE=cuda")
     compiled, x = strict(lambda x: x * 2), torch.zeros(1 << 20)
-    program = uopc.load("input x: f32[4]; output y: f32[4]\nkernel k(y: f32[4], x: f32[4]) { for i in 4 { y[i] = x[i] } }\nk(y, x)", "cuda")
+    program = uopc.load(
+        "input x: f32[4]; output y: f32[4]\nkernel k(y: f32[4], x: f32[4]) { for i in 4 { y[i] = x[i] } }\nk(y, x)",
+        "cuda",
+    )
     for step in range(1, 5):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             torch.cuda._sleep(50_000_000)

@@ -1,5 +1,6 @@
 """Making any array fit to be read in place, and handing results to the caller's own library."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,8 @@ def _numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype not in EXTRA:
         return np.dtype(NAMES.get(dtype, "int64"))
     try:
-        return np.dtype(getattr(__import__("ml_dtypes"), EXTRA[dtype]))
+        extra: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), EXTRA[dtype])
+        return np.dtype(extra)
     except ImportError:
         raise Error(f"NumPy has no {dtype}; install ml_dtypes, or pass PyTorch's tensors") from None
 
@@ -63,7 +65,7 @@ def tidy(value: Any, name: str, dtype: str | None, on_host: bool = False) -> obj
         value = _of_numbers(value, name, dtype)
     if value.dtype.name not in DTYPES:
         raise Error(f"{name!r} holds {value.dtype}, which programs lack")
-    array = np.require(np.asarray(value), value.dtype.newbyteorder("="), "CA")
+    array = np.require(np.asarray(value), value.dtype.newbyteorder("="), ["C", "A"])
     # DLPack's first version cannot lend what is read-only, nor can NumPy lend its extra dtypes.
     data = array.reshape(-1).view(np.uint8)
     return (data if data.flags.writeable else data.copy()), DTYPES[array.dtype.name], array.shape

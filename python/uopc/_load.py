@@ -68,6 +68,7 @@ class Program:
                 raise Error(f"weight {name!r} ({dtype}{shape}) is missing; give it in `data`")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        variables: list[int]
         if len(args) == len(self._names) and not (kwargs or self.variables or (args and type(args[0]) is dict)):
             arrays, variables = list(args), []
         else:

@@ -187,6 +187,18 @@ fn a_sum_over_matching_indices_is_a_scatter() {
 }
 
 #[test]
+fn rows_scatter_as_vectors_whatever_the_dtype_of_their_index() {
+    for dtype in ["i32", "i64"] {
+        let buffers = ["output y: f32[6400]", &format!("input at: {dtype}[300]"), "input x: f32[19200]"];
+        let sum = "reduce<add>(where(cast<index>(at[t]) == r, x[t * 64 + c], 0.0), t)";
+        let text = program(&buffers, &format!("t = range(300); for r in 100, c in 64 {{ y[r * 64 + c] = {sum} }}"));
+        assert_eq!(count(&checked(&text), Op::Reduce), 0);
+        let listing = lower::listing(&parse(&text), &avx512(), &Options::default(), Stage::Schedule).unwrap();
+        assert_eq!(listing.matches("range<serial>").count(), 1, "{listing}");
+    }
+}
+
+#[test]
 fn an_index_that_names_several_axes_is_a_scatter_too() {
     let sum = "reduce<add>(where(at[t] == cast<i32>(p * 200 + r * 10 + c), x[t], 0.0), t)";
     let body = format!("t = range(300); for p in 5, r in 20, c in 10 {{ y[c * 100 + r * 5 + p] = x[r] + {sum} }}");

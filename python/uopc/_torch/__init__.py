@@ -1,4 +1,4 @@
-"""The backend of `torch.compile`. AOTAutograd hands over graphs of ATen operators, which become the builder's tensors."""
+"""The backend of `torch.compile`. AOTAutograd hands over graphs of ATen, which become the builder's tensors."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence

@@ -36,7 +36,9 @@ def _attention_gradient(operator: Any, *args: Any, **kwargs: Any) -> Any:
         args[0], query, given["key"], given["value"], mask, bool(given.get("is_causal")), scale
     )
     if "grad_input_mask" in given:
-        gradients.append(of_scores.sum_to_size(mask.shape) if given["grad_input_mask"][3] else None)
+        gradients.append(
+            of_scores.sum_to_size(mask.shape) if mask is not None and given["grad_input_mask"][3] else None
+        )
     return tuple(gradients)
 
 

@@ -14,7 +14,7 @@ Index = int | Size
 DTYPES: dict[torch.dtype, str] = {getattr(torch, name): dtype for dtype, name in NAMES.items()}
 
 #: A tensor over the same memory, with an offset from this one's. Unlike `as_strided`, autograd sees no view in it.
-reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def most(size: Index) -> int:
@@ -77,4 +77,4 @@ def start_of(whole: Tensor, shape: Sequence[Index]) -> Tensor:
 
 
 def count(shape: Sequence[Index]) -> Index:
-    return math.prod(shape)  # type: ignore[arg-type]
+    return math.prod(shape)

@@ -12,7 +12,7 @@ from .trace import Room, Traced, describe
 def _into_room(tensor: torch.Tensor, room: Room) -> torch.Tensor:
     """A tensor of variable size as the start of its greatest shape, copied unless its storage already holds that."""
     shape, strides = tuple(tensor.shape), tensor.stride()
-    end = (tensor.storage_offset() + extent(room.shape, room.strides)) * tensor.element_size()  # type: ignore[operator]
+    end = (tensor.storage_offset() + extent(room.shape, room.strides)) * tensor.element_size()
     whole: torch.Tensor
     if are_alike(shape, strides, room.strides) and end <= tensor.untyped_storage().nbytes():
         whole = reinterpret(tensor, room.shape, room.strides, 0)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Source = tuple[int, int | None]
 
 _log = logging.getLogger("uopc")
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
@@ -97,6 +97,7 @@ class Trace:
         self._symbols: dict[sympy.Expr, Index] = {}
         self._values: dict[fx.Node, Any] = {}
         self._checks: list[Tensor] = []
+        self._outputs: list[str] = []
         self._draws = 0
         self._written = {node.args[0] for node in region.nodes if node.target is torch.ops.aten.copy_.default}
         #: The inputs that are tensors, and are declared when they are first used.
@@ -195,15 +196,17 @@ class Trace:
                 late.add(node)
                 continue
             try:
-                self._values[node] = self._lower(node)
+                value = self._lower(node)
+                is_result = node in self._region.results and isinstance(value, Tensor)
+                self._values[node] = self._write(node, value) if is_result else value
             except (Unsupported, OverflowError) as cause:
                 causes[node] = str(cause)
                 late.add(node)
         if causes:
             raise Refusal(causes)
 
-    def _write(self, node: fx.Node, value: Tensor) -> list[str]:
-        """Gives a result the strides that the graph expects of it, and returns the name of any buffer for it."""
+    def _write(self, node: fx.Node, value: Tensor) -> Tensor:
+        """Gives a result the strides that the graph expects of it. Later nodes read it there."""
         example, shape = node.meta["val"], value.shape
         greatest, order = tuple(map(most, shape)), order_of(example.stride())
         strides = dense_strides(greatest, order)
@@ -215,21 +218,24 @@ class Trace:
         )
         if 0 in greatest:
             self._program.all_have_elements = False
-            return []
-        flat = self.builder.buffer(name, "output", value.dtype, extent(greatest, strides))
-        start_of(strided(flat, greatest, strides), shape).assign(value)
-        return [name]
+            return value
+
+        def contents() -> Tensor:
+            flat = self.builder.buffer(name, "output", value.dtype, extent(greatest, strides))
+            return start_of(strided(flat, greatest, strides), shape)
+
+        contents().assign(value)
+        self._outputs.append(name)
+        return contents()
 
     def finish(self) -> Traced:
         self._trace_nodes()
-        program, names = self._program, []
+        program, names = self._program, self._outputs
         for node in self._region.results:
             value = self._values[node]
-            if isinstance(value, Tensor):
-                names += self._write(node, value)
-            elif isinstance(value, Size):
+            if isinstance(value, Size):
                 program.numbers[node] = self._keep(value)
-            else:
+            elif not isinstance(value, Tensor):
                 program.constants[node] = value
         program.is_random = self._draws > 0
         names = [f"input.{at}" for at in range(len(program.feeds))] + names + ["seed"] * program.is_random

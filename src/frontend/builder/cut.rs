@@ -125,6 +125,8 @@ fn propose(graph: &Graph, tensors: &[Id], assigns: &[Id]) -> IdMap<Demand> {
             // Its source is cut instead: that takes less memory, and matrix units need to see that a factor is a half.
             Some(Map) if widens(graph, id) => false,
             Some(Map | Gather) => used.demand != Demand::Once,
+            // A gather has its axis first, and is stored with that back in its place.
+            Some(Permute) if kind(graph, graph.sources(id)[1]) == Some(Gather) => used.demand == Demand::Repeated,
             _ => false,
         };
         if is_cut {

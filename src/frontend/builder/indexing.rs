@@ -47,7 +47,12 @@ impl<'b> Tensor<'b> {
     pub fn scatter_add(self, axis: isize, indices: Tensor<'b>, updates: Tensor<'b>) -> Self {
         let Some(axis) = self.indexed("scatter_add", axis, indices) else { return self };
         let wide = if self.dtype() == updates.dtype() { working(self.dtype()) } else { return self + updates };
-        (self.cast(wide) + self.folded_at("scatter_add", Op::Add, axis, indices, updates.cast(wide))).cast(self.dtype())
+        let sums = self.folded_at("scatter_add", Op::Add, axis, indices, updates.cast(wide));
+        let total = self.cast(wide) + sums;
+        // Sums alone are scattered in place, with no pass to add them.
+        let is_zero =
+            self.uniform().is_some_and(|value| self.builder.inspect(|graph| graph.const_bits(value.id) == Some(0)));
+        if is_zero { sums.broadcastable(&total.shape()).expand(total.shape()) } else { total }.cast(self.dtype())
     }
 
     /// Like [`Tensor::scatter_add`], with the product.

@@ -174,15 +174,14 @@ impl<'b> Tensor<'b> {
         self.windows(sides, window, self.identity(Op::Max)).max(&last_axes(sides))
     }
 
-    /// For each window of [`Tensor::max_pool`], the label of its first greatest element. Labels are integers from 0 up,
-    /// which broadcast to this tensor.
+    /// For each window of [`Tensor::max_pool`], the least label of its greatest elements. Labels are integers that
+    /// broadcast to this tensor, such as positions.
     #[track_caller]
     pub fn max_pool_labels(self, sides: &[u64], window: Window, labels: Self) -> Self {
-        let [values, labels] = [self.windows(sides, window, self.identity(Op::Max)), labels.windows(sides, window, -1)]
-            .map(|all| all.flatten(-(sides.len() as isize), -1));
-        let is_greatest = (values.eq(self.max_pool(sides, window).unsqueeze(-1)) | values.is_nan()) & labels.ge(0);
-        let labels = labels.broadcastable(&is_greatest.shape()).expand(is_greatest.shape());
-        labels.take_along(-1, is_greatest.cast(DType::U8).argmax(-1).unsqueeze(-1)).squeeze(-1)
+        let (values, axes) = (self.windows(sides, window, self.identity(Op::Max)), last_axes(sides));
+        let is_greatest = values.eq(self.max_pool(sides, window).with_axes_of(values, &axes)) | values.is_nan();
+        let (labels, none) = (labels.reversed_order(), labels.identity(Op::Max));
+        is_greatest.select(labels.windows(sides, window, none), none).max(&axes).reversed_order()
     }
 
     /// The sum of each window of these sides, over the last axes.

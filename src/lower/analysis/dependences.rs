@@ -8,7 +8,12 @@ use crate::uop::{Bounds, Graph, Id, IdSet, Op, Sources};
 pub fn distinct_ranges(graph: &Graph, index: Id, gate: Option<Id>, ranges: &[Id]) -> Sources {
     let mut told = IdSet::default();
     let (facts, varies) = (Facts::under(graph, gate), |id: Id| ranges.iter().any(|&range| graph.depends_on(id, range)));
-    let (mut stack, mut divisions) = (Vec::from_iter(Linear::exact(graph, index)), hashbrown::HashSet::new());
+    // An index that is read from memory may wrap where the gate is false.
+    let (sum, dtype) = (Linear::of(graph, index), graph.dtype(index));
+    let is_exact = dtype.is_int()
+        && !dtype.is_vector()
+        && (sum.fits(graph, dtype) || facts.bounds(graph, &sum).within(Bounds::of(dtype.scalar())));
+    let (mut stack, mut divisions) = (Vec::from_iter(is_exact.then_some(sum)), hashbrown::HashSet::new());
     while let Some(mut sum) = stack.pop() {
         sum.terms.retain(|(term, _)| varies(*term) && graph.bounds(*term).value().is_none());
         sum.sort(graph);

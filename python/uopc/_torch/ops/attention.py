@@ -84,9 +84,10 @@ def _gradient(
         factors, rows = (part.reshape(replaced(part.shape, 1, groups, members)) for part in (factors, rows))
         return (factors.unsqueeze(-1) * rows.unsqueeze(-2)).sum([2, 3])
 
-    return [
+    gradients = (
         wide(slope.cast(query.dtype)).by_groups(wide(key)) * scale,
         across(slope, query) * scale,
         across(weights, grad),
-        slope,
-    ]
+    )
+    # The layers around it take all heads of a row as one vector.
+    return [*(part.cast(query.dtype).transpose(1, 2).contiguous().transpose(1, 2) for part in gradients), slope]

@@ -194,7 +194,7 @@ def _remainder(call: Call, dividend: Operand, divisor: Operand) -> Tensor:
 def _power(call: Call, base: Operand, exponent: Operand) -> Tensor:
     x = call.tensor(base)
     if isinstance(exponent, int | float) and is_float(x.dtype) and abs(exponent) in (0.5, 1, 2, 3):
-        power = {0.5: x.sqrt, 1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x}[abs(exponent)]()
+        power = x.sqrt() if abs(exponent) == 0.5 else functools.reduce(Tensor.__mul__, [x] * int(abs(exponent)))
         return power if exponent > 0 else power.recip()
     y = call.tensor(exponent)
     if is_float(x.dtype):

@@ -235,7 +235,9 @@ def _diagonal_scatter(_: Call, x: Tensor, src: Tensor, offset: int = 0, dim1: in
     first, second = sorted(dim % x.rank for dim in (dim1, dim2))
     before = abs(offset) * ((offset > 0) == (second == dim2 % x.rank))
     along = src.cast(x.dtype).pad(-1, before, x.shape[second] - before - src.shape[-1], 0)
-    return (x.positions(dim2) - x.positions(dim1)).eq(offset).select(along.move_axis(-1, second - 1).unsqueeze(first), x)
+    return (
+        (x.positions(dim2) - x.positions(dim1)).eq(offset).select(along.move_axis(-1, second - 1).unsqueeze(first), x)
+    )
 
 
 def _triangle(is_lower: bool, _: Call, x: Tensor, diagonal: Index = 0) -> Tensor:

@@ -196,14 +196,14 @@ fn max_pool<'b>(call: &Call<'_, 'b>) -> Result<Vec<Tensor<'b>>> {
     let (sides, window) = (&geometry.sides, geometry.rounded_up(call, x)?);
     let mut results = vec![x.max_pool(sides, window)];
     if call.wants(1) {
-        let mut axes = every_axis(x);
+        let zero = call.builder.full(DType::INDEX, (), 0);
+        let flat = |axes: Vec<isize>| axes.into_iter().fold(zero, |flat, axis| flat * x.size(axis) + x.positions(axis));
+        let mut places = x.max_pool_labels(sides, window, flat(every_axis(x)));
         if call.flag("storage_order", false)? {
-            axes[2..].reverse();
+            let by_columns = [0, 1].into_iter().chain(axes_from(2, x).into_iter().rev());
+            places = flat(by_columns.collect()).flatten(0, -1).gather(0, places);
         }
-        let flat = axes
-            .into_iter()
-            .fold(call.builder.full(DType::INDEX, (), 0), |flat, axis| flat * x.size(axis) + x.positions(axis));
-        results.push(x.max_pool_labels(sides, window, flat).cast(DType::I64));
+        results.push(places.cast(DType::I64));
     }
     Ok(results)
 }

@@ -1,6 +1,6 @@
 """Times `torch.compile` with uopc beside Inductor and eager PyTorch, from cold caches, and prints a table.
 
-    python benches/torch/measure.py [--device cuda] [--batch N] [--half] [--modes inference,training] [MODEL ...]
+    python benches/pytorch/speed.py [--device cuda] [--batch N] [--half] [--modes inference,training] [MODEL ...]
 
 Each backend's start is its first call, less that with `backend="aot_eager"`, which does only PyTorch's own tracing.
 "Whole" is the first call less Dynamo's part alone. A step is the median of rounds in which the backends take turns.
@@ -21,10 +21,13 @@ os.environ.update(
 )
 
 import torch  # noqa: E402
+
 from models import MODELS  # noqa: E402
 
+Step = Callable[[], None]
 
-def seconds(step: Callable[[], object], repeats: int, device: str) -> float:
+
+def seconds(step: Step, repeats: int, device: str) -> float:
     started = time.perf_counter()
     for _ in range(repeats):
         step()
@@ -33,14 +36,14 @@ def seconds(step: Callable[[], object], repeats: int, device: str) -> float:
     return (time.perf_counter() - started) / repeats
 
 
-def measure(name: str, is_training: bool, options: argparse.Namespace) -> dict[str, float]:
+def start(name: str, is_training: bool, options: argparse.Namespace) -> tuple[dict[str, float], dict[str, Step]]:
     torch.manual_seed(0)
     torch.compiler.reset()
     model, make = MODELS[name](False)
     model.to(options.device).train(is_training)
     arguments = [argument.to(options.device) for argument in make(0, options.batch)]
 
-    def step_of(call: Callable[..., Any]) -> Callable[[], None]:
+    def step_of(call: Callable[..., Any]) -> Step:
         def step() -> None:
             torch.compiler.cudagraph_mark_step_begin()
             with torch.set_grad_enabled(is_training), torch.autocast(options.device, torch.bfloat16, options.half):
@@ -59,6 +62,10 @@ def measure(name: str, is_training: bool, options: argparse.Namespace) -> dict[s
         found[f"{backend} start"] = seconds(step, 1, options.device)
         steps.setdefault(backend, step)
     del steps["aot_eager"]
+    return found, steps
+
+
+def in_turns(steps: dict[str, Step], options: argparse.Namespace) -> dict[str, float]:
     repeats = {
         backend: math.ceil(0.1 / min(seconds(step, 1, options.device) for _ in range(3)))
         for backend, step in steps.items()
@@ -67,7 +74,7 @@ def measure(name: str, is_training: bool, options: argparse.Namespace) -> dict[s
         {backend: seconds(step, repeats[backend], options.device) for backend, step in steps.items()}
         for _ in range(options.rounds)
     ]
-    return found | {backend: statistics.median(times[backend] for times in rounds) for backend in steps}
+    return {backend: statistics.median(times[backend] for times in rounds) for backend in steps}
 
 
 def main() -> None:
@@ -86,13 +93,13 @@ def main() -> None:
         torch.compile(torch.nn.GELU(), backend=backend)(
             torch.ones(8, device=options.device, requires_grad=True)
         ).sum().backward()
-    print(
-        f"| Model | Mode | Start, s | Whole | {peer}'s start | Whole | Step, ms | {peer} | Eager | Speed |\n|{'---|' * 10}"
-    )
+    print(f"| Model | Mode | Start, s | Whole | {peer}'s start | Whole | Step, ms | {peer} | Eager | Speed |")
+    print("|" + "---|" * 10)
     for mode in options.modes.split(","):
         ratios = []
         for name in options.models:
-            found = measure(name, mode == "training", options)
+            found, steps = start(name, mode == "training", options)
+            found |= in_turns(steps, options)
             starts = [
                 found[f"{backend} start"] - found[f"{base} start"]
                 for backend in ("uopc", peer)

@@ -1,6 +1,6 @@
 """Holds the backend against eager PyTorch on whole models: outputs, gradients and buffers, at three sizes each.
 
-    python benches/torch/check.py [--device cuda] [MODEL ...]
+    python benches/pytorch/check.py [--device cuda] [MODEL ...]
 
 Each tensor is compared with eager's in f64, and may be 1e-4 of its norm away, or ten times as far as eager's in f32.
 That is the worst over inputs that differ in their last bit, since one rounding can switch a ReLU's gradient.
@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from models import MODELS
 from torch import Tensor, nn
+
+from models import MODELS
 
 
 def outcome(model: nn.Module, call: Callable[..., Any], arguments: list[Tensor]) -> dict[str, Tensor]:
