@@ -49,6 +49,9 @@ typedef struct UopcDevice UopcDevice;
 // A linked program, with its own temporaries, outputs and state.
 typedef struct UopcInstance UopcInstance;
 
+// An ONNX model on a device, with the inputs of its next run and the outputs of its last.
+typedef struct UopcModel UopcModel;
+
 // How to compile. Null stands for the defaults.
 typedef struct UopcOptions UopcOptions;
 
@@ -70,6 +73,44 @@ typedef struct UopcBufferInfo {
   // The size of all its elements.
   uint64_t bytes;
 } UopcBufferInfo;
+
+// A variable of a program. Its name lasts as long as the program.
+typedef struct UopcVarInfo {
+  // Its name.
+  const char *name;
+  // Its least value.
+  int64_t min;
+  // Its greatest value.
+  int64_t max;
+} UopcVarInfo;
+
+// An input or an output, as a model declares it. Its pointers last as long as the model.
+typedef struct UopcPortInfo {
+  // Its name.
+  const char *name;
+  // "input" or "output".
+  const char *role;
+  // Such as "f32"; "" if the model does not say.
+  const char *dtype;
+  // The size of each axis, or -1 for any size; null if the model does not say.
+  const int64_t *shape;
+  // The number of axes.
+  size_t rank;
+} UopcPortInfo;
+
+// An output of a run, on the host. Its pointers last until the model runs again or is freed.
+typedef struct UopcTensor {
+  // Such as "f32".
+  const char *dtype;
+  // The size of each axis.
+  const uint64_t *shape;
+  // The number of axes.
+  size_t rank;
+  // Its elements, row by row.
+  const void *data;
+  // Their size.
+  size_t bytes;
+} UopcTensor;
 
 #ifdef __cplusplus
 extern "C" {
@@ -121,6 +162,15 @@ size_t uopc_program_buffer_count(const struct UopcProgram *program);
 // Describes the buffer at a position below `uopc_program_buffer_count`.
 enum UopcStatus uopc_program_buffer(const struct UopcProgram *program, size_t position, struct UopcBufferInfo *result);
 
+// The number of a program's variables; 0 for null.
+size_t uopc_program_var_count(const struct UopcProgram *program);
+
+// Describes the variable at a position below `uopc_program_var_count`.
+enum UopcStatus uopc_program_var(const struct UopcProgram *program, size_t position, struct UopcVarInfo *result);
+
+// Writes the file that `uopc build` would, for `uopc_load_trusted`. If that fails, an earlier file stays whole.
+enum UopcStatus uopc_program_save(const struct UopcProgram *program, const char *path);
+
 // Frees a program. Null is allowed.
 void uopc_program_free(struct UopcProgram *program);
 
@@ -130,6 +180,7 @@ void uopc_program_free(struct UopcProgram *program);
 //
 // For CUDA and ROCm, uopc's stream in DLPack's sense is the legacy default stream, so export the tensor with no
 // `stream`. A replay waits for the work that is on that stream when it starts, and later work there waits for it.
+// After `uopc_set_stream`, it is that stream.
 enum UopcStatus uopc_bind_dlpack(struct UopcInstance *instance, const char *name, struct DLManagedTensor *tensor);
 
 // Like `uopc_bind_dlpack`, for a tensor of DLPack 1. One that is read-only or a copy cannot be an output or state.
@@ -151,6 +202,31 @@ enum UopcStatus uopc_write(struct UopcInstance *instance, const char *name, cons
 
 // Copies all of a buffer out, once the replays in flight have finished.
 enum UopcStatus uopc_read(struct UopcInstance *instance, const char *name, void *data, size_t bytes);
+
+// Copies into whole elements of an input, an output or state, from the byte at `offset` on. An input must have been given
+// before. A weight is written whole, since other instances may share it and kernels may read a copy.
+enum UopcStatus uopc_write_part(struct UopcInstance *instance,
+                                const char *name,
+                                uint64_t offset,
+                                const void *data,
+                                size_t bytes);
+
+// Copies whole elements of a buffer out, from the byte at `offset` on, once the replays in flight have finished.
+enum UopcStatus uopc_read_part(struct UopcInstance *instance,
+                               const char *name,
+                               uint64_t offset,
+                               void *data,
+                               size_t bytes);
+
+// Puts later replays on "cuda" on this `CUstream` or `cudaStream_t`; null is the legacy default stream. It belongs to the
+// device's primary context, and lasts until the instance is freed or has another. A change waits for the replays in flight.
+enum UopcStatus uopc_set_stream(struct UopcInstance *instance,
+                                void *stream);
+
+// Sets how long a wait may take before it fails; five minutes at first. The replay goes on after a time-out. Kernels that
+// `uopc_run` starts in the calling thread are not timed out, so use `uopc_submit` and `uopc_wait` for those.
+enum UopcStatus uopc_set_timeout(struct UopcInstance *instance,
+                                 uint64_t milliseconds);
 
 // Fills each input, weight and state buffer whose name a safetensors, GGUF or .npz file has.
 enum UopcStatus uopc_load_tensors(struct UopcInstance *instance, const char *path);
@@ -175,6 +251,39 @@ enum UopcStatus uopc_bind_host(struct UopcInstance *instance, const char *name, 
 // Like `uopc_bind_host`, for a device with memory of its own. The handle is the driver's, such as a `cl_mem`, and
 // belongs to the device's context.
 enum UopcStatus uopc_bind_device(struct UopcInstance *instance, const char *name, uint64_t handle, size_t bytes);
+
+// Opens an ONNX model. Its files must not change while it is used.
+enum UopcStatus uopc_model_open(const struct UopcDevice *device,
+                                const char *path,
+                                const struct UopcOptions *options,
+                                struct UopcModel **result);
+
+// The number of a model's inputs and outputs; 0 for null.
+size_t uopc_model_port_count(const struct UopcModel *model);
+
+// Describes the input or output at a position below `uopc_model_port_count`. Inputs come first.
+enum UopcStatus uopc_model_port(const struct UopcModel *model, size_t position, struct UopcPortInfo *result);
+
+// Copies a tensor in, for all later runs. `shape` may be null if `rank` is 0.
+enum UopcStatus uopc_model_set_input(struct UopcModel *model,
+                                     const char *name,
+                                     const char *dtype,
+                                     const uint64_t *shape,
+                                     size_t rank,
+                                     const void *data,
+                                     size_t bytes);
+
+// Makes an output of the last run an input of later ones, without a copy, as for a cache of keys and values.
+enum UopcStatus uopc_model_feed(struct UopcModel *model, const char *output, const char *input);
+
+// Runs a model, after compiling it if its inputs' sizes are new. The calling thread needs 768 KiB of stack.
+enum UopcStatus uopc_model_run(struct UopcModel *model);
+
+// An output of the last run, which must be one tensor.
+enum UopcStatus uopc_model_output(const struct UopcModel *model, const char *name, struct UopcTensor *result);
+
+// Frees a model. Null is allowed.
+void uopc_model_free(struct UopcModel *model);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,5 +1,6 @@
 """`uopc.load` on programs."""
 
+import collections
 import gc
 import os
 import signal
@@ -89,7 +90,10 @@ def test_every_layout_gives_one_answer(scale, given):
 
 def test_arguments_go_in_order_by_name_or_in_a_mapping(scale):
     assert scale.inputs == {"x": uopc.Port("f32", (2, 3))}
-    assert all(np.array_equal(result["y"], X * 10) for result in (scale(X), scale(x=X), scale({"x": X})))
+    assert all(
+        np.array_equal(result["y"], X * 10)
+        for result in (scale(X), scale(x=X), scale(collections.OrderedDict(x=X)), scale({"x": X}))
+    )
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,16 @@ def test_sizes_and_branches_that_depend_on_data():
         agree(function, torch.randn(30) + shift, compiled=compiled)
 
 
+def test_a_float_from_data_needs_no_new_program(programs):
+    def function(x):
+        return x * x.max().item()
+
+    compiled = strict(function)
+    for _ in range(6):
+        agree(function, torch.randn(8), compiled=compiled)
+    assert len(programs) <= 3
+
+
 def test_an_index_outside_its_axis_is_an_error():
     table = torch.randn(5, 3)
     if table.is_cuda:

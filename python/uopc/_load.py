@@ -76,6 +76,8 @@ class Program:
         try:
             results = self._instance.run(self._all, arrays, variables, self._results)
         except Unfit:
+            if isinstance(arrays[0], Mapping):
+                return self(dict(arrays[0]))
             fit = [tidy(array, name, self.inputs[name].dtype) for name, array in zip(self._names, arrays, strict=True)]
             results = self._instance.run(self._all, fit, variables, self._results)
         return dict(zip(self.outputs, map(library_of(arrays[0]) if arrays else to_numpy, results)))  # noqa: B905

@@ -114,9 +114,10 @@ impl DLTensor {
     /// Its shape and strides are null, or have `ndim` members while the result lasts.
     pub unsafe fn axes_backward(&self) -> Result<impl Iterator<Item = (u64, i64)> + Clone> {
         ensure!(self.ndim == 0 || (self.ndim > 0 && !self.shape.is_null()), Invalid, "the tensor has no shape");
-        // SAFETY: the caller vouches for the members.
-        let [shape, strides] = [self.shape, self.strides].map(|list| {
-            if list.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(list, self.ndim as usize) } }
+        let [shape, strides] = [self.shape, self.strides].map(|list| match list.is_null() {
+            true => &[],
+            // SAFETY: the caller vouches for the members.
+            false => unsafe { std::slice::from_raw_parts(list, self.ndim as usize) },
         });
         ensure!(shape.iter().all(|&size| size >= 0), Invalid, "the tensor has a negative size");
         Ok((0..shape.len()).rev().scan(1i64, move |dense, axis| {

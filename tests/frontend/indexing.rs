@@ -80,6 +80,36 @@ fn order(row: &[f32], descending: bool) -> Vec<f32> {
 }
 
 #[test]
+fn a_gather_along_an_inner_axis_is_stored_in_its_own_order() {
+    let builder = Builder::new("gathers");
+    let [x, at] = [("x", DType::F32, &[6, 5][..]), ("at", DType::I32, &[7])]
+        .map(|(name, dtype, shape)| builder.input(name, dtype, shape).tensor());
+    _ = x.gather(1, at).gather(0, at).output("out");
+    let text = builder.finish().unwrap().to_string();
+    assert!(text.contains("f32[6, 7]") && !text.contains("f32[7, 6]"), "{text}");
+}
+
+#[test]
+fn a_pooling_names_the_first_greatest_element_of_each_window() {
+    let x = [f32::NEG_INFINITY, f32::NEG_INFINITY, 3.0, 3.0, 1.0, f32::NAN, 9.0];
+    let window = uopc::frontend::Window::default().with_padding(1);
+    let found = run(&[(&[7], &x)], |_, x| x[0].max_pool_labels(&[3], window, x[0].positions(0)));
+    assert_eq!(found, [0.0, 2.0, 2.0, 2.0, 5.0, 5.0, 5.0]);
+}
+
+#[test]
+fn building_goes_on_after_a_mistake_is_taken() {
+    let (builder, other) = (Builder::new("own"), Builder::new("other"));
+    let x = builder.arange(3).detach();
+    _ = builder.tensor_of(x).reshape([2]);
+    assert!(builder.take_mistake().unwrap_err().message().contains("cannot become"));
+    _ = builder.tensor_of(x).output("out");
+    assert_eq!(builder.finish().unwrap().steps().len(), 1);
+    _ = other.tensor_of(x);
+    assert!(other.take_mistake().unwrap_err().message().contains("did not make it"));
+}
+
+#[test]
 fn sorts_are_stable_and_put_nan_last() {
     let mut x = numbers(2 * 37, 11, 4);
     x[..5].copy_from_slice(&[-f32::NAN, -0.0, f32::INFINITY, f32::NEG_INFINITY, 0.0]);

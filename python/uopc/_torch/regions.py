@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from .._native import Error, Unfit, signature
-from .layouts import reinterpret
+from .layouts import extent, reinterpret
 from .ops import is_view
 from .replays import Replay
 from .trace import Refusal, Trace, Traced
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .steps import Context
 
 Values = dict[fx.Node, Any]
+aten = torch.ops.aten
 
 #: The programs that a region keeps, and the signatures that it knows at once.
 _MOST_PROGRAMS = 16
@@ -46,19 +47,23 @@ class Region:
         #: What the program must give, and each view with the node whose memory it shows.
         self.results: dict[fx.Node, None] = {}
         self._views: dict[fx.Node, fx.Node] = {}
+        #: The views whose offset counts from the start of the storage, and so does not move with their base's.
+        self._absolute: set[fx.Node] = set()
+        self._inside = inside
         for node in nodes:
             if not inside.issuperset(node.users):
-                self._want(node, inside)
+                self._want(node)
         sources = (source for node in nodes for source in node.all_input_nodes if source not in inside)
         self.inputs = list(dict.fromkeys([*context.sizes, *sources]))
         self._programs: list[Traced] = []
         self._known: dict[bytes, Callable[[Values, list[Any]], None]] = {}
         self._divided: dict[frozenset[fx.Node], Callable[[Values], None]] = {}
 
-    def _want(self, node: fx.Node, inside: set[fx.Node]) -> None:
-        base = node
+    def _want(self, node: fx.Node) -> None:
+        base, inside = node, self._inside
         while base in inside and (shown := _shown(base)) is not None:
-            is_written = getattr(getattr(base.target, "_schema", None), "is_mutable", False)
+            is_written = base.target is aten.copy_.default
+            self._absolute.update([node] * (base.target is aten.as_strided.default))
             sizes = [] if is_written else [source for source in base.all_input_nodes if source is not shown]
             self.results.update(dict.fromkeys(size for size in sizes if size in inside))
             base = shown
@@ -118,7 +123,7 @@ class Region:
 
     def _compile(self, given: list[Any]) -> Traced:
         """Sizes are constants the first time, so that a model which keeps them gets the fastest code."""
-        if (self._programs or self.varies_at_once) and (trace := Trace(self, given, True)).variables:
+        if (self._programs or self.varies_at_once) and (trace := Trace(self, given, True)).varies:
             # What cannot be said of variables, or needs too much memory at their greatest, may do with constants.
             try:
                 return trace.finish()
@@ -128,10 +133,10 @@ class Region:
 
     def _view(self, node: fx.Node, values: Values, made: Values) -> Any:
         if node not in made:
-            shown = None if node in self.inputs else _shown(node)
+            shown = _shown(node) if node in self._inside else None
             if shown is None:
                 return values[node]
-            if node.target is torch.ops.aten.copy_.default:
+            if node.target is aten.copy_.default:
                 return self._view(shown, values, made)
             made[node] = run_node(node, lambda source: self._view(source, values, made))
         return made[node]
@@ -144,14 +149,12 @@ class Region:
             view, whole = self._view(node, values, made), values[base]
             is_plain = isinstance(view, torch.Tensor) and view.dtype == whole.dtype
             layout = is_plain and (tuple(view.shape), view.stride(), view.storage_offset() - whole.storage_offset())
-            # An absolute offset does not move with the base's.
-            is_absolute = any(made_node.target is torch.ops.aten.as_strided.default for made_node in made)
-            layouts.append((node, base, None if is_absolute else layout))
+            layouts.append((node, base, None if node in self._absolute else layout))
         return layouts
 
 
 def _aligned(value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or value.data_ptr() % value.element_size() == 0:
         return value
-    span = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)) + 1
+    span = extent(value.shape, value.stride())
     return reinterpret(reinterpret(value, (span,), (1,), 0).clone(), value.shape, value.stride(), 0)

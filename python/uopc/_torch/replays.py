@@ -60,7 +60,12 @@ class Replay:
         for at, room in self._rooms:
             arrays[at] = _into_room(arrays[at], room)
         for at in program.moved:
-            arrays[at] = arrays[at].to(device, non_blocking=True)
+            number = arrays[at]
+            arrays[at] = (
+                torch.tensor(number, dtype=torch.float64, device=device)
+                if isinstance(number, float)
+                else number.to(device, non_blocking=True)
+            )
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._written
         ]

@@ -33,6 +33,7 @@ _BOOKKEEPING = {
     aten.sym_stride.int,
     operator.getitem,
 }
+_VALUES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, tuple, list)
 _reported: set[str] = set()
 
 
@@ -79,9 +80,11 @@ class Context:
         """Whether a node may be compiled, as far as its types tell. A loss is reported."""
         results, given = _tensors(node), [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
         # A number on the host may meet a tensor on a GPU.
-        devices = {tensor.device for tensor in results} | {tensor.device for tensor in given if tensor.dim()}
+        devices = {tensor.device for tensor in results[:1] + [tensor for tensor in given if tensor.dim()]}
         if lowering_of(node.target) is None:
             cause = "uopc lacks it"
+        elif not all(isinstance(source.meta.get("val"), _VALUES) for source in node.all_input_nodes):
+            cause = "it takes more than tensors and numbers"
         elif odd := [tensor for tensor in results + given if not _is_plain(tensor)]:
             cause = f"uopc has only dense tensors of real numbers, not {odd[0].layout} ones of {odd[0].dtype}"
         elif results and devices != {self.device}:

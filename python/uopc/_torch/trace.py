@@ -88,11 +88,32 @@ def describe(value: Any) -> Hashable:
     return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, torch.Tensor) else repr(value)
 
 
+def _takes_tensor(user: fx.Node, number: fx.Node) -> bool:
+    """Whether a tensor does as well as a float for an operator, so that a new value needs no new program."""
+    name = getattr(getattr(user.target, "_schema", None), "name", "").removeprefix("aten::")
+    is_operand = name in [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+        "masked_fill",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+    ]
+    return is_operand and number not in user.kwargs.values()
+
+
 class Trace:
     def __init__(self, region: "Region", given: list[Any], may_vary: bool) -> None:
         self.builder, self._region, self._given = Builder("graph"), region, given
         self._program = Traced(region.context.device)
-        self.variables = self._program.variables
         self._sizes: list[Index] = []
         self._symbols: dict[sympy.Expr, Index] = {}
         self._values: dict[fx.Node, Any] = {}
@@ -103,6 +124,8 @@ class Trace:
         #: The inputs that are tensors, and are declared when they are first used.
         self._tensors: dict[fx.Node, tuple[int, list[Index]]] = {}
         self._state: set[fx.Node] = set()
+        #: The floats that it reads as data.
+        self._floats: dict[fx.Node, int] = {}
         for position, (node, value) in enumerate(zip(region.inputs, given, strict=True)):
             example = node.meta.get("val") if may_vary else None
             numbers: list[Any] = [value]
@@ -110,6 +133,9 @@ class Trace:
                 sizes = enumerate(value.shape if example is None else example.shape)
                 numbers = [self._symbol((position, axis), size, value.shape[axis]) for axis, size in sizes]
                 self._tensors[node] = position, numbers
+            elif isinstance(example, torch.SymFloat) and all(_takes_tensor(user, node) for user in node.users):
+                self._floats[node] = position
+                continue
             else:
                 numbers = [self._symbol((position, None), example, value)]
                 self._values[node] = numbers[0]
@@ -118,6 +144,10 @@ class Trace:
             else:
                 axes = range(len(numbers)) if isinstance(value, torch.Tensor) else [None]
                 self._program.expected += [((position, a), self._keep(n)) for a, n in zip(axes, numbers, strict=True)]
+
+    @property
+    def varies(self) -> bool:
+        return bool(self._program.variables or self._floats)
 
     def _keep(self, size: Index) -> int:
         self._sizes.append(size)
@@ -132,8 +162,8 @@ class Trace:
         if found is None or (found if isinstance(found, int) else found.example) != number:
             found, limits = number, range_around(number)
             if limits:
-                found = self.builder.variable(f"size_{len(self.variables)}", limits, number)
-                self.variables.append(source)
+                found = self.builder.variable(f"size_{len(self._program.variables)}", limits, number)
+                self._program.variables.append(source)
             self._symbols.setdefault(expression, found)
         return found if number > 1 else number
 
@@ -148,7 +178,12 @@ class Trace:
         return functools.reduce(_OPERATORS[name], parts)
 
     def value_of(self, node: fx.Node) -> Any:
-        if node not in self._values:
+        if node in self._floats and node not in self._values:
+            feeds = self._program.feeds
+            self._values[node] = self.builder.buffer(f"input.{len(feeds)}", "input", "f64", 1).reshape([])
+            self._program.moved.append(len(feeds))
+            feeds.append((self._floats[node], None))
+        elif node not in self._values:
             self._values[node] = self._declare(node, *self._tensors[node])
         return self._values[node]
 

@@ -238,7 +238,7 @@ def _gelu(call: Call, x: Tensor, approximate: str = "none") -> Tensor:
 def _gelu_gradient(call: Call, grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     grad, x = call.tensor(grad), call.tensor(x)
     if approximate != "tanh":
-        return grad * (0.5 + 0.5 * (x * math.sqrt(0.5)).erf() + x * (x * x * -0.5).exp() * (2 * math.pi) ** -0.5)
+        return grad * (0.5 + 0.5 * (x * math.sqrt(0.5)).erf() + x * (x * x * -0.5).exp() / math.sqrt(2 * math.pi))
     root, cubic = math.sqrt(8 / math.pi), 0.044715
     gate = (x * root * (1 + x * x * cubic)).sigmoid()
     return grad * gate * (1 + x * (1 - gate) * root * (1 + x * x * (3 * cubic)))
