@@ -1,16 +1,13 @@
 //! What needs a GPU. CI has none, so these are ignored without one even where tools are required.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use libtest_mimic::Completion;
-use tracing::span;
 use uopc::exec::Image;
 use uopc::frontend::{Inputs, Interface, compare};
 use uopc::uop::{DType, Program};
 use uopc::{CompileOptions, Device, ErrorKind, Registry};
 
 use crate::support::Trial;
+use crate::support::events::{counted, listen_to};
 
 const DOUBLE: &str = "input x: f32[4096]\noutput y: f32[4096]\ntemp t: f32[4096]\nvar n: index in 0..=4096
 kernel double(to: f32[4096], from: f32[4096]) { for i in 4096 { to[i] = from[i] * 2 } }
@@ -52,29 +49,6 @@ fn a_graph_follows_its_bindings_and_grids(device: Device) {
     }
 }
 
-/// Counts the times that the backend reports building a graph.
-#[derive(Default)]
-struct Builds(AtomicUsize);
-
-impl tracing::Subscriber for Builds {
-    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
-        metadata.target().ends_with("cuda::graph")
-    }
-
-    fn event(&self, _: &tracing::Event<'_>) {
-        self.0.fetch_add(1, Ordering::Relaxed);
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 /// A product that the copy engine feeds, with a copy that makes it a graph.
 fn product_and_copy() -> Program {
     let (_, program) = crate::large_kernels().into_iter().find(|(name, _)| name == "fed_i8").unwrap();
@@ -83,19 +57,13 @@ fn product_and_copy() -> Program {
 
 fn a_graph_is_built_once_when_linking(device: Device) {
     for program in [doubled(), product_and_copy()] {
-        let (compiled, builds) = (device.compile_with(&program, &unfused()).unwrap(), Arc::new(Builds::default()));
-        // `tracing` keeps the interest of the first thread to reach an event, so that must lie before the rebuild.
-        drop(compiled.instantiate().unwrap());
-        tracing::subscriber::with_default(builds.clone(), || {
-            tracing::callsite::rebuild_interest_cache();
-            let mut instance = compiled.instantiate().unwrap();
-            assert_eq!(builds.0.load(Ordering::Relaxed), 1);
-            let inputs = Inputs::default().with_random(1);
-            let inputs = if program.vars().count() > 0 { inputs.with_var("n", 4000) } else { inputs };
-            inputs.bind(&Interface::of(&program), &mut instance).unwrap();
-            instance.run().unwrap();
-            assert_eq!(builds.0.load(Ordering::Relaxed), 1);
-        });
+        let compiled = device.compile_with(&program, &unfused()).unwrap();
+        let (builds, mut instance) = counted(|| compiled.instantiate().unwrap());
+        assert_eq!(builds, 1);
+        let inputs = Inputs::default().with_random(1);
+        let inputs = if program.vars().count() > 0 { inputs.with_var("n", 4000) } else { inputs };
+        let run = || inputs.bind(&Interface::of(&program), &mut instance).and_then(|()| instance.run()).unwrap();
+        assert_eq!(counted(run).0, 0);
     }
 }
 
@@ -208,6 +176,7 @@ pub fn trials() -> Vec<Trial> {
     macro_rules! on_card {
         ($($function:ident,)*) => { vec![$(on_card(stringify!($function).into(), "cuda", $function)),*] };
     }
+    listen_to("cuda::graph");
     let mut trials = on_card![
         a_graph_follows_its_bindings_and_grids,
         a_graph_is_built_once_when_linking,

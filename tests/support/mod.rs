@@ -9,6 +9,8 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+pub mod events;
+
 pub use libtest_mimic::Trial;
 
 /// What a test needs: the thing itself, or why it cannot be had.

@@ -1,14 +1,12 @@
 //! Recordings, memory and saved programs on a real driver.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-
-use tracing::span::{Attributes, Id, Record};
 use uopc::uop::DType;
 use uopc::{ErrorKind, Instance, Registry};
 
 use crate::common::{STEP, fails, instance, options, program};
 use crate::random::Case;
+use crate::support::events::{counted, listen_to};
 use crate::support::{Trial, test_with, tests};
 
 macro_rules! on_device {
@@ -22,8 +20,7 @@ macro_rules! on_device {
 }
 
 pub fn trials() -> Vec<Trial> {
-    // A subscriber of one thread misses events whose site another thread has reached first.
-    tracing::subscriber::set_global_default(Recordings).unwrap();
+    listen_to("vulkan::recording");
     let on_device = on_device![
         random_programs_give_what_running_them_in_order_gives,
         only_a_misaligned_binding_is_recorded_again,
@@ -37,36 +34,6 @@ pub fn trials() -> Vec<Trial> {
         gpu_stands_for_the_best_device,
     ];
     on_device.into_iter().chain(tests![a_wrong_name_is_explained]).collect()
-}
-
-/// Counts the command buffers of launches that this thread records.
-struct Recordings;
-
-thread_local!(static RECORDED: Cell<usize> = const { Cell::new(0) });
-
-impl tracing::Subscriber for Recordings {
-    fn enabled(&self, about: &tracing::Metadata<'_>) -> bool {
-        about.target().ends_with("vulkan::recording")
-    }
-
-    fn event(&self, _: &tracing::Event<'_>) {
-        RECORDED.set(RECORDED.get() + 1);
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
-fn recorded<T>(work: impl FnOnce() -> T) -> (usize, T) {
-    RECORDED.set(0);
-    let result = work();
-    (RECORDED.get(), result)
 }
 
 fn random_programs_give_what_running_them_in_order_gives(registry: Registry) {
@@ -93,12 +60,12 @@ const PREFIX: &str = "
 
 fn only_a_misaligned_binding_is_recorded_again(registry: Registry) {
     let device = registry.open("vulkan").unwrap();
-    let (at_link, mut instance) = recorded(|| instance(&device, PREFIX));
+    let (at_link, mut instance) = counted(|| instance(&device, PREFIX));
     let mut replay = |offset: u64, n: i64| {
         let x = device.allocate(DType::I32, SIZE as u64 + 8).unwrap().view(offset, SIZE as u64).unwrap();
         x.write(&vec![n as i32; SIZE]).unwrap();
         instance.bind("x", &x).and_then(|()| instance.set_var("n", n)).unwrap();
-        let count = recorded(|| instance.run().unwrap()).0;
+        let count = counted(|| instance.run().unwrap()).0;
         assert_eq!(instance.read::<i32>("y").unwrap(), vec![2 * n as i32; SIZE]);
         count
     };
@@ -113,7 +80,7 @@ fn run_on_numbers(instance: &mut Instance) -> Vec<i32> {
 }
 
 fn long_work_is_cut_into_submissions(registry: Registry) {
-    let (pieces, mut instance) = recorded(|| instance(&registry.open("vulkan:slice=10000").unwrap(), PREFIX));
+    let (pieces, mut instance) = counted(|| instance(&registry.open("vulkan:slice=10000").unwrap(), PREFIX));
     assert!(pieces >= SIZE / 10_000, "{pieces}");
     assert_eq!(run_on_numbers(&mut instance), Vec::from_iter((0..SIZE as i32).map(|x| 2 * x)));
 }
