@@ -18,6 +18,21 @@ pub(crate) fn row_major(graph: &mut Graph, coordinates: &[(Id, u64)]) -> Id {
     Linear::of(graph, position).index(graph)
 }
 
+/// `Σ term * scale`.
+pub(crate) fn weighted_sum(graph: &mut Graph, terms: impl IntoIterator<Item = (Id, u64)>) -> Id {
+    let zero = graph.index(0);
+    let sum = terms.into_iter().fold(zero, |sum, (term, scale)| {
+        let term = graph.apply_int(Op::Mul, term, scale);
+        graph.apply(Op::Add, &[sum, term])
+    });
+    Linear::of(graph, sum).index(graph)
+}
+
+/// Memory once some statements have run, anew at each point of the ranges among them.
+pub(crate) fn after(graph: &mut Graph, memory: Id, earlier: &[Id]) -> Id {
+    if earlier.is_empty() { memory } else { graph.apply(Op::After, &[&[memory], earlier].concat()) }
+}
+
 /// A load or a store over new sources, whose memory holds the old one's from element `first` on. It stays in that part.
 pub(crate) fn moved_access(graph: &mut Graph, access: Id, sources: &[Id], first: Id) -> Id {
     let (size, index) = (graph.size(graph.sources(access)[0]), sources[1]);

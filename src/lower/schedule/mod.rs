@@ -9,6 +9,7 @@ mod hoisted;
 mod lanes;
 mod nests;
 mod packed_lanes;
+mod point;
 mod prefetch;
 mod register_tiles;
 mod scheduled;

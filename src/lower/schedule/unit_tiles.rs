@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
+use super::point::Point;
 use super::{Scheduler, Step};
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::lower::Target;
 use crate::lower::analysis::{
-    Contraction, Linear, LoopNest, conjunction, count, extent, fixed_count, is_marked, is_uniform, number, points,
+    Contraction, LoopNest, conjunction, count, extent, fixed_count, is_marked, is_uniform, number, points,
 };
-use crate::lower::loops::{numbered_range, row_major, substitute};
+use crate::lower::loops::{after, numbered_range, row_major, weighted_sum};
 use crate::lower::symbolic::also_gated;
 use crate::lower::units::{CopyUnit, ProductUnit, Side, Tile, call};
 use crate::uop::{AxisKind, Bounds, DType, Engine, Graph, Id, Op, Sources, Space};
@@ -70,16 +71,6 @@ fn narrowed(graph: &Graph, factor: Id, to: DType) -> Option<Id> {
     [factor].iter().chain(widened).copied().find(|&value| graph.dtype(value) == to)
 }
 
-/// `Σ term * scale`.
-fn scaled(graph: &mut Graph, terms: impl IntoIterator<Item = (Id, u64)>) -> Id {
-    let zero = graph.index(0);
-    let sum = terms.into_iter().fold(zero, |sum, (term, scale)| {
-        let term = graph.apply_int(Op::Mul, term, scale);
-        graph.apply(Op::Add, &[sum, term])
-    });
-    Linear::of(graph, sum).index(graph)
-}
-
 fn ranges_among(graph: &Graph, counters: &[Id]) -> Sources {
     counters.iter().copied().filter(|&id| graph.op(id) == Op::Range).collect()
 }
@@ -89,25 +80,11 @@ fn looped(graph: &mut Graph, statement: Id, counters: &[Id]) -> Id {
     if ranges.is_empty() { statement } else { graph.end(statement, &ranges) }
 }
 
-/// Memory once these statements have run, anew at each point of these counters.
-fn after(graph: &mut Graph, memory: Id, statements: &[Id], counters: &[Id]) -> Id {
-    let sources = [&[memory], statements, &ranges_among(graph, counters)].concat();
-    if sources.len() == 1 { memory } else { graph.apply(Op::After, &sources) }
-}
-
-/// A point of a padded product, in terms of the sum's own ranges.
-#[derive(Default)]
-struct Point {
-    pairs: Vec<(Id, Id)>,
-    /// All are true unless it is padding.
-    conditions: Vec<Id>,
-}
-
 impl Point {
-    /// Says that it is the `position`th point of these ranges.
+    /// Says that it is the `position`th point of these ranges, or else padding.
     fn place(&mut self, graph: &mut Graph, ranges: &[Id], position: Id) {
         if graph.bounds(position).max() >= points(graph, ranges).into() {
-            self.conditions.push(graph.apply_int(Op::Lt, position, points(graph, ranges)));
+            self.inside.push(graph.apply_int(Op::Lt, position, points(graph, ranges)));
         }
         for (at, &range) in ranges.iter().enumerate() {
             let mut own = graph.apply_int(Op::FloorDiv, position, points(graph, &ranges[at + 1..]));
@@ -115,15 +92,10 @@ impl Point {
                 own = graph.apply_int(Op::FloorMod, own, extent(graph, range));
             }
             if fixed_count(graph, range).is_none() {
-                self.conditions.push(graph.apply(Op::Lt, &[own, count(graph, range)]));
+                self.inside.push(graph.apply(Op::Lt, &[own, count(graph, range)]));
             }
             self.pairs.push((range, own));
         }
-    }
-
-    fn value(&self, graph: &mut Graph, of: Id) -> Result<Id> {
-        substitute(graph, of, &self.pairs)
-            .ok_or_else(|| Error::new(ErrorKind::Schedule, "an inner loop reuses an axis"))
     }
 }
 
@@ -242,11 +214,15 @@ impl Scheduler<'_> {
         let (mut terms, mut positions) = (Vec::new(), numbers);
         for (&(side, count), &stride) in unit.loops.iter().zip(&tile.strides).filter(|(_, stride)| **stride > 0) {
             let counter = self.counter(count, AxisKind::Loop);
-            positions[side as usize] = scaled(self.graph, [(positions[side as usize], count), (counter, 1)]);
+            positions[side as usize] = weighted_sum(self.graph, [(positions[side as usize], count), (counter, 1)]);
             terms.push((counter, stride));
         }
         terms.sort_by_key(|&(_, stride)| std::cmp::Reverse(stride));
-        Within { counters: terms.iter().map(|term| term.0).collect(), element: scaled(self.graph, terms), positions }
+        Within {
+            counters: terms.iter().map(|term| term.0).collect(),
+            element: weighted_sum(self.graph, terms),
+            positions,
+        }
     }
 
     fn new_buffer(&mut self, dtype: DType, sizes: &[u64]) -> Result<Id> {
@@ -269,7 +245,7 @@ impl Scheduler<'_> {
         }
         let value = point.value(graph, product.factors[factor])?;
         let (value, zero) = (graph.cast(value, tile.dtype), graph.constant(tile.dtype, 0));
-        let value = conjunction(graph, point.conditions).map_or(value, |is| graph.apply(Op::Where, &[is, value, zero]));
+        let value = conjunction(graph, point.inside).map_or(value, |is| graph.apply(Op::Where, &[is, value, zero]));
         let coordinates: Vec<(Id, u64)> = [matrix, own, deep, within.element].into_iter().zip(sizes).collect();
         let index = row_major(graph, &coordinates);
         let store = graph.apply(Op::Store, &[memory, index, value]);
@@ -291,7 +267,7 @@ impl Scheduler<'_> {
             return call(self.graph, &unit.op, &sources);
         }
         let (element, graph) = (self.counter(elements, AxisKind::Loop), &mut *self.graph);
-        let [at, start] = [at, start].map(|first| scaled(graph, [(first, 1), (element, 1)]));
+        let [at, start] = [at, start].map(|first| weighted_sum(graph, [(first, 1), (element, 1)]));
         let value = graph.apply(Op::Load, &[from, start]);
         let store = graph.apply(Op::Store, &[to, at, value]);
         looped(graph, store, &[element])
@@ -319,8 +295,8 @@ impl Scheduler<'_> {
                 let (graph, elements) = (&mut *this.graph, panel * unit.factors[factor].span);
                 let (tiles, slot) = (product.tiles(graph, side), slot(graph, turn));
                 let start = row_major(graph, &[(scope[0], 1), (scope[1 + factor], tiles), (turn, turns)]);
-                let [at, start] = [slot, start].map(|position| scaled(graph, [(position, elements)]));
-                let ring = after(graph, rings[factor], earlier, &[]);
+                let [at, start] = [slot, start].map(|position| weighted_sum(graph, [(position, elements)]));
+                let ring = after(graph, rings[factor], earlier);
                 this.copy_run([ring, at], [packed[factor], start], elements)
             });
             if is_async { this.graph.start(Engine::Copy, &copies) } else { this.graph.apply(Op::Group, &copies) }
@@ -329,11 +305,12 @@ impl Scheduler<'_> {
         let multiply = |this: &mut Self, turn: Id, arrived: Id, earlier: Id| {
             let (tile, graph) = (this.counter(panel, AxisKind::Serial), &mut *this.graph);
             let (slot, mut sources) = (slot(graph, turn), Vec::new());
-            sources.push((unit.sums.pointer.memory, after(graph, sums, &[earlier], &[turn, tile])));
+            let earlier = [&[earlier], &ranges_among(graph, &[turn, tile])[..]].concat();
+            sources.push((unit.sums.pointer.memory, after(graph, sums, &earlier)));
             sources.extend(unit.sums.pointer.start.zip(Some(graph.index(0))));
             for (factor, ring) in unit.factors.iter().zip(rings) {
-                let start = scaled(graph, [(slot, panel * factor.span), (tile, factor.span)]);
-                sources.push((factor.pointer.memory, after(graph, ring, &[arrived], &[])));
+                let start = weighted_sum(graph, [(slot, panel * factor.span), (tile, factor.span)]);
+                sources.push((factor.pointer.memory, after(graph, ring, &[arrived])));
                 sources.extend(factor.pointer.start.zip(Some(start)));
             }
             let op = call(graph, &unit.op, &sources);
@@ -359,7 +336,7 @@ impl Scheduler<'_> {
             let products = multiply(self, turn, arrived, cleared);
             looped(self.graph, products, &[turn])
         };
-        Ok(after(self.graph, sums, &[done], &[]))
+        Ok(after(self.graph, sums, &[done]))
     }
 
     /// The kernel's one store, if it can be done for each tile of sums while that is in its local.
@@ -400,7 +377,7 @@ impl Scheduler<'_> {
                 .for_each(|&(own, at)| point.place(graph, own, at));
             let store = graph.replace(store, &[(*reduce, sum)]);
             let store = point.value(graph, store)?;
-            let store = point.conditions.iter().fold(store, |store, &is_inside| also_gated(graph, store, is_inside));
+            let store = point.inside.iter().fold(store, |store, &is_inside| also_gated(graph, store, is_inside));
             return Ok(looped(graph, store, &counters));
         }
         let sizes = [sizes[0], tiles[0] * unit.size(Side::Rows), tiles[1] * unit.size(Side::Columns)];

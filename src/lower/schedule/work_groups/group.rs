@@ -1,9 +1,10 @@
 //! Builds the code of one work group: phases that all its items run, with memory between them.
 
 use super::super::Scheduler;
-use crate::error::{Error, ErrorKind, Result, ensure};
+pub(super) use super::super::point::Point;
+use crate::error::{Result, ensure};
 use crate::lower::analysis::{conjunction, count, extent, fixed_count, minimum, number, points};
-use crate::lower::loops::{numbered_range, substitute};
+use crate::lower::loops::{after, numbered_range};
 use crate::lower::symbolic::also_gated;
 use crate::uop::{self, Arg, AxisKind, DType, Graph, Id, Op, Sources};
 
@@ -29,21 +30,6 @@ impl Space {
 
     pub fn most_runs(&self, graph: &Graph) -> u64 {
         points(graph, &self.ranges) / self.lanes
-    }
-}
-
-/// A value for each of some ranges, and the conditions under which that is a real point.
-#[derive(Clone, Default)]
-pub(super) struct Point {
-    pub pairs: Vec<(Id, Id)>,
-    pub inside: Sources,
-}
-
-impl Point {
-    pub fn and(mut self, other: &Point) -> Self {
-        self.pairs.extend(&other.pairs);
-        self.inside.extend_from_slice(&other.inside);
-        self
     }
 }
 
@@ -222,7 +208,7 @@ impl<'s, 'a> Group<'s, 'a> {
 
     pub fn after(&mut self, memory: Id, dependencies: &[Id]) -> Id {
         let storage = self.read().storage(memory);
-        self.graph().apply(Op::After, &[&[storage], dependencies].concat())
+        after(self.graph(), storage, dependencies)
     }
 
     /// Registers that hold what `value` makes of each item.
@@ -323,8 +309,7 @@ impl<'s, 'a> Group<'s, 'a> {
     }
 
     pub fn at(&mut self, node: Id, point: &Point) -> Result<Id> {
-        substitute(self.graph(), node, &point.pairs)
-            .ok_or_else(|| Error::new(ErrorKind::Schedule, "a loop inside the nest reuses one of its axes"))
+        point.value(self.graph(), node)
     }
 
     /// A nest's store at a point, with a value for one of its nodes.

@@ -3,7 +3,7 @@
 use super::super::Scheduler;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::lower::analysis::{count, extent, fixed_count, minimum};
-use crate::lower::loops::{moved_access, substitute};
+use crate::lower::loops::{after, moved_access, substitute};
 use crate::uop::{Engine, Graph, Id, IdMap, IdSet, Op, Sources, Space};
 
 /// A plain local that one statement fills, and that is read only as `view`, once that has run.
@@ -59,10 +59,6 @@ impl Staged {
         let store = moved_access(graph, self.writer, &sources, first);
         Some(graph.with_source(self.fill, 0, store))
     }
-}
-
-fn after(graph: &mut Graph, memory: Id, earlier: &[Id]) -> Id {
-    if earlier.is_empty() { memory } else { graph.apply(Op::After, &[&[memory], earlier].concat()) }
 }
 
 /// The loop while it is rebuilt.
