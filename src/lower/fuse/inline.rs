@@ -93,9 +93,9 @@ fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load
         && (is_choice || is_arm || points(graph, graph.open_ranges(load)) <= points(graph, &made.ranges));
     let value = graph.sources(made.store)[2];
     let continues = |&reduce: &Id| graph.sources(reduce)[0] == load && graph.fold_op(reduce) == graph.fold_op(value);
-    // A GPU's scheduler cuts a product into the parts that its tiles need.
+    // A GPU's scheduler cuts a product into the parts that its tiles need. Under a gate it would find no product.
     let is_split_reduction = consumer.reductions.iter().any(continues)
-        && (target.warps().is_some() || producer.contractions(graph).next().is_none());
+        && ((target.warps().is_some() && graph.gate(load).is_none()) || producer.contractions(graph).next().is_none());
     // The sums of quantised blocks are scaled while they are in registers.
     let is_block_sum = target.has_dot_products()
         && BlockSum::block(graph, value).is_some()

@@ -1,9 +1,9 @@
 //! Reductions that need fewer loops, or none.
 
 use super::arithmetic;
-use crate::lower::analysis::{Facts, Linear, Masked, conjunction, conjuncts, count, minimum, solved};
+use crate::lower::analysis::{Facts, Linear, Masked, conjunction, conjuncts, count, kind, minimum, solved};
 use crate::lower::loops::substitute;
-use crate::uop::{DType, Graph, Id, Op, Sources, scalar};
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// Factors that one product is taken apart into.
 const FACTORS: usize = 8;
@@ -112,12 +112,19 @@ fn negation(graph: &mut Graph, condition: Id) -> Id {
     graph.apply(Op::Ne, &[condition, truth])
 }
 
+/// The range of which a test such as `r < 1` leaves only the first point, and that point.
+fn first_only(graph: &Graph, test: Id, ranges: &[Id]) -> Option<(Id, Linear)> {
+    let (Op::Lt, &[range, end]) = (graph.op(test), graph.sources(test)) else { return None };
+    let is_plain = ranges.contains(&range) && kind(graph, range) == AxisKind::Loop;
+    (is_plain && graph.const_int(end) == Some(1)).then(|| (range, Linear::default()))
+}
+
 /// A sum whose terms are zero but for one point of a range is that term: a gather.
 pub(super) fn one_hot(graph: &mut Graph, reduce: Id) -> Option<Id> {
     let (Op::Add, term, ranges) = parts(graph, reduce) else { return None };
     let Masked { conditions, value } = Masked::of(graph, term, Op::Add);
     conditions.iter().find_map(|&equation| {
-        let (range, point) = solved(graph, equation, &ranges)?;
+        let (range, point) = solved(graph, equation, &ranges).or_else(|| first_only(graph, equation, &ranges))?;
         let rest = others(graph, &ranges, range)?;
         let past = point.plus(&Linear::exact(graph, count(graph, range))?, -1)?;
         let mut inside = Sources::new();
