@@ -177,7 +177,11 @@ impl Job<'_> {
                 let blocked = long_sums::in_blocks(graph, body);
                 let parted = if target.partitions_loops() { partition::loops(graph, blocked) } else { blocked };
                 let expanded = vectorise::expand(graph, parted, target.dot_products())?;
-                let shuffled = strided::shuffle_strided_loads(graph, expanded, target.work_group_items() == 1);
+                let aligned = match target.warps() {
+                    Some(_) => strided::from_aligned_vectors(graph, expanded, target.vector_bytes()),
+                    None => expanded,
+                };
+                let shuffled = strided::shuffle_strided_loads(graph, aligned, target.work_group_items() == 1);
                 graph.take_error()?;
                 let simple = passes.rewrite(stage, graph, shuffled, observer)?;
                 if !target.partitions_loops() {

@@ -1,8 +1,8 @@
 //! Loads of elements at fixed distances, as whole-vector loads and shuffles where their neighbours allow it.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use super::analysis::{Linear, reads_memory};
+use super::analysis::{Linear, conjunction, conjuncts, reads_memory};
 use crate::uop::{Arg, DType, Graph, Id, IdMap, IdSet, Op, Sources, eval, limits};
 
 /// Loads that one vector may be shuffled together from.
@@ -129,6 +129,64 @@ impl Family {
             graph.apply(Op::Concat, &elements)
         })
     }
+}
+
+/// A load as lanes of aligned vectors, if there are fewer of those than the accesses that it would take.
+fn aligned_lanes(graph: &mut Graph, load: Id, vector_bytes: u64) -> Option<Id> {
+    let (&[memory, index, ..], dtype) = (graph.sources(load), graph.dtype(load)) else { return None };
+    let (lanes, bytes) = (i64::from(dtype.lanes()), dtype.scalar().bytes() as u64);
+    (lanes > 1 && bytes > 1).then_some(())?;
+    let (first, spacing) = if graph.dtype(index).is_vector() {
+        spacing(graph, index)?
+    } else {
+        (Linear::of(graph, index), Spacing::Even(1))
+    };
+    (first.constant.unsigned_abs() < 1 << 60).then_some(())?;
+    let is_run = matches!(spacing, Spacing::Even(1));
+    let offsets: Vec<i64> = match spacing {
+        Spacing::Even(stride) => (0..lanes).map(|lane| first.constant + lane * stride).collect(),
+        Spacing::Listed(offsets) => offsets.iter().map(|offset| first.constant + offset).collect(),
+    };
+    let steps = first.terms.iter().map(|term| term.1).chain([
+        graph.size(memory) as i64,
+        lanes,
+        (vector_bytes / bytes).max(1) as i64,
+    ]);
+    let length = 1i64 << steps.map(i64::trailing_zeros).min()?;
+    let count = |length: i64| offsets.iter().map(|offset| offset.div_euclid(length)).collect::<HashSet<_>>().len();
+    let conditions = graph.gate(load).map(|gate| conjuncts(graph, gate)).unwrap_or_default();
+    let (masks, gates): (Sources, Sources) =
+        conditions.into_iter().partition(|&id| graph.dtype(id).is_vector() && graph.op(id) != Op::Splat);
+    let usual = if is_run && masks.is_empty() { length.min(1 << first.constant.trailing_zeros().min(8)) } else { 1 };
+    (count(length) < count(usual) && count(length) <= MOST_WINDOWS).then_some(())?;
+
+    let scalar = |id: Id| if graph.op(id) == Op::Splat { graph.sources(id)[0] } else { id };
+    let (gates, base): (Sources, _) = (gates.into_iter().map(scalar).collect(), Linear { constant: 0, ..first });
+    let family = Family { memory, base: base.index(graph), stride: 1, gate: conjunction(graph, gates), dtype };
+    let element = |&offset: &i64| {
+        let lane = offset.rem_euclid(length);
+        let vector = family.load(graph, dtype.with_lanes(length as u16), offset - lane);
+        graph.pick(vector, [lane as u16])
+    };
+    let elements: Vec<Id> = offsets.iter().map(element).collect();
+    let (value, zero) = (graph.apply(Op::Concat, &elements), graph.constant(dtype, 0));
+    Some(conjunction(graph, masks).map_or(value, |mask| graph.apply(Op::Where, &[mask, value, zero])))
+}
+
+/// On a GPU a vector that is shifted, strided or masked is read an element at a time, and each such load costs as much
+/// as an aligned vector. So those of inputs are picked from aligned vectors, which the taps of a stencil then share.
+pub(super) fn from_aligned_vectors(graph: &mut Graph, root: Id, vector_bytes: u64) -> Id {
+    let written: IdSet = graph.postorder(root).into_iter().flat_map(|id| graph.written(id)).collect();
+    graph.transform(
+        root,
+        |_, _| true,
+        |graph, id, sources| {
+            let node = graph.with_sources(id, sources);
+            let is_input =
+                graph.op(node) == Op::Load && graph.op(sources[0]) == Op::Param && !written.contains(&sources[0]);
+            is_input.then(|| aligned_lanes(graph, node, vector_bytes)).flatten().unwrap_or(node)
+        },
+    )
 }
 
 /// `has_shuffles` says that lanes lie in one register, so that a gather costs more than a few loads.
