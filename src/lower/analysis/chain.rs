@@ -1,10 +1,8 @@
 //! Finds folds over the results of short products, such as the passes of attention's gradient.
 
 use super::attention::{Edge, mask, without_casts};
-use super::{Contraction, Masked, closed, is_uniform, kind, outer_reductions, points};
+use super::{Contraction, Masked, closed, count, is_uniform, kind, outer_reductions, points};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
-
-const MOST_DOTS: usize = 3;
 
 /// A product of halves inside a chain.
 pub(crate) struct Dot {
@@ -58,6 +56,7 @@ fn nonzero(graph: &mut Graph, term: Id, depth: u32) -> Sources {
 impl Chain {
     /// The most terms of an inner product, and the most results of a query.
     pub const WIDEST: u64 = 128;
+    pub const MOST_DOTS: usize = 3;
 
     /// `ranges` are those of the nest around the reduction.
     pub fn of(graph: &Graph, reduce: Id, ranges: &[Id]) -> Option<Self> {
@@ -70,7 +69,7 @@ impl Chain {
             (fits && outer_reductions(graph, operands[0]).is_empty()).then_some(Dot { reduce, operands })
         };
         let dots: Vec<Dot> = outer_reductions(graph, whole).into_iter().map(dot).collect::<Option<_>>()?;
-        (1..=MOST_DOTS).contains(&dots.len()).then_some(())?;
+        (1..=Self::MOST_DOTS).contains(&dots.len()).then_some(())?;
         let (rows, width): (Sources, Sources) =
             ranges.iter().copied().partition(|&range| dots.iter().any(|dot| graph.depends_on(dot.reduce, range)));
         let (term, value) = match width[..] {
@@ -90,6 +89,29 @@ impl Chain {
     pub fn is_large(&self, graph: &Graph, multiprocessors: u64) -> bool {
         let [keys, queries, batch] = [&self.keys, &self.queries, &self.batch].map(|ranges| points(graph, ranges));
         keys >= 64 && queries >= 32 && batch.saturating_mul(queries) >= 32 * multiprocessors
+    }
+
+    /// The dot product whose key is the value too, as for the gradients of attention's queries and keys.
+    pub fn key_that_is_value(&self, graph: &mut Graph) -> Option<usize> {
+        let value = self.value?;
+        self.dots.iter().position(|dot| {
+            let (&[width], &[depth]) = (&self.width[..], &closed(graph, dot.reduce)[..]) else { return false };
+            count(graph, width) == count(graph, depth) && graph.replace(value, &[(width, depth)]) == dot.operands[1]
+        })
+    }
+
+    /// The first few floats that the function reads for each key, whatever the query is.
+    pub fn loads_along_keys(&self, graph: &Graph) -> Sources {
+        const MOST: usize = 3;
+        let varies = |id: Id, ranges: &[Id]| ranges.iter().any(|&range| graph.depends_on(id, range));
+        let is_wanted = |&id: &Id| {
+            graph.op(id) == Op::Load
+                && graph.dtype(id).is_float()
+                && varies(id, &self.keys)
+                && !varies(id, &self.queries)
+        };
+        let own = graph.postorder_where(self.term, |id| graph.op(id) != Op::Reduce && !graph.op(id).is_memory());
+        own.into_iter().filter(is_wanted).take(MOST).collect()
     }
 
     /// Those of a causal or a window mask.

@@ -19,7 +19,7 @@ pub(crate) struct Masked {
     pub value: Id,
 }
 
-fn negation(graph: &mut Graph, condition: Id) -> Id {
+pub(crate) fn negation(graph: &mut Graph, condition: Id) -> Id {
     match (graph.op(condition), graph.sources(condition)) {
         (Op::Ne, &[inner, truth]) if graph.dtype(inner).is_bool() && graph.const_bits(truth) == Some(1) => inner,
         (Op::Or, &[a, b]) if [a, b].iter().all(|&side| graph.op(side) != Op::Or) => {

@@ -52,7 +52,7 @@ pub use dependences::distinct_ranges;
 pub(crate) use facts::{Facts, conjunction, conjuncts, minimum};
 pub use linear::Linear;
 pub(crate) use linear::gcd;
-pub(crate) use masks::{Masked, identity, solved};
+pub(crate) use masks::{Masked, identity, negation, solved};
 pub(crate) use nest::is_plain;
 pub use nest::{LoopNest, NestKey, is_unscheduled, loads_under, nodes_under, outer_reductions};
 pub(crate) use ranges::is_marked;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::inline::{Memo, Reason};
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{Chain, outer_reductions, points};
+use crate::lower::analysis::{Chain, divided_range, outer_reductions, points};
 use crate::lower::calls::{Call, Entry};
 use crate::uop::{Id, IdMap, Op};
 
@@ -26,9 +26,17 @@ struct Family {
 
 impl Fuser<'_> {
     pub(super) fn recompute_short_products(&mut self) -> Result<()> {
-        if !self.devices.have_tensor_cores() {
-            return Ok(());
+        // A product can have a later one among its maps, which must have gone into the folds first.
+        for _ in 0..Chain::MOST_DOTS {
+            if !self.devices.have_tensor_cores() || !self.recompute_families()? {
+                break;
+            }
         }
+        Ok(())
+    }
+
+    /// Returns whether any call is gone.
+    fn recompute_families(&mut self) -> Result<bool> {
         let (mut usage, mut memo) = (self.usage(), Memo::new());
         let mut is_gone = vec![false; self.calls.entries.len()];
         for position in 0..is_gone.len() {
@@ -48,7 +56,7 @@ impl Fuser<'_> {
             }
         }
         self.remove(&is_gone);
-        Ok(())
+        Ok(is_gone.contains(&true))
     }
 
     /// Those of a call's device, if that has tensor cores.
@@ -110,12 +118,22 @@ impl Fuser<'_> {
                     None => return Ok(None),
                 }
             }
-            if self.has_only_chains(position, &call, family.size) != Some(true) {
+            let mut forms = self.with_heads_apart(&call)?.into_iter().chain([call]);
+            let Some(call) = forms.find(|call| self.has_only_chains(position, call, family.size) == Some(true)) else {
                 return Ok(None);
-            }
+            };
             folds.push((position, call));
         }
         Ok(Some(folds))
+    }
+
+    /// A call with two axes for one in which a reshape has merged the heads with their values.
+    fn with_heads_apart(&mut self, call: &Call) -> Result<Option<Call>> {
+        let shape = self.shape(call.body);
+        let Some(nest) = &shape.nest else { return Ok(None) };
+        let division = divided_range(&self.calls.graph, &nest.nodes, |range| nest.ranges.contains(&range));
+        let kernel = division.map_or(Ok(None), |division| self.with_split_axis(call, nest, division))?;
+        Ok(kernel.map(|(body, slots)| Call::new(call.name.clone(), body, &slots, &call.args)))
     }
 
     /// Whether a call for this position has products inside its folds, and each such fold is a large chain.
@@ -126,7 +144,7 @@ impl Fuser<'_> {
         let (nested, plain): (Vec<Id>, Vec<Id>) = outer_reductions(graph, nest.store)
             .into_iter()
             .partition(|&outer| !outer_reductions(graph, graph.sources(outer)[0]).is_empty());
-        // An axis that a reshape has merged with a value's repeats the products, until the scheduler splits it.
+        // An axis that is still merged with a value's repeats the products, until the scheduler splits it.
         let is_chain = |&reduce: &Id| {
             let most = size.saturating_mul(Chain::WIDEST);
             Chain::of(graph, reduce, &nest.ranges).is_some_and(|chain| {

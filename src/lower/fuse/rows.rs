@@ -12,7 +12,7 @@ use super::stages::staged;
 use super::{Fuser, Usage};
 use crate::error::Result;
 use crate::lower::Stage;
-use crate::lower::analysis::{Contraction, count, divided_range, fixed_count, nodes_under, points, stride};
+use crate::lower::analysis::{Contraction, LoopNest, count, divided_range, fixed_count, nodes_under, points, stride};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
 use crate::lower::kernel_name::KernelName;
@@ -78,18 +78,30 @@ impl Fuser<'_> {
                     indices.extend(slot.loads.iter().flat_map(|&load| nodes_under(graph, graph.sources(load)[1])));
                 }
             }
-            let graph = &mut self.calls.graph;
+            let graph = &self.calls.graph;
             let Some(division) = divided_range(graph, &indices, |_| true) else { continue };
             let key = (call.body, division, self.devices.position(graph, &call));
             if !known.contains_key(&key) {
-                let Some(body) = split_loop(graph, nest, division) else { continue };
-                let body = self.devices.passes(graph, &call).rewrite(Stage::Fuse, graph, body, self.observer);
-                known.insert(key, compacted(graph, body.map_err(|error| call.name.blame(error))?));
+                let Some(kernel) = self.with_split_axis(&call, nest, division)? else { continue };
+                known.insert(key, kernel);
             }
             let (body, slots) = &known[&key];
             self.calls.entries[position] = Entry::Call(Call::new(call.name, *body, slots, &call.args));
         }
         Ok(())
+    }
+
+    /// A call's kernel with two loops in place of one, simplified.
+    pub(super) fn with_split_axis(
+        &mut self,
+        call: &Call,
+        nest: &LoopNest,
+        division: (Id, u64),
+    ) -> Result<Option<Kernel>> {
+        let graph = &mut self.calls.graph;
+        let Some(body) = split_loop(graph, nest, division) else { return Ok(None) };
+        let body = self.devices.passes(graph, call).rewrite(Stage::Fuse, graph, body, self.observer);
+        Ok(Some(compacted(graph, body.map_err(|error| call.name.blame(error))?)))
     }
 
     pub(super) fn fuse_rows(&mut self, usage: &IdMap<Usage>) -> Result<()> {

@@ -15,7 +15,8 @@ pub(super) fn chain_of(graph: &Graph, nest: &Launch) -> Option<Chain> {
 }
 
 impl Group<'_, '_> {
-    /// The panels of each dot product's query, and those that change with the step: each one's key, and then the value.
+    /// The panels of each dot product's query, and those that change with the step: each one's key, and then the value,
+    /// unless that is one of the keys.
     fn chain_panels(&mut self, found: &Chain, sweep: &Sweep, as_boxes: bool) -> Result<[Vec<Panel>; 2]> {
         let (Tiling { rows, columns, .. }, mut panels) = (sweep.tiling, [Vec::new(), Vec::new()]);
         for dot in &found.dots {
@@ -25,7 +26,7 @@ impl Group<'_, '_> {
             panels[0].push(self.swept_panel(sweep, query, [&found.queries, &depth], [rows, length], false)?);
             panels[1].push(self.swept_panel(sweep, key, [&found.keys, &depth], [columns, length], as_boxes)?);
         }
-        if let Some(value) = found.value {
+        if let Some(value) = found.value.filter(|_| found.key_that_is_value(self.graph()).is_none()) {
             let width = padded(points(self.read(), &found.width));
             panels[1].push(self.swept_panel(sweep, value, [&found.width, &found.keys], [width, columns], as_boxes)?);
         }
@@ -61,8 +62,19 @@ impl Group<'_, '_> {
         let at = self.apply(Op::Add, first, step);
         let blocks = queries.iter().map(|_| [at, zero]).chain([[zero, at]]);
         let sources: Vec<_> = others.iter().zip(blocks.map(source)).collect();
-        let tiles = self.filled_tiles(&sources, as_boxes)?;
-        let (mut dots, mut products) = (Vec::new(), Sources::new());
+        let memories = self.all_filled(&sources, as_boxes)?;
+        let mut tiles: Sources =
+            others.iter().zip(&memories).map(|(panel, &own)| self.factor_tile(panel, own)).collect();
+        if let Some(at) = found.key_that_is_value(self.graph()) {
+            tiles.push(self.factor_tile(&others[at].clone().transposed(), memories[at]));
+        }
+        // These loads are under way while the products run.
+        let (mut dots, mut statements, mut products) = (Vec::new(), Sources::new(), Sources::new());
+        for load in found.loads_along_keys(self.read()) {
+            let registers = self.along_keys(&sweep, at, load)?;
+            dots.push((load, registers));
+            statements.push(self.read().sources(registers)[1]);
+        }
         for (at, dot) in found.dots.iter().enumerate() {
             let registers = self.registers(DType::F32, sweep.scores.slots);
             let own =
@@ -71,7 +83,7 @@ impl Group<'_, '_> {
             dots.push((dot.reduce, registers));
         }
         let products = self.together(&products);
-        dots.iter_mut().for_each(|(_, registers)| *registers = self.after(*registers, &[products]));
+        dots[statements.len()..].iter_mut().for_each(|(_, registers)| *registers = self.after(*registers, &[products]));
         let dtype = found.value.map_or(DType::F32, |value| self.read().dtype(value));
         let terms = self.registers(dtype, sweep.scores.slots);
         let terms = self.map_scores(&sweep, at, &dots, (found.term, found.fold), terms)?;
@@ -89,7 +101,8 @@ impl Group<'_, '_> {
         };
         self.scope.pop();
 
-        let steps = self.end(&[products, folded], &[step]);
+        statements.extend([products, folded]);
+        let steps = self.end(&statements, &[step]);
         let totals = self.after(totals, &[started, steps]);
         let totals =
             self.butterfly(totals, found.fold, if found.value.is_some() { 0 } else { sweep.scores.row_mates() });

@@ -79,6 +79,11 @@ pub(super) struct Panel {
 }
 
 impl Panel {
+    /// The same memory, as the panel of the transposed factor.
+    pub fn transposed(self) -> Self {
+        Self { factor: self.factor.transposed(), width: self.depth, depth: self.width, ..self }
+    }
+
     /// The number of lines, and their length.
     fn lines(&self) -> (u64, u64) {
         if self.factor.is_k_major { (self.width, self.depth) } else { (self.depth, self.width) }

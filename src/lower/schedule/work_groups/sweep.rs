@@ -5,7 +5,7 @@ use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::Tiling;
 use crate::error::{Result, ensure};
-use crate::lower::analysis::{Edge, Linear, conjunction, minimum, points};
+use crate::lower::analysis::{Edge, Linear, conjunction, minimum, negation, nodes_under, points};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// The keys and values that groups which run together can share through the last cache.
@@ -160,6 +160,35 @@ impl Group<'_, '_> {
         Ok(panels.iter().zip(filled).map(|((panel, _), memory)| self.factor_tile(panel, memory)).collect())
     }
 
+    /// A step with bounds that are known, which spare each load along the keys a clamp of its own.
+    fn bounded_step(&mut self, sweep: &Sweep, step: Id) -> Id {
+        let steps = self.rounded_up(sweep.key_count, sweep.tiling.columns);
+        self.clamp(step, steps).0
+    }
+
+    /// Registers that hold, for each score of a step, a value that is the same for all queries.
+    pub fn along_keys(&mut self, sweep: &Sweep, step: Id, value: Id) -> Result<Id> {
+        let registers = self.registers(self.read().dtype(value), sweep.scores.slots);
+        let step = self.bounded_step(sweep, step);
+        let fill =
+            self.over_results(&sweep.scores, &sweep.keys, step, |group, Fragment { item, index, point, .. }| {
+                let (value, own) = (group.at(value, &point.and(&sweep.batch))?, group.of_item(registers, item));
+                Ok(group.store(own, index, value, &[]))
+            })?;
+        Ok(self.after(registers, &[fill]))
+    }
+
+    /// The value of each test in a term where no edge hides a key. A mask may say which keys count, or which do not.
+    fn inside_edges(&mut self, sweep: &Sweep, term: Id) -> Vec<(Id, Id)> {
+        let (graph, mut known) = (self.graph(), Vec::new());
+        for test in nodes_under(graph, term) {
+            let spellings = if graph.op(test) == Op::Lt { [test, negation(graph, test)] } else { continue };
+            let holds = spellings.map(|own| sweep.edges.iter().any(|edge| edge.test == own));
+            known.extend(holds.contains(&true).then(|| (test, graph.boolean(holds[0]))));
+        }
+        known
+    }
+
     /// Fills registers with a fold's terms at a step, given the registers of the dot products in them. Most steps lie
     /// inside the mask, and take a branch that tests nothing.
     pub fn map_scores(
@@ -171,17 +200,14 @@ impl Group<'_, '_> {
         into: Id,
     ) -> Result<Id> {
         let (truth, dtype) = (self.graph().boolean(true), self.read().dtype(into));
-        // Bounds that are known for the step spare each load along the keys a clamp of its own.
-        let steps = self.rounded_up(sweep.key_count, sweep.tiling.columns);
-        let step = self.clamp(step, steps).0;
+        let (step, held) = (self.bounded_step(sweep, step), self.inside_edges(sweep, term));
         let phase = |group: &mut Self, is_inner: bool| {
             group.over_results(
                 &sweep.scores,
                 &sweep.keys,
                 step,
                 |group, Fragment { item, index, row, point: key, .. }| {
-                    let mut known: Vec<(Id, Id)> =
-                        sweep.edges.iter().filter(|_| is_inner).map(|edge| (edge.test, truth)).collect();
+                    let mut known = if is_inner { held.clone() } else { Vec::new() };
                     known.extend(dots.iter().map(|&(dot, registers)| (dot, group.own_element(registers, item, index))));
                     let (term, point) = (group.graph().replace(term, &known), group.query_at(sweep, row).and(&key));
                     let term = group.at(term, &point)?;
