@@ -193,14 +193,20 @@ pub fn trials() -> Vec<Trial> {
         an_image_for_a_later_card_is_refused,
     ];
     let gradient = ("attention_gradient".into(), crate::chains::attention_gradient(8, [1100, 1100, 64], "i < j"));
-    trials.extend(crate::large_kernels().into_iter().chain([gradient]).map(|(name, program)| {
-        on_card(name, "cuda", move |device| {
-            let [tested, reference] =
-                [device, Device::open("cpu").unwrap()].map(|device| device.compile(&program).unwrap());
-            let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(1)).unwrap();
-            assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
-        })
-    }));
+    let from_logarithms = [64, 128].map(|size| {
+        let text = crate::training::gradient_from_logarithms(8, 1100, size);
+        (format!("gradient_from_logarithms_{size}"), Program::parse("gradient", &text).unwrap())
+    });
+    trials.extend(crate::large_kernels().into_iter().chain([gradient]).chain(from_logarithms).map(
+        |(name, program)| {
+            on_card(name, "cuda", move |device| {
+                let [tested, reference] =
+                    [device, Device::open("cpu").unwrap()].map(|device| device.compile(&program).unwrap());
+                let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(1)).unwrap();
+                assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
+            })
+        },
+    ));
     for device in ["cuda", "cuda:sm_80", "cuda:sm_90"] {
         trials.extend(crate::kernels().into_iter().map(|(name, program)| {
             on_card(format!("{name} on {device}"), device, move |device| {

@@ -14,6 +14,7 @@ mod split;
 #[path = "../support/mod.rs"]
 mod support;
 mod tf32;
+mod training;
 mod waits;
 
 use std::path::Path;
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
             softmax::trials(),
             split::trials(),
             tf32::trials(),
+            training::trials(),
             waits::trials(),
             card::trials(),
         ]

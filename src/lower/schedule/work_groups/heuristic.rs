@@ -8,12 +8,12 @@ use super::group::WARP;
 use super::panels::CHUNK;
 use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
 use super::product_plans::SMALLEST_CONTRACTION;
-use super::share::{Folding, SHORTEST_FOLDING, result_space, transposed_axis};
+use super::share::{Folding, MOST_FOLDS, SHORTEST_FOLDING, result_space, transposed_axis};
 use super::sweep::padded;
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, NestKey, by_stride, closed, divided_range, extent, fixed_count, is_uniform, kind, loads_under, number,
-    outer_reductions, points,
+    Contraction, NestKey, by_stride, closed, divided_range, extent, fixed_count, is_uniform, kind, loads_under,
+    nodes_under, number, outer_reductions, points, stride,
 };
 use crate::uop::{AxisKind, Engine, Graph, Id, Op};
 
@@ -47,6 +47,16 @@ fn row_bytes(graph: &Graph, nest: &Launch) -> u64 {
         all / points(graph, &nest.rows).max(1) * graph.dtype(load).bytes() as u64
     };
     loads.map(bytes).max().unwrap_or(0)
+}
+
+/// Whether a map or a stencil halves its last axis, as one that upsamples does. Split in two, the axis would be too
+/// short for a vector.
+fn interleaves(graph: &Graph, nest: &Launch) -> bool {
+    let nodes = nodes_under(graph, nest.store);
+    let is_long = |&id: &Id| graph.op(id) == Op::Reduce && points(graph, &closed(graph, id)) >= SHORTEST_FOLDING;
+    let found = divided_range(graph, &nodes, |range| nest.ranges.last() == Some(&range));
+    found.is_some_and(|(range, factor)| factor == 2 && extent(graph, range).is_multiple_of(4))
+        && !nodes.iter().any(is_long)
 }
 
 impl Scheduler<'_> {
@@ -109,7 +119,7 @@ impl Scheduler<'_> {
         }
         let nest = self.launch_of(slot)?;
         let (key, was_chain, whole) = (self.key(&nest), chain_of(self.graph, &nest).is_some(), self.checkpoint());
-        key.map_or(Ok(()), |key| self.split_divided_axes(key))?;
+        key.filter(|_| !interleaves(self.graph, &nest)).map_or(Ok(()), |key| self.split_divided_axes(key))?;
         if was_chain && chain_of(self.graph, &self.launch_of(slot)?).is_none() {
             self.restore(whole);
         }
@@ -118,9 +128,7 @@ impl Scheduler<'_> {
         }
         key.map_or(Ok(()), |key| self.merge_contiguous_axes(key))?;
         self.hoist_unlike_folds(slot)?;
-        if may_split {
-            self.split_long_fold(slot)?;
-        }
+        while self.split_long_fold(slot)? {}
         let usual = self.sharing(&self.launch_of(slot)?);
         let items = self.choose_items(usual.items);
         let slices = self.choose(usual.slices, &[usual.slices / 4, usual.slices / 2, 2 * usual.slices]).clamp(1, items);
@@ -128,6 +136,9 @@ impl Scheduler<'_> {
             Sharing::new(items, slices, self.choose(usual.unroll, &[usual.unroll.div_ceil(2), 2 * usual.unroll]));
         if sharing.slices == 1 {
             self.unroll_short_reductions(&[self.launch_of(slot)?.store], SHORT_REDUCTION)?;
+            if let Some(taps) = self.taps(&self.launch_of(slot)?) {
+                self.attempt(|scheduler| scheduler.apply(Step::Mark(taps, AxisKind::Unroll)));
+            }
         }
         self.apply(Step::Group(slot, GroupPlan(Plan::Share(sharing))))
     }
@@ -143,6 +154,21 @@ impl Scheduler<'_> {
         let short = stores.iter().flat_map(|&store| outer_reductions(graph, store)).filter(is_short);
         let axes: Vec<u32> = short.flat_map(|reduce| self.axes_of(reduce)).collect();
         axes.into_iter().try_for_each(|axis| self.apply(Step::Mark(axis, AxisKind::Unroll)))
+    }
+
+    /// The taps along the rows of a nest's one window. Unrolled, they read the same vectors.
+    fn taps(&self, nest: &Launch) -> Option<u32> {
+        const MOST_TAPS: u64 = 15;
+        let (graph, &last) = (&*self.graph, self.target().warps().and(nest.ranges.last())?);
+        let &[reduce] = &outer_reductions(graph, nest.store)[..] else { return None };
+        let slides = |&tap: &Id| {
+            let is_near = |load: Id, range: Id| matches!(stride(graph, load, range), Some(-1 | 1 | 2));
+            (kind(graph, tap) == AxisKind::Loop && fixed_count(graph, tap).is_some() && extent(graph, tap) <= MOST_TAPS)
+                && loads_under(graph, reduce).any(|load| is_near(load, tap) && is_near(load, last))
+        };
+        let window = closed(graph, reduce);
+        let tap = window.iter().copied().find(slides).filter(|_| points(graph, &window) <= MOST_TAPS * MOST_TAPS)?;
+        Some(number(graph, tap))
     }
 
     fn sharing(&self, nest: &Launch) -> Sharing {
@@ -162,7 +188,8 @@ impl Scheduler<'_> {
                     .min(results.next_power_of_two());
                 (items, wanted.min(power_below(depth / 2)).min(items / side.min(items)))
             };
-            if slices > 1 && (depth * folding.depth.lanes > SHORT_REDUCTION || results < busy / 16) {
+            let is_long = depth * folding.depth.lanes > SHORT_REDUCTION && self.taps(nest).is_none();
+            if slices > 1 && (is_long || results < busy / 16) {
                 return Sharing::new(items, slices, 8);
             }
         }
@@ -245,7 +272,7 @@ impl Scheduler<'_> {
         let found = self.target().matrix_unit().and_then(|_| chain_of(graph, &nest));
         let Some(found) = found.filter(|found| found.is_large(graph, self.multiprocessors())) else { return Ok(false) };
         if let Some(&other) = self.other_long_reductions(&nest, found.reduce).first() {
-            return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_chain(slot));
+            return self.hoist_reduction(&nest.ranges, other, None).and_then(|()| self.plan_chain(slot));
         }
         let depths = found.dots.iter().map(|dot| points(graph, &closed(graph, dot.reduce)));
         let (depth, queries) = (padded(depths.max().unwrap_or(0)), points(graph, &found.queries));
@@ -253,6 +280,8 @@ impl Scheduler<'_> {
         // Several products leave registers for two groups only if those are small.
         let rows = if has_many && (found.dots.len() == 1 || depth > 64) { 128 } else { 64 };
         let usual = (self.choose(rows, &[192 - rows]), 64, 3);
+        // The warp that starts boxes would take the registers of a third small group.
+        let as_boxes = as_boxes && depth > 64;
         Ok([usual, (64, 64, 2), (64, 32, 2), (64, 16, 2)].into_iter().any(|(rows, columns, stages)| {
             let tiling = Tiling::new([rows, columns, depth], stages);
             self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts: 1, lags: false }))
@@ -298,9 +327,11 @@ impl Scheduler<'_> {
             });
         }
         let has_many_rows = points(graph, &nest.rows) > 2 * self.multiprocessors();
+        // Where most items wait at many barriers, as in a scan, more and smaller groups hide that.
+        let busiest = if nest.stages.len() >= 8 && runs <= 2048 { 256 } else { 512 };
         let (each, most) = (
             if has_many_rows { if runs >= 1024 { 2 } else { 4 } } else { 1 },
-            self.most_items(if has_many_rows { 512 } else { 1024 }),
+            self.most_items(if has_many_rows { busiest } else { 1024 }),
         );
         let wanted = runs.div_ceil(each).next_multiple_of(WARP);
         let is_even = |&items: &u64| runs % items == 0 && !folds_cooperatively && target.warps().is_some();
@@ -331,11 +362,11 @@ impl Scheduler<'_> {
         true
     }
 
-    /// Has a kernel of its own compute a reduction. With `part`, that kernel leaves a result for each such part of an axis.
-    pub(super) fn hoist_reduction(&mut self, nest: &Launch, reduce: Id, part: Option<Part>) -> Result<()> {
-        let mut axes = self.numbers(
-            &nest.ranges.iter().copied().filter(|&range| self.graph.depends_on(reduce, range)).collect::<Vec<_>>(),
-        );
+    /// Has a kernel of its own compute a reduction, in the order of these ranges. With `part`, that kernel leaves a result
+    /// for each such part of an axis.
+    pub(super) fn hoist_reduction(&mut self, ranges: &[Id], reduce: Id, part: Option<Part>) -> Result<()> {
+        let mut axes = self
+            .numbers(&ranges.iter().copied().filter(|&range| self.graph.depends_on(reduce, range)).collect::<Vec<_>>());
         let mut inner = self.axes_of(reduce)[0];
         if let Some((axis, size)) = part {
             inner = self.split(axis, size, Tail::Mask)?;
@@ -353,29 +384,32 @@ impl Scheduler<'_> {
             let (nest, graph, target) = (self.launch_of(slot)?, &*self.graph, self.target());
             let all = Folding::all(graph, target, nest.store, &nest.ranges);
             let is_long = |other: &&Folding| points(graph, &other.depth.ranges) > SHORT_REDUCTION;
-            let Some(other) = all.iter().skip(1).filter(is_long).find(|other| !other.is_like(&all[0])) else {
+            let unlike = all.iter().skip(1).filter(is_long).find(|other| !other.is_like(&all[0]));
+            let Some(other) = unlike.or(all.get(MOST_FOLDS).filter(is_long)) else {
                 return Ok(());
             };
-            if !self.attempt(|scheduler| scheduler.hoist_reduction(&nest, other.reduce, None)) {
+            if !self.attempt(|scheduler| scheduler.hoist_reduction(&nest.ranges, other.reduce, None)) {
                 return Ok(());
             }
         }
     }
 
-    /// A long reduction with too few results to occupy the device is done in two kernels (split-K).
-    fn split_long_fold(&mut self, slot: u32) -> Result<()> {
+    /// A long reduction with too few results to occupy the device is done in two kernels (split-K). Returns whether
+    /// the longest was one.
+    fn split_long_fold(&mut self, slot: u32) -> Result<bool> {
         const LONG: u64 = 1 << 13;
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
-        let Some(folding) = Folding::of(graph, self.target(), nest.store, &nest.ranges) else { return Ok(()) };
+        let Some(folding) = Folding::of(graph, self.target(), nest.store, &nest.ranges) else { return Ok(false) };
         let (depth, side) = (folding.depth.most_runs(graph), if folding.is_along { 1 } else { WARP / 4 });
         let groups = folding.results.most_runs(graph).div_ceil(side);
         let longest = folding.depth.ranges.iter().copied().max_by_key(|&range| extent(graph, range));
         let longest = longest.filter(|_| folding.depth.ranges.iter().all(|&range| is_uniform(graph, range)));
         let Some(longest) = longest.filter(|_| groups < 4 * self.multiprocessors() && depth * side >= 4 * LONG) else {
-            return Ok(());
+            return Ok(false);
         };
         let parts = (depth * side / LONG).min(64 * self.multiprocessors() / groups);
         let size = extent(graph, longest).div_ceil(parts).next_power_of_two();
-        self.hoist_reduction(&nest, folding.reduce, Some((number(graph, longest), size)))
+        let part = Some((number(graph, longest), size));
+        Ok(self.attempt(|scheduler| scheduler.hoist_reduction(&nest.ranges, folding.reduce, part)))
     }
 }

@@ -5,6 +5,7 @@ mod flash_attention;
 mod group;
 mod heuristic;
 mod matrix;
+mod next_row;
 mod online_softmax;
 mod panels;
 mod persistent;

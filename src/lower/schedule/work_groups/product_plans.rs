@@ -6,7 +6,7 @@ use super::group::Space;
 use super::heuristic::{Part, power_below};
 use super::panels::{CHUNK, Factor, LINE};
 use super::plan::{Moves, Plan, ThreadTile, Tiling};
-use super::split::can_split;
+use super::split::{self, can_split};
 use super::tiles::{Matmul, narrow_source};
 use super::unpacking::stored_factors;
 use crate::error::Result;
@@ -17,6 +17,8 @@ use crate::uop::{DType, Engine, Graph, Id, Op};
 pub(super) const SMALLEST_CONTRACTION: u64 = 1 << 17;
 /// Terms that one accumulator of a tile takes; deeper sums are split (split-K).
 const DEEPEST_TILE: u64 = 1 << 14;
+/// Results that take longer to store one by one than a launch does.
+const MANY_SCATTERED: u64 = 1 << 18;
 /// Cycles that a group takes to start and finish a tile, and that one more launch takes.
 const TILE_CYCLES: u64 = 2000;
 const LAUNCH_CYCLES: u64 = 4000;
@@ -27,7 +29,7 @@ const COMBINING_CYCLES: u64 = 6000;
 const SMALL_ROOM: u64 = 64 << 10;
 
 /// The parts that a depth may be cut into.
-const PARTS: [u64; 18] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16, 24, 28, 32, 64, 128, 256];
+const PARTS: [u64; 21] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16, 24, 28, 32, 48, 56, 64, 112, 128, 256];
 
 /// Rows, columns, depth, an item's rows and columns, the slices of the depth, and multiply-adds a cycle of one multiprocessor.
 const TILES: [[u64; 7]; 9] = [
@@ -44,7 +46,7 @@ const TILES: [[u64; 7]; 9] = [
 /// Those for targets that keep results in local memory.
 const PLAIN_TILES: [[u64; 7]; 2] = [[64, 32, 16, 4, 4, 1, 40], [16, 16, 16, 4, 4, 4, 15]];
 /// Rows, columns, lines of depth, stages, and multiply-adds of halves a cycle. Thin tiles wait for memory, so they
-/// need many bytes under way.
+/// need many bytes under way. The thinnest leave room for a group of the next kernel to start.
 const MATRIX_TILES: [[u64; 5]; 9] = [
     [128, 256, 1, 4, 3000],
     [128, 128, 1, 3, 2500],
@@ -52,13 +54,13 @@ const MATRIX_TILES: [[u64; 5]; 9] = [
     [64, 128, 1, 4, 1450],
     [64, 64, 1, 4, 1100],
     [64, 16, 1, 4, 200],
-    [64, 16, 4, 5, 450],
+    [64, 16, 2, 5, 450],
     [64, 32, 4, 4, 750],
     [64, 64, 2, 6, 1150],
 ];
 /// Those for two products that share a factor, with the multiply-adds of one.
 const TWIN_TILES: [[u64; 5]; 4] =
-    [[128, 128, 1, 4, 1500], [64, 16, 2, 5, 225], [64, 32, 2, 5, 400], [64, 64, 2, 4, 650]];
+    [[128, 128, 1, 4, 1500], [64, 16, 2, 3, 225], [64, 32, 2, 5, 400], [64, 64, 2, 4, 650]];
 /// The columns of persistent tiles, of which one makes the last wave nearly full.
 const PERSISTENT_COLUMNS: [u64; 7] = [256, 224, 192, 160, 128, 96, 64];
 /// The multiply-adds a cycle of the widest, and the terms past which a long ring repays its start for the narrow ones.
@@ -107,9 +109,15 @@ fn can_unmask(graph: &Graph, found: &Matmul, range: Id) -> bool {
 }
 
 /// A plan whose ring suits the number of its groups. A thin tile waits for memory, so a second wave would start too
-/// late, and two groups share a multiprocessor instead. One that is alone there, and gathers many terms
-/// along several axes, hides that behind a deeper ring.
+/// late, and two groups share a multiprocessor instead. One that is alone there, and gathers many terms along several
+/// axes or takes `f32` in parts, hides that behind a deeper ring.
 fn with_ring_for(plan: Plan, waves: u64, gathered: u64, bytes: u64, room: u64) -> Plan {
+    if let (Plan::TensorCores(Tiling { rows, columns, depth, stages, .. }, moves @ Moves { splits: true, .. }), 1) =
+        (plan, waves)
+    {
+        let fitting = room / (split::PARTS * LINE * (rows + columns));
+        return Plan::TensorCores(Tiling::new([rows, columns, depth], fitting.max(stages)), moves);
+    }
     let Plan::TensorCores(mut tiling, moves @ Moves { splits: false, has_twin: false, .. }) = plan else { return plan };
     if tiling.is_persistent {
         return plan;
@@ -137,7 +145,12 @@ impl Scheduler<'_> {
                 (points(graph, graph.open_ranges(value)) / depth).saturating_mul(depth.next_multiple_of(LINE / 2));
             let slides = dimensions.iter().any(|dimension| matches!(dimension, Dimension::Window(..)));
             match loads_under(graph, value).map(|load| graph.size(graph.sources(load)[0])).max() {
-                Some(read) if slides && found.depth.last().is_some_and(is_channel) => all.min(read),
+                Some(read)
+                    if slides
+                        && [&found.depth, &found.sides[side]].iter().any(|own| own.last().is_some_and(is_channel)) =>
+                {
+                    all.min(read)
+                }
                 _ if Factor::new(graph, value, &found.sides[side], &found.depth).lanes > 1 => all,
                 _ => all.saturating_mul(2),
             }
@@ -362,21 +375,27 @@ impl Scheduler<'_> {
             return self.plan_contraction(slot, may_split);
         }
         let graph = &*self.graph;
+        // A result that serves several points is computed once.
+        if found.batch.iter().any(|&range| !graph.depends_on(found.reduce, range)) {
+            return self.hoist_reduction(&nest.ranges, found.reduce, None).map(|()| false);
+        }
         let is_busy = points(graph, &nest.ranges) >= self.multiprocessors() / 2 * 64 * columns.min(64);
         if is_busy && depth <= DEEPEST_TILE && !self.unpacks(&found) && self.plan_twins(slot, &nest, &found) {
             return Ok(true);
         }
         if let Some(&other) = self.other_long_reductions(&nest, found.reduce).first() {
-            return self.hoist_reduction(&nest, other, None).and_then(|()| self.plan_contraction(slot, may_split));
+            return self
+                .hoist_reduction(&nest.ranges, other, None)
+                .and_then(|()| self.plan_contraction(slot, may_split));
         }
         let mut tilings = self.tilings(&found, may_split, false);
         let first = self.choose(0, &[1, 2, 3, 4, 5, 6, 7]).min(tilings.len() - 1);
         tilings.swap(0, first);
-        if let Some(&(_, _, part @ Some(_))) = tilings.first() {
-            return self.hoist_reduction(&nest, found.reduce, part).map(|()| false);
-        }
-        if let Some(part) = self.part_of_deep_sum(&found) {
-            return self.hoist_reduction(&nest, found.reduce, Some(part)).map(|()| false);
+        // Stores of single elements take longer than a second kernel that puts whole tiles in order.
+        let order = found.scattered_order(self.graph, &nest);
+        let part = tilings.first().and_then(|&(.., part)| part).or_else(|| self.part_of_deep_sum(&found));
+        if part.is_some() || (order.is_some() && points(self.graph, &nest.ranges) >= MANY_SCATTERED) {
+            return self.hoist_reduction(order.as_ref().unwrap_or(&nest.ranges), found.reduce, part).map(|()| false);
         }
         Ok(tilings.into_iter().filter(|(.., part)| part.is_none()).any(|(_, plan, _)| self.try_plan(slot, plan)))
     }

@@ -1,7 +1,8 @@
 //! Nests that memory bounds: wide coalesced accesses, transposes in registers, and long reductions that several items share.
 
 use super::Launch;
-use super::group::{Group, Space, WARP};
+use super::group::{Group, Point, Space, WARP};
+use super::next_row::Run;
 use super::plan::Sharing;
 use crate::error::{Result, ensure};
 use crate::lower::Target;
@@ -16,7 +17,9 @@ const MOST_UNROLLED: u64 = 8;
 /// Terms from which several items can share a reduction.
 pub(super) const SHORTEST_FOLDING: u64 = 16;
 /// Reductions of one nest that its items share.
-const MOST_FOLDS: usize = 8;
+pub(super) const MOST_FOLDS: usize = 8;
+/// Results that a transpose may make of each element, as it does the parts of an `f32`.
+const MOST_COPIES: u64 = 4;
 /// Results from which vectors are worth the items that they cost a nest with reductions.
 const MANY_RESULTS: u64 = 1 << 18;
 /// The same within a fused row.
@@ -111,8 +114,12 @@ impl Folding {
 pub(super) fn transposed_axis(graph: &Graph, store: Id, ranges: &[Id]) -> Option<(usize, Id)> {
     let (&last, others) = ranges.split_last().filter(|&(&last, _)| extent(graph, last) >= 16)?;
     let is_far = |&load: &Id| {
+        let unread: Sources =
+            graph.open_ranges(store).iter().copied().filter(|&range| !graph.depends_on(load, range)).collect();
         stride(graph, load, last).is_some_and(|stride| stride.unsigned_abs() >= 8)
-            && graph.open_ranges(load) == graph.open_ranges(store)
+            && graph.open_ranges(load).iter().all(|&range| graph.depends_on(store, range))
+            && unread.iter().all(|&range| ranges.contains(&range) && fixed_count(graph, range).is_some())
+            && points(graph, &unread) <= MOST_COPIES
     };
     loads_under(graph, store).filter(is_far).find_map(|load| {
         let position =
@@ -184,10 +191,16 @@ impl Group<'_, '_> {
         let along = Space::widest(graph, &[written], lanes_along(graph, self.scheduler.target(), nest.store, written));
         let is_square =
             graph.gate(load).is_none() && fixed_count(graph, read).is_some_and(|count| count % along.lanes as i64 == 0);
-        let across = Space::new(&[read], if is_square { along.lanes } else { 1 });
-        let (rest, in_warp) =
-            (Space::new(&rest, 1), if across.lanes * 4 >= along.lanes && along.lanes > 1 { 8 } else { 4 });
+        let mut across = Space::new(&[read], if is_square { along.lanes } else { 1 });
+        let (mut rest, copies): (Sources, Sources) = rest.into_iter().partition(|&range| graph.depends_on(load, range));
+        // Short rows would leave items idle, on either side.
+        let side = side.min(along.most_runs(graph).next_power_of_two().max(4));
         let sides = [side, self.items / side];
+        if !across.most_runs(graph).is_multiple_of(sides[1]) && across.most_runs(graph) < 8 * sides[1] {
+            across.ranges.insert_many(0, rest.drain(..));
+        }
+        let (rest, in_warp) =
+            (Space::new(&rest, 1), if across.lanes * 4 >= along.lanes && along.lanes > 1 { side.min(8) } else { 4 });
         let [wide, high] = [(&along, sides[0]), (&across, sides[1])].map(|(space, side)| {
             let runs = self.runs(space);
             let blocks = self.rounded_up(runs, side);
@@ -203,12 +216,21 @@ impl Group<'_, '_> {
         let ((warp_y, warp_x), (y, x)) = (self.divide(warp, side / in_warp), self.divide(slice, in_warp));
         let x = self.sum(&[(wide, sides[0]), (warp_x, in_warp), (x, 1)], 0);
         let y = self.sum(&[(high, sides[1]), (warp_y, WARP / in_warp), (y, 1)], 0);
-        let point = self
+        let mut point = self
             .locate(&along, x, Some(lane))
             .and(&self.locate(&across, y, Some(copy)))
             .and(&self.locate(&rest, other, None));
+        let unrolled = self.unrolled(&copies, &mut point);
         let store = self.store_at(nest.store, &point, &[])?;
-        Ok(self.end(&[store], &[item, copy, lane]))
+        Ok(self.end(&[store], &[&[item, copy], &unrolled[..], &[lane]].concat()))
+    }
+
+    /// Has a point run over some ranges in copies of the code. Returns the ranges of those.
+    fn unrolled(&mut self, ranges: &[Id], point: &mut Point) -> Sources {
+        let own: Sources =
+            ranges.iter().map(|&range| self.range(extent(self.read(), range), AxisKind::Unroll)).collect();
+        point.pairs.extend(ranges.iter().copied().zip(own.iter().copied()));
+        own
     }
 
     /// The run of results that an item works on among those of its group, and its slice of their reduction.
@@ -244,9 +266,7 @@ impl Group<'_, '_> {
             self.sum(&[(turn, unroll * slices), (copy, slices), (slice, 1)], 0),
         );
         let mut deep = self.locate(depth, position, Some(deep_lane));
-        let parts: Sources =
-            picking.iter().map(|&range| self.range(extent(self.read(), range), AxisKind::Unroll)).collect();
-        deep.pairs.extend(picking.iter().copied().zip(parts.iter().copied()));
+        let parts = self.unrolled(picking, &mut deep);
         let term = self.at(self.read().sources(*reduce)[0], &deep)?;
         let term = self.graph().cast(term, dtype);
         let term = self.or_else(term, &deep.inside, scalar::identity(fold, dtype.scalar()));
@@ -321,6 +341,8 @@ impl Group<'_, '_> {
             Some(each) => self.launch_persistent(groups, each),
             None => self.launch(groups),
         };
+        // A group that is alone leaves memory idle while it goes over its row again.
+        let mut wanted = if persistent == Some(1) { self.next_row(nest, row)? } else { Vec::new() };
         let row = self.locate(&rows, row, None);
         let body = self.graph().end(nest.store, &nest.ranges);
         let body = self.at(body, &row)?;
@@ -339,7 +361,7 @@ impl Group<'_, '_> {
                         && graph.gate(store).is_none()
                         && graph.const_int(graph.sources(store)[1]) == Some(0);
                     if is_scalar && id != body {
-                        scalars.insert(memory, self.fold_together(graph.sources(store)[2], unroll)?);
+                        scalars.insert(memory, self.fold_together(graph.sources(store)[2], unroll, &mut wanted)?);
                     }
                     self.share_stage(store, ranges, unroll)?
                 }
@@ -356,11 +378,19 @@ impl Group<'_, '_> {
         Ok(self.finish(new[&body]))
     }
 
-    /// A value that is the same for all items, with its longest reduction shared among them.
-    fn fold_together(&mut self, value: Id, unroll: u64) -> Result<Id> {
-        let Some(folding) = Folding::of(self.read(), self.scheduler.target(), value, &[]) else { return Ok(value) };
+    /// A value that is the same for all items, with each long reduction shared among them. Once the first has read its
+    /// terms, they ask for the runs that are `wanted`.
+    fn fold_together(&mut self, value: Id, unroll: u64, wanted: &mut Vec<Run>) -> Result<Id> {
+        let mut totals = Vec::new();
+        for folding in Folding::all(self.read(), self.scheduler.target(), value, &[]) {
+            totals.push((folding.reduce, self.whole_fold(&folding, unroll, &std::mem::take(wanted))?));
+        }
+        Ok(self.graph().replace(value, &totals))
+    }
+
+    fn whole_fold(&mut self, folding: &Folding, unroll: u64, wanted: &[Run]) -> Result<Id> {
         let zero = self.number(0);
-        let (mut memory, parts) = self.partial_results(&folding, zero, self.items, unroll)?;
+        let (mut memory, parts) = self.partial_results(folding, zero, self.items, unroll)?;
         if parts == 1 {
             let (shared, item) = (self.shared(self.read().dtype(memory), 1), self.item());
             let (own, is_first) = (self.own(memory, item), self.by(Op::Lt, item, 1));
@@ -368,8 +398,12 @@ impl Group<'_, '_> {
             let fill = self.end(&[store], &[item]);
             memory = self.after(shared, &[fill]);
         }
-        let total = self.total(folding.reduce, memory, parts, zero);
-        Ok(self.graph().replace(value, &[(folding.reduce, total)]))
+        if !wanted.is_empty() {
+            let filled = self.read().sources(memory)[1];
+            let asked = self.ask_for(wanted, filled);
+            memory = self.after(memory, &[filled, asked]);
+        }
+        Ok(self.total(folding.reduce, memory, parts, zero))
     }
 
     fn share_stage(&mut self, store: Id, ranges: &[Id], unroll: u64) -> Result<Id> {

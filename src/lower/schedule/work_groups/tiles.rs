@@ -13,7 +13,7 @@ use crate::lower::analysis::{
     Contraction, count, expands, extent, is_uniform, kind, loads_under, points, read_stride, stride,
 };
 use crate::lower::loops::substitute;
-use crate::uop::{AxisKind, DType, Graph, Id, Op, Scalar, Sources};
+use crate::uop::{AxisKind, DType, Engine, Graph, Id, Op, Scalar, Sources};
 
 /// Elements that an item reads from a panel at once.
 const QUAD: u64 = 4;
@@ -101,9 +101,10 @@ impl Matmul {
             factors.reverse();
             sides.reverse();
         }
-        // Last comes a range along which both factors are consecutive, or else the longest.
+        // Last comes a range along which both factors are consecutive or nearly so, or else the longest.
         let is_near = |range: Id| {
-            extent(graph, range) >= 8 && factors.iter().all(|&factor| read_stride(graph, factor, range) == 1)
+            let steps = factors.map(|factor| read_stride(graph, factor, range));
+            extent(graph, range) >= 8 && matches!(steps, [1, 1 | 2] | [2, 1])
         };
         depth.sort_by_key(|&range| (is_near(range), extent(graph, range)));
         // The others go through memory in order. One that only picks a part of each packed byte comes just before the
@@ -118,7 +119,8 @@ impl Matmul {
         for (side, factor) in sides.iter_mut().zip(factors) {
             let slides = |&range: &Id| read_stride(graph, factor, range) == 1;
             let is_tap = |range: &Id| slides(range) && extent(graph, *range) < 8;
-            let is_half = narrow_source(graph, factor).is_some_and(|source| graph.dtype(source).bytes() == 2);
+            let is_half = narrow_source(graph, factor).is_some_and(|source| graph.dtype(source).bytes() == 2)
+                || (graph.dtype(factor) == DType::F32 && scheduler.target().has_engine(Engine::Matrix));
             if is_half && side.iter().any(is_tap) && depth.last().is_some_and(|last| slides(last) && !is_tap(last)) {
                 side.sort_by_key(|&range| extent(graph, range).is_multiple_of(8));
             }
@@ -135,6 +137,15 @@ impl Matmul {
             sides,
             depth,
         })
+    }
+
+    /// The nest's ranges in the order of a tile's results, if neither side ends in the one that its store runs along.
+    pub fn scattered_order(&self, graph: &Graph, nest: &Launch) -> Option<Sources> {
+        let last = nest.ranges.last()?;
+        let is_inside = |side: &Sources| side.contains(last) && side.last() != Some(last);
+        let is_dense = stride(graph, nest.store, *last) == Some(1);
+        (is_dense && self.sides.iter().any(is_inside))
+            .then(|| [&self.batch[..], &self.sides[0], &self.sides[1]].concat().into())
     }
 
     /// The same, where each long side has only the ranges that count as one in its factor. The others join the batch.
