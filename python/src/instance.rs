@@ -112,9 +112,8 @@ impl Shared {
                 copied_back.extend(is_written(port).then_some((buffer, span)));
             } else if state.slots[position].foreign.take() != Some(span) {
                 // SAFETY: the call keeps the memory, and no replay uses it unless it is given again.
-                state
-                    .instance
-                    .bind(&port.decl.name, &unsafe { span.to_buffer(&self.device, port.dtype.into(), ()) }?)?;
+                let buffer = unsafe { span.to_buffer(&self.device, port.dtype.into(), ()) }?;
+                state.instance.bind(&port.decl.name, &buffer)?;
             }
             state.slots[position].foreign = span.suits(&self.device).then_some(span);
         }

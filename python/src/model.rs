@@ -19,13 +19,16 @@ use crate::interrupt::{Pace, interruptibly, lock};
 use crate::settings::{Settings, download};
 use crate::view::View;
 
+/// An address and a shape.
+type Place = (u64, Vec<u64>);
+
 #[pyclass(frozen)]
 pub struct Model {
     model: onnx::Model,
     device: Device,
     session: Arc<Mutex<Session>>,
-    /// The results that the caller still has, by address and shape, so that a cache which comes in again can grow in place.
-    lent: Mutex<HashMap<(u64, Vec<u64>), Weak<Array>>>,
+    /// The results that the caller still has, so that a cache which comes in again can grow in place.
+    lent: Mutex<HashMap<Place, Weak<Array>>>,
     pace: Pace,
 }
 
@@ -88,8 +91,8 @@ impl Model {
         let array = match lent {
             Some(lent) => lent.clone_unread(),
             None => match view.span(&self.device, false)? {
-                // SAFETY: the run keeps the owner, and no result that shares this memory outlasts the run.
                 span if span.suits(&self.device) => {
+                    // SAFETY: the run keeps the owner, and no result that shares this memory outlasts the run.
                     Array::in_buffer(&shape, unsafe { span.to_buffer(&self.device, view.dtype.into(), ()) }?)?
                 }
                 span => {

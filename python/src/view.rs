@@ -175,15 +175,11 @@ impl View {
     /// The stream that its library now works on, if that says.
     pub fn stream(&self, py: Python<'_>) -> PyResult<Option<u64>> {
         let (DLDevice { device_type, device_id }, mut stream) = (self.place(), std::ptr::null_mut());
+        let Some(ask) = self.exchange.and_then(|exchange| exchange.stream) else { return Ok(None) };
         // SAFETY: it only writes the stream, or else raises.
-        match self
-            .exchange
-            .and_then(|exchange| exchange.stream)
-            .map(|ask| unsafe { ask(device_type, device_id, &mut stream) })
-        {
-            Some(0) => Ok(Some(stream as u64)),
-            Some(_) => Err(PyErr::fetch(py)),
-            None => Ok(None),
+        match unsafe { ask(device_type, device_id, &mut stream) } {
+            0 => Ok(Some(stream as u64)),
+            _ => Err(PyErr::fetch(py)),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -77,12 +77,13 @@ def to_numpy(result: Export) -> np.ndarray[Any, Any]:
     return np.from_dlpack(result)
 
 
-def library_of(value: Any) -> Callable[[Export], Any]:
-    """What makes a result an array of this one's kind; NumPy's, unless its library can take DLPack."""
-    if type(value) is np.ndarray:
-        return to_numpy
+def library_of(value: Any, dtypes: Iterable[str | None]) -> Callable[[Export], Any]:
+    """What makes results of these dtypes arrays of this one's kind; NumPy's, unless its library can take DLPack."""
+    if isinstance(value, np.ndarray):
+        return to_numpy if any(dtype is None or dtype in EXTRA for dtype in dtypes) else np.from_dlpack
     if _is_torch(value):
-        return lambda result: sys.modules["torch"].from_dlpack(result.__dlpack__())
+        take = sys.modules["torch"].from_dlpack
+        return lambda result: take(result.__dlpack__())
     if hasattr(value, "__array_namespace__"):
         library = value.__array_namespace__()
     else:

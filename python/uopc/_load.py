@@ -1,13 +1,13 @@
 """`uopc.load`, and the callables that it gives."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import _native
 from ._arrays import finish_stream, library_of, tidy, to_numpy
-from ._native import Error, Instance, Settings, Unfit
+from ._native import Error, Export, Instance, Settings, Unfit
 
 Path = str | os.PathLike[str]
 
@@ -60,6 +60,7 @@ class Program:
         self.variables = {name: range(least, most + 1) for name, least, most, _ in instance.variables}
         self._unused = {name: least for name, least, _, is_used in instance.variables if not is_used}
         self._names = list(self.inputs)
+        self._libraries: dict[type | None, Callable[[Export], Any]] = {}
         self._all, self._results = ([self._positions[name] for name in side] for side in (self.inputs, self.outputs))
         for name, array in weights.items():
             self.write(name, array)
@@ -80,7 +81,12 @@ class Program:
                 return self(dict(arrays[0]))
             fit = [tidy(array, name, self.inputs[name].dtype) for name, array in zip(self._names, arrays, strict=True)]
             results = self._instance.run(self._all, fit, variables, self._results)
-        return dict(zip(self.outputs, map(library_of(arrays[0]) if arrays else to_numpy, results)))  # noqa: B905
+        kind = type(arrays[0]) if arrays else None
+        if kind not in self._libraries:
+            self._libraries[kind] = library_of(
+                arrays[0] if arrays else None, [port.dtype for port in self.outputs.values()]
+            )
+        return dict(zip(self.outputs, map(self._libraries[kind], results)))  # noqa: B905
 
     def _arrange(self, given: dict[str, Any]) -> tuple[list[Any], list[int]]:
         try:
@@ -138,7 +144,7 @@ class Model:
             fit = {name: self._tidy(name, value) for name, value in given.items() if value is not None}
             finish_stream(first)
             results = self._model.run(fit)
-        convert = library_of(first)
+        convert = library_of(first, [None])
         return {
             name: [*map(convert, result)] if isinstance(result, list) else result and convert(result)
             for name, result in zip(self.outputs, results, strict=True)
