@@ -131,6 +131,12 @@ pub trait Compiler: Send + Sync {
 pub trait Kernel: Send + Sync {
     /// The value of its `entry` node.
     fn handle(&self) -> u64;
+
+    /// The most items that a work group of it can have. If it was lowered for more, its program is lowered again for
+    /// work groups that are no larger.
+    fn most_items(&self) -> u64 {
+        u64::MAX
+    }
 }
 
 /// What an instance wants of a queue.

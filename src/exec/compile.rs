@@ -186,18 +186,44 @@ impl Compiled {
         check_allowed(program, options)?;
         let named = program.buffers().filter_map(|buffer| program.graph().buffer_decl(buffer)?.device.as_ref());
         let devices = Devices::open(device.name(), device, named)?;
-        let describe = |name: &str| Ok(devices.get(name)?.description().clone());
+        Self::within(device, program, options, &devices, &[])
+    }
+
+    /// Each of `limits` is a device, and the most items in its work groups.
+    fn within(
+        device: &Device,
+        program: &Program,
+        options: &CompileOptions,
+        devices: &Devices,
+        limits: &[(&str, u64)],
+    ) -> Result<Self> {
+        let describe = |name: &str| {
+            let mut description = devices.get(name)?.description().clone();
+            if let Some(most) = limits.iter().filter(|limit| limit.0 == name).map(|limit| limit.1).min() {
+                description.target = description.target.map(|target| target.with_work_groups(most));
+            }
+            Ok(description)
+        };
         let started = Instant::now();
         let lowered = lower(program, device.name(), &describe, options, None)?;
         let lower_time = started.elapsed();
         let Encoding { replay, derivations, recipes } = encode(&lowered, device.name(), &describe, options, &mut ())?;
         let encode_time = started.elapsed() - lower_time;
         let encoded: Vec<Encoded> = [replay].into_iter().chain(derivations).collect();
-        let kernels =
-            kernels::load_all(&encoded, &devices, options).map_err(|error| lowered.origins().locate(error))?;
+        let kernels = kernels::load_all(&encoded, devices, options).map_err(|error| lowered.origins().locate(error))?;
+        let refusals = encoded.iter().zip(&kernels).flat_map(|(encoded, loaded)| kernels::too_large(encoded, loaded));
+        if let Some((name, most)) = refusals.min_by_key(|&(_, most)| most) {
+            let limit = (name, 1 << most.max(1).ilog2());
+            ensure!(
+                !limits.contains(&limit),
+                Limit,
+                "device {name} runs one of the kernels with at most {most} items in a group"
+            );
+            return Self::within(device, program, options, devices, &[limits, &[limit]].concat());
+        }
         let times = [lower_time, encode_time, started.elapsed() - lower_time - encode_time];
         let buffers = encoded.into_iter().map(|encoded| encoded.buffer).zip(kernels).collect();
-        Self::from_parts(&devices, &Declarations::new(program, &lowered), buffers, recipes, options, times)
+        Self::from_parts(devices, &Declarations::new(program, &lowered), buffers, recipes, options, times)
     }
 
     /// The first command buffer is the replay's.

@@ -11,7 +11,7 @@ use super::{CompileOptions, Compiler, Kernel, lock};
 use crate::encode::Encoded;
 use crate::error::{Result, bail};
 use crate::threads::side_by_side;
-use crate::uop::{Arg, Code, Graph, Id};
+use crate::uop::{Arg, Code, Graph, Id, Op};
 
 pub(super) type FindCompiler<'a> = &'a dyn Fn(&str) -> Result<Option<Arc<dyn Compiler>>>;
 
@@ -95,6 +95,19 @@ pub(super) fn load_all(
         kernel.map(Arc::<dyn Kernel>::from)
     })?;
     Ok(uses.iter().map(|uses| uses.iter().map(|&position| loaded[position].clone()).collect()).collect())
+}
+
+/// The device and the [limit](Kernel::most_items) of each kernel that cannot have the items of its launches.
+pub(super) fn too_large<'a>(
+    encoded: &'a Encoded,
+    loaded: &'a [Arc<dyn Kernel>],
+) -> impl Iterator<Item = (&'a str, u64)> {
+    let (graph, buffer) = (encoded.rewritten.graph(), &encoded.buffer);
+    buffer.kernels.iter().zip(&encoded.callees).zip(loaded).filter_map(move |((kernel, &callee), loaded)| {
+        let sizes = graph.sources(callee).get(3..6).filter(|_| graph.op(callee) == Op::Code)?;
+        let items = sizes.iter().filter_map(|&size| graph.const_bits(size)).fold(1, u64::saturating_mul);
+        (items > loaded.most_items()).then(|| (buffer.queues[kernel.queue].device.as_str(), loaded.most_items()))
+    })
 }
 
 impl Job<'_> {
