@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::error::{Error, ErrorKind};
-use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources};
+use crate::uop::{Arg, DType, Graph, Id, IdMap, Op, Scalar, Sources, Space};
 
 pub(super) fn at_most(graph: &mut Graph, body: Id, most: u64) -> Id {
     let Ok(most) = u16::try_from(most.max(1)) else { return body };
@@ -84,8 +84,16 @@ impl Cutter<'_> {
     fn part(&mut self, id: Id, part: usize, lanes: Range<u16>) -> Id {
         let (mut sources, graph) = (self.sources(id, part), &mut *self.graph);
         let (op, dtype) = (graph.op(id), graph.dtype(id).with_lanes(lanes.len() as u16));
-        if matches!(op, Op::Load | Op::Store) && !graph.dtype(graph.sources(id)[1]).is_vector() && part > 0 {
-            sources[1] = graph.apply_int(Op::Add, sources[1], lanes.start);
+        if matches!(op, Op::Load | Op::Store | Op::Shuffle)
+            && !graph.dtype(graph.sources(id)[1]).is_vector()
+            && part > 0
+        {
+            // Registers are reached only by constants.
+            sources[1] =
+                match graph.const_bits(sources[1]).filter(|_| graph.space(sources[0]) == Some(Space::Registers)) {
+                    Some(first) => graph.int(graph.dtype(sources[1]), first.wrapping_add(lanes.start.into())),
+                    None => graph.apply_int(Op::Add, sources[1], lanes.start),
+                };
         }
         match op {
             Op::Store => graph.apply(op, &sources),

@@ -71,7 +71,9 @@ fn count_sources(graph: &Graph, range: Id) -> Result<Vec<u32>> {
     // A loop inside a phase holds no barrier, so each item can have a count of its own.
     let is_item = |&open: &Id| graph.axis(open).is_some_and(|(_, kind)| kind == AxisKind::Item);
     let is_own = |id: Id| {
-        let is_local = graph.op(id) == Op::Load && graph.op(graph.storage(graph.sources(id)[0])) == Op::Local;
+        let is_load =
+            graph.op(id) == Op::Load || (graph.op(id) == Op::Custom && graph.accesses(id)[..] == [(0, Access::Read)]);
+        let is_local = is_load && graph.op(graph.storage(graph.sources(id)[0])) == Op::Local;
         is_local && graph.open_ranges(id).iter().any(is_item)
     };
     let under = graph.postorder_where(count, |id| graph.op(id) != Op::Range && !is_own(id));

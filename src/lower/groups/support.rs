@@ -152,9 +152,13 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
                 // All items of a warp must come to it together.
                 let phase = phases[position].filter(|phase| loops.last() == Some(phase));
                 let count = phase.and_then(|phase| fixed_count(graph, steps[phase].node()));
-                let is_near = graph.const_bits(sources[2]).is_some_and(|mask| mask < Warps::ITEMS);
-                kept.registers &=
-                    is_own() && is_near && count.is_some_and(|count| (count as u64).is_multiple_of(Warps::ITEMS));
+                let is_within = |warp: u64| {
+                    graph.const_bits(sources[2]).is_some_and(|mask| mask < warp)
+                        && count.is_some_and(|count| (count as u64).is_multiple_of(warp))
+                };
+                let is_near =
+                    is_within(Warps::ITEMS) || target.matrix_unit().is_some_and(|unit| is_within(unit.holders));
+                kept.registers &= is_own() && is_near;
             }
             (_, Op::Mma) => {
                 kept.registers &= target.matrix_unit().is_some_and(|unit| is_product(graph, unit, node, items));

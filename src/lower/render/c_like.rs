@@ -11,7 +11,7 @@ use crate::error::{Result, bail};
 use crate::lower::analysis::kind;
 use crate::lower::{Selection, spellings};
 use crate::rewrite::PatternMatcher;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, NestStep, Op, OpDecl, Scalar, StepKind, scalar};
+use crate::uop::{Arg, AxisKind, DType, Graph, Id, IdMap, NestStep, Op, OpDecl, Scalar, Space, StepKind, scalar};
 
 /// A spelling that names its result is statements, and any other is an expression.
 const RESULT: &str = "{r}";
@@ -101,7 +101,7 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn line(&mut self, parts: &[&str]) {
+    pub fn line(&mut self, parts: &[&str]) {
         self.body.extend(std::iter::repeat_n("  ", self.depth).chain(parts.iter().copied()).chain(["\n"]));
     }
 
@@ -164,7 +164,7 @@ impl<'a> Writer<'a> {
                 return Ok(String::new());
             }
             (StepKind::Enter, ..) => bail!(Unsupported, "C has no statement that runs inside another"),
-            (_, Op::Const, _) => return Ok(String::new()),
+            (_, Op::Const | Op::Tile, _) => return Ok(String::new()),
             (_, Op::Param, _) => {
                 return Ok(format!(
                     "p{}",
@@ -205,6 +205,7 @@ impl<'a> Writer<'a> {
             ("total", []) => self.totals.get(&node).cloned().unwrap_or_default(),
             ("fold", []) => self.mention(inputs[0]).to_string(),
             ("c.pair", []) => String::new(),
+            ("c.product", []) => self.product(position).map(|()| String::new())?,
             (name, []) => bail!(Unsupported, "instruction `{name}` has no spelling"),
             (_, [b'{', b'0'..=b'9', b'}']) => self.fill(site, &decl.spelling)?,
             _ if decl.spelling.contains(RESULT) => {
@@ -261,7 +262,8 @@ impl<'a> Writer<'a> {
 
     fn local(&mut self, position: usize) -> String {
         let (node, name) = (self.steps[position].node(), format!("local{position}"));
-        let is_shared = self.kernel.items > 1 && self.item_loop.is_none();
+        let is_shared =
+            self.kernel.items > 1 && self.item_loop.is_none() && self.graph.space(node) != Some(Space::Registers);
         let declaration =
             self.dialect.local(&name, self.graph.dtype(node).scalar(), self.graph.size(node).max(1), is_shared);
         if is_shared {

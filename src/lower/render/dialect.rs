@@ -1,6 +1,6 @@
 //! What differs between the C-like languages. The provided methods spell GNU C, which gcc and clang both accept.
 
-use super::Kernel;
+use super::{Kernel, MatrixInstruction};
 use crate::uop::{DType, Op, Scalar};
 
 /// The declarations that stand before a kernel, each once, in the order of their first use.
@@ -50,6 +50,11 @@ pub enum Intrinsic {
     Prefetch,
     /// A vector that several sums use, which a compiler should keep in a register and not load for each.
     InRegister,
+    /// Takes a `u32` and a mask, and gives the word of item `item ^ mask`. A target with [`crate::lower::Warps`] needs it.
+    Shuffle,
+    /// The [`Dialect::matrix_instruction`]. It takes an item's sums and its elements of the left and the right factor, as
+    /// vectors, and gives the new sums. The dtype is the right factor's.
+    Product,
 }
 
 /// The spellings of one C-like language, for [`super::CLike`].
@@ -74,6 +79,11 @@ pub trait Dialect: Send + Sync {
     /// A statement that waits for the work group and makes its stores visible.
     fn barrier(&self) -> &str {
         ""
+    }
+
+    /// What [`Intrinsic::Product`] does. A target with a [`crate::lower::MatrixUnit`] needs it.
+    fn matrix_instruction(&self) -> Option<MatrixInstruction> {
+        None
     }
 
     /// Declares a local array. `is_shared` says that the items of a work group all see the same one.

@@ -4,14 +4,17 @@ mod accesses;
 mod c_like;
 mod dialect;
 mod layout;
+mod products;
 mod select;
 mod selector;
 mod spelling;
 mod values;
+mod warps;
 
 pub use accesses::Accesses;
 pub use c_like::CLike;
 pub use dialect::{Dialect, Intrinsic, Prelude};
+pub use products::{Fragment, MatrixInstruction, Product};
 pub use selector::Selector;
 
 use hashbrown::HashMap;

@@ -87,6 +87,10 @@ impl Writer<'_> {
                 }
                 (memory, index, _) => format!("{memory}[{index}]"),
             },
+            ("shuffle", &[.., mask, own]) => {
+                let [own, mask] = [own, mask].map(|input| self.operand(site, input));
+                self.shuffled(data.scalar(), &own, &mask)?
+            }
             ("each" | "every", _) => {
                 let lanes = (0..data.lanes()).map(|lane| self.fill(Site { lane: Some(lane), ..site }, body));
                 match lanes.collect::<Result<Vec<_>>>()? {

@@ -245,7 +245,7 @@ impl<'s, 'a> Group<'s, 'a> {
 
     /// Folds registers among the items whose numbers differ only in the bits of `masks`.
     pub fn butterfly(&mut self, mut registers: Id, fold: Op, masks: u64) -> Id {
-        for mask in (0..WARP.ilog2()).map(|bit| 1 << bit).filter(|mask| masks & mask != 0) {
+        for mask in (0..u64::BITS).map(|bit| 1 << bit).filter(|mask| masks & mask != 0) {
             registers = self.keep(|group, item| {
                 let own = group.own(registers, item);
                 let other = group.shuffled(registers, item, mask, group.read().size(registers));

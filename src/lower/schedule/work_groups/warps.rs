@@ -43,8 +43,10 @@ impl Warps {
 pub struct MatrixUnit {
     /// The dtypes of its factors.
     pub factors: Vec<Scalar>,
-    /// How one warp holds one block of results.
+    /// How one block of results is held.
     pub block: Layout,
+    /// The items that hold it: a warp, or two that the hardware runs as one, and that shuffles then reach across.
+    pub holders: u64,
     /// The bytes along the depth that one instruction takes.
     pub depth_bytes: u64,
     /// The bytes in a line of a panel; at most 128.
@@ -55,14 +57,15 @@ pub struct MatrixUnit {
 impl Default for MatrixUnit {
     fn default() -> Self {
         let factors = vec![Scalar::F16, Scalar::BF16, Scalar::F32, Scalar::I8, Scalar::U8];
-        Self { factors, block: Layout::new(&[16, 32, 64, 2], &[1, 4, 8], &[]), depth_bytes: 32, line_bytes: 128 }
+        let block = Layout::new(&[16, 32, 64, 2], &[1, 4, 8], &[]);
+        Self { factors, block, holders: Warps::ITEMS, depth_bytes: 32, line_bytes: 128 }
     }
 }
 
 impl MatrixUnit {
     /// The items of a group that has this many rows of results.
     pub fn items(&self, rows: u64) -> u64 {
-        rows / self.block.sides()[0] * Warps::ITEMS
+        rows / self.block.sides()[0] * self.holders
     }
 
     /// Whether a group can have results of these sides.
@@ -76,13 +79,13 @@ impl MatrixUnit {
     /// The layout of a group's results. Each warp has one row of blocks.
     pub fn fragments(&self, sides: [u64; 2]) -> Layout {
         let [rows, columns] = sides.map(u64::next_power_of_two);
-        let ([block_rows, block_columns], own) = (self.block.sides(), (self.block.span() / Warps::ITEMS).max(1) as u32);
+        let ([block_rows, block_columns], own) = (self.block.sides(), (self.block.span() / self.holders).max(1) as u32);
         let blocks = (columns / block_columns).max(1) as u32;
         let spread = |bases: &[u32], first: u32, count: u32| {
             let moved = bases.iter().map(|&base| if base < own { base } else { base * blocks });
             moved.chain((0..count.max(1).ilog2()).map(|bit| first << bit)).collect::<Vec<u32>>()
         };
-        let rows = spread(&self.block.rows, Warps::ITEMS as u32 * own * blocks, (rows / block_rows) as u32);
+        let rows = spread(&self.block.rows, self.holders as u32 * own * blocks, (rows / block_rows) as u32);
         Layout::new(&rows, &spread(&self.block.columns, own, blocks), &[]).cut_to(sides)
     }
 
