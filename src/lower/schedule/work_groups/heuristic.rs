@@ -229,7 +229,7 @@ impl Scheduler<'_> {
         // Where most have one already, few keys do not repay a second kernel.
         let parts = if wanted == 2 && keys <= 2048 { 1 } else { wanted.min(keys / (2 * columns)).max(1) };
         let parts = self.choose(parts, &[parts.div_ceil(2), 2 * parts]);
-        for (columns, stages) in [usual, (64, 3), (64, 2)] {
+        for (columns, stages) in [usual, (64, 3), (64, 2), (32, 2), (16, 2)] {
             let tiling = Tiling::new([rows, columns, padded(depth)], stages);
             if self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts, lags })) {
                 return Some(parts);

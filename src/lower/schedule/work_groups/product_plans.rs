@@ -56,6 +56,9 @@ const MATRIX_TILES: [[u64; 5]; 9] = [
     [64, 32, 4, 4, 750],
     [64, 64, 2, 6, 1150],
 ];
+/// Rows, columns and speed of tiles with no ring, which repay their size where a ring has no room. The speeds are those of
+/// a product of 4096³ in 48 KiB of an H200, on the scale of the others.
+const RINGLESS_TILES: [[u64; 3]; 3] = [[256, 128, 2480], [256, 64, 1980], [128, 128, 1680]];
 /// Those for two products that share a factor, with the multiply-adds of one.
 const TWIN_TILES: [[u64; 5]; 4] =
     [[128, 128, 1, 4, 1500], [64, 16, 2, 5, 225], [64, 32, 2, 5, 400], [64, 64, 2, 4, 650]];
@@ -218,6 +221,20 @@ impl Scheduler<'_> {
                 (Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() }), tiling, speed * 2 / bytes, before)
             }));
         }
+        if let Some(unit) =
+            self.target().matrix_unit().filter(|_| room <= SMALL_ROOM && on_matrix_units == Some(2) && !has_twin)
+        {
+            plans.extend(RINGLESS_TILES.map(|[rows, columns, speed]| {
+                let tiling = Tiling { stages: 0, ..Tiling::new([rows, columns, LINE / 2], 1) };
+                (Plan::TensorCores(tiling, Moves::default()), tiling, speed, 0)
+            }));
+            // The first plan decides how the depth is cut, so it must fit. The smallest stays in any case.
+            plans.retain(|(_, Tiling { rows, columns, depth, stages, .. }, ..)| {
+                let fits = 2 * stages.max(&1) * depth * (rows + columns) <= room
+                    && unit.items(*rows) <= self.target().work_group_items();
+                fits || rows * columns * depth == 64 * 16 * LINE / 2
+            });
+        }
         // A thin product waits for memory instead, and results that have no wide stores are better staged.
         let may_persist = (self.target().has_engine(Engine::Box) && found.depth.len() == 1)
             && (rows.min(columns) > 64 && Space::widest(graph, &found.sides[1], CHUNK / 2).lanes == CHUNK / 2);
@@ -241,7 +258,9 @@ impl Scheduler<'_> {
                 // A large tile is worth more than a deep ring, where there is no room for both.
                 let fits = |stages: u64| 4 * stages * depth * (rows + columns + 8) <= room;
                 let stages = if warps.is_some() && (fits(3) || room > SMALL_ROOM) { 3 } else { 2 };
-                let depth = depth >> u32::from(!fits(2) && room <= SMALL_ROOM);
+                let halvings =
+                    (0..2).take_while(|&done| room <= SMALL_ROOM && 8 * (depth >> done) * (rows + columns + 8) > room);
+                let depth = depth >> halvings.count();
                 let tiling = Tiling::new([rows, columns, depth], stages);
                 (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
             }));
