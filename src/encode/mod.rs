@@ -16,6 +16,7 @@ mod queued;
 mod rules;
 mod stand_ins;
 mod sync;
+mod task_graph;
 mod work;
 
 pub use check::{check_bounds, check_queues};
@@ -24,6 +25,7 @@ pub use model::{CopyQueue, Order, QueueKind, QueueModel};
 pub use queued::kernel_variables;
 pub(crate) use rules::QUEUED;
 pub use stand_ins::{UNBOUND, at_link};
+pub use task_graph::task_graph;
 pub(crate) use work::STAGING;
 
 use crate::error::Result;

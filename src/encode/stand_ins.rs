@@ -14,9 +14,11 @@ pub fn at_link(graph: &mut Graph, words: Id) -> Id {
             matches!(graph.op(*id), Op::Var | Op::Command(Command::Timeline))
                 || graph.buffer_decl(*id).is_some_and(|decl| decl.role != Role::Temp)
         };
+        // A kernel is known when linking, whatever its sizes follow.
+        let is_no_entry = |id: Id| graph.op(id) != Op::Command(Command::Entry);
         match graph.op(word) {
-            Op::Command(Command::Entry | Command::Length) => word,
-            _ if is_list(graph, word) || !graph.postorder(word).iter().any(is_late) => word,
+            Op::Command(Command::Length) => word,
+            _ if is_list(graph, word) || !graph.postorder_where(word, is_no_entry).iter().any(is_late) => word,
             Op::Command(Command::Region) => graph.constant(DType::U64, UNBOUND),
             _ => graph.constant(graph.dtype(word), 1),
         }

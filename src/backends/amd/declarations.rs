@@ -20,7 +20,7 @@ pub fn amd_declarations(headers: &str) -> Option<Declarations> {
         "packets" => (kfd::packets::CONSTANTS, &[], &[]),
         "descriptor" => (code_object::CONSTANTS, &[], &[]),
         "hsa" => (hsa::api::CONSTANTS, hsa::api::LAYOUTS, hsa::api::FUNCTIONS),
-        "hip" => (hip::api::CONSTANTS, &[], hip::api::FUNCTIONS),
+        "hip" => (hip::api::CONSTANTS, hip::api::LAYOUTS, hip::api::FUNCTIONS),
         _ => return None,
     };
     let mut values: Vec<_> = constants.iter().map(|&(_, expression, value)| (expression.to_owned(), value)).collect();

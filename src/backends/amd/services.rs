@@ -10,7 +10,7 @@ pub(super) const LAST_ERROR: &str = "complaint";
 /// A kernel on a card. Its handle points to itself.
 pub(super) struct Loaded {
     /// What a launch names it by.
-    entry: u64,
+    pub entry: u64,
     signature: Signature,
     pub descriptor: Descriptor,
     _owner: Box<dyn Send + Sync>,

@@ -13,10 +13,12 @@ use crate::backends::amd::hip::api::Hip;
 use crate::exec::{Memory, lock};
 use crate::models::machine::{Machine, Running};
 use crate::models::space::Block;
+use crate::models::twin::{HostKernel, Launch};
 
 type Outcome<T = ()> = Result<T, i32>;
 
 const INVALID_VALUE: i32 = 1;
+const INVALID_DEVICE_FUNCTION: i32 = 98;
 const INVALID_HANDLE: i32 = 400;
 const NOT_READY: i32 = 600;
 const ALREADY_ENABLED: i32 = 704;
@@ -30,6 +32,13 @@ enum Place {
     Signal,
 }
 
+#[derive(Clone)]
+struct Node {
+    handle: u64,
+    follows: Vec<u64>,
+    launch: (HostKernel, Launch),
+}
+
 enum Object {
     Stream {
         _running: Running,
@@ -39,6 +48,9 @@ enum Object {
     Module(Binary, Block),
     /// Its first instruction's address, and the size of its arguments.
     Function(u64, u64),
+    Graph(Vec<Node>),
+    /// In the order in which they run.
+    Executable(Vec<Node>),
 }
 
 #[derive(Default)]
@@ -130,6 +142,30 @@ impl Runtime {
             require(state.place(address).is_some_and(|place| (place == Place::Pinned) == is_pinned))?;
             require(self.machine.space.unmap(address).is_ok() && state.allocations.remove(&address).is_some())
         })
+    }
+
+    /// `sizes` are the groups and their items.
+    unsafe fn launch(
+        &self,
+        state: &State,
+        function: u64,
+        sizes: [[u32; 3]; 2],
+        extra: *const u64,
+    ) -> Outcome<(HostKernel, Launch)> {
+        let &Object::Function(entry, bytes) = state.get(function)? else { return Err(INVALID_HANDLE) };
+        let [groups, items] = sizes.map(|sizes| sizes.map(u64::from));
+        require(groups[0] > 0 && !extra.is_null())?;
+        let [1, arguments, 2, size, 3] = *extra.cast::<[u64; 5]>() else { return Err(INVALID_VALUE) };
+        require(*(size as *const u64) == bytes)?;
+        let launch = code::launch(std::slice::from_raw_parts(arguments as _, bytes as usize), groups, items);
+        self.machine.kernel_at(entry).ok().zip(launch.ok()).ok_or(INVALID_VALUE)
+    }
+
+    /// The launch that a `hipKernelNodeParams` describes.
+    unsafe fn node(&self, state: &State, given: *const u8) -> Outcome<(HostKernel, Launch)> {
+        let [extra, function, parameters] = [16, 24, 48].map(|at| *given.add(at).cast::<u64>());
+        require(parameters == 0 && *given.add(56).cast::<u32>() == 0)?;
+        self.launch(state, function, [32, 0].map(|at| *given.add(at).cast()), extra as _)
     }
 
     fn query(&self, is_done: bool) -> Outcome {
@@ -334,15 +370,84 @@ impl Hip for Runtime {
         extra: *const u64,
     ) -> i32 {
         self.call("hipModuleLaunchKernel", |state| {
-            let &Object::Function(entry, bytes) = state.get(function)? else { return Err(INVALID_HANDLE) };
-            let [groups, items] =
-                [[groups_x, groups_y, groups_z], [items_x, items_y, items_z]].map(|sizes| sizes.map(u64::from));
-            require(groups_x > 0 && shared_bytes == 0 && parameters.is_null() && !extra.is_null())?;
-            let [1, arguments, 2, size, 3] = *extra.cast::<[u64; 5]>() else { return Err(INVALID_VALUE) };
-            require(*(size as *const u64) == bytes)?;
-            let launch = code::launch(std::slice::from_raw_parts(arguments as _, bytes as usize), groups, items);
-            let (kernel, launch) = self.machine.kernel_at(entry).ok().zip(launch.ok()).ok_or(INVALID_VALUE)?;
+            let sizes = [[groups_x, groups_y, groups_z], [items_x, items_y, items_z]];
+            require(shared_bytes == 0 && parameters.is_null())?;
+            let (kernel, launch) = self.launch(state, function, sizes, extra)?;
             state.push(stream, Command::Launch(kernel, launch))
+        })
+    }
+
+    unsafe fn hipGraphCreate(&self, graph: &mut u64, flags: u32) -> i32 {
+        self.call("hipGraphCreate", |state| {
+            require(flags == 0).and_then(|()| state.add(Object::Graph(Vec::new()), graph))
+        })
+    }
+
+    unsafe fn hipGraphDestroy(&self, graph: u64) -> i32 {
+        self.destroy("hipGraphDestroy", graph)
+    }
+
+    /// A node's handle is its graph's plus its position.
+    unsafe fn hipGraphAddKernelNode(
+        &self,
+        node: &mut u64,
+        graph: u64,
+        earlier: *const u64,
+        count: usize,
+        given: *const u8,
+    ) -> i32 {
+        self.call("hipGraphAddKernelNode", |state| {
+            if self.machine.panel.setting("graphs") == Some(0) {
+                return Err(INVALID_DEVICE_FUNCTION);
+            }
+            let (launch, follows) = (self.node(state, given)?, std::slice::from_raw_parts(earlier, count).to_vec());
+            let Some((_, Object::Graph(nodes))) = state.objects.get_mut(&graph) else { return Err(INVALID_HANDLE) };
+            *node = graph + nodes.len() as u64;
+            require(follows.iter().all(|before| (graph..*node).contains(before)))?;
+            nodes.push(Node { handle: *node, follows, launch });
+            Ok(())
+        })
+    }
+
+    unsafe fn hipGraphInstantiate(
+        &self,
+        executable: &mut u64,
+        graph: u64,
+        _: *mut u64,
+        _: *mut c_char,
+        _: usize,
+    ) -> i32 {
+        self.call("hipGraphInstantiate", |state| {
+            let Object::Graph(nodes) = state.get(graph)? else { return Err(INVALID_HANDLE) };
+            // Each node goes as early as its edges allow, so that a missing one shows.
+            let mut order: Vec<Node> = Vec::new();
+            for node in nodes {
+                let last = order.iter().rposition(|other| node.follows.contains(&other.handle));
+                order.insert(last.map_or(0, |last| last + 1), node.clone());
+            }
+            state.add(Object::Executable(order), executable)
+        })
+    }
+
+    unsafe fn hipGraphExecKernelNodeSetParams(&self, executable: u64, node: u64, given: *const u8) -> i32 {
+        self.call("hipGraphExecKernelNodeSetParams", |state| {
+            let launch = self.node(state, given)?;
+            let Some((_, Object::Executable(nodes))) = state.objects.get_mut(&executable) else {
+                return Err(INVALID_HANDLE);
+            };
+            nodes.iter_mut().find(|own| own.handle == node).map(|own| own.launch = launch).ok_or(INVALID_VALUE)
+        })
+    }
+
+    unsafe fn hipGraphExecDestroy(&self, executable: u64) -> i32 {
+        self.destroy("hipGraphExecDestroy", executable)
+    }
+
+    unsafe fn hipGraphLaunch(&self, executable: u64, stream: u64) -> i32 {
+        self.call("hipGraphLaunch", |state| {
+            let Object::Executable(nodes) = state.get(executable)? else { return Err(INVALID_HANDLE) };
+            let mut launches = nodes.iter().map(|node| node.launch.clone());
+            launches.try_for_each(|(kernel, launch)| state.push(stream, Command::Launch(kernel, launch)))
         })
     }
 }

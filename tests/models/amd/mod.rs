@@ -102,6 +102,61 @@ fn each_call_of_hip_may_fail() {
     common::assert_each_call_may_fail("hip:model", &["hipMalloc", "hipStreamCreateWithFlags"]);
 }
 
+fn hip_replays_a_graph_and_sets_only_what_has_changed() {
+    let (device, panel) = open("hip:model", 0, &[]);
+    let mut instance = instance(&device, SUMS);
+    let names = ["hipGraphInstantiate", "hipGraphLaunch", "hipGraphExecKernelNodeSetParams", "hipModuleLaunchKernel"];
+    assert_eq!(names.map(|name| panel.counted(name)), [1, 0, 0, 0]);
+    instance.write("x", &[1; 64]).unwrap();
+    let mut replay = |n: i64| {
+        let before = names.map(|name| panel.counted(name));
+        instance.set_var("n", n).and_then(|()| instance.run()).unwrap();
+        [0, 1, 2, 3].map(|at| panel.counted(names[at]) - before[at])
+    };
+    assert_eq!([64, 64, 32].map(&mut replay), [[0, 1, 1, 0], [0, 1, 0, 0], [0, 1, 1, 0]]);
+    assert_eq!(instance.read::<i32>("y").unwrap(), [[3; 32], [2; 32]].concat());
+}
+
+fn hip_launches_one_by_one_what_no_graph_can_hold() {
+    let (old, panel) = open("hip:model", 0, &[("graphs", 0)]);
+    assert!(sums_are_right(&old, 7) && panel.counted("hipGraphLaunch") == 0);
+    let text = "var n in 0..=5000\nstate y: i32[5000]
+        kernel count(to: i32[5000]) { for i in n { to[i] = to[i] + 1 } }
+        kernel twice(to: i32[5000]) { for i in 5000 { to[i] = to[i] * 2 } }
+        count(y)\ntwice(y)";
+    let (device, panel) = open("hip:model", 0, &[]);
+    let mut instance = instance(&device, text);
+    [5000, 0, 5000].into_iter().for_each(|n| instance.set_var("n", n).and_then(|()| instance.submit()).unwrap());
+    assert_eq!(instance.read::<i32>("y").unwrap(), [10; 5000]);
+    assert_eq!(["hipGraphLaunch", "hipModuleLaunchKernel"].map(|name| panel.counted(name)), [2, 1]);
+}
+
+fn each_call_on_a_graph_may_fail() {
+    let calls = [
+        "hipGraphCreate",
+        "hipGraphAddKernelNode",
+        "hipGraphInstantiate",
+        "hipGraphExecKernelNodeSetParams",
+        "hipGraphLaunch",
+    ];
+    let mut options = CompileOptions::default();
+    options.lower = options.lower.with_fuse(false);
+    for call in calls {
+        let (device, panel) = open("hip:model", 0, &[]);
+        panel.fail_call(call, 0);
+        let outcome =
+            device.compile_with(&Program::parse("sums", SUMS).unwrap(), &options).unwrap().instantiate().and_then(
+                |mut instance| {
+                    instance.set_var("n", 9).and_then(|()| instance.write("x", &[1; 64])).and_then(|()| instance.run())
+                },
+            );
+        assert!(outcome.unwrap_err().to_string().contains(call), "{call}");
+        assert!(sums_are_right(&device, 3));
+        drop(device);
+        assert_eq!(panel.counted("leak"), 0, "{call}");
+    }
+}
+
 fn cards_copy_between_each_other() {
     for (name, peers) in MODELS.into_iter().flat_map(|name| [(name, 0), (name, 1)]) {
         let text = format!(
@@ -218,6 +273,9 @@ pub fn trials() -> Vec<Trial> {
         each_call_of_kfd_may_fail,
         each_call_of_hsa_may_fail,
         each_call_of_hip_may_fail,
+        hip_replays_a_graph_and_sets_only_what_has_changed,
+        hip_launches_one_by_one_what_no_graph_can_hold,
+        each_call_on_a_graph_may_fail,
         cards_copy_between_each_other,
         a_file_is_copied_from_where_it_is_mapped,
         large_buffers_pass_through_the_stages,

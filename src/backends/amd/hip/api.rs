@@ -4,7 +4,7 @@
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, LazyLock};
 
-use crate::backends::amd::bindings::{constants, functions};
+use crate::backends::amd::bindings::{constants, functions, structs};
 use crate::error::Result;
 use crate::exec::kit::{Library, StatusCodes};
 
@@ -14,6 +14,7 @@ pub(crate) type Status = i32;
 
 constants! {
     hipErrorOutOfMemory: Status = 2;
+    hipErrorInvalidDeviceFunction: Status = 98;
     hipErrorNotReady: Status = 600;
     hipErrorPeerAccessAlreadyEnabled: Status = 704;
     hipDeviceAttributeCanUseStreamWaitValue: u32 = 10013;
@@ -32,6 +33,12 @@ constants! {
     // Later runtimes keep this layout under the function's plain name.
     PROPERTIES_BYTES: usize = 792, "sizeof(hipDeviceProp_t)";
     ARCHITECTURE_NAME: usize = 396, "offsetof(hipDeviceProp_t, gcnArchName)";
+}
+
+structs! {
+    KernelNode "hipKernelNodeParams" {
+        blockDim: [u32; 3], extra: u64, func: Handle, gridDim: [u32; 3], kernelParams: u64, sharedMemBytes: u32,
+    }
 }
 
 functions! {
@@ -71,6 +78,19 @@ functions! {
             f: Handle, gridDimX: u32, gridDimY: u32, gridDimZ: u32, blockDimX: u32, blockDimY: u32, blockDimZ: u32,
             sharedMemBytes: u32, stream: Handle, kernelParams: *const u64, extra: *const u64,
         ) -> Status;
+
+        fn hipGraphCreate(pGraph: &mut Handle, flags: u32) -> Status;
+        fn hipGraphDestroy(graph: Handle) -> Status;
+        fn hipGraphAddKernelNode(
+            pGraphNode: &mut Handle, graph: Handle, pDependencies: *const Handle, numDependencies: usize,
+            pNodeParams: *const u8,
+        ) -> Status;
+        fn hipGraphInstantiate(
+            pGraphExec: &mut Handle, graph: Handle, pErrorNode: *mut Handle, pLogBuffer: *mut c_char, bufferSize: usize,
+        ) -> Status;
+        fn hipGraphExecKernelNodeSetParams(hGraphExec: Handle, node: Handle, pNodeParams: *const u8) -> Status;
+        fn hipGraphExecDestroy(graphExec: Handle) -> Status;
+        fn hipGraphLaunch(graphExec: Handle, stream: Handle) -> Status;
     }
 }
 

@@ -1,7 +1,8 @@
-//! Device `hip`: launches and copies on the streams of the HIP runtime.
+//! Device `hip`: graphs and copies on the streams of the HIP runtime.
 
 pub(crate) mod api;
 mod context;
+mod graph;
 mod queue;
 
 use std::ffi::CString;
@@ -11,7 +12,7 @@ use super::batch::{helpers, on_queue};
 use super::code_object::CodeObject;
 use super::driver::{Card, driver};
 use super::services::Loaded;
-use crate::encode::{CopyQueue, QueueModel};
+use crate::encode::{CopyQueue, Order, QueueModel, task_graph};
 use crate::error::Result;
 use crate::exec::kit::{CopyEngine, StagedCopier, StatusCodes};
 use crate::exec::{Driver, Queue, QueueRequest};
@@ -27,12 +28,13 @@ pub(super) fn queue_model() -> Result<QueueModel> {
             let sources = [&[nodes[0], build.symbol("runtime")], &nodes[1..]].concat();
             build.graph.command(Command::CCall, &sources)
         });
+        let helpers = helpers.with_function("graph_of", |found, nodes| task_graph(found.graph, nodes[0], "launcher"));
         PatternMatcher::parse_with("amd/hip/queue.rules", include_str!("queue.rules"), helpers)
     });
     let mut model = QueueModel::new(RULES.clone()?);
     // The runtime stages a copy itself where two cards cannot reach each other.
     (model.copy_queue, model.peer_group, model.alignment) = (CopyQueue::External, Some("hip".into()), 256);
-    model.handles_are_addresses = true;
+    (model.order, model.handles_are_addresses) = (Order::Tasks, true);
     Ok(model)
 }
 

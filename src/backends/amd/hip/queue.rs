@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::api::*;
 use super::context::{Context, Object, call};
+use super::graph::{Launcher, TaskGraph};
 use crate::backends::amd::services;
 use crate::error::Result;
-use crate::exec::kit::{LastError, StatusCodes, event_times, wait_until};
+use crate::exec::kit::{StatusCodes, event_times, wait_until};
 use crate::exec::{Queue, QueueRequest, now, poll};
 
 /// For an event on a stream that is idle.
@@ -19,20 +20,19 @@ pub(super) struct HipQueue {
     stream: Object,
     timeline: Object,
     timestamps: Vec<Object>,
-    last_error: LastError,
-    context: Context,
+    launcher: Launcher,
 }
 
 impl HipQueue {
     pub fn new(context: &Context, request: &QueueRequest) -> Result<Self> {
         // SAFETY: it only writes the address.
         let timeline = unsafe { call!(context, hipExtMallocWithFlags(_, 8, hipMallocSignalMemory)) }?;
+        let (timeline, stream) = (context.own(timeline, Hip::hipFree), context.new_stream()?);
         let queue = Self {
-            timeline: context.own(timeline, Hip::hipFree),
-            stream: context.new_stream()?,
+            launcher: Launcher { context: context.clone(), stream: stream.handle, last_error: Default::default() },
+            timeline,
+            stream,
             timestamps: (0..request.timestamps).map(|_| context.new_event(hipEventDefault)).collect::<Result<_>>()?,
-            last_error: LastError::default(),
-            context: context.clone(),
         };
         queue.timeline().store(request.timeline_start, SeqCst);
         Ok(queue)
@@ -51,9 +51,9 @@ impl HipQueue {
     /// Whether the stream has nothing left to do.
     fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is live.
-        match unsafe { self.context.enter()?.hipStreamQuery(self.stream.handle) } {
+        match unsafe { self.launcher.context.enter()?.hipStreamQuery(self.stream.handle) } {
             status if status == hipErrorNotReady => Ok(false),
-            status => self.context.api.check("a command failed", status).map(|()| true),
+            status => self.launcher.context.api.check("a command failed", status).map(|()| true),
         }
     }
 }
@@ -65,12 +65,18 @@ impl Queue for HipQueue {
 
     fn symbol(&self, name: &str) -> Option<u64> {
         Some(match name {
-            "runtime" => &raw const self.context.api as u64,
-            "card" => self.context.card as u64,
+            "runtime" => &raw const self.launcher.context.api as u64,
+            "card" => self.launcher.context.card as u64,
             "stream" => self.stream.handle,
             "timeline" => self.timeline.handle,
+            "launcher" => &raw const self.launcher as u64,
+            "create_graph" => TaskGraph::create as *const () as u64,
+            "destroy_graph" => TaskGraph::destroy as *const () as u64,
+            "set_task" => TaskGraph::set_task as *const () as u64,
+            "instantiate_graph" => TaskGraph::instantiate as *const () as u64,
+            "launch_graph" => TaskGraph::launch as *const () as u64,
             "event" => Self::event as *const () as u64,
-            _ => return entry_point(name).or_else(|| services::symbol(&self.last_error, name)),
+            _ => return entry_point(name).or_else(|| services::symbol(&self.launcher.last_error, name)),
         })
     }
 
@@ -83,15 +89,15 @@ impl Queue for HipQueue {
 
     /// A stream that has failed runs nothing more.
     fn drain(&self, timeout: Duration) -> bool {
-        poll(timeout, || self.is_idle()).unwrap_or_else(|_| self.context.enter().is_ok())
+        poll(timeout, || self.is_idle()).unwrap_or_else(|_| self.launcher.context.enter().is_ok())
     }
 
     fn explain(&self, status: i32) -> String {
-        self.last_error.take(status).unwrap_or_else(|| self.context.api.explain(status))
+        self.launcher.last_error.take(status).unwrap_or_else(|| self.launcher.context.api.explain(status))
     }
 
     fn timestamps(&self) -> Result<Vec<Duration>> {
-        let (context, latest) = (&self.context, self.context.new_event(hipEventDefault)?);
+        let (context, latest) = (&self.launcher.context, self.launcher.context.new_event(hipEventDefault)?);
         // SAFETY: the event and the stream are live.
         unsafe { call!(context, hipEventRecord(latest.handle, self.stream.handle)) }?;
         wait_until(EVENT_TIMEOUT, "the card's clock cannot be read", || context.has_passed(&latest))?;
