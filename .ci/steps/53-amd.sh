@@ -5,12 +5,24 @@ for device in amd:model hsa:model hip:model; do
   uopc conform --device "$device" "$filter" | tee /dev/stderr | grep ' 0 failed, 0 unsupported$' >/dev/null
   [[ ! -d $UOPC_CORPUS ]] || uopc check --device "$device" "$UOPC_CORPUS/edge" | grep -v '^ok '
 done
+
+# A WMMA product on tinygrad's emulator, which only a checkout of its repository has.
+if [[ -n ${UOPC_TINYGRAD_SOURCE:-} ]]; then
+  PYTHONPATH=$UOPC_TINYGRAD_SOURCE python tests/models/amd/emulator.py
+else
+  echo 'skipped: the emulator needs a checkout of tinygrad; set UOPC_TINYGRAD_SOURCE'
+fi
 ((FULL)) || exit 0
 
 # The compiler accepts the kernels of the GPU benchmarks and of a model.
 if [[ -d $UOPC_CORPUS ]]; then
   for capture in "$UOPC_CORPUS"/bench/gpu/*.json "$UOPC_CORPUS/models/resnet18.json"; do
     uopc encode --device amd "$capture" -o "$CARGO_TARGET_DIR/ci/amd" >/dev/null
+  done
+  for capture in "$UOPC_CORPUS"/bench/gpu/{attention,conv3x3,gemm_f16}.json; do
+    for architecture in gfx90a gfx942; do
+      uopc encode --device "hip:$architecture" "$capture" -o "$CARGO_TARGET_DIR/ci/amd" >/dev/null
+    done
   done
 fi
 

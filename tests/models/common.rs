@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use uopc::conform::Suite;
 use uopc::frontend::{Inputs, compare};
+use uopc::lower::{Stage, listing};
 use uopc::models::{Panel, registry};
 use uopc::uop::{DType, Program};
 use uopc::{CompileOptions, Device, ErrorKind, Instance};
@@ -89,6 +90,31 @@ pub fn assert_agrees_with_evaluator(device: &Device, text: &str) {
     let [tested, reference] = [device, &Device::open("interp").unwrap()].map(|on| on.compile(&program).unwrap());
     let verdicts = compare(&program, &tested, &reference, &Inputs::default().with_random(1)).unwrap();
     assert!(!verdicts.is_empty() && verdicts.iter().all(|verdict| verdict.passed()), "{verdicts:?}");
+}
+
+pub fn is_full() -> bool {
+    std::env::var_os("FULL").is_some_and(|value| value == "1")
+}
+
+/// Programs of `tests/cuda/kernels` whose schedules use a matrix unit for `f16`, and for `bf16` if it has that.
+pub fn matrix_kernels(has_bf16: bool) -> Vec<&'static str> {
+    let mut names = vec!["product_f16", "convolution_f16", "attention_causal"];
+    if is_full() {
+        names.extend(["product_odd", "product_f16_staged", "packed_weights", "attention_masked"]);
+        names.extend(["product_bf16", "attention_grouped"].into_iter().filter(|_| has_bf16));
+    }
+    names
+}
+
+/// One of those has the instruction in its source, and agrees with the evaluator.
+pub fn assert_multiplies_with(device: &Device, name: &str, instruction: &str) -> Program {
+    let text =
+        std::fs::read_to_string(format!("{}/tests/cuda/kernels/{name}.uop", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let program = Program::parse(name, &text).unwrap();
+    let source = listing(&program, device.target().unwrap(), &Default::default(), Stage::Source).unwrap();
+    assert!(source.contains(instruction));
+    assert_agrees_with_evaluator(device, &text);
+    program
 }
 
 /// The times of a profile of [`SUMS`] follow its launches, and are all on one clock.

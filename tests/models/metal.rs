@@ -10,7 +10,7 @@ use uopc::uop::{DType, Program};
 use uopc::{CompileOptions, Device, Instance};
 
 use crate::common::{self, COUNTER, SHORT, instance, named, needing, sums_are_right};
-use crate::support::{Trial, program, test};
+use crate::support::{Trial, program, test, test_with};
 
 const HEAD: &str = "\
 var n in 0..=4096
@@ -185,5 +185,17 @@ pub fn trials() -> Vec<Trial> {
         the_compiler_refuses_what_metal_lacks,
     ];
     let others = vec![test("metal::elsewhere_nothing_opens", elsewhere_nothing_opens)];
-    [common::trials("metal", &tools), needing("metal", &tools, &own), others].into_iter().flatten().collect()
+    let products = common::matrix_kernels(false).into_iter().map(|name| {
+        test_with(format!("metal::{name} has simdgroup matrices"), tools.clone(), move |()| {
+            common::assert_multiplies_with(
+                &common::open("metal:model", 0, &[]).0,
+                name,
+                "simdgroup_multiply_accumulate",
+            );
+        })
+    });
+    [common::trials("metal", &tools), needing("metal", &tools, &own), products.collect(), others]
+        .into_iter()
+        .flatten()
+        .collect()
 }

@@ -62,9 +62,18 @@ unsafe impl Backend for Amd {
         self.name
     }
 
+    /// The card itself, unless it is absent or an architecture is named.
     fn describe(&self, variant: Option<&str>) -> Result<Description> {
-        let summary = format!("an AMD GPU, {}", self.parse(variant)?.1.unwrap_or(USUAL_ARCHITECTURE));
-        Ok(Description::new(summary, Some(target::target()?), (self.queues)()?))
+        let (card, architecture) = self.parse(variant)?;
+        if let Some(Ok(driver)) = architecture.is_none().then(|| (self.open)(card)) {
+            return Ok(driver.description());
+        }
+        let architecture = architecture.unwrap_or(USUAL_ARCHITECTURE);
+        Ok(Description::new(
+            format!("an AMD GPU, {architecture}"),
+            Some(target::target(architecture)?),
+            (self.queues)()?,
+        ))
     }
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {

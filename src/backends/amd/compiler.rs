@@ -7,8 +7,12 @@ use crate::exec::Compiler;
 use crate::exec::kit::Tool;
 use crate::uop::Code;
 
-const CLANG: Tool =
-    Tool { variable: "UOPC_AMD_CLANG", names: &["clang-19", "amdclang", "clang"], package: "clang-19 and lld-19" };
+/// ROCm's own comes first, since it knows every card that its runtimes do.
+const CLANG: Tool = Tool {
+    variable: "UOPC_AMD_CLANG",
+    names: &["amdclang", "/opt/rocm/llvm/bin/clang", "clang-19", "clang"],
+    package: "ROCm, or clang-19 and lld-19",
+};
 /// Every runtime since ROCm 4.1 loads version 4. In CU mode a work group's waves share one first-level cache.
 const FLAGS: &str = "-x hip --cuda-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -fuse-cuid=none \
     -mcode-object-version=4 -mcumode -O2 -ffp-contract=off -fno-strict-aliasing -w";

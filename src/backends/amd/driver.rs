@@ -46,7 +46,11 @@ pub(super) fn driver(
     Ok(Arc::new(OpenCard {
         copier,
         compiler: Arc::new(Clang::new(architecture)),
-        description: Description::new(format!("{architecture}, through {through}"), Some(target::target()?), queues),
+        description: Description::new(
+            format!("{architecture}, through {through}"),
+            Some(target::target(architecture)?),
+            queues,
+        ),
         card,
     }))
 }

@@ -15,6 +15,7 @@ mod driver;
 pub(crate) mod hip;
 pub(crate) mod hsa;
 pub(crate) mod kfd;
+mod matrix_cores;
 mod memory;
 mod pins;
 mod services;

@@ -1,30 +1,45 @@
 //! Kernels as HIP source that needs no header and no device library.
 
+use super::matrix_cores::MatrixCores;
 use crate::error::{Result, ensure};
-use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude, Renderer};
-use crate::lower::{OpSet, Selection, Stage, Target, library_rules, zero_test_rules};
+use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, MatrixInstruction, Prelude, Renderer};
+use crate::lower::{OpSet, Selection, Stage, Target, Warps, library_rules, zero_test_rules};
 use crate::rewrite::PatternMatcher;
 use crate::uop::{Access, AxisKind, DType, Op, Scalar, Space};
 
 const MOST_ITEMS: u64 = 256;
-/// The 64 KiB of a work group, less room for the alignment of each local.
-const LOCAL_BYTES: u64 = 63 << 10;
+const LOCAL_BYTES: u64 = 64 << 10;
+/// Those of a card that has no matrix cores.
+const USUAL_COMPUTE_UNITS: u64 = 64;
+const SHUFFLE: &str = "static inline unsigned shuffle_xor(unsigned word, unsigned mask) { \
+    unsigned lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0)); \
+    return __builtin_amdgcn_ds_bpermute((lane ^ mask) * 4, word); }";
 
-pub(super) fn target() -> Result<Target> {
+pub(super) fn target(architecture: &str) -> Result<Target> {
     // The hardware's sine has too large an error.
     let ops = OpSet::basic()
         .with(&[Op::Fma], &[Scalar::F32, Scalar::F64])
         .with(&[Op::Exp2, Op::Log2], &[Scalar::F32])
         .with_casts(Scalar::F16, Scalar::F32);
-    Ok(Target::new("amdgpu", HipSource)
+    let cores = MatrixCores::of(architecture);
+    let (name, warps) = match cores {
+        Some(cores) => (
+            format!("amdgpu:{}", cores.family),
+            Warps::new(cores.compute_units, LOCAL_BYTES).with_matrix_unit(cores.unit()),
+        ),
+        None => ("amdgpu".into(), Warps::new(USUAL_COMPUTE_UNITS, LOCAL_BYTES)),
+    };
+    Ok(Target::new(&name, HipSource(cores))
         .with_language("amd")
         .with_work_groups(MOST_ITEMS)
-        .with_spaces(&[Space::Shared])
+        .with_warps(warps)
+        .with_spaces(&[Space::Shared, Space::Registers])
         .with_vectors(16, 64)
         .with_most_lanes(16)
         // HIP passes at most 4 KiB of arguments.
         .with_most_arguments(448)
         .with_local_bytes(LOCAL_BYTES)
+        .with_local_alignment(16)
         .with_narrow_indices()
         .with_ops(ops)
         .with_rules(Stage::Decompose, library_rules()? + zero_test_rules()))
@@ -32,7 +47,7 @@ pub(super) fn target() -> Result<Target> {
 
 /// Each buffer is a pointer, and each variable a 64-bit integer.
 #[derive(Clone, Copy)]
-struct HipSource;
+struct HipSource(Option<&'static MatrixCores>);
 
 impl Renderer for HipSource {
     fn select(&self, selection: &mut Selection<'_>) -> Result<()> {
@@ -88,6 +103,10 @@ impl Dialect for HipSource {
          __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, \"workgroup\");"
     }
 
+    fn matrix_instruction(&self) -> Option<MatrixInstruction> {
+        self.0.map(|cores| cores.instruction)
+    }
+
     fn local(&self, name: &str, element: Scalar, size: u64, is_shared: bool) -> String {
         let space = if is_shared { "shared, " } else { "" };
         format!("__attribute__(({space}aligned(16))) {} {name}[{size}];", self.scalar_type(element))
@@ -110,6 +129,14 @@ impl Dialect for HipSource {
     }
 
     fn intrinsic(&self, prelude: &mut Prelude, intrinsic: Intrinsic, to: DType, arguments: &[&str]) -> Option<String> {
+        match intrinsic {
+            Intrinsic::Product => return Some(self.0?.call(prelude, to, arguments)),
+            Intrinsic::Shuffle => {
+                prelude.declare("shuffle_xor", |_| SHUFFLE.into());
+                return Some(format!("shuffle_xor({})", arguments.join(", ")));
+            }
+            _ => {}
+        }
         // Without the empty `asm`, the compiler may round the result of a product or a sum straight to a half.
         let (name, definition) = match (intrinsic, to.scalar()) {
             (Intrinsic::CastFrom(Scalar::F16), Scalar::F32) => {

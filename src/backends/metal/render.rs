@@ -1,8 +1,8 @@
 //! The Metal Shading Language, and the target that is written in it.
 
 use crate::error::Result;
-use crate::lower::render::{CLike, Dialect, Intrinsic, Kernel, Prelude};
-use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
+use crate::lower::render::{CLike, Dialect, Fragment, Intrinsic, Kernel, MatrixInstruction, Prelude};
+use crate::lower::{OpSet, Stage, Target, Warps, library_rules, zero_test_rules};
 use crate::uop::{Access, DType, Op, Scalar, Space};
 
 /// A kernel has 31 slots. Buffers past these are addresses in a struct, which also holds the variables and takes the
@@ -11,15 +11,29 @@ pub(super) const DIRECT_BUFFERS: usize = 30;
 /// Kernels that have this step through their groups, so that their grid may be smaller.
 pub(super) const STEPS_THROUGH_GROUPS: &str = "uint uopc_groups [[threadgroups_per_grid]]";
 
+/// The memory of a threadgroup, and the cores of a GPU of middling size.
+const SHARED_BYTES: u64 = 32 << 10;
+const CORES: u64 = 16;
+
+/// How the 32 threads of a SIMD-group hold a matrix of 8 by 8. Apple does not specify it, and all its GPUs have this one.
+const MATRIX: Fragment = Fragment { items: &[[0, 2], [1, 0], [2, 0], [0, 4], [4, 0]], elements: &[[0, 1]] };
+/// Metal's right factor has the depth as its rows.
+const SIMDGROUP_PRODUCT: MatrixInstruction = MatrixInstruction {
+    sums: MATRIX,
+    left: MATRIX,
+    right: Fragment { items: &[[2, 0], [0, 1], [0, 2], [4, 0], [0, 4]], elements: &[[1, 0]] },
+};
+
 pub(super) fn target() -> Result<Target> {
     let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
     let ops = ops.with(&[Op::Exp2, Op::Log2, Op::Sin, Op::Pow], &[Scalar::F32]);
     Ok(Target::new("metal", CLike::new(Msl))
         .with_work_groups(256)
-        .with_spaces(&[Space::Shared])
+        .with_warps(Warps::new(CORES, SHARED_BYTES).with_matrix_unit(SIMDGROUP_PRODUCT.unit(&[Scalar::F16], 16)))
+        .with_spaces(&[Space::Shared, Space::Registers])
         .with_vectors(16, 64)
-        // Each local is aligned, within 32 KiB.
-        .with_local_bytes(31 << 10)
+        .with_local_bytes(SHARED_BYTES)
+        .with_local_alignment(16)
         .with_narrow_indices()
         .with_ops(ops)
         .with_rules(Stage::Decompose, zero_test_rules())
@@ -109,6 +123,10 @@ impl Dialect for Msl {
 
     fn barrier(&self) -> &str {
         "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);"
+    }
+
+    fn matrix_instruction(&self) -> Option<MatrixInstruction> {
+        Some(SIMDGROUP_PRODUCT)
     }
 
     fn local(&self, name: &str, element: Scalar, size: u64, is_shared: bool) -> String {
@@ -214,6 +232,13 @@ impl Dialect for Msl {
 
     fn intrinsic(&self, prelude: &mut Prelude, intrinsic: Intrinsic, to: DType, arguments: &[&str]) -> Option<String> {
         let (from, [before, after]) = match (intrinsic, to.scalar()) {
+            (Intrinsic::Shuffle, _) => {
+                return Some(format!("simd_shuffle_xor({}, ushort({}))", arguments[0], arguments[1]));
+            }
+            (Intrinsic::Product, _) => {
+                prelude.declare("product", |_| include_str!("msl/product.metal").into());
+                return Some(format!("product({})", arguments.join(", ")));
+            }
             (Intrinsic::CastFrom(from @ Scalar::F16), Scalar::F32) => (from, ["float(as_type<half>(", "))"]),
             (Intrinsic::CastFrom(from @ Scalar::F32), Scalar::F16) => (from, ["as_type<ushort>(half(", "))"]),
             _ => return None,

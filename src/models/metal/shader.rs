@@ -113,7 +113,8 @@ impl Shader {
         };
         let bindings =
             slots.into_iter().zip(sizes).map(|(slot, &struct_bytes)| Binding { slot, struct_bytes }).collect();
-        let has_barriers = source.contains("threadgroup_barrier");
+        let has_barriers =
+            ["threadgroup_barrier", "simd_shuffle", "simdgroup_"].iter().any(|name| source.contains(name));
         Ok(Self { bindings, most_items, has_barriers, twin, run, _library: library })
     }
 }
