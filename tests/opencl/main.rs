@@ -2,6 +2,7 @@
 
 #[path = "../runtime/common.rs"]
 mod common;
+mod groups;
 mod images;
 mod queues;
 #[path = "../runtime/random.rs"]
@@ -28,5 +29,5 @@ fn with_device(path: &str, body: fn(Registry)) -> Trial {
 }
 
 fn main() -> std::process::ExitCode {
-    support::run([images::trials(), queues::trials(), soak::trials()].into_iter().flatten())
+    support::run([groups::trials(), images::trials(), queues::trials(), soak::trials()].into_iter().flatten())
 }

@@ -74,7 +74,7 @@ pub(super) fn devices() -> Result<Vec<Device>> {
     Ok(FOUND.clone())
 }
 
-pub(super) fn find(position: usize) -> Result<Device> {
+fn find(position: usize) -> Result<Device> {
     let devices = devices()?;
     let Some(&device) = devices.get(position) else {
         bail!(Device, "there is no OpenCL device {position}; they are numbered from 0 to {}", devices.len() - 1)

@@ -92,7 +92,11 @@ impl Driver for OpenClDriver {
         let known = program.kernel_names().split(';').any(|known| known == name);
         let name = CString::new(name).ok().filter(|_| known);
         let name = name.ok_or_else(|| Error::new(ErrorKind::Compile, "its source has no `__kernel` of that name"))?;
-        Ok(Box::new(LoadedProgram { program, name, _context: context.clone() }))
+        let kernel =
+            create_kernel(program.get(), &name).map(opencl3::kernel::Kernel::new).map_err(failed("clCreateKernel"))?;
+        let most_items =
+            kernel.get_work_group_size(context.device.id()).map_err(failed("clGetKernelWorkGroupInfo"))? as u64;
+        Ok(Box::new(LoadedProgram { program, name, most_items, _context: context.clone() }))
     }
 
     fn open_queue(&self, request: &QueueRequest) -> Result<Arc<dyn Queue>> {
@@ -103,12 +107,17 @@ impl Driver for OpenClDriver {
 pub(super) struct LoadedProgram {
     program: Program,
     name: CString,
+    most_items: u64,
     _context: Arc<Context>,
 }
 
 impl Kernel for LoadedProgram {
     fn handle(&self) -> u64 {
         std::ptr::from_ref(self) as u64
+    }
+
+    fn most_items(&self) -> u64 {
+        self.most_items
     }
 }
 

@@ -7,6 +7,7 @@ mod image;
 mod queue;
 mod render;
 mod rules;
+mod subgroups;
 mod target;
 
 use std::sync::Arc;
@@ -15,16 +16,18 @@ use crate::encode::{CopyQueue, QueueModel};
 use crate::error::{Result, bail};
 use crate::exec::{Backend, Compiler, Description, Driver};
 use context::Context;
+use subgroups::Subgroups;
 use target::{Limits, Style};
 
 pub(super) struct OpenCl;
 
-/// Any of a device's number, `groups` or `vectors`, and `exact`, with commas between them.
+/// Any of a device's number, `groups` or `vectors`, `exact` and `no-subgroups`, with commas between them.
 #[derive(Clone, Copy, Default)]
 struct Variant {
     position: usize,
     style: Option<Style>,
     exact: bool,
+    no_subgroups: bool,
 }
 
 impl Variant {
@@ -36,19 +39,30 @@ impl Variant {
                 ("groups", _) => variant.style = Some(Style::Groups),
                 ("vectors", _) => variant.style = Some(Style::Vectors),
                 ("exact", _) => variant.exact = true,
-                _ => bail!(Device, "{part:?} is neither a device's number, nor `groups`, `vectors` or `exact`"),
+                ("no-subgroups", _) => variant.no_subgroups = true,
+                _ => bail!(
+                    Device,
+                    "{part:?} is neither a device's number, nor `groups`, `vectors`, `exact` or `no-subgroups`"
+                ),
             }
         }
         Ok(variant)
     }
 
-    fn describe(self, summary: &str, style: Style, limits: &Limits) -> Result<Description> {
+    /// An open device, or else the limits that every device has.
+    fn describe(self, context: Option<&Context>) -> Result<Description> {
+        let portable = Limits::portable();
+        let (summary, own, limits) = match context {
+            Some(Context { limits, style, .. }) => (&*limits.name, *style, limits),
+            None => ("any OpenCL 1.2 device", Style::Groups, &portable),
+        };
+        let style = self.style.unwrap_or(own);
+        let subgroups = context.filter(|_| style == Style::Groups && !self.no_subgroups).and_then(Subgroups::of);
         let mut queues = QueueModel::new(rules::queue_rules()?);
         (queues.copy_queue, queues.alignment, queues.pools_memory) = (CopyQueue::External, 256, !self.exact);
         queues.largest_allocation = limits.largest_buffer;
-        let mut description =
-            Description::new(summary, Some(target::target(self.style.unwrap_or(style), limits)?), queues);
-        description.runs_on_host = style == Style::Vectors;
+        let mut description = Description::new(summary, Some(target::target(style, limits, subgroups)?), queues);
+        description.runs_on_host = own == Style::Vectors;
         Ok(description)
     }
 }
@@ -63,16 +77,13 @@ unsafe impl Backend for OpenCl {
     /// The device itself if it is there and no style is named, and otherwise limits that every device has.
     fn describe(&self, variant: Option<&str>) -> Result<Description> {
         let variant = Variant::parse(variant)?;
-        match variant.style.is_none().then(|| context::find(variant.position).and_then(|device| Limits::of(&device))) {
-            Some(Ok((limits, style))) => variant.describe(&limits.name, style, &limits),
-            _ => variant.describe("any OpenCL 1.2 device", Style::Groups, &Limits::portable()),
-        }
+        variant.describe(variant.style.is_none().then(|| Context::open(variant.position).ok()).flatten().as_deref())
     }
 
     fn open(&self, variant: Option<&str>) -> Result<Arc<dyn Driver>> {
         let variant = Variant::parse(variant)?;
         let context = Context::open(variant.position)?;
-        let description = variant.describe(&context.limits.name, context.style, &context.limits)?;
+        let description = variant.describe(Some(&context))?;
         Ok(Arc::new(driver::OpenClDriver::new(context, description)?))
     }
 

@@ -1,5 +1,6 @@
 //! OpenCL C 1.2.
 
+use super::subgroups::Subgroups;
 use crate::lower::render::{Dialect, Intrinsic, Kernel, Prelude};
 use crate::uop::{Access, DType, Op, Scalar};
 
@@ -8,7 +9,7 @@ pub(super) const MOST_LANES: u16 = 16;
 /// Each buffer is a pointer and an offset in bytes, since a `cl_mem` cannot point into the middle of an allocation.
 /// The variables follow, as `long`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct OpenClC;
+pub(super) struct OpenClC(pub Option<&'static Subgroups>);
 
 fn uses_doubles(kernel: &Kernel) -> bool {
     kernel.nest.steps().iter().any(|step| kernel.graph.dtype(step.node()).scalar() == Scalar::F64)
@@ -51,8 +52,10 @@ impl Dialect for OpenClC {
         }
         parameters.extend((0..kernel.vars.len()).map(|position| format!("long v{position}")));
         let (name, items) = (kernel.name, kernel.items);
+        let shuffles = kernel.nest.steps().iter().any(|step| kernel.graph.name(step.node()) == Some("c.shuffle"));
+        let subgroups = self.0.filter(|_| shuffles).map_or("", |subgroups| subgroups.attribute);
         format!(
-            "__kernel __attribute__((reqd_work_group_size({items}, 1, 1)))\nvoid {name}({}) {{{pointers}",
+            "__kernel __attribute__((reqd_work_group_size({items}, 1, 1))){subgroups}\nvoid {name}({}) {{{pointers}",
             parameters.join(", ")
         )
     }
@@ -148,6 +151,11 @@ impl Dialect for OpenClC {
             ) => op.name().into(),
             (Intrinsic::CastFrom(Scalar::F16), Scalar::F32) | (Intrinsic::CastFrom(Scalar::F32), Scalar::F16) => {
                 self.half_cast(prelude, dtype)
+            }
+            (Intrinsic::Shuffle, _) => {
+                let subgroups = self.0?;
+                prelude.declare("shuffle_xor", |_| subgroups.function());
+                "shuffle_xor".into()
             }
             (Intrinsic::All, _) => "all".into(),
             (Intrinsic::Greater, _) => return Some(format!("({0} > {1} ? {0} : {1})", arguments[0], arguments[1])),

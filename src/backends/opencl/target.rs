@@ -5,9 +5,10 @@ use opencl3::error_codes::ClError;
 
 use super::context::failed;
 use super::render::{MOST_LANES, OpenClC};
+use super::subgroups::Subgroups;
 use crate::error::{Result, ensure};
 use crate::lower::render::CLike;
-use crate::lower::{OpSet, Stage, Target, library_rules, zero_test_rules};
+use crate::lower::{OpSet, Stage, Target, Warps, library_rules, zero_test_rules};
 use crate::uop::{Op, Scalar, Space};
 
 /// On a CPU, locals are private arrays on the stack of one of the driver's threads.
@@ -29,6 +30,7 @@ pub(super) struct Limits {
     /// The device and its driver.
     pub name: String,
     items: u64,
+    compute_units: u64,
     local_bytes: u64,
     vector_bytes: u64,
     argument_bytes: u64,
@@ -45,6 +47,7 @@ impl Limits {
         Self {
             name,
             items: 256,
+            compute_units: 1,
             local_bytes: 32 << 10,
             vector_bytes: 16,
             argument_bytes: 1024,
@@ -62,6 +65,7 @@ impl Limits {
             let limits = Self {
                 name: format!("{}, {}, driver {}", device.name()?, device.version()?, device.driver_version()?),
                 items: device.max_work_group_size()?.min(first_axis) as u64,
+                compute_units: device.max_compute_units()?.into(),
                 local_bytes: device.local_mem_size()?,
                 vector_bytes: 4 * u64::from(device.native_vector_width_float()?).clamp(4, 16),
                 argument_bytes: device.max_parameter_size()? as u64,
@@ -79,7 +83,7 @@ impl Limits {
     }
 }
 
-pub(super) fn target(style: Style, limits: &Limits) -> Result<Target> {
+pub(super) fn target(style: Style, limits: &Limits, subgroups: Option<&'static Subgroups>) -> Result<Target> {
     let Limits { items, local_bytes, vector_bytes, has_fma, has_doubles, .. } = *limits;
     let (floats, functions) = ([Scalar::F32, Scalar::F64], [Op::Exp2, Op::Log2, Op::Sin]);
     let mut ops = OpSet::basic().with(&functions, &[Scalar::F64]).with(&[Op::Pow], &floats);
@@ -91,9 +95,10 @@ pub(super) fn target(style: Style, limits: &Limits) -> Result<Target> {
     if !has_doubles {
         ops = ops.without(Scalar::F64);
     }
-    let renderer = CLike::new(OpenClC);
+    let renderer = CLike::new(OpenClC(subgroups));
+    let warps = subgroups.map_or(String::new(), |_| format!(",warps,{}", limits.compute_units));
     let target = match style {
-        Style::Groups => Target::new(&format!("opencl:groups,{items},{local_bytes}"), renderer)
+        Style::Groups => Target::new(&format!("opencl:groups,{items},{local_bytes}{warps}"), renderer)
             .with_work_groups(items)
             .with_spaces(&[Space::Shared])
             .with_vectors(16, 64)
@@ -104,6 +109,13 @@ pub(super) fn target(style: Style, limits: &Limits) -> Result<Target> {
             .with_vectors(vector_bytes, if vector_bytes == 64 { 32 } else { 16 })
             .with_local_bytes(local_bytes.min(MOST_PRIVATE_BYTES))
             .with_cache_bytes(local_bytes.clamp(256 << 10, 1 << 20)),
+    };
+    let target = match subgroups {
+        Some(_) => {
+            let warps = Warps::new(limits.compute_units, target.local_bytes());
+            target.with_warps(warps).with_spaces(&[Space::Shared, Space::Registers])
+        }
+        None => target,
     };
     // PoCL's `pow` on eight doubles is wrong for subnormal bases.
     let powers = library_rules()?.filter(|rule| style == Style::Vectors && rule.name() == "pow_f64");
