@@ -159,6 +159,13 @@ impl<'a> Selection<'a> {
         Some(value)
     }
 
+    /// Whether all of some flags are true, in each of their lanes: a function for rules.
+    pub fn in_all_lanes(graph: &mut Graph, flags: Id) -> Option<Id> {
+        let lanes = graph.dtype(flags).lanes();
+        let all = if lanes > 1 { graph.apply_with(Op::Across, &[flags], Arg::Fold(Op::Mul)) } else { flags };
+        graph.dtype(flags).is_bool().then(|| graph.splat(all, lanes))
+    }
+
     /// Makes each reduction's fold a node: its term `x` becomes `fold(total + x, total)`, or an `fma` where that is a
     /// product. A declared op that adds to its first source, and is given zero there, gets the total.
     ///

@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::process::Command;
 
 use tracing::span::{Attributes, Id, Record};
+use uopc::lower::{Options, Stage, listing};
 use uopc::uop::DType;
 use uopc::{ErrorKind, Instance, Registry};
 
@@ -35,6 +37,9 @@ pub fn trials() -> Vec<Trial> {
         memory_that_cannot_be_had_leaves_the_device_usable,
         an_image_needs_the_features_that_it_was_built_for,
         gpu_stands_for_the_best_device,
+        a_lost_device_is_a_clear_error,
+        only_kernels_with_loops_look_for_cut_ones,
+        quotients_are_rounded_rightly_beside_rare_ones,
     ];
     on_device.into_iter().chain(tests![a_wrong_name_is_explained]).collect()
 }
@@ -165,6 +170,66 @@ fn a_long_loop_is_right_or_an_error(registry: Registry) {
             assert_eq!(result.unwrap(), [(0..count).fold(0i32, |y, j| y.wrapping_mul(3).wrapping_add(j))]);
         }
     }
+}
+
+fn only_kernels_with_loops_look_for_cut_ones(registry: Registry) {
+    let description = registry.describe("vulkan").unwrap();
+    let looks = |value: &str| {
+        let text = format!(
+            "input x: i32[999]; output y: i32[8]
+            kernel k(y: i32[8], x: i32[999]) {{ j = range<serial>(991); for i in 8 {{ y[i] = {value} }} }}\nk(y, x)"
+        );
+        let source = listing(&program(&text), description.target.as_ref().unwrap(), &Options::default(), Stage::Source);
+        source.unwrap().contains("%alarm")
+    };
+    assert_eq!(
+        [looks("x[i]"), looks("reduce<add>(x[i + j], j)")],
+        [false, description.summary.contains("65535 passes")]
+    );
+}
+
+/// The lanes of a vector share the branch to the slow way.
+fn quotients_are_rounded_rightly_beside_rare_ones(registry: Registry) {
+    let text = "input a: f32[65536]; input b: f32[65536]; output y: f32[65536]
+        kernel k(y: f32[65536], a: f32[65536], b: f32[65536]) { for i in 65536 { y[i] = a[i] / b[i] } }\nk(y, a, b)";
+    let values = [1.0, -3.0, 0.1, 7e25, 1.999_999_9, 3e-25, 1e5, 0.75, 13.0, -1.1, 2.5f32];
+    let [a, b] = [11, 7].map(|count| Vec::from_iter((0..SIZE).map(|at| values[at % count] * (1 + at % 5) as f32)));
+    let mut instance = instance(&registry.open("vulkan").unwrap(), text);
+    instance.write("a", &a).and_then(|()| instance.write("b", &b)).and_then(|()| instance.run()).unwrap();
+    assert!(instance.read::<f32>("y").unwrap() == Vec::from_iter(a.iter().zip(b).map(|(a, b)| a / b)));
+}
+
+/// Wherever in a run it is lost, the run ends, and says so.
+fn a_lost_device_is_a_clear_error(_: Registry) {
+    let (folder, real) =
+        (tempfile::tempdir().unwrap(), Command::new("cc").arg("-print-file-name=libvulkan.so.1").output());
+    let real = format!("-DREAL={:?}", String::from_utf8(real.unwrap().stdout).unwrap().trim());
+    for (name, text) in [
+        ("losing.c", include_str!("losing.c")),
+        (
+            "step.uop",
+            "state y: i32[8]; temp t: i32[8]
+        kernel k(to: i32[8], from: i32[8]) { for i in 8 { to[i] = from[i] + 1 } }\nk(t, y)\ncopy(y, t)",
+        ),
+    ] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let arguments = ["-shared", "-fPIC", "-w", &real, "losing.c", "-ldl", "-o", "libvulkan.so.1"];
+    assert!(Command::new("cc").current_dir(&folder).args(arguments).status().unwrap().success());
+    let paths = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    let run = |call: u32| {
+        let mut uopc = Command::new(env!("CARGO_BIN_EXE_uopc"));
+        uopc.current_dir(&folder).env("LD_LIBRARY_PATH", &paths).env("LOST_AT", call.to_string());
+        let output = uopc.args(["run", "step.uop", "--device", "vulkan"]).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success() || (output.status.code() == Some(1) && errors.contains("the device was lost")),
+            "{call}: {output:?}"
+        );
+        output.status.success()
+    };
+    let failures = (0..16).filter(|&call| !run(call)).count();
+    assert!(failures >= 8 && run(1 << 30), "{failures}");
 }
 
 fn memory_that_cannot_be_had_leaves_the_device_usable(registry: Registry) {

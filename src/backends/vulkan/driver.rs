@@ -15,23 +15,32 @@ use crate::exec::{Compiler, Description, Driver, Kernel, Memory, Queue, QueueReq
 
 const STAGING_BYTES: usize = 4 << 20;
 
-pub(super) struct VulkanDriver {
-    pub copier: Arc<StagedCopier>,
-    pub context: Arc<Context>,
-    pub limits: Limits,
-    pub description: Description,
+struct VulkanDriver {
+    copier: Arc<StagedCopier>,
+    context: Arc<Context>,
+    limits: Limits,
+    description: Description,
 }
 
-/// Makes the host's own copies on the transfer queue, where they need not wait behind any replay.
-pub(super) fn copier(context: Arc<Context>) -> Arc<StagedCopier> {
-    StagedCopier::new(move || {
-        let buffer = || Buffer::new(&context, STAGING_BYTES, true).map(Box::new);
-        Staging::new(Box::new(Stream::new(&context, context.queues.len() - 1)?), [buffer()?, buffer()?])
-    })
+pub(super) fn open(context: Arc<Context>) -> Result<Arc<dyn Driver>> {
+    let (mut limits, own) = (context.adapter.limits.clone(), context.clone());
+    let is_unknown = limits.has("matrices") && !(limits.has("halves") && has_known_matrices(&context)?);
+    limits.features.retain(|&feature| feature != "matrices" || !is_unknown);
+    // The host's own copies go on the transfer queue, where they need not wait behind any replay.
+    let copier = StagedCopier::new(move || {
+        let buffer = || Buffer::new(&own, STAGING_BYTES, true).map(Box::new);
+        Staging::new(Box::new(Stream::new(&own, own.queues.len() - 1)?), [buffer()?, buffer()?])
+    });
+    Ok(Arc::new(VulkanDriver {
+        description: super::describe(&context.adapter.name, &limits)?,
+        copier,
+        context,
+        limits,
+    }))
 }
 
 /// Vulkan does not say which item has which element of a cooperative matrix, so this has a kernel show it.
-pub(super) fn has_known_matrices(context: &Arc<Context>) -> Result<bool> {
+fn has_known_matrices(context: &Arc<Context>) -> Result<bool> {
     let ((source, given, wanted), mut stream) = (probe(&context.adapter.limits), Stream::new(context, 0)?);
     let buffer = Buffer::new(context, given.len() + wanted.len(), true)?;
     // SAFETY: the kernel stays inside the buffer, which the host touches only before it starts and after it has finished.

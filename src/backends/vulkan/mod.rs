@@ -84,12 +84,7 @@ unsafe impl Backend for Vulkan {
     fn open(&self, text: Option<&str>) -> Result<Arc<dyn Driver>> {
         let (position, _, used) = variant(text)?;
         let adapter = Adapter::find(position)?;
-        let context = Context::open(Adapter { limits: used(Some(&adapter.limits)), ..adapter })?;
-        let mut limits = context.adapter.limits.clone();
-        let is_unknown = limits.has("matrices") && !(limits.has("halves") && driver::has_known_matrices(&context)?);
-        limits.features.retain(|&feature| feature != "matrices" || !is_unknown);
-        let (copier, description) = (driver::copier(context.clone()), describe(&context.adapter.name, &limits)?);
-        Ok(Arc::new(driver::VulkanDriver { copier, context, limits, description }))
+        driver::open(Context::open(Adapter { limits: used(Some(&adapter.limits)), ..adapter })?)
     }
 
     fn image_compiler(&self, text: Option<&str>) -> Result<Option<Arc<dyn Compiler>>> {

@@ -73,9 +73,12 @@ impl Module {
         // Whole vectors are added last, where the driver can make them a part of the instruction.
         let (vector, byte) = ((unit * width) as i64, self.word("IMul", span.at, size));
         let byte = self.word("IAdd", &byte, offset.rem_euclid(vector));
-        let first = self.word("ShiftRightArithmetic", &byte, vector.ilog2().into());
+        let (is_part, low) = (width > 1 && bytes < vector as u64, vector.ilog2());
+        // NVIDIA's driver would move them inside a shift, and keep a register for each address.
+        let field = is_part.then(|| set!(self, "OpBitFieldSExtract %u32 {byte} %u32_{low} %u32_{}", 32 - low));
+        let first = field.unwrap_or_else(|| self.word("ShiftRightArithmetic", &byte, low.into()));
         let (mut index, mut base) = (self.word("IAdd", &first, offset.div_euclid(vector)), name.clone());
-        if width > 1 && bytes < vector as u64 {
+        if is_part {
             let lane = set!(self, "OpBitFieldUExtract %u32 {byte} %u32_{} %u32_{}", unit.ilog2(), width.ilog2());
             (base, index, width) = (format!("{name} {index}"), lane, 1);
         }

@@ -22,6 +22,7 @@ pub(super) use set;
 #[derive(Default)]
 pub(super) struct Module {
     has_halves: bool,
+    pub has_loops: bool,
     /// For each run of narrow lanes, the word that it was taken from.
     pub packed: HashMap<Vec<Value>, Value>,
     /// The block that is being written.
@@ -81,6 +82,7 @@ impl Module {
             }
         }
         let (result, instruction) = line.split_once(" = ").unwrap_or(("", line));
+        self.has_loops |= instruction.starts_with("OpLoopMerge");
         // Lowering has fused all that may be, so the driver must round each of these as it stands.
         if ["OpFAdd", "OpFSub", "OpFMul", "OpFDiv", "%glsl Fma"].iter().any(|op| instruction.contains(op)) {
             self.line(&format!("OpDecorate {result} NoContraction"));

@@ -1,7 +1,7 @@
 //! Lays a selected kernel out: its locals, its loops, and the spellings of its instructions.
 
 use super::access::{Memory, Span, integers};
-use super::matrix::{Tile, multiply};
+use super::matrix::multiply;
 use super::module::{Module, Value, set};
 use crate::backends::vulkan::limits::{Limits, MOST_GROUPS};
 use crate::error::{Result, bail, ensure};
@@ -40,7 +40,7 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: &Limits) -> Result<String> {
     }
     printer.flush(|_, _| true);
     // Once such a driver has ended one loop early it ends every other, so a last one of two passes finds that out.
-    printer.out.lines(if limits.counts_passes { include_str!("alarm.spvasm") } else { "" });
+    printer.out.lines(if limits.counts_passes && printer.out.has_loops { include_str!("alarm.spvasm") } else { "" });
     Ok(printer.out.finish(kernel.name, kernel.items, limits))
 }
 
@@ -189,17 +189,13 @@ impl<'a> Printer<'a> {
         loaded
     }
 
-    fn product(&mut self, node: Id, inputs: &[Vec<Value>]) -> Option<Vec<Value>> {
-        let (graph, sources) = (self.graph, self.graph.sources(node));
-        let mut tile = |at: usize| {
-            let (own, start) = (sources[at], set!(self.out, "OpUConvert %u32 {}", inputs[at][0]));
-            let (memory, flip) = (&self.memories[&graph.storage(own)], graph.const_bits(graph.sources(own)[2])?);
-            let start = if memory.class == "Function" { "%u32_0".into() } else { start };
-            Some(Tile(memory, graph.dtype(own).scalar(), graph.layout(own)?, start, flip))
-        };
-        let tiles = [tile(0)?, tile(1)?, tile(2)?];
-        multiply(&mut self.out, &tiles, inputs[3][0] == "%true");
-        Some(Vec::new())
+    fn product(&mut self, node: Id, inputs: &[Vec<Value>]) -> Option<()> {
+        let starts = [0, 1, 2].map(|at| set!(self.out, "OpUConvert %u32 {}", inputs[at][0]));
+        let tiles = [0, 1, 2].map(|at| {
+            let (local, at) = (self.graph.storage(self.graph.sources(node)[at]), &starts[at]);
+            Span { memory: &self.memories[&local], at, offset: 0, scalar: self.graph.dtype(local).scalar(), lanes: 1 }
+        });
+        multiply(&mut self.out, self.graph, node, tiles, inputs[3][0] == "%true")
     }
 
     /// Fills in a spelling for each lane. docs/vulkan.md lists what can stand in it.
@@ -207,41 +203,46 @@ impl<'a> Printer<'a> {
         let (graph, node, inputs) = (self.graph, step.node(), self.inputs(step));
         let text = match spelling(graph, node) {
             "{move}" | "late {move}" | "copy {move}" => return self.access(node, &inputs),
-            "{product}" => return self.product(node, &inputs).unwrap_or_default(),
+            "{product}" if self.product(node, &inputs).is_some() => "",
             "{wait}" => "",
             text => text,
         };
-        let lane = |lane: usize| {
-            let result = self.out.fresh();
-            let hole = |part: &str| {
-                let (hole, rest) = part.split_once('}')?;
-                let (own, value) = match hole.get(..1)?.parse::<usize>() {
-                    Ok(at) => (*graph.sources(node).get(at)?, inputs.get(at)?.get(lane).or(inputs[at].first())),
-                    Err(_) => (Some(node).filter(|_| hole.starts_with('r'))?, Some(&result)),
-                };
-                let filled = match (&hole[1..], graph.dtype(own).scalar()) {
-                    ("", _) => value?.clone(),
-                    ("t", scalar) => self.out.kind(scalar).into(),
-                    ("s", scalar) => if scalar.is_signed() { "S" } else { "U" }.into(),
-                    ("b", scalar) => scalar.bits().to_string(),
-                    (flag, scalar) => Some(scalar.bytes().to_string()).filter(|_| flag == "z")?,
-                };
-                Some(filled + rest)
+        let results = Vec::from_iter((0..graph.dtype(node).lanes().max(1)).map(|_| self.out.fresh()));
+        let hole = |part: &str, lane: usize| {
+            let (hole, rest) = part.split_once('}')?;
+            let (own, value) = match hole.get(..1)?.parse::<usize>() {
+                Ok(at) => (*graph.sources(node).get(at)?, inputs.get(at)?.get(lane).or(inputs[at].first())),
+                Err(_) => (Some(node).filter(|_| hole.starts_with('r'))?, results.get(lane)),
             };
-            // The assembler names a hole that stands for nothing.
-            let (first, rest) = text.split_once('{').unwrap_or((text, ""));
-            let rest = rest.split_terminator('{').map(|part| hole(part).unwrap_or_else(|| format!("{{{part}")));
-            let filled = rest.fold(first.to_string(), |all, part| all + &part);
-            self.out.lines(&filled.replace("%_", &format!("{result}_")));
-            result
+            let filled = match (&hole[1..], graph.dtype(own).scalar()) {
+                ("", _) => value?.clone(),
+                ("t", scalar) => self.out.kind(scalar).into(),
+                ("s", scalar) => if scalar.is_signed() { "S" } else { "U" }.into(),
+                ("b", scalar) => scalar.bits().to_string(),
+                (flag, scalar) => Some(scalar.bytes().to_string()).filter(|_| flag == "z")?,
+            };
+            Some(filled + rest)
         };
-        (0..graph.dtype(node).lanes().max(1).into()).map(lane).collect()
+        let mut all = String::new();
+        for part in text.split(" | ") {
+            let is_for_each = part.contains("{r}") || part.contains("%_");
+            for (lane, result) in results.iter().enumerate().filter(|&(lane, _)| is_for_each || lane == 0) {
+                // The assembler names a hole that stands for nothing.
+                let (first, rest) = part.split_once('{').unwrap_or((part, ""));
+                let rest = rest.split_terminator('{').map(|own| hole(own, lane).unwrap_or_else(|| format!("{{{own}")));
+                all += &rest.fold(format!(";{first}"), |all, own| all + &own).replace("%_", &format!("{result}_"));
+            }
+        }
+        self.out.lines(&all.replace("%^", &format!("{}_", results[0])));
+        results
     }
 
     fn open(&mut self, step: &NestStep) -> Value {
         let (range, later) = (step.node(), &self.kernel.nest.steps()[self.values.len() + 1..]);
-        let mut body = later.iter().map(NestStep::node).take_while(|&node| node != range);
-        let waits = !self.late.is_empty() && body.any(|node| spelling(self.graph, node) == "{wait}");
+        let body = later.iter().map(NestStep::node).take_while(|&node| node != range);
+        let count = |text: &str| body.clone().filter(|&node| spelling(self.graph, node) == text).count();
+        // Unrolled, the steps of attention spill registers.
+        let (waits, control) = (count("{wait}") > 0, if count("{product}") > 1 { "DontUnroll" } else { "None" });
         self.flush(|is_copy, _| !is_copy || waits);
         let (limit, points) = (self.input(step.inputs()[0]).remove(0), self.kernel.points(range));
         let (kind, items, out) = (kind(self.graph, range), self.kernel.items, &mut self.out);
@@ -259,7 +260,7 @@ impl<'a> Printer<'a> {
             let (before, at) = (out.block.clone(), out.fresh());
             out.lines(&format!(
                 "OpBranch {at}_head; {at}_head = OpLabel; {at} = OpPhi %{word} {first} {before} {at}_next {at}_again
-                 {at}_test = OpSLessThan %bool {at} {limit}; OpLoopMerge {at}_end {at}_again None
+                 {at}_test = OpSLessThan %bool {at} {limit}; OpLoopMerge {at}_end {at}_again {control}
                  OpBranchConditional {at}_test {at}_body {at}_end; {at}_body = OpLabel"
             ));
             let next = format!("{at}_again = OpLabel; {at}_next = OpIAdd %{word} {at} %{word}_{stride}");
