@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::program_file::ProgramFile;
 use super::sources::Sources;
 use super::{model, output};
 use crate::error::{Result, bail, ensure};
@@ -16,7 +17,7 @@ use crate::{CompileOptions, Compiled, Device, Registry};
 pub(super) struct ProgramArg {
     /// A .uop file, a capture or an ONNX model
     #[arg(value_name = "PROGRAM")]
-    pub path: PathBuf,
+    pub path: ProgramFile,
     #[command(flatten, next_help_heading = "The sizes of an ONNX model")]
     pub sizes: DataArgs,
     #[command(flatten, next_help_heading = None::<&str>)]
@@ -28,15 +29,19 @@ pub(super) struct ProgramArg {
 struct Rest {}
 
 /// The program of a file; of a model, each of those that its data cuts it into.
-pub(super) fn load_parts(path: &Path, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
+pub(super) fn load_parts(path: &ProgramFile, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
     let is_saved = SavedExecutable::is_in(path);
     ensure!(!is_saved, Parse, "{}: a saved executable holds no graph; `run` and `bench` take it", path.display());
-    if model::is_model(path) { model::programs(path, data, registry) } else { Ok(vec![Capture::load_any(path)?]) }
+    if path.is_model() {
+        return model::programs(path, data, registry);
+    }
+    data.refuse_varying(path)?;
+    Ok(vec![Capture::load_any(path)?])
 }
 
 impl ProgramArg {
     pub fn load_parts(&self, registry: &Registry) -> Result<Vec<Capture>> {
-        let are_sizes_used = model::is_model(&self.path) || (self.sizes.data.is_empty() && self.sizes.vars.is_empty());
+        let are_sizes_used = self.path.is_model() || (self.sizes.data.is_empty() && self.sizes.vars.is_empty());
         ensure!(
             are_sizes_used,
             Invalid,
@@ -222,6 +227,12 @@ pub(super) struct DataArgs {
 }
 
 impl DataArgs {
+    /// For a path that holds no model.
+    pub fn refuse_varying(&self, path: &Path) -> Result<()> {
+        ensure!(!self.vary, Invalid, "--vary is for the sizes of an ONNX model, but {} holds none", path.display());
+        Ok(())
+    }
+
     /// The path of each argument, after the name that it gives its one tensor, if it does.
     pub fn files(&self, is_name: impl Fn(&str) -> bool) -> impl Iterator<Item = (Option<&str>, &Path)> {
         self.data.iter().map(move |argument| {

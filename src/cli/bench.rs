@@ -39,8 +39,7 @@ struct Figures {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    let figures =
-        if model::is_model(&args.runnable.path) { of_model } else { of_program }(&args.runnable, &context.registry)?;
+    let figures = if args.runnable.path.is_model() { of_model } else { of_program }(&args.runnable, &context.registry)?;
     if args.json {
         serde_json::to_writer(&mut context.out, &figures).map_err(std::io::Error::from)?;
         writeln!(context.out)?;

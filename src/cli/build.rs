@@ -34,7 +34,7 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     for (device, requirements) in image.requirements() {
         super::output::note(format_args!("built for {device}; it needs {requirements}"));
     }
-    if super::model::is_model(&args.program.path) {
+    if args.program.path.is_model() {
         super::output::note("it holds no weights; `--data MODEL.onnx` gives them");
     }
     capture

@@ -9,6 +9,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
+use super::program_file::ProgramFile;
 use super::{Context, Outcome, model, output};
 use crate::frontend::files::io_error;
 use crate::frontend::onnx::{data_sets, read_side};
@@ -49,6 +50,9 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
     };
     let files =
         find_files(&args.paths, if args.against.is_some() { &["json", "onnx", "uop"] } else { &["json", "onnx"] })?;
+    if !files.iter().any(ProgramFile::is_model) {
+        args.paths.iter().try_for_each(|path| args.data.refuse_varying(path))?;
+    }
     let bar = output::bar("checking", files.len());
     let mut tally = Tally::default();
     side_by_side(
@@ -70,14 +74,14 @@ pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
 
 /// Each path that is no folder, and the files with these extensions under each that is, each once. An ONNX test folder
 /// stands for its `model.onnx`, or else for its models.
-fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
+fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<ProgramFile>> {
     let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
-    let mut pending: Vec<PathBuf> = paths.iter().rev().cloned().collect();
+    let mut pending: Vec<ProgramFile> = paths.iter().rev().cloned().map(ProgramFile::new).collect();
     while let Some(path) = pending.pop() {
         if !path.is_dir() {
             // Links to one model may have different data beside them.
             let folder = path.parent().and_then(|folder| folder.join(".").canonicalize().ok());
-            let is_new = !model::is_model(&path) || seen.insert((folder, path.file_name().map(PathBuf::from)));
+            let is_new = !path.is_model() || seen.insert((folder, path.file_name().map(PathBuf::from)));
             files.extend(is_new.then_some(path));
             continue;
         }
@@ -90,13 +94,12 @@ fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
         };
         let shown = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
         let mut inside: Vec<PathBuf> = shown.map(|entry| entry.path()).filter(is_wanted).collect();
-        if inside.iter().any(|path| model::is_model(path)) && !data_sets(&path)?.is_empty() {
-            let usual = Some(path.join("model.onnx")).filter(|usual| usual.exists());
-            inside.retain(|path| {
-                path.is_dir() || usual.as_ref().map_or_else(|| model::is_model(path), |usual| path == usual)
-            });
-        }
         inside.order();
+        let mut inside: Vec<ProgramFile> = inside.into_iter().map(ProgramFile::new).collect();
+        if inside.iter().any(ProgramFile::is_model) && !data_sets(&path)?.is_empty() {
+            let usual = Some(path.join("model.onnx")).filter(|usual| usual.exists());
+            inside.retain(|path| path.is_dir() || usual.as_ref().map_or(path.is_model(), |usual| **path == **usual));
+        }
         pending.extend(inside.into_iter().rev());
     }
     Ok(files)
@@ -104,8 +107,8 @@ fn find_files(paths: &[PathBuf], extensions: &[&str]) -> Result<Vec<PathBuf>> {
 
 /// Works on the files with a thread for each core, and reports on them in order.
 fn side_by_side<T: Send>(
-    files: &[PathBuf],
-    work: impl Fn(&Path) -> T + Sync,
+    files: &[ProgramFile],
+    work: impl Fn(&ProgramFile) -> T + Sync,
     mut report: impl FnMut(&Path, T) -> std::io::Result<()>,
 ) -> std::io::Result<()> {
     let next = AtomicUsize::new(0);
@@ -152,8 +155,8 @@ enum Report {
 }
 
 impl Checker<'_> {
-    fn check(&self, path: &Path) -> Report {
-        if model::is_model(path) {
+    fn check(&self, path: &ProgramFile) -> Report {
+        if path.is_model() {
             return self.check_model(path);
         }
         let capture = match Capture::load_any(path) {
@@ -170,7 +173,11 @@ impl Checker<'_> {
     }
 
     fn check_model(&self, path: &Path) -> Report {
-        let sets = data_sets(path.parent().unwrap_or(path)).unwrap_or_default();
+        // A model that is not here may be a published one; opening it says so otherwise.
+        let sets = match path.exists().then(|| data_sets(path.parent().unwrap_or(path))).transpose() {
+            Ok(sets) => sets.unwrap_or_default(),
+            Err(error) => return Report::Stopped(error, 1),
+        };
         if sets.is_empty() && self.reference.is_none() && path.exists() {
             return Report::Ran(Vec::new());
         }

@@ -12,6 +12,7 @@ mod folders;
 mod lower;
 mod model;
 mod output;
+mod program_file;
 mod queues;
 mod rules;
 mod run;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::args::DataArgs;
+use super::program_file::ProgramFile;
 use super::{Context, Outcome, output};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::data::{Source, element_count, fill_random, zeroed};
@@ -63,10 +64,10 @@ pub(super) fn open(path: &Path) -> Result<Model> {
 }
 
 /// The programs that a model has at the sizes which the arguments give. Those that must run for that do so on the CPU.
-pub(super) fn programs(path: &Path, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
-    let model = open(path)?;
-    let session = session(&model, &registry.open("cpu")?, &CompileOptions::default(), data)?;
-    let programs = session.programs(inputs(&model, data, Some(0))?)?;
+pub(super) fn programs(path: &ProgramFile, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
+    let model = path.model()?;
+    let session = session(model, &registry.open("cpu")?, &CompileOptions::default(), data)?;
+    let programs = session.programs(inputs(model, data, Some(0))?)?;
     ensure!(!programs.is_empty(), Invalid, "{}: the model computes nothing at these sizes", path.display());
     Ok(programs)
 }

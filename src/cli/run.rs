@@ -57,8 +57,7 @@ fn run_model(args: &Args, context: &mut Context) -> Outcome {
     let mut session = args.runnable.session(&context.registry, args.profile.is_some())?;
     let model = session.model().clone();
     let inputs = model::inputs(&model, &args.runnable.data, None)?;
-    let sources =
-        Sources::new(&args.runnable.path, &args.runnable.lowering).with(model.paths().map(PathBuf::from), "the model");
+    let sources = Sources::new(&args.runnable.path, &args.runnable.lowering);
     let updates = args.protect(sources, model::takes(&model))?;
     let spinner = output::spinner("running");
     let results = model::flattened(&model, &session.run(inputs)?)?;
@@ -72,7 +71,7 @@ fn run_model(args: &Args, context: &mut Context) -> Outcome {
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
-    if model::is_model(&args.runnable.path) {
+    if args.runnable.path.is_model() {
         return run_model(&args, context);
     }
     let mut runnable = args.runnable.open(&context.registry)?;

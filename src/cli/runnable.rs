@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::args::{self, DataArgs, DeviceArgs, LowerArgs};
 use super::model;
+use super::program_file::ProgramFile;
 use super::sources::Sources;
 use crate::error::{Result, ensure};
 use crate::frontend::onnx::Session;
@@ -16,7 +17,7 @@ use crate::{CompileOptions, Compiled, Device, Registry};
 pub(super) struct RunnableArgs {
     /// A .uop file, a capture, an ONNX model, hf://OWNER/NAME/FILE.onnx, or with --trusted a saved executable
     #[arg(value_name = "PROGRAM")]
-    pub path: PathBuf,
+    pub path: ProgramFile,
     #[command(flatten)]
     pub data: DataArgs,
     #[command(flatten)]
@@ -40,7 +41,8 @@ pub(super) struct Runnable<'a> {
 
 impl RunnableArgs {
     pub fn open(&self, registry: &Registry) -> Result<Runnable<'_>> {
-        let path = &self.path;
+        let path = &*self.path;
+        self.data.refuse_varying(path)?;
         if !SavedExecutable::is_in(path) {
             return self.of_capture(Capture::load_any(path)?, registry);
         }
@@ -65,7 +67,7 @@ impl RunnableArgs {
         let with_data = |runnable: &Runnable<'_>, given: Inputs| {
             runnable.inputs(given.with_random(0), |weights| Ok(weights.cached()))
         };
-        if !model::is_model(&self.path) {
+        if !self.path.is_model() {
             let runnable = self.open(registry)?;
             let inputs = with_data(&runnable, self.data.inputs(&runnable.interface)?)?;
             return Ok(vec![(runnable, inputs)]);
@@ -80,7 +82,7 @@ impl RunnableArgs {
     /// A session of the model that it names.
     pub fn session(&self, registry: &Registry, profile: bool) -> Result<Session> {
         let options = CompileOptions { profile, ..self.device.options(registry, &self.lowering)? };
-        model::session(&model::open(&self.path)?, &registry.open(self.device.name())?, &options, &self.data)
+        model::session(self.path.model()?, &registry.open(self.device.name())?, &options, &self.data)
     }
 
     fn of_capture(&self, capture: Capture, registry: &Registry) -> Result<Runnable<'_>> {

@@ -8,7 +8,6 @@ use super::{Context, Outcome};
 use crate::error::{Result, bail};
 use crate::frontend::files::{read_text, write_atomically};
 use crate::testing::{Setup, file_tests};
-use crate::uop::text::source::Source;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -22,7 +21,7 @@ pub(super) struct Args {
 /// The text of a snapshot, if there is one.
 fn stored(path: &Path) -> Result<Option<String>> {
     let read = || {
-        let text = Source::new("", &read_text(path)?)?.text.replace("\r\n", "\n");
+        let text = read_text(path)?.replace("\r\n", "\n");
         match text.strip_prefix("---").and_then(|rest| rest.split_once("\n---")) {
             Some((_, rest)) => Ok(rest.to_owned()),
             None => bail!(Parse, "{}: a snapshot starts with a header between two lines of `---`", path.display()),

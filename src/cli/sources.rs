@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::args::LowerArgs;
+use super::program_file::ProgramFile;
 use crate::error::{Result, bail};
 use crate::frontend::{Capture, HubFile, TensorFiles};
 
@@ -11,8 +12,10 @@ use crate::frontend::{Capture, HubFile, TensorFiles};
 pub(super) struct Sources(Vec<(PathBuf, &'static str)>);
 
 impl Sources {
-    pub fn new(program: &Path, lowering: &LowerArgs) -> Self {
-        Self(vec![(program.into(), "the program")])
+    pub fn new(program: &ProgramFile, lowering: &LowerArgs) -> Self {
+        let model = program.is_model().then(|| program.model().ok()).flatten();
+        Self(vec![(program.to_path_buf(), "the program")])
+            .with(model.into_iter().flat_map(|model| model.paths()).map(PathBuf::from), "the model")
             .with(lowering.rule_files(), "the rules")
             .with(lowering.tuning_files(), "the tuning file")
     }
@@ -27,10 +30,12 @@ impl Sources {
     }
 
     pub fn with_tensors<'a>(self, paths: impl IntoIterator<Item = &'a Path>, what: &'static str) -> Self {
-        self.with(paths.into_iter().flat_map(TensorFiles::paths), what)
+        // A model is its own programs' data, and its files are listed already.
+        let new: Vec<&Path> = paths.into_iter().filter(|path| self.0.iter().all(|(known, _)| known != path)).collect();
+        self.with(new.into_iter().flat_map(TensorFiles::paths), what)
     }
 
-    pub fn with(mut self, paths: impl IntoIterator<Item = PathBuf>, what: &'static str) -> Self {
+    fn with(mut self, paths: impl IntoIterator<Item = PathBuf>, what: &'static str) -> Self {
         self.0.extend(paths.into_iter().map(|path| (path, what)));
         self
     }

@@ -43,8 +43,7 @@ pub(super) fn usual_file() -> Option<PathBuf> {
 /// An empty file has no schedules.
 fn read(path: &Path) -> Result<Tuning> {
     let text = read_text(path)?;
-    let is_empty = text.trim_start_matches('\u{feff}').trim().is_empty();
-    if is_empty { Ok(Tuning::default()) } else { Tuning::parse(&path.to_string_lossy(), &text) }
+    if text.trim().is_empty() { Ok(Tuning::default()) } else { Tuning::parse(&path.to_string_lossy(), &text) }
 }
 
 fn read_if_there(path: &Path) -> Result<Tuning> {

@@ -9,11 +9,13 @@ use crate::error::{Error, ErrorKind, Place, Result, bail, ensure};
 use crate::exec::scratch::Scratch;
 use crate::uop::limits;
 
+const MARK: &[u8] = "\u{feff}".as_bytes();
+
 pub(crate) fn io_error(error: io::Error) -> Error {
     Error::new(ErrorKind::Io, error.to_string()).with_source(error)
 }
 
-/// The text of a file. Errors name the file.
+/// The text of a file, without a byte-order mark. Errors name the file.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     read_limited(path).and_then(|bytes| decode(path, bytes)).map_err(|error| error.in_file(path))
 }
@@ -41,14 +43,16 @@ fn read_limited(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn decode(path: &Path, bytes: Vec<u8>) -> Result<String> {
+fn decode(path: &Path, mut bytes: Vec<u8>) -> Result<String> {
     if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = bytes[..] {
         bail!(Parse, "the file is UTF-16; save it as UTF-8");
     }
+    if bytes.starts_with(MARK) {
+        bytes.drain(..MARK.len());
+    }
     String::from_utf8(bytes).map_err(|error| {
         let valid = String::from_utf8_lossy(&error.as_bytes()[..error.utf8_error().valid_up_to()]);
-        let valid = valid.strip_prefix('\u{feff}').unwrap_or(&valid);
-        let place = Place::in_text(&path.to_string_lossy(), valid, valid.len()..valid.len());
+        let place = Place::in_text(&path.to_string_lossy(), &valid, valid.len()..valid.len());
         Error::new(ErrorKind::Parse, "the text is not UTF-8").at(place).with_source(error.utf8_error())
     })
 }

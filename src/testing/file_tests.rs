@@ -82,7 +82,7 @@ pub(crate) fn inputs(root: &Path) -> Result<Vec<PathBuf>> {
 /// The text that a file asks for.
 pub(crate) fn run(path: &Path, mut setup: Setup) -> Result<String> {
     let input = read_text(path)?;
-    let header = input.trim_start_matches('\u{feff}').lines().map_while(|line| line.trim().strip_prefix('#'));
+    let header = input.lines().map_while(|line| line.trim().strip_prefix('#'));
     let beside = |name: &str| path.parent().unwrap_or(path).join(name);
     let (mut action, mut must_fail, mut rules) = (None, false, Vec::new());
     for (key, value) in header.filter_map(|line| line.split_once(':')) {

@@ -128,3 +128,11 @@ fn a_published_model_comes_from_the_cache_with_its_data() {
     folder.uopc("info hf://some/one/other.onnx").fails(1, "is not in the cache");
     folder.uopc("info hf://some").fails(1, "hf://OWNER/NAME/FILE.onnx");
 }
+
+#[test]
+fn only_a_model_takes_vary() {
+    let folder = Folder::new();
+    for command in ["run", "bench", "check", "lower", "explain"] {
+        folder.uopc(&format!("{command} accumulate.json --vary")).fails(1, "but accumulate.json holds none");
+    }
+}

@@ -48,7 +48,7 @@ enum Order {
 
 fn read(path: &Path) -> Result<(Graph, Id)> {
     let text = read_text(path)?;
-    if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+    if text.trim_start().starts_with('{') {
         return Ok(Capture::parse(path, &text)?.into_program().into_parts());
     }
     Graph::parse(&path.to_string_lossy(), &text)

@@ -65,12 +65,12 @@ impl Capture {
     /// Like [`Capture::load_any`], from text. The text decides which of the two it is, unless the path's extension does.
     pub fn parse_any(path: impl AsRef<Path>, text: &str) -> Result<Self> {
         let path = path.as_ref();
-        let content = text.trim_start_matches('\u{feff}').trim_start();
-        ensure!(!content.is_empty(), Parse, "{}: the file is empty", path.display());
+        let first = Source::new(&path.to_string_lossy(), text)?.text.trim_start().chars().next();
+        ensure!(first.is_some(), Parse, "{}: the file is empty", path.display());
         let is_capture = match path.extension().and_then(|extension| extension.to_str()) {
             Some("json") => true,
             Some("uop") => false,
-            _ => content.starts_with('{'),
+            _ => first == Some('{'),
         };
         if is_capture { Self::parse(path, text) } else { Program::parse(&path.to_string_lossy(), text).map(Self::from) }
     }

@@ -71,10 +71,11 @@ impl Value {
 
 /// The `test_data_set_N` folders in a folder, in order.
 pub fn data_sets(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = folder.join(".").read_dir().map_err(|error| io_error(error).context(folder.display()))?;
+    let entries = folder.join(".").read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+    let entries = entries.map_err(|error| io_error(error).context(folder.display()))?;
     let number = |path: &Path| path.file_name()?.to_str()?.strip_prefix("test_data_set_")?.parse::<u64>().ok();
     let mut sets: Vec<PathBuf> =
-        entries.flatten().map(|entry| entry.path()).filter(|path| number(path).is_some()).collect();
+        entries.iter().map(|entry| entry.path()).filter(|path| number(path).is_some()).collect();
     sets.order_by_key(|path| number(path));
     Ok(sets)
 }
@@ -94,7 +95,7 @@ impl Session {
     pub fn check(&mut self, set: &Path) -> Result<CheckResult> {
         let settings = set.with_file_name("data.json");
         let Limits { rtol, atol } = match settings.exists() {
-            true => serde_json::from_str(read_text(&settings)?.trim_start_matches('\u{feff}'))
+            true => serde_json::from_str(&read_text(&settings)?)
                 .map_err(|error| Error::new(ErrorKind::Parse, error.to_string()).in_file(&settings))?,
             false => Limits::default(),
         };
