@@ -64,6 +64,14 @@ fn a_growing_window_is_a_scan_however_it_is_spelt() {
 }
 
 #[test]
+fn a_running_count_of_flags_is_a_scan() {
+    let body = "j = range(999); for i in 999 { y[i] = reduce<add>(cast<i32>(x[j if j < i + 1]), j) }";
+    let text = program(&["output y: i32[999]", "input x: bool[999]"], body);
+    checked(&text);
+    assert!(operations(&text) < 25 * 999);
+}
+
+#[test]
 fn scans_that_lie_side_by_side_take_one_pass() {
     for (term, place) in [
         ("x[j * 20 + c if j < i + 1]", "i * 20 + c"),

@@ -122,3 +122,33 @@ fn products_share_a_staged_factor_until_its_source_changes() {
         assert_eq!(lowered.to_string().matches("temp staged").count(), copies, "{lowered}");
     }
 }
+
+#[test]
+fn a_softmax_is_divided_after_its_product() {
+    let lowered = fused(
+        "input s: f32[40, 50]; input v: f32[50, 16]; output y: f32[40, 16]; temp z: f32[40]; temp p: f32[2000]
+        kernel total(to: f32[40], a: f32[2000]) { j = range(50); for i in 40 { to[i] = reduce<add>(exp2(a[i * 50 + j]), j) } }
+        kernel shares(to: f32[2000], a: f32[2000], b: f32[40]) {
+          for i in 40, j in 50 { to[i * 50 + j] = exp2(a[i * 50 + j]) * recip(b[i]) }
+        }
+        kernel mix(to: f32[640], a: f32[2000], b: f32[800]) {
+          j = range(50); for i in 40, d in 16 { to[i * 16 + d] = reduce<add>(a[i * 50 + j] * b[j * 16 + d], j) }
+        }
+        total(z, s); shares(p, s, z); mix(y, p, v)",
+    );
+    // The powers, and their total.
+    assert_eq!((lowered.steps().len(), count(&lowered, Op::Local)), (1, 2), "{lowered}");
+}
+
+#[test]
+fn channels_stay_last_for_a_reader_that_flattens_the_pixels() {
+    let lowered = fused(
+        "input x: f32[8, 3, 5]; weight w: f32[16, 8]; temp t: f32[240]; output y: f32[16]
+        kernel conv(to: f32[240], a: f32[120], b: f32[128]) {
+          c = range(8); for o in 16, i in 3, j in 5 { to[o * 15 + i * 5 + j] = reduce<add>(a[c * 15 + i * 5 + j] * b[o * 8 + c], c) }
+        }
+        kernel pool(to: f32[16], a: f32[240]) { p = range(15); for o in 16 { to[o] = reduce<max>(a[o * 15 + p], p) } }
+        conv(t, x, w); pool(y, t)",
+    );
+    assert!(lowered.to_string().contains("reduce<max>(p1[r1 * 16 + r0], r1)"), "{lowered}");
+}

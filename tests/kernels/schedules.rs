@@ -147,3 +147,43 @@ fn weights_in_place_get_no_copy() {
         }
     }
 }
+
+/// The steps for the only kernel of a program, whose results are checked on each route.
+fn checked_steps(text: &str) -> String {
+    for (device, target, _) in crate::harness::routes() {
+        Case::new(text, 1).check_on(device, &target, Stage::Source);
+    }
+    lower::schedules(&parse(text), &cpu::variant("avx2").unwrap(), &Options::default()).unwrap()[0].schedule.to_string()
+}
+
+#[test]
+fn a_dilated_window_holds_each_input_once() {
+    // The second divides its places, as one that follows a transposed convolution does.
+    for place in ["i", "i % 4 * 55 + i // 4"] {
+        let steps = checked_steps(&format!(
+            "input x: f32[4, 220]; weight w: f32[16, 4, 3]; output y: f32[220, 16]
+            kernel conv(to: f32[3520], a: f32[880], b: f32[192]) {{
+              o = range(16); i = range(220); c = range(4); k = range(3); at = i + k * 5 - 5
+              sum = reduce<add>(a[c * 220 + at if (-1 < at) & (at < 220)] * b[o * 12 + c * 3 + k], c, k)
+              for o, i {{ to[i * 16 + o] = sum + a[{place}] }}
+            }}
+            conv(y, x, w)"
+        ));
+        assert!(steps.contains(" r3*5+r"), "{steps}");
+    }
+}
+
+#[test]
+fn the_halves_of_a_byte_are_unrolled_along_either_axis() {
+    for (byte, is_low) in [("w[j * 32 + k // 32 * 16 + k % 16]", "k % 32 < 16"), ("w[k * 32 + j // 2]", "j % 2 < 1")] {
+        let steps = checked_steps(&format!(
+            "input x: f32[64]; input w: i8[2048]; output y: f32[64]
+            kernel product(y: f32[64], x: f32[64], w: i8[2048]) {{
+              j = range(64); k = range(64); byte = {byte}
+              for j {{ y[j] = reduce<add>(x[k] * cast<f32>(where({is_low}, byte << 4 >> 4, byte >> 4)), k) }}
+            }}
+            product(y, x, w)"
+        ));
+        assert!(steps.contains("unroll r2"), "{steps}");
+    }
+}

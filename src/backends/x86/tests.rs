@@ -7,11 +7,12 @@ use crate::lower::{Options, Stage, lower_observed};
 use crate::rewrite::Stats;
 use crate::uop::Program;
 
-/// Sums of products for each dot product, and one with weights of four bits and a half as their scale.
+/// Sums of products for each dot product, and two with weights of four bits, of which one has a half as its scale.
 fn products() -> impl Iterator<Item = String> {
     let scale = "cast<f32>(bitcast<f16>(cast<u16>(b[0]) | cast<u16>(b[1]) << 8))";
     let unpacked = format!("cast<i32>(cast<f32>(b[k] & 15) * {scale} + cast<f32>(b[k] >> 4) * ({scale} * -8.0))");
-    ["cast<i32>(b[k] & 15)".into(), "cast<i32>(b[k]) - 300".into(), unpacked].into_iter().map(|right| {
+    let signed = "cast<i32>(cast<f32>(a[k] << 4 >> 4) * 0.5 + cast<f32>(a[k] >> 4))".into();
+    ["cast<i32>(b[k] & 15)".into(), "cast<i32>(b[k]) - 300".into(), unpacked, signed].into_iter().map(|right| {
         format!(
             "input a: i8[256]; input b: u8[256]; output c: i32[1]
             kernel sum(c: i32[1], a: i8[256], b: u8[256]) {{ k = range(256); c[0] = reduce<add>(cast<i32>(a[k]) * ({right}), k) }}

@@ -68,7 +68,13 @@ impl Masked {
                 }
                 _ => break,
             };
-            for mut condition in conjuncts(graph, condition) {
+            let mut conditions = conjuncts(graph, condition);
+            // A flag that is loaded under a gate is false without it.
+            if let (Op::Load, &[memory, index, gate]) = (graph.op(condition), graph.sources(condition)) {
+                conditions = conjuncts(graph, gate);
+                conditions.push(graph.apply(Op::Load, &[memory, index]));
+            }
+            for mut condition in conditions {
                 if let (Op::Ne, &[inner, truth]) = (graph.op(condition), graph.sources(condition))
                     && graph.dtype(inner).is_bool()
                     && graph.const_bits(truth) == Some(1)

@@ -34,11 +34,11 @@ fn reading(graph: &mut Graph, body: Id, loads: &[Id], layout: &Layout, innermost
             if !loads.contains(&id) {
                 return node;
             }
-            // One digit must be affine by itself, and several may be the parts of one range.
+            // A single innermost digit must be affine by itself. Others may be the parts of one range, as a pooling's are.
             let moved = layout.coordinates(graph, node).and_then(|point| {
                 let is_plain = point.iter().all(|&digit| divisions(graph, digit) == 0);
                 let index = index(graph, layout, innermost, &point);
-                if is_plain || innermost.len() == 1 {
+                if is_plain || matches!(*innermost, [digit] if divisions(graph, point[digit]) > 0) {
                     return is_plain.then_some(index);
                 }
                 let sum = Linear::of(graph, index);

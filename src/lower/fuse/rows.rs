@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use super::stages::staged;
+use super::stages::{staged, without_scaled_rows};
 use super::{Fuser, Usage};
 use crate::error::Result;
 use crate::lower::Stage;
@@ -55,7 +55,7 @@ pub(super) struct Group {
 struct Memo {
     /// For a reader, its slot and a producer: the reader's range that each of the producer's equals.
     links: HashMap<(Id, usize, Id), Option<Alignment>>,
-    kernels: HashMap<(Vec<Kernel>, Rows), Option<Kernel>>,
+    kernels: HashMap<(Vec<Kernel>, Rows, bool), Option<Kernel>>,
 }
 
 impl Fuser<'_> {
@@ -270,10 +270,12 @@ impl Fuser<'_> {
         let stages: Vec<(Id, Slots)> =
             members.iter().map(|call| (call.body, positions(&mut buffers, &call.args))).collect();
         let name = earlier.iter().rev().fold(last.name.clone(), |name, call| KernelName::joined(&call.name, &name));
-        let most_arguments = self.devices.passes(&self.calls.graph, last).target.most_arguments();
+        let target = &self.devices.passes(&self.calls.graph, last).target;
+        let (most_arguments, has_cores) = (target.most_arguments(), target.work_group_items() == 1);
         let graph = &mut self.calls.graph;
-        let kernel = memo.kernels.entry((stages, group.rows.clone())).or_insert_with_key(|(stages, _)| {
+        let kernel = memo.kernels.entry((stages, group.rows.clone(), has_cores)).or_insert_with_key(|(stages, ..)| {
             let body = staged(graph, stages, group)?;
+            let body = if has_cores { without_scaled_rows(graph, body) } else { body };
             Some(compacted(graph, body))
         });
         let fits = |(body, slots): &&Kernel| slots.len() <= room(graph, *body, most_arguments);

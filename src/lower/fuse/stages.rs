@@ -2,7 +2,7 @@
 
 use super::rows::Group;
 use super::shape::{Layout, Shape};
-use crate::lower::analysis::{count, extent, points};
+use crate::lower::analysis::{Contraction, count, extent, points};
 use crate::lower::calls::{Slots, move_slots};
 use crate::lower::loops::{fresh_copy, row_major, substitute};
 use crate::uop::{AxisKind, Graph, Id, IdMap, Op, Sources};
@@ -95,4 +95,30 @@ fn share_costly_values(graph: &mut Graph, body: Id, rows: &[Id]) -> Option<Id> {
     let loads: Vec<(Id, Id)> =
         uses.into_iter().map(|(id, range)| (id, graph.apply(Op::Load, &[filled, range]))).collect();
     Some(graph.replace(body, &loads))
+}
+
+/// Where a factor of a product is a stage that only scales another, as a softmax's last does, the product reads that other.
+/// The scale can then leave its sum, which spares a pass over the row and its local.
+pub(super) fn without_scaled_rows(graph: &mut Graph, body: Id) -> Id {
+    let plain_load = |graph: &Graph, id: Id| match (graph.op(id), graph.sources(id)) {
+        (Op::Load, &[filled, index]) if graph.op(filled) == Op::After => Some((filled, index)),
+        _ => None,
+    };
+    let scaled = |factor: Id| {
+        let (filled, index) = plain_load(graph, factor)?;
+        let &[store, range] = graph.sources(graph.sources(filled)[1]) else { return None };
+        let value = graph.sources(store)[2];
+        let (Op::Mul, &[a, b]) = (graph.op(value), graph.sources(value)) else { return None };
+        [(a, b), (b, a)].into_iter().find_map(|(row, scale)| {
+            let (earlier, _) = plain_load(graph, row).filter(|&(_, own)| own == range)?;
+            (!graph.depends_on(scale, range)).then_some([factor, earlier, index, scale])
+        })
+    };
+    let products = Contraction::under(graph, body).filter(|found| found.mask.is_none() && found.has_reuse(graph));
+    let Some([factor, earlier, index, scale]) = products.flat_map(|found| found.factors).find_map(scaled) else {
+        return body;
+    };
+    let row = graph.apply(Op::Load, &[earlier, index]);
+    let product = graph.apply(Op::Mul, &[row, scale]);
+    graph.replace(body, &[(factor, product)])
 }

@@ -3,11 +3,11 @@
 use super::{Dimension, Scheduler, Site, Step, Tail};
 use crate::error::Result;
 use crate::lower::analysis::{
-    Contraction, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, kind, number, outer_reductions, points,
-    read_stride, reads_memory, stride,
+    Contraction, Linear, LoopNest, NestKey, closed, extent, fixed_count, is_uniform, kind, number, outer_reductions,
+    points, read_stride, reads_memory, stride,
 };
 use crate::lower::target::STREAMED_RUN;
-use crate::uop::{AxisKind, Id, Op, Scalar, Sources};
+use crate::uop::{AxisKind, Graph, Id, Op, Scalar, Sources};
 
 /// Independent accumulators that hide the latency of a fold.
 const ACCUMULATORS: u64 = 4;
@@ -23,6 +23,16 @@ const TRANSPOSED_BLOCK: (u64, u64) = (16, 32);
 struct Lanes {
     range: Id,
     count: u64,
+}
+
+/// Whether each point of a short range gives a comparison one result, whatever its other terms are.
+fn is_settled_by(graph: &Graph, test: Id, range: Id) -> bool {
+    let (Op::Lt, &[a, b]) = (graph.op(test), graph.sources(test)) else { return false };
+    let Some(sum) = Linear::exact(graph, a).zip(Linear::exact(graph, b)).and_then(|(a, b)| a.plus(&b, -1)) else {
+        return false;
+    };
+    let (step, rest) = (i128::from(sum.coefficient(range)), sum.without(range).bounds(graph));
+    (0..i128::from(extent(graph, range))).all(|point| rest.max() + step * point < 0 || rest.min() + step * point >= 0)
 }
 
 impl Scheduler<'_> {
@@ -241,10 +251,9 @@ impl Scheduler<'_> {
     fn unroll_choice(&mut self, key: NestKey, axis: u32, most: u64) -> Result<u64> {
         let (nest, range, graph) = (self.nest(key)?, self.range(axis)?, &*self.graph);
         let decides = |choice: Id| {
-            let open = graph.open_ranges(graph.sources(choice)[0]);
-            open.contains(&range)
-                && open.iter().all(|&own| own == range || kind(graph, own) == AxisKind::Vector)
-                && !reads_memory(graph, graph.sources(choice)[0])
+            let (test, open) = (graph.sources(choice)[0], graph.open_ranges(graph.sources(choice)[0]));
+            let is_alone = open.iter().all(|&own| own == range || kind(graph, own) == AxisKind::Vector);
+            open.contains(&range) && !reads_memory(graph, test) && (is_alone || is_settled_by(graph, test, range))
         };
         let is_short =
             kind(graph, range) == AxisKind::Loop && fixed_count(graph, range).is_some_and(|own| own as u64 <= most);
@@ -294,7 +303,9 @@ impl Scheduler<'_> {
         let (length, is_fixed) = (self.extent(axis), fixed_count(self.graph, self.range(axis)?).is_some());
         let even =
             (2..=most).rev().find(|&factor| is_fixed && length.is_multiple_of(factor) && length >= least * factor);
-        let Some(factor) = even.or((most > 1 && length >= 16 * most).then_some(most)) else { return Ok(1) };
+        // The copies past a fixed end fold away.
+        let is_long = length >= most * if is_fixed { 4 } else { 16 };
+        let Some(factor) = even.or((most > 1 && is_long).then_some(most)) else { return Ok(1) };
         self.split_as(axis, factor, Tail::Mask, AxisKind::Unroll).map(|_| factor)
     }
 
@@ -308,7 +319,11 @@ impl Scheduler<'_> {
         if are_shuffles {
             return self.unroll_folds(key, axis);
         }
-        if !is_small || self.unroll_evenly(axis, 2 * ACCUMULATORS, 1)? > 1 {
+        let mut room = 2 * ACCUMULATORS;
+        for &other in axes.iter().filter(|&&other| other != axis) {
+            room /= self.unroll_choice(key, other, room)?;
+        }
+        if !is_small || self.unroll_evenly(axis, room, 1)? > 1 || room < 2 * ACCUMULATORS {
             return Ok(());
         }
         let nest = self.nest(key)?;
@@ -350,7 +365,8 @@ impl Scheduler<'_> {
         let &[reduce] = outer_reductions(self.graph, nest.store).as_slice() else { return Ok(()) };
         let is_gated = |&factor: &Id| {
             let load = if self.graph.op(factor) == Op::Cast { self.graph.sources(factor)[0] } else { factor };
-            self.graph.op(load) == Op::Load && self.graph.gate(load).is_some()
+            // Quantised values are padded with their zero point.
+            self.graph.op(load) == Op::Where || (self.graph.op(load) == Op::Load && self.graph.gate(load).is_some())
         };
         let Some((factors, side)) = Contraction::proper(self.graph, reduce)
             .and_then(|Contraction { factors, .. }| Some((factors, factors.iter().position(is_gated)?)))
@@ -361,7 +377,7 @@ impl Scheduler<'_> {
         let stays_outside =
             |dimension: &Dimension| matches!(dimension, Dimension::Axis(axis) if !summed.contains(axis));
         let (outside, dimensions): (Vec<Dimension>, Vec<Dimension>) = footprint.into_iter().partition(stays_outside);
-        if !dimensions.iter().any(|&dimension| matches!(dimension, Dimension::Window(outer, ..) if outer == lanes_axis))
+        if !dimensions.iter().any(|&dimension| matches!(dimension, Dimension::Window(outer, _, inner) if [outer, inner].contains(&lanes_axis)))
         {
             return Ok(());
         }

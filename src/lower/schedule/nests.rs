@@ -93,23 +93,29 @@ impl Scheduler<'_> {
 
     /// The dimensions that hold a factor of `reduce` with no element twice, in the order of the memory that it reads.
     pub(super) fn footprint(&mut self, reduce: Id, value: Id) -> Vec<Dimension> {
-        let graph = &mut *self.graph;
+        let (has_cores, graph) = (self.target().work_group_items() == 1, &mut *self.graph);
         let mut open = Sources::from_slice(graph.open_ranges(value));
         open.sort_by_cached_key(|&range| (std::cmp::Reverse(read_stride(graph, value, range)), number(graph, range)));
         let (inners, mut outers): (Sources, Sources) =
             open.iter().copied().partition(|range| graph.sources(reduce)[1..].contains(range));
         let uses = Uses::of(graph, value, &open);
         let mut windows = Vec::new();
-        for inner in inners {
-            let slides = |&outer: &Id| {
+        for tap in inners {
+            let mut window = |outer: Id, inner: Id| {
                 let stride = uses
                     .as_ref()?
                     .ratio(graph, outer, inner)
                     .filter(|&stride| (stride as u64) < extent(graph, inner))?;
-                as_window(graph, value, outer, stride, inner).map(|_| (outer, stride as u32))
+                as_window(graph, value, outer, stride, inner).map(|_| (outer, stride as u32, inner))
             };
-            if let Some((outer, stride)) = outers.iter().rev().find_map(slides) {
-                outers.retain(|other| *other != outer);
+            // The taps of a dilated window lie further apart than its places.
+            let found = outers
+                .iter()
+                .rev()
+                .find_map(|&place| window(place, tap))
+                .or_else(|| outers.iter().rev().filter(|_| has_cores).find_map(|&place| window(tap, place)));
+            if let Some((outer, stride, inner)) = found {
+                outers.retain(|other| ![outer, inner].contains(other));
                 windows.push((outer, stride, inner));
             }
         }

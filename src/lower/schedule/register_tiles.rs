@@ -3,6 +3,8 @@
 //! One factor is packed into panels and read as vectors, along the *columns*. The other is read an element at a time,
 //! along the *rows*. A block of results gathers in a local, and the rest of the kernel runs over that block.
 
+use num_integer::{gcd, lcm};
+
 use super::block_dots::BlockDots;
 use super::dot_tiles::DotTiling;
 use super::{Dimension, Scheduler, Site, Step, Tail};
@@ -21,6 +23,8 @@ const DEEP: u64 = 128;
 const MOST_TILE_ROWS: u64 = 8;
 /// Rows of a block: enough to repay reading a panel from far away.
 const BLOCK_ROWS: std::ops::RangeInclusive<u64> = 48..=192;
+/// The same where all panels stay in the cache.
+const NEAR_BLOCK_ROWS: u64 = 12;
 /// Rows below which a panel is not worth a copy.
 const FEW_ROWS: u64 = 16;
 /// Blocks that are enough to share among threads.
@@ -261,10 +265,22 @@ impl Scheduler<'_> {
         Ok(axes.first().copied())
     }
 
+    /// The axes of the rows, as one if a staged factor treats them so. A window can then slide along all of them.
+    fn joined_rows(&mut self, sums: &[Factors], rows: &[u32]) -> Result<Vec<u32>> {
+        let (&[sum], &[outer, inner]) = (sums, rows) else { return Ok(rows.to_vec()) };
+        let (value, pair) = (self.site(sum.by_row)?.1, [self.range(outer)?, self.range(inner)?]);
+        let is_plain = self.graph.op(value) == Op::Load && self.graph.gate(value).is_none();
+        if is_plain || contiguous_pair(self.graph, value, &pair) != Some(pair.into()) {
+            return Ok(rows.to_vec());
+        }
+        self.merged(rows).map(|_| vec![outer])
+    }
+
     pub(super) fn tile(&mut self, key: NestKey, shape: &RegisterTiling) -> Result<()> {
         let nest = self.nest(key)?;
         let (mut sums, free) = (self.tiled_reductions(&nest, shape), self.numbers(&self.free_ranges(&nest)));
         let columns = shape.columns.iter().fold(1, |columns: u64, &axis| columns.saturating_mul(self.extent(axis)));
+        let row_axes = self.joined_rows(&sums, &shape.rows)?;
         // What each block of a column has one of.
         let mut of_blocks = Vec::new();
         for sum in &mut sums {
@@ -286,7 +302,7 @@ impl Scheduler<'_> {
             }
             self.order_summed_axes(sum.by_row)?;
         }
-        let (row, Some(column)) = (self.merged(&shape.rows)?, self.merged(&shape.columns)?) else { return Ok(()) };
+        let (row, Some(column)) = (self.merged(&row_axes)?, self.merged(&shape.columns)?) else { return Ok(()) };
         let rows = row.map_or(1, |row| self.extent(row));
         // A dot product may need a register before it is added.
         let registers = self.target().vector_registers() - u64::from(sums.iter().any(|sum| sum.terms.is_some()));
@@ -297,9 +313,11 @@ impl Scheduler<'_> {
         let shapes = if of_blocks.is_empty() { tile_shapes } else { block_tile_shapes };
         let tiles = shapes(tallest, columns, shape.lanes, registers);
         let (height, width) = self.choose(tiles[0], &tiles[1..]);
+        let weight_bytes = self.weight_bytes(&sums)?;
         let mut in_panel = self.split(column, width * shape.lanes, Tail::Mask)?;
         // Weights that are read once may come faster as several streams, so the parts of each panel are packed far apart.
-        let is_streamed = rows <= height && shape.packs && self.are_large_weights(&sums)?;
+        let is_streamed =
+            rows <= height && shape.packs && weight_bytes.is_some_and(|bytes| bytes > self.target().cache_bytes());
         let usual = self.target().panel_streams();
         let streams = if is_streamed { gcd(width, self.choose(usual, &[if usual > 1 { 1 } else { 4 }])) } else { 1 };
         let part = (streams > 1).then_some(in_panel);
@@ -310,17 +328,23 @@ impl Scheduler<'_> {
             free.into_iter().filter(|axis| !shape.rows.contains(axis) && !shape.columns.contains(axis)).collect();
         let beside = order.iter().chain([&column]).filter(|_| !shape.is_in_place);
         let blocks_beside = beside.fold(1, |blocks: u64, &axis| blocks.saturating_mul(self.extent(axis)));
+        // Weights that stay in the cache need no tall blocks, and short ones walk the results nearly in order.
+        let stays_near = !shape.is_in_place
+            && rows > *BLOCK_ROWS.end()
+            && stride(self.graph, self.nest(key)?.store, self.range(in_panel)?) == Some(1)
+            && weight_bytes.is_some_and(|bytes| bytes <= self.target().cache_bytes() / 2);
         let most_rows =
             (rows.saturating_mul(blocks_beside) / ENOUGH_BLOCKS).clamp(*BLOCK_ROWS.start(), *BLOCK_ROWS.end());
+        let most_rows = if stays_near { NEAR_BLOCK_ROWS.next_multiple_of(height) } else { most_rows };
         let most_rows = self.choose(most_rows, &[most_rows / 2, most_rows * 2, most_rows / 4]);
-        let mut multiple = height * shape.lanes / gcd(height, shape.lanes);
+        let mut multiple = if stays_near { height } else { lcm(height, shape.lanes) };
         let most_rows = if shape.is_in_place {
             multiple = if held < multiple { height.min(held) } else { multiple };
             most_rows.min(held) / multiple * multiple
         } else {
             most_rows
         };
-        let (prefetches, is_by_columns) = (self.choose(true, &[false]), self.choose(false, &[true]));
+        let (prefetches, is_by_columns) = (self.choose(!stays_near, &[stays_near]), self.choose(false, &[true]));
         let in_block = match row {
             Some(row) if rows > most_rows => {
                 order.push(row);
@@ -362,11 +386,11 @@ impl Scheduler<'_> {
         self.vectorise(key, &block)
     }
 
-    fn are_large_weights(&self, sums: &[Factors]) -> Result<bool> {
-        let Some(sum) = sums.first() else { return Ok(false) };
+    /// The size of the first sum's columns, if those are weights.
+    fn weight_bytes(&self, sums: &[Factors]) -> Result<Option<u64>> {
+        let Some(sum) = sums.first() else { return Ok(None) };
         let value = self.site(sum.by_column)?.1;
-        let bytes = points(self.graph, self.graph.open_ranges(value)).saturating_mul(4);
-        Ok(self.is_fixed(value) && bytes > self.target().cache_bytes())
+        Ok(self.is_fixed(value).then(|| points(self.graph, self.graph.open_ranges(value)).saturating_mul(4)))
     }
 
     /// Computes a factor that is more than a load once, ahead of the tiles: with its padding, say.
@@ -374,7 +398,7 @@ impl Scheduler<'_> {
     fn stage_rows(&mut self, Factors { by_row: site, terms, .. }: Factors, free: &[u32], columns: u64) -> Result<()> {
         let (reduce, value) = self.site(site)?;
         let (graph, summed) = (&*self.graph, self.axes_of(reduce));
-        let is_near = |&range: &Id| read_stride(graph, value, range) < 64;
+        let is_near = |&range: &Id| read_stride(graph, value, range) < 16;
         let is_long = points(graph, &closed(graph, reduce)) >= 128;
         let turns = is_long && columns >= 48 && !graph.sources(reduce)[1..].iter().any(is_near);
         let is_plain = |load: Id| graph.op(load) == Op::Load && graph.gate(load).is_none();
@@ -501,8 +525,4 @@ impl Scheduler<'_> {
         }
         Ok(is_large && !is_local && is_staged)
     }
-}
-
-fn gcd(a: u64, b: u64) -> u64 {
-    crate::lower::analysis::gcd(a as i64, b as i64) as u64
 }

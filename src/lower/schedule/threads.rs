@@ -12,6 +12,7 @@ const THREADED_WORK: u64 = 12_000;
 const ENOUGH_TASKS: u64 = 128;
 /// Rows of a fused kernel that are worked on together; every common tile height divides it.
 const ROW_BLOCK: u64 = 24;
+const TILE_ROWS: u64 = 6;
 
 impl Scheduler<'_> {
     pub(super) fn for_cores(&mut self, root: NestKey, stages: &[NestKey]) -> Result<()> {
@@ -47,6 +48,8 @@ impl Scheduler<'_> {
         let block = self
             .choose(ROW_BLOCK, &[2 * ROW_BLOCK, ROW_BLOCK / 2])
             .min(self.target().local_bytes() * 3 / 4 / row_bytes);
+        // A block that room has cut short should still be whole tiles.
+        let block = if block > TILE_ROWS { block - block % TILE_ROWS } else { block };
         if block < 2 {
             return Ok(());
         }
