@@ -1,7 +1,7 @@
 //! Scans, scatters, sorts and random numbers, against plain Rust, on the evaluator and as lowered for the host.
 
 use uopc::Device;
-use uopc::frontend::{Builder, Tensor};
+use uopc::frontend::{Builder, Tensor, Window};
 use uopc::uop::DType;
 
 use crate::assert_fails;
@@ -93,7 +93,7 @@ fn sorts_are_stable_and_put_nan_last() {
 
 #[test]
 fn topk_is_the_start_of_a_sort() {
-    for (length, k) in [(5, 5), (5003, 1), (5003, 7), (700, 40), (1300, 40)] {
+    for (length, k) in [(5, 5), (5003, 1), (5003, 7), (700, 40), (1300, 40), (700, 300), (800, 400)] {
         let x = numbers(2 * length, 1000, 5);
         let want: Vec<f32> = x.chunks(length).flat_map(|row| order(row, true)[..k].to_vec()).collect();
         let values: Vec<f32> =
@@ -137,4 +137,20 @@ fn mistakes_name_their_cause() {
     fails("do not have the rank", |b, x| x.scatter_add(0, b.arange(4), x));
     fails("needs a constant size from 4", |_, x| x.topk(1, 4).0);
     fails("needs a constant size", |b, x| x.slice(0, 0, b.var("n", 1, 4)).sort(0, false));
+}
+
+#[test]
+fn ties_for_the_last_of_many_places_go_to_the_earliest() {
+    let x = numbers(700, 3, 1);
+    assert_eq!(run(&[(&[700], &x)], |_, x| x[0].topk(0, 300).1), order(&x, true)[..300]);
+}
+
+#[test]
+fn large_poolings_equal_the_folds_of_their_windows() {
+    let x = numbers(2 * 13 * 17, 100, 4);
+    let (inputs, window) = ([(&[2, 13, 17][..], &x[..])], Window::default().with_strides(&[2, 1]).with_padding(2));
+    let whole = run(&inputs, |_, x| x[0].windows(&[5, 7], window, f64::NEG_INFINITY).max(&[-2, -1]));
+    assert_eq!(run(&inputs, |_, x| x[0].max_pool(&[5, 7], window)), whole);
+    let whole = run(&inputs, |_, x| x[0].windows(&[5, 7], window, 0).sum(&[-2, -1]));
+    assert_eq!(run(&inputs, |_, x| x[0].sum_pool(&[5, 7], window)), whole);
 }

@@ -33,12 +33,15 @@ impl<'b> Tensor<'b> {
     #[track_caller]
     pub fn take_along(self, axis: isize, indices: Tensor<'b>) -> Self {
         let Some(axis) = self.indexed("take_along", axis, indices) else { return self };
-        let (sizes, rank, indices) = (self.shape(), self.rank(), indices.cast(DType::INDEX));
+        // Last axes along which the indices only broadcast are read as whole rows.
+        let (sizes, mut named) = (self.shape(), indices.shape());
+        while named.len() > axis + 1 && named.pop_if(|size| size.known() == Some(1)).is_some() {}
+        let (rank, indices) = (named.len(), indices.cast(DType::INDEX).reshape(named));
         let own = |at: usize| self.builder.arange(sizes[at]).along(at as isize, rank);
         let coordinate = |at: usize| if at == axis { indices } else { own(at) };
         let flat = (1..rank).fold(coordinate(0), |flat, at| flat * sizes[at] + coordinate(at));
         let is_inside = indices.ge(0) & indices.lt(sizes[axis]);
-        self.reshape([-1]).gather(0, is_inside.select(flat, -1))
+        self.flatten(0, rank as isize - 1).gather(0, is_inside.select(flat, -1))
     }
 
     /// This tensor with each element of `updates` added at the position along an axis that `indices` names for it. Both

@@ -120,8 +120,15 @@ impl<'b> Tensor<'b> {
         after: impl Into<Operand<'b>>,
         border: Border,
     ) -> Self {
-        let (size, before) = (self.size(axis), before.into());
-        self.gather(axis, (self.builder.arange(size + before + after) - before).within(size, border))
+        let [before, after] = [before.into(), after.into()].map(|margin| self.builder.constant(DType::INDEX, margin));
+        let size = self.size(axis);
+        let part = |start, length| self.gather(axis, (self.builder.arange(length) + start).within(size, border));
+        // With known margins, only those need their positions worked out.
+        let (Some(first @ 0..), Some(last @ 0..)) = (before.known(), after.known()) else {
+            return part(-before, size + before + after);
+        };
+        let parts = [(first > 0).then(|| part(-before, before)), Some(self), (last > 0).then(|| part(size, after))];
+        self.builder.concat(&parts.into_iter().flatten().collect::<Vec<_>>(), axis)
     }
 
     /// Positions along an axis of this size, with those outside it moved in.

@@ -9,7 +9,7 @@ use crate::uop::{DType, Scalar};
 /// Keys up to which each is ranked by comparing it with all others.
 const RANKED: u64 = 320;
 const MANY_COMPARISONS: u64 = 1 << 21;
-/// Past this many, selecting takes as long as sorting.
+/// Past this many, a search for the least of them is faster than selecting by blocks.
 const MOST_SELECTED: u64 = 256;
 /// Elements that fill a vector.
 const SHORTEST_BLOCK: u64 = 16;
@@ -38,15 +38,13 @@ impl<'b> Tensor<'b> {
     }
 
     /// The `k` greatest elements along an axis, from the greatest down, and their positions as `i32`. These are the first
-    /// of a descending [`Tensor::sort`], but up to 256 elements of at most 32 bits are found in about one pass.
+    /// of a descending [`Tensor::sort`], but elements of at most 32 bits are found in linear time.
     #[track_caller]
     pub fn topk(self, axis: isize, k: u64) -> (Self, Self) {
-        let positions = self.by_rows("topk", axis, k, |rows, length| {
-            if rows.dtype().bytes() <= 4 && (1..=MOST_SELECTED).contains(&k) {
-                rows.selected(length, k)
-            } else {
-                rows.argsort(1, true).slice(1, 0, k)
-            }
+        let positions = self.by_rows("topk", axis, k, |rows, length| match rows.dtype().bytes() <= 4 {
+            true if (1..=MOST_SELECTED).contains(&k) => rows.selected(length, k),
+            true if (1..=length / 2).contains(&k) => rows.searched(length, k),
+            _ => rows.argsort(1, true).slice(1, 0, k),
         });
         (self.take_along(axis, positions), positions)
     }
@@ -139,6 +137,27 @@ impl<'b> Tensor<'b> {
         let keys =
             places.lt(length).select(keys, places.cast(DType::I64) + i64::MIN).reshape((rows, k * size)).contiguous();
         keys.take_along(1, keys.greatest(k * size, k)).held_positions()
+    }
+
+    /// Like [`Tensor::selected`]. The least of them is found bit by bit, and only those that reach it are sorted.
+    fn searched(self, length: u64, k: u64) -> Self {
+        let (rows, words) = (self.size(0), self.ordered_words()[0].contiguous());
+        let mut least = self.builder.full(DType::I32, (rows, 1), i32::MIN);
+        // As data, so that all steps are one kernel.
+        let mut bit = self.builder.full(DType::U32, (rows, 1), 1u32 << 31).contiguous();
+        for _ in 0..32 {
+            let tried = (least ^ bit.bitcast(DType::I32)).contiguous();
+            least = words.ge(tried).sum(&[1]).unsqueeze(1).ge(k).select(tried, least).contiguous();
+            bit = (bit >> 1).contiguous();
+        }
+        // Those that tie with it follow the greater ones, for as long as there is room.
+        let [above, ties] = [words.gt(least), words.eq(least)];
+        let slots = above.select(above.cumsum(1), ties.select(ties.cumsum(1) + above.sum(&[1]).unsqueeze(1), 0)) - 1;
+        let positions = self.builder.arange(length).cast(DType::I32).unsqueeze(0);
+        let places =
+            self.builder.full(DType::I32, (rows, k), 0).scatter_max(1, slots.contiguous(), positions).contiguous();
+        let keys = words.take_along(1, places).with_positions(k);
+        places.take_along(1, if k <= RANKED { keys.greatest(k, k) } else { keys.descending(k).held_positions() })
     }
 
     /// The positions of the `k` greatest keys in each row. They lie in the `k` blocks whose own greatest keys are greatest.

@@ -171,13 +171,17 @@ impl<'b> Tensor<'b> {
     /// The greatest element of each window of these sides, over the last axes.
     #[track_caller]
     pub fn max_pool(self, sides: &[u64], window: Window) -> Self {
-        self.windows(sides, window, self.identity(Op::Max)).max(&last_axes(sides))
+        let passes = passes(sides, window).into_iter();
+        passes.fold(self, |x, (sides, window)| x.windows(&sides, window, x.identity(Op::Max)).max(&last_axes(&sides)))
     }
 
     /// The sum of each window of these sides, over the last axes.
     #[track_caller]
     pub fn sum_pool(self, sides: &[u64], window: Window) -> Self {
-        self.windows(sides, window, 0).sum(&last_axes(sides))
+        // Halves would be rounded between passes.
+        let is_whole = self.dtype().scalar().is_narrow_float();
+        let passes = if is_whole { vec![(sides.to_vec(), window)] } else { passes(sides, window) }.into_iter();
+        passes.fold(self, |x, (sides, window)| x.windows(&sides, window, 0).sum(&last_axes(&sides)))
     }
 
     /// The mean of each window of these sides, over the last axes. Padding does not count.
@@ -225,6 +229,22 @@ impl<'b> Tensor<'b> {
             _ => padded.slice(axis, taken[0], (padded.size(axis) - taken[0] - taken[1]).to_size()),
         }
     }
+}
+
+/// The poolings that add up to one. Large windows that overlap take far fewer terms along one axis at a time.
+fn passes(sides: &[u64], window: Window) -> Vec<(Vec<u64>, Window)> {
+    const LARGE: u64 = 25;
+    let overlaps = |(spatial, &side): (usize, &u64)| side > 2 * u64::from(window.along(spatial).stride);
+    let is_large = sides.iter().fold(1u64, |terms, &side| terms.saturating_mul(side)) >= LARGE;
+    if !(is_large && (2..=Window::AXES).contains(&sides.len()) && sides.iter().enumerate().all(overlaps)) {
+        return vec![(sides.to_vec(), window)];
+    }
+    let along = |spatial: usize| {
+        let (mut own, mut plain) = (vec![1; sides.len()], Window { groups: window.groups, ..Window::default() });
+        (own[spatial], plain.axes[spatial]) = (sides[spatial], window.along(spatial));
+        (own, plain)
+    };
+    (0..sides.len()).map(along).collect()
 }
 
 fn span(side: u64, dilation: u32) -> u64 {

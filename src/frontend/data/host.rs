@@ -25,11 +25,14 @@ impl HostTensor {
 
     /// A tensor of these elements, as [`crate::uop::scalar`] encodes them.
     pub fn from_lanes(dtype: Scalar, shape: &[u64], lanes: impl IntoIterator<Item = u64>) -> Result<Self> {
-        Self::new(
-            dtype,
-            shape,
-            lanes.into_iter().flat_map(|lane| lane.to_le_bytes().into_iter().take(dtype.bytes())).collect(),
-        )
+        let (lanes, width) = (lanes.into_iter(), dtype.bytes().min(8));
+        let mut bytes = Vec::with_capacity(lanes.size_hint().0.saturating_mul(width).min(1 << 30) + 8);
+        // A copy of a constant size is one store.
+        lanes.for_each(|lane| {
+            bytes.extend_from_slice(&lane.to_le_bytes());
+            bytes.truncate(bytes.len() - 8 + width);
+        });
+        Self::new(dtype, shape, bytes)
     }
 
     /// The type of its elements.

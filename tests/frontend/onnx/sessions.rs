@@ -245,3 +245,32 @@ fn inputs_and_indices_that_do_not_fit_are_named() {
     assert_fails(session.run([("ta", numbers(&[1], 0))]), "the model has no input \"ta\"; it has [\"at\"]");
     assert_fails(session.run::<&str, Array>([]), "input \"at\" is missing; it is i64[n]");
 }
+
+#[test]
+fn non_zero_lists_each_coordinate() {
+    let mut session = open(new().input("x: 2, 2, 3", F32).output("y").node("y = NonZero x", &[]).model()).unwrap();
+    let x = [0.0, -0.0, 1e-45, f32::NAN, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0, 2.0, 0.0];
+    let y = &session.run([("x", Array::new(&[2, 2, 3], &x).unwrap())]).unwrap()["y"];
+    assert_eq!(y.tensor().unwrap().to_vec::<i64>().unwrap(), [0, 0, 1, 1, 0, 1, 1, 1, 2, 0, 0, 1]);
+}
+
+#[test]
+fn a_small_recurrent_layer_takes_any_number_of_steps() {
+    let (w, r) = ([0.5, -0.25], [0.1, 0.7, -0.4, 0.2]);
+    let graph = new().input("x: n, 1, 1", F32).output("y").output("last").node("y last = RNN x w r", &[]);
+    let graph = graph.initializer(write::floats("w", &[1, 2, 1], &w)).initializer(write::floats("r", &[1, 2, 2], &r));
+    let mut session = open(graph.model()).unwrap();
+    for length in [67, 80, 121, 33, 9] {
+        let (x, mut state) = (numbers(&[length, 1, 1], length), [0.0f32; 2]);
+        let step = |x: f32| {
+            state = [0, 1].map(|at| (w[at] * x + r[2 * at] * state[0] + r[2 * at + 1] * state[1]).tanh());
+            state
+        };
+        let want: Vec<f32> = x.to_vec().unwrap().into_iter().flat_map(step).collect();
+        let outputs = session.run([("x", x)]).unwrap();
+        for (got, want) in [(floats(&outputs["y"]), &want[..]), (floats(&outputs["last"]), &state)] {
+            assert_eq!(got.len(), want.len());
+            assert!(got.iter().zip(want).all(|(got, want)| (got - want).abs() < 1e-5), "{length}: {got:?}");
+        }
+    }
+}

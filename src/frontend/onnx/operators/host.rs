@@ -6,7 +6,7 @@ use super::Run::Host;
 use super::{Operator, op};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::HostTensor;
-use crate::frontend::data::element_count;
+use crate::frontend::data::{element_count, zeroed};
 use crate::frontend::onnx::graph::{Node, axis_among};
 use crate::frontend::onnx::{Array, Value};
 use crate::uop::{Scalar, scalar};
@@ -25,14 +25,34 @@ fn host(inputs: &[Value], input: usize) -> Result<&HostTensor> {
     array.to_host()
 }
 
-fn numbers(tensor: &HostTensor) -> impl Iterator<Item = f64> {
-    tensor.lanes().map(|lane| f64::from_bits(scalar::cast(tensor.dtype(), Scalar::F64, lane)))
+fn singles(tensor: &HostTensor) -> Vec<f32> {
+    match tensor.dtype() {
+        Scalar::F32 => tensor.bytes().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+        dtype => tensor.lanes().map(|lane| f32::from_bits(scalar::cast(dtype, Scalar::F32, lane) as u32)).collect(),
+    }
 }
 
 fn true_positions(tensor: &HostTensor) -> Vec<u64> {
-    let dtype = tensor.dtype();
-    let is_true = |lane| if dtype.is_float() { scalar::to_float(dtype, lane) != 0.0 } else { lane != 0 };
-    (0..).zip(tensor.lanes()).filter(|&(_, lane)| is_true(lane)).map(|(position, _)| position).collect()
+    /// The positions of the elements that have any of these bits. Each is written, and kept without a branch.
+    fn having<const WIDTH: usize>(bytes: &[u8], bits: u64) -> Vec<u64> {
+        const BLOCK: usize = 1024;
+        let (mut found, mut block) = (Vec::new(), [0; BLOCK]);
+        for (start, elements) in (0..).step_by(BLOCK).zip(bytes.as_chunks::<WIDTH>().0.chunks(BLOCK)) {
+            let mut count = 0;
+            for (position, element) in (start..).zip(elements) {
+                let mut lane = [0; 8];
+                lane[..WIDTH].copy_from_slice(element);
+                block[count] = position;
+                count += usize::from(u64::from_le_bytes(lane) & bits != 0);
+            }
+            found.extend_from_slice(&block[..count]);
+        }
+        found
+    }
+    let (width, bytes) = (tensor.dtype().bytes(), tensor.bytes());
+    // A float's sign alone leaves it zero.
+    let bits = u64::MAX >> (64 - 8 * width + usize::from(tensor.dtype().is_float()));
+    [having::<1>, having::<2>, having::<4>, having::<8>][width.ilog2() as usize](bytes, bits)
 }
 
 fn integers(shape: &[u64], all: impl Iterator<Item = u64>) -> Result<Array> {
@@ -40,12 +60,21 @@ fn integers(shape: &[u64], all: impl Iterator<Item = u64>) -> Result<Array> {
 }
 
 fn non_zero(_: &Node, inputs: &[Value]) -> Result<Vec<Array>> {
-    let (shape, found) = (host(inputs, 0)?.shape(), true_positions(host(inputs, 0)?));
-    let along = |axis: usize| {
-        let stride = element_count(&shape[axis + 1..]);
-        found.iter().map(move |position| position / stride % shape[axis])
-    };
-    Ok(vec![integers(&[shape.len() as u64, found.len() as u64], (0..shape.len()).flat_map(along))?])
+    let (shape, mut rest) = (host(inputs, 0)?.shape(), true_positions(host(inputs, 0)?));
+    let mut bytes = zeroed(8 * shape.len() as u64 * rest.len() as u64)?;
+    for (axis, row) in bytes.as_chunks_mut().0.chunks_mut(rest.len().max(1)).enumerate() {
+        let (stride, mut coordinate) = (element_count(&shape[axis + 1..]), 0);
+        for (written, position) in row.iter_mut().zip(&mut rest) {
+            // Neighbours mostly share a coordinate, which spares its division.
+            if stride == 1 {
+                coordinate = *position;
+            } else if position.wrapping_sub(coordinate * stride) >= stride {
+                coordinate = *position / stride;
+            }
+            (*written, *position) = (coordinate.to_le_bytes(), *position - coordinate * stride);
+        }
+    }
+    Ok(vec![HostTensor::new(Scalar::I64, &[shape.len() as u64, rest.len() as u64], bytes)?.into()])
 }
 
 /// A tensor's slices along the attribute `axis`, or its elements.
@@ -131,10 +160,9 @@ fn suppress(node: &Node, inputs: &[Value]) -> Result<Vec<Array>> {
         boxes.shape(),
         scores.shape()
     );
-    let setting = |input: usize| host(inputs, input).ok().and_then(|tensor| numbers(tensor).next());
-    let (most, overlap, least) = (setting(2).unwrap_or(0.0) as usize, setting(3).unwrap_or(0.0) as f32, setting(4));
-    let (corners, scores): (Vec<f32>, Vec<f64>) =
-        (numbers(boxes).map(|number| number as f32).collect(), numbers(scores).collect());
+    let setting = |input: usize| host(inputs, input).ok().and_then(|tensor| singles(tensor).first().copied());
+    let (most, overlap, least) = (setting(2).unwrap_or(0.0) as usize, setting(3).unwrap_or(0.0), setting(4));
+    let (corners, scores) = (singles(boxes), singles(scores));
     let is_centred = node.flag("center_point_box", false)?;
     let sides = |corners: &[f32; 4]| {
         [0, 1].map(|axis| match [corners[axis], corners[axis + 2]] {
@@ -156,7 +184,9 @@ fn suppress(node: &Node, inputs: &[Value]) -> Result<Vec<Array>> {
             let hides = |&other: &usize| {
                 shared(own, other) / (shared(own, own) + shared(other, other) - shared(own, other)) > overlap
             };
-            if kept.len() < most && !kept.iter().any(hides) {
+            if kept.len() == most {
+                break;
+            } else if !kept.iter().any(hides) {
                 kept.push(own);
             }
         }

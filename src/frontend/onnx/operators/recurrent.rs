@@ -7,6 +7,7 @@ use super::elementwise::activation;
 use super::{Call, Operator, Recurrence, op};
 use crate::error::{Result, bail, ensure};
 use crate::frontend::Tensor;
+use crate::frontend::data::element_count;
 use crate::frontend::onnx::Value;
 use crate::frontend::onnx::trace::Traced;
 use crate::uop::DType;
@@ -55,6 +56,11 @@ pub(super) static OPERATORS: &[Operator] = &[
     op("LinearAttention", 6, "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads", Recurrent(&LINEAR)),
 ];
 
+/// A small layer takes this many steps in each replay, which would otherwise cost more than its step.
+const STEPS_AT_ONCE: u64 = 8;
+/// The products in a step of such a layer, at most.
+const SMALL_STEP: u64 = 1 << 16;
+
 fn sequence<'b>(tensors: impl IntoIterator<Item = Tensor<'b>>) -> Traced<'b> {
     Value::Sequence(tensors.into_iter().map(Into::into).collect())
 }
@@ -100,7 +106,8 @@ fn matrices<'b>(call: &Call<'_, 'b>, input: usize, scale: usize) -> Result<Tenso
     Ok((stored.transpose(1, 2).cast(DType::F32) - spread(scale + 1)?) * spread(scale)?)
 }
 
-/// The state is `[direction, batch, hidden]`. The context is what [`Step`] has for all steps, and a tensor of the result's type.
+/// The state is `[direction, batch, hidden]`. The context is an empty tensor of the result's type and length, and
+/// what [`Step`] has for all steps, which are in blocks.
 fn start<'b>(call: &Call<'_, 'b>, gates: i64) -> Result<Vec<Traced<'b>>> {
     let (is_batch_first, count) = (call.flag("layout", false)?, call.index(directions(call)?.len()));
     let oriented = |x: Tensor<'b>| wide(if is_batch_first { x.transpose(0, 1) } else { x });
@@ -115,15 +122,24 @@ fn start<'b>(call: &Call<'_, 'b>, gates: i64) -> Result<Vec<Traced<'b>>> {
     let is_live = super::call::spread(sums.positions(0).lt(lengths), &[x.size(0), count, x.size(1), call.index(1)]);
     let sizes = [count, x.size(1), hidden];
     let state = (5..if gates == 4 { 7 } else { 6 }).map(|input| call.optional(input).map_or(zeros(&sizes), oriented));
+    let products = element_count(&recurrence.max_shape()).saturating_mul(x.size(1).most());
+    let is_blocked = products <= SMALL_STEP && x.size(0).most() > STEPS_AT_ONCE.pow(2);
+    let each = if is_blocked { STEPS_AT_ONCE } else { 1 };
+    let blocks = call.size((x.size(0) + (each - 1)).floor_div(each))?;
+    let in_blocks = |all: Tensor<'b>| -> Result<Tensor<'b>> {
+        let whole = in_step_order(call, all)?.pad(0, 0, call.size(blocks * each - x.size(0))?, 0);
+        Ok(whole.fitted(0, call.size(blocks * each)?).unflatten(0, (blocks, each)))
+    };
     let mut context = vec![
-        input.slice(0, 0, 0),
-        in_step_order(call, sums)?,
-        in_step_order(call, is_live)?,
-        recurrence.fitted(1, width),
+        x.slice(2, 0, 0).cast(input.dtype()),
+        in_blocks(sums)?,
+        in_blocks(is_live)?,
+        // A small matrix is turned, so that each lane has a gate of its own.
+        recurrence.fitted(1, width).transpose(1, if is_blocked { 2 } else { 1 }),
         biases.index(1, 1),
     ];
     context.extend(call.optional(7).map(|peepholes| wide(peepholes).unflatten(1, (3, 1, hidden))));
-    Ok(vec![call.builder.full(DType::I64, (), x.size(0)).into(), sequence(state), sequence(context)])
+    Ok(vec![call.builder.full(DType::I64, (), blocks).into(), sequence(state), sequence(context)])
 }
 
 struct Step<'a, 'b> {
@@ -205,20 +221,24 @@ fn long_cell<'b>(step: &Step<'_, 'b>, state: &[Tensor<'b>]) -> Result<Vec<Tensor
 }
 
 fn step<'b>(call: &Call<'_, 'b>, activations: &'static [&'static str], cell: Cell) -> Result<Vec<Traced<'b>>> {
-    let (number, state, context) = (call.input(0)?, members(call, 1)?, members(call, 2)?);
-    let (sums, is_live) = (row(context[1], number), row(context[2], number));
-    let next = cell(
-        &Step { call, sums, recurrence: context[3], bias: context[4], peepholes: context.get(5).copied(), activations },
-        &state,
-    )?;
-    let kept = next.iter().zip(state).map(|(&new, old)| is_live.select(new, old).contiguous());
-    Ok(vec![sequence(kept), is_live.select(next[0], 0).into()])
+    let (number, mut state, context) = (call.input(0)?, members(call, 1)?, members(call, 2)?);
+    let (sums, are_live, mut results) = (row(context[1], number), row(context[2], number), Vec::new());
+    let (count, bias, peepholes) = (sums.size(0).fixed(), context[4], context.get(5).copied());
+    let recurrence = context[3].transpose(1, if count > 1 { 2 } else { 1 });
+    for at in 0..count {
+        let is_live = are_live.index(0, at);
+        let next = cell(&Step { call, sums: sums.index(0, at), recurrence, bias, peepholes, activations }, &state)?;
+        state = next.iter().zip(state).map(|(&new, old)| is_live.select(new, old).contiguous()).collect();
+        results.push(state[0]);
+    }
+    Ok(vec![sequence(state), are_live.select(call.builder.stack(&results, 0), 0).into()])
 }
 
 fn finish<'b>(call: &Call<'_, 'b>) -> Result<Vec<Traced<'b>>> {
-    let (dtype, is_batch_first) = (members(call, 1)?[0].dtype(), call.flag("layout", false)?);
-    let oriented = |x: Tensor<'b>| Traced::from(if is_batch_first { x.move_axis(-2, 0) } else { x }.cast(dtype));
-    let all = call.optional(2).map(|all| in_step_order(call, all)).transpose()?;
+    let (like, is_batch_first) = (members(call, 1)?[0], call.flag("layout", false)?);
+    let oriented = |x: Tensor<'b>| Traced::from(if is_batch_first { x.move_axis(-2, 0) } else { x }.cast(like.dtype()));
+    let all =
+        call.optional(2).map(|all| in_step_order(call, all.flatten(0, 1).slice(0, 0, like.size(0)))).transpose()?;
     Ok([all.map_or(Value::Absent, oriented)].into_iter().chain(members(call, 0)?.into_iter().map(oriented)).collect())
 }
 

@@ -8,6 +8,7 @@ use crate::error::{Result, bail, ensure};
 use crate::frontend::builder::Grid;
 use crate::frontend::onnx::trace::Number;
 use crate::frontend::{Interpolation, Tensor};
+use crate::sort::Sort;
 use crate::uop::DType;
 
 const RESIZE: &str = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value \
@@ -139,8 +140,14 @@ fn resize<'b>(call: &Call<'_, 'b>) -> Result<Tensor<'b>> {
         input.cast(DType::F32)
     };
     let mut is_outside = None;
-    // The last axis first, while the others are still short.
-    for (position, (&axis, &stretch)) in axes.iter().zip(&stretches).enumerate().rev() {
+    // The last axis takes the most work for each element, so it is done while the others are at their shortest.
+    let mut order: Vec<_> = axes.iter().zip(&stretches).enumerate().collect();
+    order.order_by_key(
+        |&(_, (&axis, stretch))| {
+            if stretch.size.example() < input.size(axis).example() { (0, axis) } else { (1, -axis) }
+        },
+    );
+    for (position, (&axis, &stretch)) in order {
         let (old, Stretch { size, scale: [above, below] }) = (x.size(axis), stretch);
         if !is_cropped && above.is(below) && size.is(old) {
             continue;
