@@ -6,16 +6,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::args::DataArgs;
+use super::program_file::ProgramFile;
 use super::{Context, Outcome, output};
 use crate::error::{Result, bail, ensure};
-use crate::frontend::data::{Source, element_count, fill_random, zeroed};
-use crate::frontend::formats::{Format, has_onnx_name};
+use crate::frontend::data::{element_count, fill_random, zeroed};
+
 use crate::frontend::onnx::{self, Array, Dimension, Model, Port, Session, Value};
-use crate::frontend::{Capture, HostTensor, HubFile, StoredTensor, TensorFiles};
+use crate::frontend::{Capture, HostTensor, StoredTensor, TensorFiles};
 use crate::uop::{BufferDecl, Role, scalar};
 use crate::{CompileOptions, Device, Registry};
-
-const HUB: &str = "hf://";
 
 #[derive(clap::Args)]
 pub(super) struct InfoArgs {
@@ -43,30 +42,15 @@ pub(super) fn info(args: InfoArgs, context: &mut Context) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn is_model(path: &Path) -> bool {
-    let format = || Source::open(path).and_then(|source| source.format());
-    path.to_string_lossy().starts_with(HUB)
-        || (has_onnx_name(path) && !path.is_dir())
-        || format() == Ok(Some(Format::Onnx))
-}
-
 pub(super) fn open(path: &Path) -> Result<Model> {
-    let Some(address) = path.to_str().and_then(|text| text.strip_prefix(HUB)) else { return Model::open(path) };
-    let Some((end, _)) = address.match_indices('/').nth(1) else {
-        bail!(Parse, "{}: a published model is {HUB}OWNER/NAME/FILE.onnx", path.display())
-    };
-    let (repository, revision) =
-        address[..end].split_once('@').map_or((&address[..end], None), |(name, at)| (name, Some(at.into())));
-    Model::open_published(&HubFile::at(repository, &address[end + 1..], revision)?, |file| {
-        Ok(output::fetch(file)?.unwrap_or_default())
-    })
+    Model::open_at(path, |file| Ok(output::fetch(file)?.unwrap_or_default()))
 }
 
 /// The programs that a model has at the sizes which the arguments give. Those that must run for that do so on the CPU.
-pub(super) fn programs(path: &Path, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
-    let model = open(path)?;
-    let session = session(&model, &registry.open("cpu")?, &CompileOptions::default(), data)?;
-    let programs = session.programs(inputs(&model, data, Some(0))?)?;
+pub(super) fn programs(path: &ProgramFile, data: &DataArgs, registry: &Registry) -> Result<Vec<Capture>> {
+    let model = path.model()?;
+    let session = session(model, &registry.open("cpu")?, &CompileOptions::default(), data)?;
+    let programs = session.programs(inputs(model, data, Some(0))?)?;
     ensure!(!programs.is_empty(), Invalid, "{}: the model computes nothing at these sizes", path.display());
     Ok(programs)
 }

@@ -47,11 +47,7 @@ enum Order {
 }
 
 fn read(path: &Path) -> Result<(Graph, Id)> {
-    let text = read_text(path)?;
-    if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
-        return Ok(Capture::parse(path, &text)?.into_program().into_parts());
-    }
-    Graph::parse(&path.to_string_lossy(), &text)
+    Capture::parse_graph(&path.to_string_lossy(), &read_text(path)?)
 }
 
 pub(super) fn run(args: Args, context: &mut Context) -> Outcome {
