@@ -7,6 +7,7 @@ It fails if a result is wrong, or if the backend raises where PyTorch's own trac
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import random
 import re
@@ -26,8 +27,8 @@ from uopc._torch.decompositions import decompositions
 UNDEFINED = re.compile(
     r"empty|^(resize|rand|normal|bernoulli|uniform|multinomial|cauchy|geometric|exponential|log_normal)|dropout|rrelu"
 )
-#: PyTorch leaves the order of equal elements open, so their positions are not compared.
-TIES = {"topk", "sort", "argsort", "msort"}
+#: PyTorch leaves the order of equal elements open, so only the sum of their positions is compared.
+TIES = {"sort", "argsort"}
 
 
 class Seen(TorchDispatchMode):
@@ -93,7 +94,9 @@ def check(info, sample, vary):
         first, args, kwargs = structure.unflatten(
             [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         )
-        return info.op(first, *args, **kwargs)
+        results = info.op(first, *args, **kwargs)
+        # Of equal elements, any may be among the greatest.
+        return (results[0], first.gather([*args, -1][1], results[1])) if info.name == "topk" else results
 
     def compiled(compiler, table):
         return aot_function(function, compiler, decompositions=table, keep_inference_input_mutations=True, dynamic=vary)
@@ -118,6 +121,9 @@ def check(info, sample, vary):
     try:
         with Seen() as seen:
             expected = with_gradients(function, copies())
+            # Here a dispatch mode also sees the operators that autograd takes apart.
+            with torch.inference_mode():
+                function(*copies())
     except Exception:
         return None
     steps._reported.clear()
@@ -175,13 +181,16 @@ def main():
     options = parser.parse_args()
     jobs = [(at, options) for at, info in enumerate(op_db) if re.search(options.pattern, info.full_name)]
     counts, used, left, wrong = collections.Counter(), set(), set(), 0
-    with multiprocessing.get_context("spawn").Pool(options.jobs, vary_at_once if options.vary else None) as pool:
+    pool = multiprocessing.get_context("spawn").Pool(options.jobs, vary_at_once if options.vary else None)
+    done = 0
+    with pool, contextlib.suppress(KeyboardInterrupt):
         for own_counts, own_used, own_left, failures in pool.imap_unordered(check_operator, jobs):
             counts, used, left, wrong = counts + own_counts, used | own_used, left | own_left, wrong + len(failures)
+            done += 1
             print(*failures[:3], sep="\n", end="\n" if failures else "", flush=True)
     core = core_operators()
     passed = core & used
-    print(f"samples: {dict(counts)}, wrong: {wrong}")
+    print(f"{done} of {len(jobs)} operators; samples: {dict(counts)}, wrong: {wrong}")
     print(
         f"core ATen: {len(passed)} of {len(core)} pass, of which these fall back on some samples:",
         *sorted(passed & left),
@@ -189,7 +198,7 @@ def main():
     print("fall back:", *sorted((core & left) - passed))
     print("in no sample:", *sorted(core - used - left))
     print("not core, and fall back:", *sorted(left - core))
-    return 1 if wrong or len(passed) < options.least * len(core) else 0
+    return 1 if wrong or done < len(jobs) or len(passed) < options.least * len(core) else 0
 
 
 def vary_at_once():

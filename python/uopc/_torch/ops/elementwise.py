@@ -69,6 +69,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "bitwise_xor __xor__": operator.xor,
     "copysign": _with_sign,
     "expm1": Tensor.exp_m1,
+    "fmax": lambda a, b: (a.ne(a) | (b > a)).select(b, a),
+    "fmin": lambda a, b: (a.ne(a) | (b < a)).select(b, a),
     "hardsigmoid": lambda x: (x + 3).relu().minimum(6) / 6,
     "hardswish": lambda x: x * (x + 3).relu().minimum(6) / 6,
     "hypot": _hypot,

@@ -89,6 +89,11 @@ def _randint(call: Call, *arguments: Any, **options: Any) -> Tensor:
     return (((first >> 1) << 32) | second) % (high - low) + low
 
 
+@lowers("randint_like.default randint_like.low_dtype")
+def _randint_like(call: Call, x: Tensor, *limits: Index, **options: Any) -> Tensor:
+    return _randint(call, *limits, x, **options)
+
+
 @lowers("bernoulli.default bernoulli.p bernoulli.Tensor")
 def _bernoulli(call: Call, x: Tensor, p: Operand | None = None, **options: Any) -> Tensor:
     return _draw(call, "uniform", x, options) < call.tensor(x if p is None else p, "f32")
