@@ -8,10 +8,12 @@ It fails if a result is wrong, or if the backend raises where PyTorch's own trac
 import argparse
 import collections
 import contextlib
+import functools
 import multiprocessing
 import random
 import re
 import sys
+import traceback
 import warnings
 
 import torch
@@ -84,15 +86,21 @@ def require_close(name, found, expected, exact):
             torch.testing.assert_close(own.double(), truth, rtol=0, atol=slack, equal_nan=True)
 
 
-def check(info, sample, vary):
+def widened(leaf):
+    if isinstance(leaf, torch.dtype):
+        return torch.float64 if leaf.is_floating_point else leaf
+    return leaf.to(widened(leaf.dtype)) if torch.is_tensor(leaf) else leaf
+
+
+def check(info, sample, vary, learns):
     """The operators that a sample uses, and those of them that ran in PyTorch; `None` if PyTorch cannot trace it."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-    def function(*given):
+    def function(*given, other=lambda leaf: leaf):
         rest = iter(given)
         first, args, kwargs = structure.unflatten(
-            [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            [next(rest) if torch.is_tensor(leaf) else other(leaf) for leaf in leaves]
         )
         results = info.op(first, *args, **kwargs)
         # Of equal elements, any may be among the greatest.
@@ -106,17 +114,14 @@ def check(info, sample, vary):
         return steps.CompiledGraph(graph, {"threads": 1, "cache": 0}, False)
 
     def copies(change=lambda tensor: tensor):
+        # Norms write their running statistics. Other arguments keep their strides.
+        fresh = (tensor.detach().clone() if "norm" in info.name else tensor.detach() for tensor in tensors)
         return [
-            change(tensor.detach().clone() if "norm" in info.name else tensor.detach()).requires_grad_(
-                tensor.requires_grad
-            )
-            for tensor in tensors
+            change(own).requires_grad_(learns and old.requires_grad) for own, old in zip(fresh, tensors, strict=True)
         ]
 
     def exact():
-        return with_gradients(
-            function, copies(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
-        )
+        return with_gradients(functools.partial(function, other=widened), copies(widened))
 
     try:
         with Seen() as seen:
@@ -156,11 +161,14 @@ def check_operator(job):
         samples = list(enumerate(info.sample_inputs(options.device, dtype, requires_grad=learns)))
         for number, sample in random.Random(0).sample(samples, min(options.samples, len(samples))):
             try:
-                outcome = check(info, sample, options.vary)
+                outcome = check(info, sample, options.vary, learns)
+                # It may be only the gradient that falls back.
+                if learns and outcome and outcome[1] and (alone := check(info, sample, options.vary, False)):
+                    used |= set() if alone[1] else alone[0]
             except Exception as error:
-                failures.append(
-                    f"{info.full_name} {dtype} #{number}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-                )
+                place = traceback.extract_tb(error.__traceback__)[-1].name
+                cause = " ".join(repr(error).split())[:300]
+                failures.append(f"{info.full_name} {dtype} #{number}: in {place}: {cause}")
                 continue
             counts["not traced by PyTorch" if outcome is None else "fall back" if outcome[1] else "pass"] += 1
             if outcome:

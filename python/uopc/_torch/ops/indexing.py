@@ -35,6 +35,11 @@ def _index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return vector(x).gather(dim, call.checked(vector(index), vector(x).shape[dim], False))
 
 
+@lowers("take")
+def _take(call: Call, x: Tensor, index: Tensor) -> Tensor:
+    return x.reshape([count(x.shape)]).gather(0, call.checked(index, count(x.shape), True))
+
+
 @lowers("gather.default")
 def _gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if 0 in index.shape:

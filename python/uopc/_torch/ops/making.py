@@ -36,7 +36,7 @@ def _constant(value: int, call: Call, first: Any, size: Any = None, *_args: Any,
 
 
 lowers("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")(functools.partial(_constant, 0))
-lowers("zero zeros zeros_like new_zeros")(functools.partial(_constant, 0))
+lowers("zero zeros zeros_like new_zeros _efficientzerotensor")(functools.partial(_constant, 0))
 lowers("ones ones_like new_ones")(functools.partial(_constant, 1))
 
 
