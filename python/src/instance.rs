@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use uopc::Buffer;
 use uopc::exec::Foreign;
@@ -28,6 +29,11 @@ pub struct Instance {
     pace: Pace,
     /// Whether its buffers are the memory of arrays with any strides, which the program knows.
     takes_strides: bool,
+    /// Positions among its buffers.
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+    /// Of the outputs.
+    names: PyOnceLock<Vec<Py<PyString>>>,
 }
 
 struct Shared {
@@ -53,7 +59,7 @@ struct Slot {
 
 /// The arrays of one replay, which it keeps until it has finished or is on their stream.
 struct Call {
-    arrays: SmallVec<[(usize, Foreign, Py<PyAny>); 4]>,
+    arrays: Vec<(usize, Foreign, Py<PyAny>)>,
     variables: SmallVec<[i64; 4]>,
     results: SmallVec<[usize; 4]>,
     /// Where the caller wants the results.
@@ -141,7 +147,13 @@ impl Instance {
     fn new(instance: uopc::Instance, interface: Interface, settings: Settings, takes_strides: bool) -> Self {
         let state =
             Mutex::new(State { instance, slots: vec![Slot::default(); interface.buffers().len()], has_stream: false });
+        let ports = interface.buffers();
+        let [inputs, outputs] = [Role::Input, Role::Output]
+            .map(|role| (0..ports.len()).filter(|&at| ports[at].decl.role == role).collect());
         Self {
+            inputs,
+            outputs,
+            names: PyOnceLock::new(),
             shared: Arc::new(Shared { device: settings.device, interface, state }),
             pace: Pace::default(),
             takes_strides,
@@ -159,6 +171,37 @@ impl Instance {
             .buffers()
             .get(position)
             .map_or_else(|| refuse(format!("there is no buffer {position}")), Ok)
+    }
+
+    fn replay<'py>(
+        &self,
+        arrays: impl Iterator<Item = (usize, Bound<'py, PyAny>)>,
+        variables: &Bound<'py, PyTuple>,
+        results: SmallVec<[usize; 4]>,
+    ) -> Outcome<Vec<Export>> {
+        let (py, mut is_first_on_device) = (variables.py(), true);
+        let variables: SmallVec<[i64; 4]> = variables.iter().map(|value| value.extract()).collect::<PyResult<_>>()?;
+        let sizes = variables.iter().map(|value| value.unsigned_abs()).collect();
+        let (room, place) = (Vec::with_capacity(arrays.size_hint().0), DLDevice::CPU);
+        let mut call = Box::new(Call { arrays: room, variables, results, place, stream: None, waits: false });
+        for (position, array) in arrays {
+            let (port, view) = (self.port(position)?, View::of(&array)?);
+            if is_written(port) && !view.is_writable {
+                return refuse(format!("the program writes {:?}, but its array is read-only", port.decl.name));
+            }
+            let span = self.admit(port, &view)?;
+            if !span.is_on_host {
+                call.stream = if is_first_on_device { view.stream(py)? } else { call.stream };
+                (call.waits, is_first_on_device) = (call.waits || !view.has_stream(), false);
+            }
+            if call.arrays.is_empty() && !span.is_on_host {
+                call.place = view.place();
+            }
+            call.arrays.push((position, span, view.owner));
+        }
+        let shared = self.shared.clone();
+        // The arrays come back, to be released under the GIL.
+        Ok(self.pace.run(py, sizes, move || Ok((shared.replay(&call), call)))?.0?)
     }
 
     fn admit(&self, port: &Port, view: &View) -> Outcome<Foreign> {
@@ -279,45 +322,27 @@ impl Instance {
         )
     }
 
-    /// Replays with an array for the buffer at each of some positions, which must include all that had one before. The
-    /// outputs at the positions `results` are new, and lie where the first array does.
-    fn run(
+    /// Replays with an array for the buffer at each of some positions, which must include all that had one before.
+    fn run(&self, positions: Vec<usize>, arrays: &Bound<'_, PyList>, variables: &Bound<'_, PyTuple>) -> Outcome<()> {
+        self.replay(positions.into_iter().zip(arrays), variables, SmallVec::new()).map(drop)
+    }
+
+    /// Replays on all inputs. It gives what `convert` makes of new outputs, which lie where the first array does.
+    fn call<'py>(
         &self,
-        positions: &Bound<'_, PyList>,
-        arrays: &Bound<'_, PyList>,
-        variables: &Bound<'_, PyList>,
-        results: &Bound<'_, PyList>,
-    ) -> Outcome<Vec<Export>> {
-        let (py, mut is_first_on_device) = (arrays.py(), true);
-        let variables: SmallVec<[i64; 4]> = variables.iter().map(|value| value.extract()).collect::<PyResult<_>>()?;
-        let results = results.iter().map(|position| position.extract()).collect::<PyResult<_>>()?;
-        let sizes = variables.iter().map(|value| value.unsigned_abs()).collect();
-        let mut call = Call {
-            arrays: SmallVec::with_capacity(arrays.len()),
-            variables,
-            results,
-            place: DLDevice::CPU,
-            stream: None,
-            waits: false,
-        };
-        for (position, array) in positions.iter().zip(arrays) {
-            let (position, view) = (position.extract()?, View::of(&array)?);
-            let port = self.port(position)?;
-            if is_written(port) && !view.is_writable {
-                return refuse(format!("the program writes {:?}, but its array is read-only", port.decl.name));
-            }
-            let span = self.admit(port, &view)?;
-            if !span.is_on_host {
-                call.stream = if is_first_on_device { view.stream(py)? } else { call.stream };
-                (call.waits, is_first_on_device) = (call.waits || !view.has_stream(), false);
-            }
-            if call.arrays.is_empty() && !span.is_on_host {
-                call.place = view.place();
-            }
-            call.arrays.push((position, span, view.owner));
+        arrays: &Bound<'py, PyTuple>,
+        variables: &Bound<'py, PyTuple>,
+        convert: &Bound<'py, PyAny>,
+    ) -> Outcome<Bound<'py, PyDict>> {
+        let (py, ports) = (arrays.py(), self.shared.interface.buffers());
+        let name = |&position: &usize| PyString::intern(py, &ports[position].decl.name).unbind();
+        let (names, results) =
+            (self.names.get_or_init(py, || self.outputs.iter().map(name).collect()), PyDict::new(py));
+        if arrays.len() != self.inputs.len() {
+            return refuse("each input needs an array");
         }
-        let shared = self.shared.clone();
-        // The arrays come back, to be released under the GIL.
-        Ok(self.pace.run(py, sizes, move || Ok((shared.replay(&call), call)))?.0?)
+        let exports = self.replay(self.inputs.iter().copied().zip(arrays), variables, self.outputs[..].into())?;
+        names.iter().zip(exports).try_for_each(|(name, export)| results.set_item(name, convert.call1((export,))?))?;
+        Ok(results)
     }
 }

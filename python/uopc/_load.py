@@ -60,8 +60,7 @@ class Program:
         self.variables = {name: range(least, most + 1) for name, least, most, _ in instance.variables}
         self._unused = {name: least for name, least, _, is_used in instance.variables if not is_used}
         self._names = list(self.inputs)
-        self._libraries: dict[type | None, Callable[[Export], Any]] = {}
-        self._all, self._results = ([self._positions[name] for name in side] for side in (self.inputs, self.outputs))
+        self._libraries: dict[type, Callable[[Export], Any]] = {}
         for name, array in weights.items():
             self.write(name, array)
         for name, role, dtype, shape, is_used in buffers:
@@ -69,26 +68,23 @@ class Program:
                 raise Error(f"weight {name!r} ({dtype}{shape}) is missing; give it in `data`")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        variables: list[int]
-        if len(args) == len(self._names) and not (kwargs or self.variables or (args and type(args[0]) is dict)):
-            arrays, variables = list(args), []
-        else:
-            arrays, variables = self._arrange(_named(self._names, args, kwargs))
+        variables: tuple[int, ...] = ()
+        if kwargs or self.variables or len(args) != len(self._names) or (args and type(args[0]) is dict):
+            args, variables = self._arrange(_named(self._names, args, kwargs))
+        first = args[0] if args else None
+        convert = self._libraries.get(type(first))
+        if convert is None:
+            dtypes = [port.dtype for port in self.outputs.values()]
+            convert = self._libraries[type(first)] = library_of(first, dtypes)
         try:
-            results = self._instance.run(self._all, arrays, variables, self._results)
+            return self._instance.call(args, variables, convert)
         except Unfit:
-            if isinstance(arrays[0], Mapping):
-                return self(dict(arrays[0]))
-            fit = [tidy(array, name, self.inputs[name].dtype) for name, array in zip(self._names, arrays, strict=True)]
-            results = self._instance.run(self._all, fit, variables, self._results)
-        kind = type(arrays[0]) if arrays else None
-        if kind not in self._libraries:
-            self._libraries[kind] = library_of(
-                arrays[0] if arrays else None, [port.dtype for port in self.outputs.values()]
-            )
-        return dict(zip(self.outputs, map(self._libraries[kind], results)))  # noqa: B905
+            if isinstance(first, Mapping):
+                return self(dict(first))
+        fit = (tidy(array, name, self.inputs[name].dtype) for name, array in zip(self._names, args, strict=True))
+        return self._instance.call(tuple(fit), variables, convert)
 
-    def _arrange(self, given: dict[str, Any]) -> tuple[list[Any], list[int]]:
+    def _arrange(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
         try:
             arrays = [given.pop(name) for name in self._names]
             variables = [given.pop(name) if name in given else self._unused[name] for name in self.variables]
@@ -97,7 +93,7 @@ class Program:
             raise Error(f"{'input' if missing.args[0] in self.inputs else 'variable'} {missing} is missing") from None
         if given:
             _require_known(given, [*self.inputs, *self.variables], "input or variable")
-        return arrays, variables
+        return tuple(arrays), tuple(variables)
 
     def write(self, name: str, array: Any) -> None:
         """Copies an array into a weight or into state."""

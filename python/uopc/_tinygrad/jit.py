@@ -157,7 +157,7 @@ class _Replay:
                 copied_back += [(buffer, memory)] if role != "input" and buffer.nbytes else []
             positions.append(position)
             arrays.append((np.frombuffer(memory, np.uint8), dtype, shape))
-        self._instance.run(positions, arrays, variables, [])
+        self._instance.run(positions, arrays, tuple(variables))
         for buffer, memory in copied_back:
             buffer.ensure_allocated().allocator._copyin(buffer._buf, memory)
 

@@ -24,7 +24,7 @@ def _into_room(tensor: torch.Tensor, room: Room) -> torch.Tensor:
 
 class Replay:
     def __init__(self, program: Traced, variables: list[int], sizes: list[int]) -> None:
-        self._program, self._variables = program, variables
+        self._program, self._variables = program, tuple(variables)
         self._numbers = program.constants | {node: sizes[at] for node, at in program.numbers.items()}
         self._rooms = [(at, room) for at, (_, room) in enumerate(program.feeds) if room]
         self._read = [position for position, _ in program.feeds]
@@ -77,7 +77,7 @@ class Replay:
                 arrays.append(
                     torch.empty(1 if device.type == "cuda" else len(program.faults), dtype=torch.bool, device=device)
                 )
-            program.instance.run(program.positions, arrays, self._variables, [])
+            program.instance.run(program.positions, arrays, self._variables)
             if program.faults:
                 _require(arrays[-1], program.faults)
         for at, shape, strides, is_dense in self._cut:

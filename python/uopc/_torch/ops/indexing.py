@@ -1,7 +1,6 @@
 """Reading and writing at positions that tensors name."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -228,36 +227,3 @@ def _embedding_bag(
     rows = rows if per_sample_weights is None else rows * wide(per_sample_weights).unsqueeze(1)
     zeros = call.builder.full(rows.dtype, [bags, weight.shape[1]], 0)
     return [_scattered(call, zeros, 0, bag, rows, ("sum", "mean", "amax")[mode], False)]
-
-
-@lowers("nll_loss_forward nll_loss2d_forward")
-def _loss(
-    call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Index
-) -> list[Tensor]:
-    axis, is_counted = min(x.rank - 1, 1), target.ne(ignore_index)
-    classes = call.checked(is_counted.select(target, 0), x.shape[axis], False)
-    shares = is_counted.select(call.tensor(1) if weight is None else wide(weight).gather(0, classes), 0)
-    classes = classes.reshape(replaced(x.shape, axis, 1))
-    losses = is_counted.select(-wide(x.take_along(axis, classes)).reshape(target.shape) * shares, 0)
-    if reduction == 0 and x.rank > 1:
-        return [losses, call.full([], 0)]
-    total, weights = (part.sum(list(range(part.rank))) for part in (losses, shares))
-    return [operator.truediv(total, weights) if reduction == 1 else total, weights]
-
-
-@lowers("nll_loss_backward nll_loss2d_backward")
-def _loss_gradient(
-    call: Call,
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: Index,
-    total_weight: Tensor,
-) -> Tensor:
-    axis = min(x.rank - 1, 1)
-    grad = -wide(grad) / wide(total_weight) if reduction == 1 else -wide(grad)
-    grad = grad if weight is None else grad * wide(weight).gather(0, target)
-    grad, target = (part.reshape(replaced(x.shape, axis, 1)) if part.rank else part for part in (grad, target))
-    return (x.positions(axis).eq(target.cast("index")) & target.ne(ignore_index)).select(grad, 0).expand(x.shape)
