@@ -185,7 +185,8 @@ impl Instance {
         let (room, place) = (Vec::with_capacity(arrays.size_hint().0), DLDevice::CPU);
         let mut call = Box::new(Call { arrays: room, variables, results, place, stream: None, waits: false });
         for (position, array) in arrays {
-            let (port, view) = (self.port(position)?, View::of(&array)?);
+            let (port, view) =
+                (self.port(position)?, if self.takes_strides { View::of(&array) } else { View::of_any(&array) }?);
             if is_written(port) && !view.is_writable {
                 return refuse(format!("the program writes {:?}, but its array is read-only", port.decl.name));
             }

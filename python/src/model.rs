@@ -75,7 +75,7 @@ struct Given {
 
 impl Model {
     fn import(&self, array: &Bound<'_, PyAny>, given: &mut Given) -> Outcome<Array> {
-        let view = View::of(array)?;
+        let view = View::of_any(array)?;
         let (shape, address) = (view.shape().to_vec(), view.address());
         let place = if view.place().is_host() { DLDevice::CPU } else { view.place() };
         let is_same = |lent: &Arc<Array>| {

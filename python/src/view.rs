@@ -123,6 +123,13 @@ impl View {
         Ok(Self { tensor, axes, dtype, is_writable, exchange, owner: owner.unbind() })
     }
 
+    /// Like [`View::of`], for an array of which nothing is known. PyTorch may keep a negation apart from the elements.
+    pub fn of_any(array: &Bound<'_, PyAny>) -> Outcome<Self> {
+        let view = Self::of(array)?;
+        let test = view.exchange.map(|_| array.getattr_opt(intern!(array.py(), "is_neg"))).transpose()?.flatten();
+        if test.map_or(Ok(false), |test| test.call0()?.is_truthy())? { unfit("it is negated") } else { Ok(view) }
+    }
+
     fn holding(self, dtype: Scalar, shape: &[u64]) -> Outcome<Self> {
         let dense =
             |stride: &mut i64, &size: &u64| Some((size, std::mem::replace(stride, stride.saturating_mul(size as i64))));

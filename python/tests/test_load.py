@@ -111,6 +111,8 @@ def test_arguments_go_in_order_by_name_or_in_a_mapping(scale):
         (lambda program: program.write("y", X), "no weight or state 'y'"),
         (lambda _: uopc.load(SCALE), "weight 'factor'.* is missing"),
         (lambda _: uopc.load(SCALE, "abacus"), "abacus"),
+        (lambda _: uopc.load(SCALE, threads=-1), "option 'threads' must be"),
+        (lambda program: program([1e40] * 6), "cannot hold"),
         (lambda _: uopc.load(SCALE, speed=1), "no option"),
         (lambda _: uopc.load("no such file.uop"), "no such file.uop"),
         (lambda _: uopc.load(COUNT)([1, 2, 3, 4.5], n=1), "cannot hold"),
@@ -202,7 +204,13 @@ def test_numpy_is_all_that_it_imports():
 def test_tensors_of_pytorch_give_its_tensors(scale):
     torch = pytest.importorskip("torch")
     x = torch.from_numpy(X)
-    for given in (x, x.clone().requires_grad_(), x.T.contiguous().T, torch.from_numpy(misaligned(X))):
+    for given in (
+        x,
+        torch._neg_view(-x),
+        x.clone().requires_grad_(),
+        x.T.contiguous().T,
+        torch.from_numpy(misaligned(X)),
+    ):
         assert torch.equal(scale(given)["y"], x * 10)
     halves = uopc.load(SCALE.replace("f32", "bf16"), data={"factor": torch.tensor([2.0]).bfloat16()})
     assert torch.equal(halves(x.bfloat16())["y"], x.bfloat16() * 2)

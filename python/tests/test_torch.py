@@ -91,6 +91,44 @@ def test_inputs_with_any_strides(view):
     torch.testing.assert_close(strict(lambda x: (x * 2, x.sum(0)))(x), (x * 2, x.sum(0)))
 
 
+def store(cache, place):
+    cache = cache.detach()
+    cache[:, place : place + 1] = cache[:, :1] * 2
+    return cache.sum(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: (x.topk(3).values, *x.sort()),
+        lambda x, n: (x.std(), x.var(1), x / n**0.5),
+        lambda x, n: (F.mse_loss(x, x.flip(1)), F.huber_loss(x, x.flip(0))),
+        lambda x, n: F.interpolate(x[None, None], size=(9, 9), mode="bilinear"),
+        lambda x, n: F.interpolate(x[None, None], scale_factor=2),
+        lambda x, n: (x.diagonal(1) * 2, torch.arange(n, 0, -1)),
+        store,
+    ],
+)
+def test_new_sizes_need_no_new_program(function, programs):
+    compiled, counts = strict(function, dynamic=True), []
+    for length in range(23, 32):
+        agree(
+            function,
+            torch.randn(5, length).double().requires_grad_(function is not store),
+            length - 3,
+            compiled=compiled,
+        )
+        counts.append(len(programs))
+    assert counts[3] == counts[-1]
+
+
+def test_inputs_that_share_memory_later():
+    compiled, x = strict(lambda a, b: a.add_(b)), torch.ones(4)
+    compiled(torch.ones(4), torch.ones(4))
+    compiled(x, x.detach())
+    assert x.tolist() == [2] * 4
+
+
 def test_views_stay_views():
     x = torch.randn(4, 6)
     row, whole, part = strict(lambda x: (x[1], y := x + 1, y.T[2:]))(x)

@@ -41,9 +41,10 @@ def _of_numbers(value: object, name: str, dtype: str | None) -> np.ndarray[Any, 
         given = np.asarray(value)
         if given.dtype.kind not in "biuf":
             raise ValueError(f"a {type(value).__name__} is no array of numbers")
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             array = given if dtype is None else given.astype(_numpy_dtype(dtype))
-        if array.dtype.kind in "biu" and not np.array_equal(array, given):
+        is_exact = array.dtype.kind in "biu"
+        if not np.array_equal(*((array, given) if is_exact else (np.isfinite(array), np.isfinite(given)))):
             raise ValueError(f"{dtype} cannot hold each of its numbers")
     except (ValueError, OverflowError) as cause:
         raise Error(f"{name!r}: {cause}") from None
@@ -55,7 +56,7 @@ def tidy(value: Any, name: str, dtype: str | None, on_host: bool = False) -> obj
     if _is_torch(value):
         if value.is_complex() or value.layout != sys.modules["torch"].strided or value.is_meta or value.is_quantized:
             raise Error(f"{name!r} must be a dense tensor of real numbers, with its elements")
-        value = (value.detach().cpu() if on_host else value.detach()).contiguous()
+        value = (value.detach().cpu() if on_host else value.detach()).resolve_neg().contiguous()
         return value.clone() if value.data_ptr() % value.element_size() else value
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         if value.__dlpack_device__()[0] not in _HOST:

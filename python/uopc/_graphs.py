@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from . import _native
+from ._options import checked
 
 #: A `str` is the text itself, and a path names a file.
 Source = str | os.PathLike[str]
@@ -15,9 +16,11 @@ Source = str | os.PathLike[str]
 
 def _read(source: Source, name: str) -> tuple[str, str]:
     if isinstance(source, str):
-        if source.endswith((".uop", ".rules", ".json")) and "\n" not in source:
+        if source.endswith((".uop", ".rules", ".json", ".onnx")) and "\n" not in source:
             return _read(pathlib.Path(source), name)
         return name, source
+    if _native.is_model(source):
+        raise _native.Error(f"{source}: a model's graph depends on its sizes; the `uopc` command takes those")
     return os.fspath(source), _native.read_text(source)
 
 
@@ -93,7 +96,7 @@ def _lowering(
     device: str, rules: Mapping[str, Source] | None, trusted: bool, options: dict[str, int]
 ) -> tuple[str, dict[str, int], list[tuple[str, tuple[str, str]]]]:
     staged = [(stage, _read(source, "rules")) for stage, source in (rules or {}).items()]
-    return device, {**options, "allow_code": trusted}, staged
+    return device, checked({**options, "allow_code": trusted}), staged
 
 
 def lower(

@@ -8,6 +8,7 @@ from typing import Any
 from . import _native
 from ._arrays import finish_stream, library_of, tidy, to_numpy
 from ._native import Error, Export, Instance, Settings, Unfit
+from ._options import checked
 
 Path = str | os.PathLike[str]
 
@@ -171,7 +172,9 @@ def load(
     that holds raw source, is code, and needs `trusted`. The options are `threads`, `fuse`, `cache`, `fast_math`,
     `tf32`, `deterministic` and `weights_in_place`.
     """
-    settings = Settings(device, {**options, "allow_code": trusted})
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"a path or the text of a program is needed, not {type(path).__name__}")
+    settings = Settings(str(device), checked({**options, "allow_code": trusted}))
     arrays = data if isinstance(data, Mapping) else {}
     files = [] if isinstance(data, Mapping) else [data] if isinstance(data, str | os.PathLike) else list(data)
     if isinstance(path, str) and ("\n" in path or "{" in path) and not os.path.exists(path):

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._native import Error
+from .._options import checked
 from .decompositions import decompositions
 from .steps import CompiledGraph
 
@@ -34,7 +35,7 @@ def backend(
     """The options are `strict`, and those of `uopc.load`."""
     if mode not in _MODES:
         raise Error(f"there is no mode {mode!r}")
-    settings = dict(options or {})
+    settings = checked(options or {})
     is_strict = bool(settings.pop("strict", False))
 
     def compile_graph(graph: fx.GraphModule, _examples: Sequence[Any]) -> CompiledGraph:

@@ -1,7 +1,7 @@
 """Running a compiled part of a graph: finding or making the program for its inputs' sizes and strides."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +11,7 @@ from .._native import Error, Unfit, signature
 from .layouts import extent, reinterpret
 from .ops import is_view
 from .replays import Replay
-from .trace import Refusal, Trace, Traced
+from .trace import Refusal, Trace, Traced, is_write
 
 if TYPE_CHECKING:
     from .steps import Context
@@ -62,7 +62,7 @@ class Region:
     def _want(self, node: fx.Node) -> None:
         base, inside = node, self._inside
         while base in inside and (shown := _shown(base)) is not None:
-            is_written = base.target is aten.copy_.default
+            is_written = is_write(base)
             self._absolute.update([node] * (base.target is aten.as_strided.default))
             sizes = [] if is_written else [source for source in base.all_input_nodes if source is not shown]
             self.results.update(dict.fromkeys(size for size in sizes if size in inside))
@@ -88,10 +88,7 @@ class Region:
         except Refusal as refusal:
             for node, cause in refusal.causes.items():
                 self.context.report(node, cause)
-            refused = frozenset(refusal.causes)
-            if refused not in self._divided:
-                self._divided[refused] = self.context.arrange(self.nodes, refused)
-            divided = self._divided[refused]
+            divided = self._divide(refusal.causes)
             return lambda values, _: divided(values)
         layouts: list[tuple[fx.Node, fx.Node, Any]] | None = None
 
@@ -101,12 +98,25 @@ class Region:
                 replay(values, given)
             except Unfit:
                 replay(values, [_aligned(value) for value in given])
+            except Error:
+                # A program cannot write memory that it also reads by another name.
+                writes = [node for node in self.nodes if is_write(node)]
+                if not any(_overlaps(values[node.all_input_nodes[0]], given) for node in writes):
+                    raise
+                return self._divide(writes)(values)
             if layouts is None:
                 layouts = self._lay_out(values)
             for node, base, layout in layouts:
                 values[node] = reinterpret(values[base], *layout) if layout else self._view(node, values, {})
 
         return run
+
+    def _divide(self, nodes: Iterable[fx.Node]) -> Callable[[Values], None]:
+        """What runs it with these nodes in PyTorch."""
+        refused = frozenset(nodes)
+        if refused not in self._divided:
+            self._divided[refused] = self.context.arrange(self.nodes, refused)
+        return self._divided[refused]
 
     def _find(self, given: list[Any]) -> Replay:
         for program in self._programs:
@@ -127,7 +137,10 @@ class Region:
             # What cannot be said of variables, or needs too much memory at their greatest, may do with constants.
             try:
                 return trace.finish()
-            except (Refusal, Error):
+            except Refusal as refusal:
+                if all(map(is_write, refusal.causes)):
+                    raise
+            except Error:
                 pass
         return Trace(self, given, False).finish()
 
@@ -136,7 +149,7 @@ class Region:
             shown = _shown(node) if node in self._inside else None
             if shown is None:
                 return values[node]
-            if node.target is aten.copy_.default:
+            if is_write(node):
                 return self._view(shown, values, made)
             made[node] = run_node(node, lambda source: self._view(source, values, made))
         return made[node]
@@ -158,3 +171,13 @@ def _aligned(value: Any) -> Any:
         return value
     span = extent(value.shape, value.stride())
     return reinterpret(reinterpret(value, (span,), (1,), 0).clone(), value.shape, value.stride(), 0)
+
+
+def _overlaps(written: torch.Tensor, given: list[Any]) -> bool:
+    """Whether the memory of one of the inputs meets that of another."""
+
+    def span(tensor: torch.Tensor) -> tuple[int, int]:
+        return tensor.data_ptr(), tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.element_size()
+
+    (start, end), others = span(written), [span(value) for value in given if isinstance(value, torch.Tensor)]
+    return sum(first < end and start < last for first, last in others) > 1

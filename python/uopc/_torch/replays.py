@@ -26,6 +26,7 @@ class Replay:
     def __init__(self, program: Traced, variables: list[int], sizes: list[int]) -> None:
         self._program, self._variables = program, tuple(variables)
         self._numbers = program.constants | {node: sizes[at] for node, at in program.numbers.items()}
+        self._numbers |= {node: real.at(sizes[at] for at in ats) for node, (real, ats) in program.reals.items()}
         self._rooms = [(at, room) for at, (_, room) in enumerate(program.feeds) if room]
         self._read = [position for position, _ in program.feeds]
         self._written = [(result.room.shape, result.room.strides, result.dtype) for result in program.results]

@@ -86,7 +86,11 @@ class Context:
         elif not all(isinstance(source.meta.get("val"), _VALUES) for source in node.all_input_nodes):
             cause = "it takes more than tensors and numbers"
         elif odd := [tensor for tensor in results + given if not _is_plain(tensor)]:
-            cause = f"uopc has only dense tensors of real numbers, not {odd[0].layout} ones of {odd[0].dtype}"
+            cause = (
+                f"uopc lacks {odd[0].dtype}"
+                if odd[0].dtype not in DTYPES
+                else "a tensor is sparse, nested or a negated view"
+            )
         elif results and devices != {self.device}:
             if node.target in (aten._to_copy.default, aten.copy.default) or all(not tensor.dim() for tensor in results):
                 return False

@@ -13,7 +13,7 @@ from torch import fx
 
 from .._native import Builder, Instance, Size, Sizes, Tensor, Unsupported, range_around
 from .layouts import DTYPES, Index, dense_strides, extent, hint, is_dense, most, order_of, start_of, strided
-from .ops import Call, lowering_of
+from .ops import Call, Real, lowering_of
 
 if TYPE_CHECKING:
     from .regions import Region
@@ -78,9 +78,14 @@ class Traced:
     results: list[Result] = field(default_factory=list)
     all_have_elements: bool = True
     numbers: dict[fx.Node, int] = field(default_factory=dict)
+    reals: dict[fx.Node, tuple[Real, list[int]]] = field(default_factory=dict)
     constants: dict[fx.Node, Any] = field(default_factory=dict)
     is_random: bool = False
     faults: list[tuple[type[Exception], str]] = field(default_factory=list)
+
+
+def is_write(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.copy_.default
 
 
 def describe(value: Any) -> Hashable:
@@ -96,6 +101,7 @@ def _takes_tensor(user: fx.Node, number: fx.Node) -> bool:
         "sub",
         "mul",
         "div",
+        "true_divide",
         "clamp",
         "clamp_min",
         "clamp_max",
@@ -120,7 +126,7 @@ class Trace:
         self._checks: list[Tensor] = []
         self._outputs: list[str] = []
         self._draws = 0
-        self._written = {node.args[0] for node in region.nodes if node.target is torch.ops.aten.copy_.default}
+        self._written = {node.args[0] for node in region.nodes if is_write(node)}
         #: The inputs that are tensors, and are declared when they are first used.
         self._tensors: dict[fx.Node, tuple[int, list[Index]]] = {}
         self._state: set[fx.Node] = set()
@@ -220,14 +226,22 @@ class Trace:
     def _lower(self, node: fx.Node) -> Any:
         lowering = lowering_of(node.target)
         assert lowering is not None
-        args, kwargs = fx.map_arg(node.args, self.value_of), fx.map_arg(node.kwargs, self.value_of)
+
+        def argument(source: fx.Node) -> Any:
+            value = self.value_of(source)
+            if not isinstance(value, Real) or not hasattr(node.target, "_schema"):
+                return value
+            return value.tensor(self.builder) if _takes_tensor(node, source) else value.fixed()
+
+        args, kwargs = fx.map_arg(node.args, argument), fx.map_arg(node.kwargs, argument)
         return _as_in(node.meta.get("val"), lowering(Call(self, node), *args, **kwargs))
 
     def _trace_nodes(self) -> None:
         causes: dict[fx.Node, str] = {}
         late: set[fx.Node] = set()
         for node in self._region.nodes:
-            if late and (not late.isdisjoint(node.all_input_nodes) or node.target is torch.ops.aten.copy_.default):
+            # A write stays after all that may still read the old elements.
+            if not late.isdisjoint(node.all_input_nodes) or (late and is_write(node)):
                 late.add(node)
                 continue
             try:
@@ -236,7 +250,7 @@ class Trace:
                 self._values[node] = self._write(node, value) if is_result else value
             except (Unsupported, OverflowError) as cause:
                 causes[node] = str(cause)
-                late.add(node)
+                late.update([node] * (not is_write(node) or bool(node.users)))
         if causes:
             raise Refusal(causes)
 
@@ -270,6 +284,8 @@ class Trace:
             value = self._values[node]
             if isinstance(value, Size):
                 program.numbers[node] = self._keep(value)
+            elif isinstance(value, Real):
+                program.reals[node] = value, [self._keep(size) for size in value.sizes()]
             elif not isinstance(value, Tensor):
                 program.constants[node] = value
         program.is_random = self._draws > 0

@@ -165,7 +165,7 @@ def _divisor(call: Call, divisor: Operand) -> Tensor:
     return b
 
 
-@lowers("div")
+@lowers("div true_divide")
 def _divide(call: Call, dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -> Tensor:
     a, b = call.tensor(dividend), _divisor(call, divisor)
     if not is_float(a.dtype):

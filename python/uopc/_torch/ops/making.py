@@ -46,7 +46,9 @@ def _arange(call: Call, *limits: Any, **_: Any) -> Tensor:
     if any(isinstance(limit, float) for limit in limits) and call.dtype == "i64":
         start, end, step = (int(limit) for limit in (start, end, step))
     if not any(isinstance(limit, float) for limit in (start, end, step)):
-        return call.builder.arange(-((start - end) // step)) * step + start
+        return (
+            call.builder.arange(((end - start if step > 0 else start - end) - 1) // max(step, -step) + 1) * step + start
+        )
     steps = call.builder.arange(math.ceil((float(end) - float(start)) / step))
     return steps.cast("f64") * step + start if is_float(call.dtype) else steps * int(step) + int(start)
 

@@ -117,7 +117,10 @@ def _diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int =
     *outer, rows, columns = x.shape
     row, column = max(-offset, 0), max(offset, 0)
     length = max(min(rows - row, columns - column), 0)
-    return _part(call, x.reshape([*outer, rows * columns]), -1, row * columns + column, length, int(columns) + 1)
+    flat, start = x.reshape([*outer, rows * columns]), row * columns + column
+    if isinstance(columns, int):
+        return _part(call, flat, -1, start, length, columns + 1)
+    return flat.gather(-1, call.builder.arange(length) * (columns + 1) + start)
 
 
 @lowers("as_strided", view=True)
@@ -181,6 +184,15 @@ def _pad_with(reflects: bool, _: Call, x: Tensor, padding: Sequence[Index]) -> T
 
 lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(functools.partial(_pad_with, True))
 lowers("replication_pad1d replication_pad2d replication_pad3d")(functools.partial(_pad_with, False))
+
+
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_gradient(call: Call, grad: Tensor, x: Tensor, padding: Sequence[Index]) -> Tensor:
+    for axis, before, _ in _margins(padding):
+        places = (call.builder.arange(grad.shape[axis]) - before).maximum(0).minimum(x.shape[axis] - 1)
+        zeros = call.full(replaced(grad.shape, axis, x.shape[axis]), 0)
+        grad = zeros.scatter_add(axis, places.reshape(replaced([1] * x.rank, axis, grad.shape[axis])), grad)
+    return grad
 
 
 def _spread(part: Tensor, size: Index, dim: int, start: Index, step: int) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._native import Tensor
-from ..layouts import Index, count
-from .table import Call, Number, axes_of, kept, lowers, vector, wide
+from ..layouts import Index, count, most
+from .table import Call, Number, axes_of, is_float, kept, lowers, vector, wide
 
 Dims = int | Sequence[int] | None
 
@@ -135,22 +135,31 @@ def _log_softmax_gradient(_: Call, grad: Tensor, y: Tensor, dim: int, input_dtyp
     return grad - y.exp() * grad.sum([dim]).unsqueeze(dim)
 
 
-def _sortable(x: Tensor, dim: int) -> Tensor:
-    return vector(x).fitted(dim, int(vector(x).shape[dim]))
+def _padded(x: Tensor, dim: int, descending: bool) -> Tensor:
+    """With a constant size along the axis. What is added sorts last, since equal elements keep their order."""
+    x = x.cast("u8") if x.dtype == "bool" else x
+    if is_float(x.dtype):
+        last: float = -math.inf if descending else math.nan
+    elif x.dtype[0] == "u":
+        last = 0 if descending else -1
+    else:
+        last = -1 << int(x.dtype[1:]) - 1 if descending else (1 << int(x.dtype[1:]) - 1) - 1
+    return x.pad(dim, 0, most(x.shape[dim]) - x.shape[dim], last).fitted(dim, most(x.shape[dim]))
 
 
 @lowers("sort.default sort.stable")
 def _sort(_: Call, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Tensor]:
-    order = _sortable(x, dim).argsort(dim, descending)
-    return [_sortable(x, dim).take_along(dim, order), order]
+    x = vector(x)
+    order = _padded(x, dim, descending).argsort(dim, descending).slice(dim, 0, x.shape[dim])
+    return [x.take_along(dim, order), order]
 
 
 @lowers("topk")
 def _top(_: Call, x: Tensor, k: Index, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Tensor]:
-    x = _sortable(x, dim)
+    x, keys = vector(x), _padded(vector(x), dim, largest)
     # NaN is greatest, so it is not among the least.
-    order = x.topk(dim, int(k)) if largest else x.argsort(dim, False).slice(dim, 0, k)
-    return [x.take_along(dim, order), order]
+    order = keys.topk(dim, min(most(k), most(x.shape[dim]))) if largest else keys.argsort(dim, False)
+    return [x.take_along(dim, order.slice(dim, 0, k)), order.slice(dim, 0, k)]
 
 
 @lowers("mm bmm mv dot _int_mm")
