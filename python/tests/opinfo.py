@@ -27,7 +27,7 @@ from uopc._torch.decompositions import decompositions
 
 #: Their values are not defined, or are any of several: only shapes and dtypes are compared.
 UNDEFINED = re.compile(
-    r"empty|^(resize|rand|normal|bernoulli|uniform|multinomial|cauchy|geometric|exponential|log_normal)|dropout|rrelu"
+    r"empty|^(resize|rand|normal|bernoulli|uniform|multinomial|cauchy|geometric|exponential|log_normal)|dropout|rrelu|fractional"
 )
 #: PyTorch leaves the order of equal elements open, so only the sum of their positions is compared.
 TIES = {"sort", "argsort"}
@@ -158,6 +158,8 @@ def check_operator(job):
             and dtype in info.supported_backward_dtypes(options.device)
             and dtype.is_floating_point
         )
+        # Halves have ties, and the gradient follows whichever order a sort gives those.
+        learns &= dtype.itemsize > 2 or info.name not in ("sort", "msort", "topk")
         samples = list(enumerate(info.sample_inputs(options.device, dtype, requires_grad=learns)))
         for number, sample in random.Random(0).sample(samples, min(options.samples, len(samples))):
             try:

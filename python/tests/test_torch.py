@@ -105,7 +105,7 @@ def store(cache, place):
         lambda x, n: (F.mse_loss(x, x.flip(1)), F.huber_loss(x, x.flip(0))),
         lambda x, n: F.interpolate(x[None, None], size=(9, 9), mode="bilinear"),
         lambda x, n: F.interpolate(x[None, None], scale_factor=2),
-        lambda x, n: (x.diagonal(1) * 2, torch.arange(n, 0, -1)),
+        lambda x, n: (x.diagonal(1) * 2, torch.arange(n, 0, -1, device=x.device)),
         store,
     ],
 )

@@ -14,9 +14,8 @@ aten = torch.ops.aten
 
 #: Beside those that PyTorch takes apart for core ATen.
 _MORE = """
-    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional adaptive_max_pool2d addmv
-    batch_norm_backward dist ldexp narrow_copy native_batch_norm normal_functional
-    permute_copy tril_indices triu_indices unbind_copy view_copy
+    _addmm_activation adaptive_max_pool2d addmv dist ldexp narrow_copy native_batch_norm normal_functional permute_copy
+    unbind_copy view_copy
 """
 
 _ATTENTION_GRADIENTS = """
@@ -42,9 +41,9 @@ def _attention_gradient(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(gradients)
 
 
-def _is_inexact(operator: Any) -> bool:
-    """In parts, these round their limits to an integer dtype later than eager PyTorch does."""
-    return str(operator).startswith(("aten.linspace.", "aten.logspace.")) and "Tensor" in str(operator)
+def _of_floats(parts: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    """In parts, a range of integers rounds its limits later than eager PyTorch does."""
+    return parts(*args, dtype=dtype, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
 
 
 @functools.cache
@@ -52,10 +51,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     found = dict(core_aten_decompositions().items()) | get_decompositions(
         [getattr(aten, name) for name in _MORE.split()]
     )
-    table = {
-        operator: parts
-        for operator, parts in found.items()
-        if lowering_of(operator) is None and not _is_inexact(operator)
-    }
+    table = {operator: parts for operator, parts in found.items() if lowering_of(operator) is None}
+    for operator, parts in table.items():
+        if str(operator).startswith(("aten.linspace.", "aten.logspace.")):
+            table[operator] = functools.partial(_of_floats, parts)
     gradients = (getattr(aten, name).default for name in _ATTENTION_GRADIENTS.split())
     return table | {operator: functools.partial(_attention_gradient, operator) for operator in gradients}

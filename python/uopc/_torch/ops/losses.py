@@ -36,6 +36,16 @@ def _smooth_gradient(call: Call, grad: Tensor, x: Tensor, target: Tensor, reduct
     return _shared(grad, (error.abs() < beta).select(error / beta, error.sign()), x, reduction)
 
 
+@lowers("huber_loss")
+def _huber(call: Call, x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1) -> Tensor:
+    return _smooth(call, x, target, reduction, delta) * delta
+
+
+@lowers("huber_loss_backward")
+def _huber_gradient(call: Call, grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    return _smooth_gradient(call, grad, x, target, reduction, delta) * delta
+
+
 @lowers("nll_loss_forward nll_loss2d_forward")
 def _loss(
     call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Index
