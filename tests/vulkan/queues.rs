@@ -31,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         a_launch_has_more_groups_than_a_device_takes,
         bytes_that_are_shared_in_pairs_are_read_singly,
         long_integers_keep_their_low_bits,
+        widened_integers_compare_with_constants,
         a_long_loop_is_right_or_an_error,
         memory_that_cannot_be_had_leaves_the_device_usable,
         an_image_needs_the_features_that_it_was_built_for,
@@ -118,6 +119,17 @@ fn long_integers_keep_their_low_bits(registry: Registry) {
     let (mut instance, x) = (instance(&registry.open("vulkan").unwrap(), text), [3, 2, 24, -7, 1 << 40, 0i64]);
     instance.write("x", &x).and_then(|()| instance.run()).unwrap();
     assert_eq!(instance.read::<i64>("y").unwrap(), x.map(|x| (x & 1) * 5 + x.div_euclid(10) * 10));
+}
+
+fn widened_integers_compare_with_constants(registry: Registry) {
+    let text = "input x: i32[6]; output y: i32[6]
+        kernel k(y: i32[6], x: i32[6]) {
+          for i in 6 { y[i] = where(20 < cast<i64>(x[i]), 1, 0) + where(cast<i64>(cast<i8>(x[i])) < -3, 2, 0) }
+        }
+        k(y, x)";
+    let (mut instance, x) = (instance(&registry.open("vulkan").unwrap(), text), [i32::MIN, -4, 0, 20, 200, i32::MAX]);
+    instance.write("x", &x).and_then(|()| instance.run()).unwrap();
+    assert_eq!(instance.read::<i32>("y").unwrap(), x.map(|x| i32::from(x > 20) + 2 * i32::from((x as i8) < -3)));
 }
 
 fn a_long_loop_is_right_or_an_error(registry: Registry) {
