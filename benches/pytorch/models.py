@@ -25,7 +25,7 @@ def _tokens(is_small: bool) -> Callable[[int, int], tuple[Tensor, ...]]:
     return make
 
 
-class _First(nn.Module):
+class First(nn.Module):
     """The first result of a model of `transformers`."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -82,20 +82,20 @@ def _sizes(is_small: bool, width: int, layers: int) -> dict[str, Any]:
 def vit(is_small: bool) -> Case:
     side = 48 if is_small else 224
     config = transformers.ViTConfig(image_size=side, **_sizes(is_small, 384, 6))
-    return _First(transformers.ViTForImageClassification(config)), _images((side, side, side))
+    return First(transformers.ViTForImageClassification(config)), _images((side, side, side))
 
 
 def bert(is_small: bool) -> Case:
     dropouts: dict[str, Any] = dict(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     config = transformers.BertConfig(vocab_size=8000, **dropouts, **_sizes(is_small, 512, 4))
-    return _First(transformers.BertModel(config, add_pooling_layer=False)), _tokens(is_small)
+    return First(transformers.BertModel(config, add_pooling_layer=False)), _tokens(is_small)
 
 
 def llama(is_small: bool) -> Case:
     config = transformers.LlamaConfig(
         vocab_size=8000, num_key_value_heads=2, use_cache=False, **_sizes(is_small, 512, 4)
     )
-    return _First(transformers.LlamaForCausalLM(config)), _tokens(is_small)
+    return First(transformers.LlamaForCausalLM(config)), _tokens(is_small)
 
 
 class _Experts(nn.Module):

@@ -1,7 +1,7 @@
 //! Finds attention in a fused kernel: a softmax between two products.
 
 use super::{
-    Contraction, Linear, Masked, closed, count, fixed_count, is_uniform, outer_reductions, points, reads_memory,
+    Contraction, Linear, Masked, closed, count, fixed_count, is_uniform, nodes_under, outer_reductions, points, reads_memory,
 };
 use crate::lower::loops::substitute;
 use crate::uop::{Bounds, DType, Graph, Id, IdMap, Op, Sources};
@@ -97,6 +97,22 @@ fn factors_along(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
     (!graph.depends_on(factors[0], range)).then_some(factors)
 }
 
+/// The rows that pick other `operands`, and those that share them. Where a score compares the keys with one long range
+/// of those, as a causal mask does, only that one counts as queries. A block of them then sees a run of the keys.
+pub(super) fn batch_and_queries(graph: &Graph, rows: &[Id], operands: &[Id], score: Id, keys: &[Id]) -> (Sources, Sources) {
+    const LONG: u64 = 64;
+    let shares = |row: Id| operands.iter().all(|&operand| !graph.depends_on(operand, row));
+    let is_test = |&id: &Id| {
+        graph.op(id) == Op::Lt && keys.iter().any(|&key| graph.depends_on(id, key)) && !reads_memory(graph, id)
+    };
+    let tests: Sources = nodes_under(graph, score).into_iter().filter(is_test).collect();
+    let is_compared = |&row: &Id| shares(row) && tests.iter().any(|&test| graph.depends_on(test, row));
+    match rows.iter().copied().filter(is_compared).collect::<Sources>()[..] {
+        [query] if points(graph, &[query]) >= LONG => rows.iter().copied().partition(|&row| row != query),
+        _ => rows.iter().copied().partition(|&row| !shares(row)),
+    }
+}
+
 impl Attention {
     pub fn keys(&self, graph: &Graph) -> u64 {
         points(graph, &[self.key])
@@ -131,8 +147,7 @@ impl Attention {
                 _ => return None,
             }
         }
-        let (batch, queries): (Sources, Sources) =
-            rows.iter().copied().partition(|&row| graph.depends_on(keys, row) || graph.depends_on(value, row));
+        let (batch, queries) = batch_and_queries(graph, rows, &[keys, value], score, &[key]);
         let is_apart = columns.iter().all(|&column| !graph.depends_on(weight, column));
         let is_sound = is_apart
             && closed(graph, dot).iter().chain([&key]).all(|&range| is_uniform(graph, range))

@@ -1,6 +1,6 @@
 //! Finds folds over the results of short products, such as the passes of attention's gradient.
 
-use super::attention::{Edge, mask, without_casts};
+use super::attention::{Edge, batch_and_queries, mask, without_casts};
 use super::{Contraction, Masked, closed, count, is_uniform, kind, outer_reductions, points};
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
 
@@ -76,9 +76,8 @@ impl Chain {
             [] => (whole, None),
             _ => halves_along(graph, reduce, &width).map(|[weight, value]| (weight, Some(value)))?,
         };
-        let of_keys = || dots.iter().map(|dot| dot.operands[1]).chain(value);
-        let (batch, queries): (Sources, Sources) =
-            rows.into_iter().partition(|&row| of_keys().any(|own| graph.depends_on(own, row)));
+        let of_keys: Sources = dots.iter().map(|dot| dot.operands[1]).chain(value).collect();
+        let (batch, queries) = batch_and_queries(graph, &rows, &of_keys, term, &keys);
         let fold = graph.fold_op(reduce).filter(|fold| matches!(fold, Op::Add | Op::Max))?;
         let is_single = graph.dtype(reduce).is_float() && graph.dtype(reduce).bytes() <= 4;
         (is_single && are_plain(&keys) && !queries.is_empty() && points(graph, &width) <= Self::WIDEST)

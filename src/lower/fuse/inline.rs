@@ -5,11 +5,11 @@ use hashbrown::HashMap;
 use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{BlockSum, Contraction, LoopNest, expands, loads_under, points};
+use crate::lower::analysis::{BlockSum, Contraction, LoopNest, divided_range, expands, loads_under, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
-use crate::lower::loops::{fresh_copy, substitute};
+use crate::lower::loops::{fresh_copy, split_loop, substitute};
 use crate::lower::symbolic::{also_gated, divisions};
 use crate::lower::{Stage, Target};
 use crate::uop::{Bounds, DType, Graph, Id, IdMap, IdSet, Op, Role, Scalar};
@@ -282,14 +282,27 @@ impl Fuser<'_> {
         }
         let fused = graph.replace(consumer.body, &values);
         graph.take_error()?;
-        let fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
-        let is_as_affine = !is_reshaped
-            || unpacks
-            || divisions(graph, fused)
-                <= loads.len() * divisions(graph, producer.body) + divisions(graph, consumer.body);
-        let fused = is_as_affine.then(|| compacted(graph, fused));
-        Ok(fused.filter(|(body, slots)| slots.len() <= room(graph, *body, passes.target.most_arguments())))
+        let mut fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
+        if is_reshaped && !unpacks {
+            let most = loads.len() * divisions(graph, producer.body) + divisions(graph, consumer.body);
+            // What follows a product can take the product's axes in place of those that a reshape has merged.
+            let follows_product = made.contractions(graph).next().is_some() && used.reductions.is_empty();
+            while divisions(graph, fused) > most {
+                let Some(split) = follows_product.then(|| unmerged(graph, fused)).flatten() else { return Ok(None) };
+                fused = passes.rewrite(Stage::Fuse, graph, split, self.observer)?;
+            }
+        }
+        let (body, slots) = compacted(graph, fused);
+        Ok((slots.len() <= room(graph, body, passes.target.most_arguments())).then_some((body, slots)))
     }
+}
+
+/// A nest with two axes for one that it divides, unless that leaves its last too short for a vector.
+fn unmerged(graph: &mut Graph, body: Id) -> Option<Id> {
+    const SHORTEST: u64 = 8;
+    let nest = LoopNest::of(graph, body)?;
+    let (range, factor) = divided_range(graph, &nest.nodes, |range| nest.ranges.contains(&range))?;
+    (factor >= SHORTEST || nest.ranges.last() != Some(&range)).then(|| split_loop(graph, &nest, (range, factor)))?
 }
 
 /// What `load` would read of the producer's buffer, and whether finding the element takes divisions.

@@ -1,6 +1,7 @@
 //! Fusion across calls. It knows targets only by their description.
 
 mod bands;
+mod common_axes;
 mod inline;
 mod layout;
 mod recompute;
@@ -22,7 +23,7 @@ use crate::uop::{Id, IdMap, Op, Role};
 use shape::Shape;
 
 pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Observer) -> Result<()> {
-    let mut fuser = Fuser { calls, devices, observer, shapes: IdMap::default() };
+    let mut fuser = Fuser { calls, devices, observer, shapes: IdMap::default(), splits: Default::default() };
     fuser.drop_dead_calls();
     fuser.drop_repeated_calls();
     fuser.drop_unread_points()?;
@@ -32,6 +33,8 @@ pub(super) fn fuse(calls: &mut Calls, devices: &Devices, observer: &mut dyn Obse
         fuser.inline_producers()?;
     }
     fuser.derive_from_weights();
+    let usage = fuser.usage();
+    fuser.share_axes_around_softmaxes(&usage)?;
     fuser.recompute_short_products()?;
     fuser.precompute_from_weights();
     fuser.choose_layouts();
@@ -48,6 +51,7 @@ struct Fuser<'a> {
     devices: &'a Devices,
     observer: &'a mut dyn Observer,
     shapes: IdMap<Rc<Shape>>,
+    splits: common_axes::Splits,
 }
 
 /// The positions of the entries that read and write a buffer, rising.

@@ -132,8 +132,7 @@ impl Fuser<'_> {
         let shape = self.shape(call.body);
         let Some(nest) = &shape.nest else { return Ok(None) };
         let division = divided_range(&self.calls.graph, &nest.nodes, |range| nest.ranges.contains(&range));
-        let kernel = division.map_or(Ok(None), |division| self.with_split_axis(call, nest, division))?;
-        Ok(kernel.map(|(body, slots)| Call::new(call.name.clone(), body, &slots, &call.args)))
+        division.map_or(Ok(None), |division| self.with_split_axis(call, division))
     }
 
     /// Whether a call for this position has products inside its folds, and each such fold is a large chain.

@@ -11,16 +11,14 @@ use smallvec::SmallVec;
 use super::stages::{staged, without_scaled_rows};
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::Stage;
-use crate::lower::analysis::{Contraction, LoopNest, count, divided_range, fixed_count, nodes_under, points, stride};
+use crate::lower::analysis::{Contraction, count, divided_range, fixed_count, nodes_under, points, stride};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, positions};
 use crate::lower::kernel_name::KernelName;
-use crate::lower::loops::split_loop;
 use crate::lower::schedule::LONGEST_ACROSS;
 use crate::uop::{Id, IdMap, Op, Sources};
 
-const MOST_STAGES: usize = 12;
+pub(super) const MOST_STAGES: usize = 12;
 /// Nodes past which a kernel gains little from fusion, and would be slow to examine.
 const LARGEST_STAGE: usize = 1024;
 /// Work that one thread does about as fast as several.
@@ -61,7 +59,6 @@ struct Memo {
 impl Fuser<'_> {
     /// Splits an axis whose points share statistics in groups, as the channels of a group norm do. Each group is then a row.
     pub(super) fn split_grouped_axes(&mut self, usage: &IdMap<Usage>) -> Result<()> {
-        let mut known = HashMap::new();
         for position in 0..self.calls.entries.len() {
             let Some(call) = self.call(position).cloned() else { continue };
             let shape = self.shape(call.body);
@@ -78,30 +75,12 @@ impl Fuser<'_> {
                     indices.extend(slot.loads.iter().flat_map(|&load| nodes_under(graph, graph.sources(load)[1])));
                 }
             }
-            let graph = &self.calls.graph;
-            let Some(division) = divided_range(graph, &indices, |_| true) else { continue };
-            let key = (call.body, division, self.devices.position(graph, &call));
-            if !known.contains_key(&key) {
-                let Some(kernel) = self.with_split_axis(&call, nest, division)? else { continue };
-                known.insert(key, kernel);
+            let Some(division) = divided_range(&self.calls.graph, &indices, |_| true) else { continue };
+            if let Some(split) = self.with_split_axis(&call, division)? {
+                self.calls.entries[position] = Entry::Call(split);
             }
-            let (body, slots) = &known[&key];
-            self.calls.entries[position] = Entry::Call(Call::new(call.name, *body, slots, &call.args));
         }
         Ok(())
-    }
-
-    /// A call's kernel with two loops in place of one, simplified.
-    pub(super) fn with_split_axis(
-        &mut self,
-        call: &Call,
-        nest: &LoopNest,
-        division: (Id, u64),
-    ) -> Result<Option<Kernel>> {
-        let graph = &mut self.calls.graph;
-        let Some(body) = split_loop(graph, nest, division) else { return Ok(None) };
-        let body = self.devices.passes(graph, call).rewrite(Stage::Fuse, graph, body, self.observer);
-        Ok(Some(compacted(graph, body.map_err(|error| call.name.blame(error))?)))
     }
 
     pub(super) fn fuse_rows(&mut self, usage: &IdMap<Usage>) -> Result<()> {
@@ -134,7 +113,7 @@ impl Fuser<'_> {
             let mut larger = group.clone();
             larger.rows.retain(|row| alignment.contains(&Some(*row)));
             larger.members.insert(producer, alignment);
-            if self.can_move(usage, producer, last) && self.pays(&larger, last) == Some(true) {
+            if self.can_move(usage, producer, last) && self.pays(usage, &larger, last) == Some(true) {
                 group = larger;
             }
         }
@@ -183,7 +162,7 @@ impl Fuser<'_> {
     }
 
     /// Whether many rows, or long ones, end in a product on tensor cores, after a softmax. Their scores are then never stored.
-    fn may_be_flash_attention(&mut self, group: &Group, last: usize) -> Option<bool> {
+    fn may_be_flash_attention(&mut self, usage: &IdMap<Usage>, group: &Group, last: usize) -> Option<bool> {
         let bodies: Vec<Id> = group.members.keys().filter_map(|&member| Some(self.call(member)?.body)).collect();
         let shapes: Vec<_> = bodies.into_iter().map(|body| self.shape(body)).collect();
         let (graph, shape) = (&self.calls.graph, shapes.last()?);
@@ -193,12 +172,14 @@ impl Fuser<'_> {
         let has_queries = (0..2).any(|side| points(graph, &found.own_ranges(graph, side, &rows)) >= ENOUGH_ROWS);
         let mut nodes = shapes.iter().flat_map(|shape| &shape.nest).flat_map(|nest| &nest.nodes);
         let is_long = points(graph, &found.depth(graph)) >= MANY_KEYS;
-        Some((has_queries || is_long) && nodes.any(|&id| graph.op(id) == Op::Exp2))
+        let has_power = nodes.any(|&id| graph.op(id) == Op::Exp2);
+        // A softmax that stores its powers ends in a call that only scales them.
+        Some((has_queries || is_long) && (has_power || self.softmax_before(usage, last).is_some()))
     }
 
-    fn pays(&mut self, group: &Group, last: usize) -> Option<bool> {
+    fn pays(&mut self, usage: &IdMap<Usage>, group: &Group, last: usize) -> Option<bool> {
         let (mut work, mut row_bytes, mut longest, mut has_contraction) = (0u64, 0u64, 0, false);
-        let (mut are_halves, is_flash) = (true, self.may_be_flash_attention(group, last) == Some(true));
+        let (mut are_halves, is_flash) = (true, self.may_be_flash_attention(usage, group, last) == Some(true));
         for (&member, alignment) in &group.members {
             let call = self.call(member)?.clone();
             let (shape, graph) = (self.shape(call.body), &self.calls.graph);

@@ -69,6 +69,13 @@ def _gradient(
     is_causal: bool,
     scale: float,
 ) -> list[Tensor]:
+    groups, members = key.shape[1], query.shape[1] // key.shape[1]
+    if members > 1:
+        # With keys of its own, each head's passes skip what a causal mask hides.
+        key, value = (
+            part.unsqueeze(2).expand(replaced(part.shape, 1, groups, members)).reshape(replaced(part.shape, 1, query.shape[1]))
+            for part in (key, value)
+        )
     scores, mask = wide(query).scores(wide(key)) * scale, _mask(call, query, key, stated, is_causal)
     weights = (scores if mask is None else scores.masked(mask)).softmax(-1)
     weights = weights if stated is None or mask is None else _unless_hidden(weights, mask)
@@ -77,15 +84,13 @@ def _gradient(
 
     def across(factors: Tensor, rows: Tensor) -> Tensor:
         """The sum over the queries, and over the heads that share a key."""
-        groups, members = key.shape[1], query.shape[1] // key.shape[1]
-        factors, rows = (wide(part.cast(query.dtype)) for part in (factors, rows))
+        heads = wide(factors.cast(query.dtype)).transpose(-1, -2) @ wide(rows)
         if members == 1:
-            return factors.transpose(-1, -2) @ rows
-        factors, rows = (part.reshape(replaced(part.shape, 1, groups, members)) for part in (factors, rows))
-        return (factors.unsqueeze(-1) * rows.unsqueeze(-2)).sum([2, 3])
+            return heads
+        return wide(heads.cast(query.dtype)).reshape(replaced(heads.shape, 1, groups, members)).sum([2])
 
     gradients = (
-        wide(slope.cast(query.dtype)).by_groups(wide(key)) * scale,
+        wide(slope.cast(query.dtype)) @ wide(key) * scale,
         across(slope, query) * scale,
         across(weights, grad),
     )
