@@ -25,14 +25,14 @@ _ATTENTION_GRADIENTS = """
 
 
 def _attention_gradient(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """It computes the softmax again, so that the forward pass need keep nothing but its inputs."""
+    """It computes the softmax again, so that the forward pass need keep nothing but its inputs and its result."""
     given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
     if given["dropout_p"]:
         return NotImplemented
     query, mask, scale = given["query"], given.get("attn_mask", given.get("attn_bias")), given.get("scale")
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     *gradients, of_scores = torch.ops.uopc.attention_gradient(
-        args[0], query, given["key"], given["value"], mask, bool(given.get("is_causal")), scale
+        args[0], query, given["key"], given["value"], given["out"], mask, bool(given.get("is_causal")), scale
     )
     if "grad_input_mask" in given:
         gradients.append(

@@ -9,6 +9,11 @@ use super::{Tensor, Value};
 use crate::error::ensure;
 use crate::uop::DType;
 
+/// `1 / (1 + x)` from 0 to 1, within 1e-5.
+const INVERSE: [f64; 7] = [0.07440425, -0.3315192, 0.67891939, -0.90981433, 0.98739839, -0.99938354, 1.0];
+/// Below this, `tanh(x)` is `x` in a half.
+const TANH_LINEAR: f64 = 1.0 / 128.0;
+
 /// What the formulas know of the type that they compute in.
 pub(super) struct Format {
     /// The unsigned integer of its width.
@@ -120,9 +125,21 @@ macro_rules! functions {
             /// `1 / (1 + exp(-x))`.
             #[track_caller]
             pub fn sigmoid(self) -> Self {
-                let x = self.widened("sigmoid").0;
-                let small = (-x.magnitude()).exp();
-                (x.lt(0).select(small, 1) / (small + 1)).cast(self.dtype())
+                self.widened("sigmoid").0.logistic(self.dtype()).cast(self.dtype())
+            }
+
+            /// The sigmoid, as exactly as a result of this dtype needs it.
+            #[track_caller]
+            pub(super) fn logistic(self, result: DType) -> Self {
+                let small =
+                    if result.bytes() < 4 { (self.magnitude() * -LOG2_E).exp2() } else { (-self.magnitude()).exp() };
+                self.lt(0).select(small, 1).over_one_plus(small, result)
+            }
+
+            /// `self / (1 + small)` for `small` from 0 to 1. A half needs no division, which a GPU takes long over.
+            #[track_caller]
+            fn over_one_plus(self, small: Self, result: DType) -> Self {
+                if result.bytes() < 4 { self * small.polynomial(&INVERSE) } else { self / (small + 1) }
             }
 
             /// The hyperbolic tangent.
@@ -131,6 +148,10 @@ macro_rules! functions {
                 let (x, format) = self.widened("tanh");
                 let (size, [above, below]) = (x.magnitude(), format.tanh);
                 let (is_near_zero, square, small) = (size.lt(TANH_SPLIT), x * x, (size * (-2.0 * LOG2_E)).exp2());
+                if self.dtype().bytes() < 4 {
+                    let ratio = (-small + 1).over_one_plus(small, self.dtype());
+                    return size.lt(TANH_LINEAR).select(size, ratio).with_sign_of(x).cast(self.dtype());
+                }
                 // It is x, or 1, less a small ratio, whose errors then count for little.
                 let above = is_near_zero.select(size * square * square.polynomial(above), small + small);
                 let below = is_near_zero.select(square.polynomial(below), small + 1);
@@ -144,7 +165,7 @@ macro_rules! functions {
                 // Below this limit the result is zero in every dtype.
                 let x = self.widened("gelu").0.maximum(-32);
                 let small = (x.magnitude() * (x * x).polynomial(&GELU)).exp2();
-                (x.lt(0).select(x * small, x) / (small + 1)).cast(self.dtype())
+                x.lt(0).select(x * small, x).over_one_plus(small, self.dtype()).cast(self.dtype())
             }
 
             /// It in the type that a function of floats computes in.

@@ -91,7 +91,7 @@ macro_rules! special {
             #[track_caller]
             pub fn silu(self) -> Self {
                 let x = self.widened("silu").0;
-                (x * x.sigmoid()).cast(self.dtype())
+                (x * x.logistic(self.dtype())).cast(self.dtype())
             }
 
             /// `ln(1 + exp(x))`.

@@ -36,7 +36,7 @@ const LARGEST_TEMPORARY: (u64, u64) = (1 << 28, 16);
 /// The nests that do the work of one, if it has this form and they are faster.
 type Form = fn(&mut Draft<'_>, &LoopNest) -> Option<Vec<Id>>;
 
-const FORMS: [(&str, Form); 12] = [
+const FORMS: [(&str, Form); 13] = [
     ("box", statements::rectangular),
     ("piece", pieces::split),
     ("scatter", scatter::scatter),
@@ -49,6 +49,7 @@ const FORMS: [(&str, Form); 12] = [
     ("zero_point", zero_points::apart),
     ("shared", hoist::repeated_reduction),
     ("turned", turned::turned_operand),
+    ("planes", turned::turned_image),
 ];
 
 /// A kernel while it is rewritten.

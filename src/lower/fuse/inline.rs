@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use super::shape::Shape;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{BlockSum, Contraction, LoopNest, divided_range, expands, loads_under, points};
+use crate::lower::analysis::{BlockSum, Contraction, LoopNest, cast_load, divided_range, expands, loads_under, points};
 use crate::lower::arguments::room;
 use crate::lower::calls::{Call, Entry, Slots, compacted, move_slots, positions};
 use crate::lower::kernel_name::KernelName;
@@ -107,6 +107,24 @@ fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load
             && producer.nodes + consumer.nodes <= if is_choice { LARGEST_CHOICE } else { LARGEST }
             && (producer.reductions.is_empty() || consumer.reductions.is_empty() || is_split_reduction || is_block_sum),
     )
+}
+
+/// Whether a load is outside its kernel's one product of halves, and reads another of the same size that shares a factor.
+/// Tensor cores run those side by side, as for a gated layer.
+fn are_twins(graph: &Graph, producer: &Shape, moved_to: &Slots, consumer: &Shape, load: Id) -> Option<bool> {
+    let product = |shape: &Shape| {
+        let found = shape.contractions(graph).next().filter(|found| shape.reductions.len() == 1 && found.mask.is_none())?;
+        let slots = found.factors.map(|factor| {
+            let load = cast_load(graph, factor).filter(|&load| graph.dtype(load).bytes() == 2)?;
+            graph.slot(graph.sources(load)[0])
+        });
+        let sizes = [graph.open_ranges(found.reduce), &found.depth(graph)].map(|ranges| points(graph, ranges));
+        Some(([slots[0]?, slots[1]?], sizes))
+    };
+    let ((theirs, their_sizes), (own, sizes)) = (product(producer)?, product(consumer)?);
+    let is_beside = graph.open_ranges(load) == graph.open_ranges(consumer.reductions[0]);
+    let shared = theirs.iter().filter(|&&slot| own.contains(&moved_to[slot as usize])).count();
+    Some(is_beside && sizes == their_sizes && shared == 1 && producer.nodes + consumer.nodes <= LARGEST)
 }
 
 /// Whether computing a value again at each of a stencil's loads takes a GPU less time than its round trip through memory.
@@ -260,6 +278,11 @@ impl Fuser<'_> {
         let verdict = match loads[..] {
             _ if reason == Reason::Recomputes => {
                 used.nest.as_ref().map(|_| used.nodes + loads.len() * made.nodes <= 2 * LARGEST)
+            }
+            [load]
+                if passes.target.matrix_unit().is_some() && are_twins(graph, &made, moved_to, &used, load) == Some(true) =>
+            {
+                Some(true)
             }
             [load] => pays(graph, &passes.target, &made, &used, load, unpacks),
             _ => passes.target.warps().and_then(|_| recomputing_pays(graph, &made, &used, loads)),

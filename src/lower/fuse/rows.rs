@@ -163,18 +163,13 @@ impl Fuser<'_> {
 
     /// Whether many rows, or long ones, end in a product on tensor cores, after a softmax. Their scores are then never stored.
     fn may_be_flash_attention(&mut self, usage: &IdMap<Usage>, group: &Group, last: usize) -> Option<bool> {
-        let bodies: Vec<Id> = group.members.keys().filter_map(|&member| Some(self.call(member)?.body)).collect();
-        let shapes: Vec<_> = bodies.into_iter().map(|body| self.shape(body)).collect();
-        let (graph, shape) = (&self.calls.graph, shapes.last()?);
+        let (shape, graph) = (self.shape(self.call(last)?.body), &self.calls.graph);
         self.devices.passes(graph, self.call(last)?).target.matrix_unit()?;
         let (found, ranges) = (shape.contractions(graph).next()?, &shape.nest.as_ref()?.ranges);
         let rows: Sources = group.rows.iter().map(|&row| ranges[row]).collect();
         let has_queries = (0..2).any(|side| points(graph, &found.own_ranges(graph, side, &rows)) >= ENOUGH_ROWS);
-        let mut nodes = shapes.iter().flat_map(|shape| &shape.nest).flat_map(|nest| &nest.nodes);
         let is_long = points(graph, &found.depth(graph)) >= MANY_KEYS;
-        let has_power = nodes.any(|&id| graph.op(id) == Op::Exp2);
-        // A softmax that stores its powers ends in a call that only scales them.
-        Some((has_queries || is_long) && (has_power || self.softmax_before(usage, last).is_some()))
+        Some((has_queries || is_long) && self.softmax_before(usage, last).is_some())
     }
 
     fn pays(&mut self, usage: &IdMap<Usage>, group: &Group, last: usize) -> Option<bool> {

@@ -12,6 +12,10 @@ const BLOCK: [u64; 2] = [1024, 2048];
 /// The points of a row that lies across memory, up to which a block of such rows fits a local; and the rows of that block.
 pub(crate) const LONGEST_ACROSS: u64 = 256;
 const ROWS_ACROSS: u64 = 64;
+/// The stages of a norm or a softmax.
+const MOST_STAGES: usize = 4;
+/// More rows than the groups that a multiprocessor holds.
+const MANY_ROWS: u64 = 32;
 
 impl Scheduler<'_> {
     /// Whether neighbours along one of these rows of a fused kernel lie side by side in some buffer that lanes could read.
@@ -43,9 +47,14 @@ impl Scheduler<'_> {
             (usize::from(self.target().work_group_items() > 1), self.order.iter().map(own).max().unwrap_or(1));
         // Blocks must leave enough rows for threads.
         let wanted = BLOCK[kind].min(points(graph, &rows).saturating_mul(length) / [8, 256][kind]);
+        // With a warp for each of many rows, too few bytes are under way. Odd rows have no vectors, and so smaller blocks.
+        let is_for_warps = self.target().warps().is_some_and(|warps| points(graph, &rows) > MANY_ROWS * warps.multiprocessors)
+            && self.order.iter().filter(|&&id| graph.op(id) == Op::Local).count() <= MOST_STAGES
+            && !self.order.iter().any(|&id| Contraction::proper(graph, id).is_some_and(|found| found.has_reuse(graph)));
+        let wanted = if is_for_warps && length % 2 == 1 { wanted.min(BLOCK[kind] / 2) } else { wanted };
         let is_across = length <= LONGEST_ACROSS && self.lies_across(&rows);
         let wanted = if is_across { wanted.max(ROWS_ACROSS * length) } else { wanted };
-        if (length > SHORT_ROW[kind] && !is_across)
+        if (length > SHORT_ROW[kind] && !is_across && !is_for_warps)
             || wanted < 4 * length
             || rows.iter().any(|&row| fixed_count(graph, row).is_none())
         {

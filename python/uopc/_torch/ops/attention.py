@@ -11,8 +11,8 @@ from .table import Call, lowers, replaced, wide
 
 _library = torch.library.Library("uopc", "DEF")
 _library.define(
-    "attention_gradient(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float scale)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
+    "attention_gradient(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor result, Tensor? mask,"
+    " bool is_causal, float scale) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -65,6 +65,7 @@ def _gradient(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    result: Tensor,
     stated: Tensor | None,
     is_causal: bool,
     scale: float,
@@ -79,8 +80,8 @@ def _gradient(
     scores, mask = wide(query).scores(wide(key)) * scale, _mask(call, query, key, stated, is_causal)
     weights = (scores if mask is None else scores.masked(mask)).softmax(-1)
     weights = weights if stated is None or mask is None else _unless_hidden(weights, mask)
-    change = wide(grad).scores(wide(value))
-    slope = weights * (change - (weights * change).sum([-1]).unsqueeze(-1))
+    # A row's weighted mean of the first term is its product with the result, which spares a pass over the scores.
+    slope = weights * (wide(grad).scores(wide(value)) - (wide(grad) * wide(result)).sum([-1]).unsqueeze(-1))
 
     def across(factors: Tensor, rows: Tensor) -> Tensor:
         """The sum over the queries, and over the heads that share a key."""

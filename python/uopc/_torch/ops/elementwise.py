@@ -24,6 +24,11 @@ def _each(function: Callable[..., Tensor], call: Call, *operands: Operand) -> Te
     return function(*map(call.tensor, operands))
 
 
+def _in_own_dtype(function: Callable[[Tensor], Tensor], call: Call, x: Operand) -> Tensor:
+    """For the functions that have shorter formulas for halves."""
+    return function(call.tensor(x, call.dtype))
+
+
 def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda x: function(x) if is_float(x.dtype) else x
 
@@ -59,7 +64,7 @@ def _shift(x: Tensor, by: Tensor, is_left: bool) -> Tensor:
     return is_inside.select(x << by, 0) if is_left else is_inside.select(x >> by, -(x < 0).cast(x.dtype))
 
 
-_SAME_NAME = "acos acosh asin asinh atan atanh cos cosh erf exp exp2 log2 relu sigmoid silu sin sinh sqrt tan tanh"
+_SAME_NAME = "acos acosh asin asinh atan atanh cos cosh erf exp exp2 log2 relu sin sinh sqrt tan"
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(Tensor, name) for name in _SAME_NAME.split()},
     **{name: _on_floats(getattr(Tensor, name)) for name in ("ceil", "floor", "trunc")},
@@ -106,6 +111,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 for _names, _function in _FUNCTIONS.items():
     lowers(_names)(functools.partial(_each, _function))
+for _name in ("sigmoid", "silu", "tanh"):
+    lowers(_name)(functools.partial(_in_own_dtype, getattr(Tensor, _name)))
 
 
 def _compare(function: Callable[[Tensor, Tensor], Tensor], call: Call, a: Operand, b: Operand) -> Tensor:
@@ -238,7 +245,7 @@ def _elu(call: Call, x: Tensor, alpha: float = 1, scale: float = 1, input_scale:
 
 @lowers("gelu")
 def _gelu(call: Call, x: Tensor, approximate: str = "none") -> Tensor:
-    return call.tensor(x).gelu() if approximate == "tanh" else call.tensor(x).gelu_erf()
+    return call.tensor(x, call.dtype).gelu() if approximate == "tanh" else call.tensor(x).gelu_erf()
 
 
 def _gelu_slope(x: Tensor) -> Tensor:

@@ -221,6 +221,26 @@ impl Scheduler<'_> {
         (as_boxes, queries > 64 && batch * queries >= 256 * self.multiprocessors())
     }
 
+    /// The queries of a group, the keys of a step and their stages, and how it meets those.
+    fn attention_tile(&self, sizes @ [batch, queries, keys]: [u64; 3], heads: [u64; 2]) -> (u64, (u64, u64), Keys) {
+        let ((is_long, has_many), head) = (self.sweeps(sizes), heads[0].max(heads[1]));
+        let how = |as_boxes, lags| Keys { as_boxes, parts: 1, lags };
+        let has_boxes = self.target().has_engine(Engine::Box);
+        match head {
+            // Few queries wait for memory.
+            _ if queries < 64 => (64, (64, 3), how(is_long, false)),
+            // A group that is alone on its multiprocessor runs its softmax under its own products.
+            129.. if has_boxes && queries > 64 && batch * queries >= 96 * self.multiprocessors() => {
+                (128, (64, 2), how(true, keys >= 512))
+            }
+            97..=128 if is_long && has_many => (128, (128, 2), how(true, heads[0].min(heads[1]) > 96)),
+            // Elsewhere several fit, and one's softmax runs under the others' products.
+            ..=64 if is_long => (if has_many { 128 } else { 64 }, (64, 3), how(true, false)),
+            65.. if has_many && queries.min(keys) > 512 => (128, (64, 2), how(false, false)),
+            _ => (64, (64, 2), how(is_long, false)),
+        }
+    }
+
     /// Returns the parts that the keys are in, if the nest has become flash attention.
     fn plan_attention(&mut self, slot: u32, nest: &Launch) -> Option<u64> {
         self.target().matrix_unit()?;
@@ -240,16 +260,12 @@ impl Scheduler<'_> {
         let [queries, batch, depth, width] =
             [&found.queries, &found.batch, &found.depth, &nest.ranges].map(|ranges| points(self.graph, ranges));
         let (keys, cores) = (found.keys(self.graph), self.multiprocessors());
-        let (as_boxes, has_many) = self.sweeps([batch, queries, keys]);
-        // With TMA two groups fit a multiprocessor if heads are small, and one's softmax runs under the other's products.
-        // A group that is alone runs it under its own, if those take long enough.
-        let is_alone = has_many && as_boxes && depth.max(width) > 64;
-        let (rows, (columns, stages)) = (if has_many { 128 } else { 64 }, if is_alone { (128, 2) } else { (64, 3) });
-        let lags = is_alone && depth.min(width) > 96;
+        let (rows, (columns, stages), Keys { as_boxes, lags, .. }) =
+            self.attention_tile([batch, queries, keys], [depth, width]);
         let lags = self.choose(lags, &[!lags]);
         let (rows, usual) = (
             self.choose(rows, &[192 - rows]),
-            self.choose((columns, stages), &[(64, 2), (192 - columns, 3), (128, 2)]),
+            self.choose((columns, stages), &[(64, 2), (64, 3), (128, 2), (128, 3)]),
         );
         // Two groups on each multiprocessor keep its loads under way.
         let wanted = 2 * cores / (batch * queries.div_ceil(rows));
@@ -314,13 +330,14 @@ impl Scheduler<'_> {
         let fills =
             nest.stages.iter().map(|&stage| graph.sources(graph.sources(stage)[1])).map(|fill| (fill[0], &fill[1..]));
         let (mut runs, mut folds_cooperatively, mut stores) = (1, false, Vec::new());
-        let mut lanes = u64::MAX;
+        let (mut lanes, mut has_block) = (u64::MAX, false);
         for (store, ranges) in fills.chain([(nest.store, &nest.ranges[..])]) {
             let ranges = by_stride(graph, store, ranges);
             let folding = Folding::of(graph, target, store, &ranges);
             stores.push(store);
             lanes = folding.as_ref().map_or(lanes, |folding| lanes.min(folding.depth.lanes));
             folds_cooperatively |= folding.is_some() && !ranges.is_empty();
+            has_block |= folding.as_ref().is_some_and(|folding| folding.is_along) && !ranges.is_empty();
             runs = runs.max(match folding {
                 Some(folding) => folding.depth.most_runs(graph).saturating_mul(folding.results.most_runs(graph)),
                 None => result_space(graph, target, store, &ranges).most_runs(graph),
@@ -341,6 +358,9 @@ impl Scheduler<'_> {
         let mut sharing = if has_warps && rows > 1 && CACHED_ROWS.contains(&bytes) {
             // A group that is alone keeps its row in the cache, and needs as many bytes under way as several.
             Sharing { persistent: Some(1), ..Sharing::new(self.most_items(1024), 1, if lanes == 1 { 32 } else { 8 }) }
+        } else if has_warps && has_block && has_many_rows && runs <= 1024 {
+            // A block of short rows: few enough items share each that they fold by shuffles alone.
+            Sharing::new(power_below(runs / 2).clamp(WARP, 128), 1, 8)
         } else {
             let groups = rows.div_ceil(GROUP_BYTES.div_ceil(bytes.max(1))).clamp(RESIDENT_GROUPS, 8 * RESIDENT_GROUPS);
             let persistent = Some(groups).filter(|_| has_warps && bytes < GROUP_BYTES && 2 * groups <= rows);

@@ -60,6 +60,8 @@ const MATRIX_TILES: [[u64; 5]; 9] = [
     [64, 32, 4, 4, 750],
     [64, 64, 2, 6, 1150],
 ];
+/// One more for a side that it covers. Two such groups share a multiprocessor, and memory stays busy between their tiles.
+const THIN_TILE: [u64; 5] = [64, 64, 2, 3, 1600];
 /// Rows, columns and speed of tiles with no ring, which repay their size where a ring has no room. The speeds are those of
 /// a product of 4096³ in 48 KiB of an H200, on the scale of the others.
 const RINGLESS_TILES: [[u64; 3]; 3] = [[256, 128, 2480], [256, 64, 1980], [128, 128, 1680]];
@@ -224,7 +226,8 @@ impl Scheduler<'_> {
                     || (bytes == 2 && stages * lines * LINE * (rows + columns + u64::from(has_twin) * rows) < room)
             };
             let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
-            plans.extend(tiles.iter().filter(fits).map(|&[rows, columns, lines, stages, speed]| {
+            let thin = (!has_twin && rows.min(columns) <= THIN_TILE[1]).then_some(&THIN_TILE);
+            plans.extend(tiles.iter().chain(thin).filter(fits).map(|&[rows, columns, lines, stages, speed]| {
                 let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE));
                 // Results leave through the ring, which must hold them however short the depth is.
                 let steps = depth.div_ceil(lines * LINE / bytes);
@@ -278,8 +281,10 @@ impl Scheduler<'_> {
                 (Plan::Tile(tiling, ThreadTile { rows: own_rows, columns: own_columns, slices }), tiling, speed, 0)
             }));
         }
-        let (mut costed, combining) =
-            (Vec::new(), if on_matrix_units.is_some() { LAUNCH_CYCLES } else { COMBINING_CYCLES });
+        let combining = if on_matrix_units.is_some() { LAUNCH_CYCLES } else { COMBINING_CYCLES };
+        // The partial results that are added up in a cycle. A thin product has too few to keep the device busy.
+        let rate = if on_matrix_units.is_some() && rows.min(columns) > 64 { 512 } else { 256 };
+        let mut costed = Vec::new();
         for (plan, tiling, speed, before) in plans {
             let Matmul { batch: own, sides, .. } = if tiling.is_persistent { &plain } else { found };
             let [down, across] =
@@ -290,7 +295,7 @@ impl Scheduler<'_> {
                 let own = part.map_or(depth, |(axis, size)| depth / self.extent(axis).max(1) * size);
                 let (work, summing) = (
                     tiling.rows * tiling.columns * own.next_multiple_of(tiling.depth),
-                    (batch * rows * columns).saturating_mul(parts) / 256,
+                    (batch * rows * columns).saturating_mul(parts) / rate,
                 );
                 let waves = tiles.saturating_mul(parts).div_ceil(self.multiprocessors());
                 let cycles = waves
