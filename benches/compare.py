@@ -52,6 +52,8 @@ class Comparison:
         for line in printed.splitlines():
             print(who, line, file=sys.stderr)
             figures = json.loads(line)
+            if not name and "name" not in figures:
+                continue
             known = self.best.setdefault((who, name or figures["name"]), {})
             for key, value in figures.items():
                 if not isinstance(value, str):
@@ -91,6 +93,8 @@ class Comparison:
                 self.record(
                     "onnx", [options.torch, ROOT / "benches/time_onnxruntime.py", self.capture(name), options.threads]
                 )
+            wide = {"UOPC": str(options.uopc), "FLAGS": f"--threads {options.threads} --no-tuning"}
+            self.record("wide", [options.torch, options.peers / "time_wide.py", "cpu"], None, **wide)
         for suite in ("cpu", "models"):
             self.record("tinygrad", [options.tinygrad, options.peers / "time_tinygrad.py", suite], DEV="CPU", HCQ2="1")
 
@@ -156,6 +160,9 @@ class Comparison:
         def against_c(label: str, names: list[str]) -> list[str]:
             return [label, *(f"{mean(names, route, 'cc'):.2f}" for route in ROUTES[1:])]
 
+        wide = {name: figures for (who, name), figures in self.best.items() if who == "wide"}
+        speeds = {name: figures["torch_us"] / figures["uopc_us"] for name, figures in wide.items()}
+        wide_mean = statistics.geometric_mean(speed for name, speed in speeds.items() if name != "topk")
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return "\n".join(
             [
@@ -180,6 +187,14 @@ class Comparison:
                     f"Speed of replay, where `cc` is 1 | {' | '.join(ROUTES[1:])}",
                     [against_c("the kernels' geometric mean", KERNELS), *(against_c(name, [name]) for name in MODELS)],
                 ),
+                table(
+                    "The wider set | uopc, µs | PyTorch",
+                    [
+                        [name, f"{own['uopc_us']:,.0f}", f"{own['torch_us']:,.0f} ({speeds[name]:.2f}x)"]
+                        for name, own in wide.items()
+                    ],
+                ),
+                f"Its geometric mean is {wide_mean:.2f}x without `topk`.\n",
             ]
         )
 
@@ -192,9 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--uopc", type=path, default=ROOT / "target/release/uopc", help="the program")
     parser.add_argument("--corpus", type=path, default=corpus, help="the folder of captures")
-    parser.add_argument(
-        "--peers", type=path, default=corpus / "../peers", help="has time_torch.py and time_tinygrad.py"
-    )
+    parser.add_argument("--peers", type=path, default=corpus / "../peers", help="has the scripts time_*.py")
     parser.add_argument(
         "--torch", default=sys.executable, help="a Python with torch, safetensors, onnx and onnxruntime"
     )

@@ -4,8 +4,11 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
+use std::thread::{Builder, JoinHandle};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
+
+use crate::error::{Error, ErrorKind, Result};
 
 use crate::float_mode::with_standard_floats;
 
@@ -67,4 +70,8 @@ fn spread(count: usize, work: &(dyn Fn(usize) + Sync)) {
         return on_pool();
     }
     pool().map_or_else(|| (0..count).for_each(work), |pool| pool.install(on_pool))
+}
+
+pub(crate) fn spawn(builder: Builder, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    builder.spawn(work).map_err(|error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}")))
 }

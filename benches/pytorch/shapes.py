@@ -18,9 +18,8 @@ from threading import Barrier
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 from layers import LAYERS
+from torch import Tensor
 
 Step = Callable[[], object]
 #: No more replays of a program can be in flight.

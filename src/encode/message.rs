@@ -75,6 +75,11 @@ pub struct Message {
 }
 
 impl Message {
+    /// An all-gather of so many bytes from each rank.
+    pub fn gathering(to: u64, from: u64, count: u64) -> Self {
+        Self { kind: MessageKind::AllGather, to, from, count, wire: Wire::U8, fold: Fold::Add, peer: 0 }
+    }
+
     /// The size of `count` elements.
     pub fn bytes(&self) -> usize {
         self.count as usize * Scalar::from(self.wire).bytes()

@@ -9,7 +9,7 @@ use super::machine::Machine;
 use super::progress::Progress;
 use super::{Buffer, Communicator, lock};
 use crate::encode::command_buffer::{IN_FLIGHT, Input};
-use crate::error::{Error, ErrorKind, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::uop::Role;
 
 /// Kernels may run on it, and they may use 768 KiB.
@@ -218,9 +218,7 @@ impl Replayer {
         // One more than can be in flight, as the worker hands a frame back only after its last signal.
         backlog.spare = vec![self.frame.clone(); IN_FLIGHT as usize + 1];
         let (shared, builder) = (self.shared.clone(), std::thread::Builder::new().name("uopc replay".into()));
-        let worker = builder.stack_size(WORKER_STACK_BYTES).spawn(move || shared.work());
-        self.worker =
-            Some(worker.map_err(|error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}")))?);
+        self.worker = Some(crate::threads::spawn(builder.stack_size(WORKER_STACK_BYTES), move || shared.work())?);
         Ok(())
     }
 

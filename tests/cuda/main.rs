@@ -8,6 +8,7 @@ mod formulas;
 mod layouts;
 mod persistent;
 mod requirements;
+mod reshapes;
 mod schedules;
 mod softmax;
 mod split;
@@ -73,6 +74,7 @@ fn main() -> std::process::ExitCode {
             layouts::trials(),
             formulas::trials(),
             requirements::trials(),
+            reshapes::trials(),
             assembler::trials(),
             persistent::trials(),
             softmax::trials(),

@@ -7,7 +7,7 @@ use crate::schedules::{evaluated, target};
 use crate::support::{Trial, tests};
 
 /// An H100 with so few multiprocessors that the evaluator can run what fills them.
-fn few(multiprocessors: u64) -> Target {
+pub fn few(multiprocessors: u64) -> Target {
     target("cuda:sm_90a").with_warps(Warps::new(multiprocessors, 227 << 10).with_matrix_unit(MatrixUnit::default()))
 }
 

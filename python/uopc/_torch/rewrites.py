@@ -29,7 +29,8 @@ def drops_attention(module: fx.GraphModule) -> bool:
 
 
 def _dense(mask: Tensor, query: Tensor) -> Tensor:
-    # For cuDNN, PyTorch would hide with a finite number, and a query that sees nothing would no longer give zeros.
+    # For cuDNN, PyTorch would hide with a finite number. No keys could then be skipped, and a query that sees nothing
+    # would no longer give zeros.
     return (torch.where(mask, 0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask).contiguous()
 
 
@@ -37,7 +38,9 @@ def _make_mask_dense(node: fx.Node) -> None:
     """PyTorch keeps attention whole only if the mask's rows are dense. The copy is fused away."""
     mask = _argument(node, 3, "attn_mask")
     example = _example(mask)
-    if example is not None and example.dim() and not (isinstance(step := example.stride(-1), int) and step == 1):
+    if example is None or not example.dim():
+        return
+    if example.dtype == torch.bool or not (isinstance(step := example.stride(-1), int) and step == 1):
         with node.graph.inserting_before(node):
             node.replace_input_with(mask, node.graph.call_function(_dense, (mask, _argument(node, 0, "query"))))
 

@@ -7,7 +7,7 @@ use super::api::{Api, Handle, NOT_READY, SetNode, Status, checked, output};
 use super::context::{Context, Stream};
 use super::memory::{allocate, allocate_pinned};
 use super::nccl::Nccl;
-use crate::encode::{Fold, Message, MessageKind, Wire};
+use crate::encode::Message;
 use crate::error::{Result, ensure};
 use crate::exec::kit::{DriverMemory, LastError};
 use crate::exec::ranks::{Patience, Transport};
@@ -98,15 +98,7 @@ impl Transport for OverNccl {
         let (stream, memory, on_host) =
             (Stream::apart(context)?, allocate(context, count + all.len())?, allocate_pinned(context, all.len())?);
         let (from, to, staged) = (memory.handle(), memory.handle() + count as u64, on_host.handle());
-        let message = Message {
-            kind: MessageKind::AllGather,
-            to,
-            from,
-            count: count as u64,
-            wire: Wire::U8,
-            fold: Fold::Add,
-            peer: 0,
-        };
+        let message = Message::gathering(to, from, count as u64);
         // SAFETY: each address has that room, and the memory is leaked unless the stream is seen to have finished.
         unsafe {
             let copy = |to, from, bytes| {

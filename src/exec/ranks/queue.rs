@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::{Communicator, Watchdog};
 use crate::encode::{Message, NETWORK, network_queues};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::exec::{
     Description, Device, Driver, HostTimeline, Queue, QueueRequest, Registry, lock, now, with_standard_floats,
 };
@@ -58,8 +58,7 @@ impl Driver for Network {
 
 fn start(shared: &Arc<Shared>, name: &str, work: impl FnOnce(&Shared) + Send + 'static) -> Result<JoinHandle<()>> {
     let shared = shared.clone();
-    let started = std::thread::Builder::new().name(name.into()).spawn(move || with_standard_floats(|| work(&shared)));
-    started.map_err(|error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}")))
+    crate::threads::spawn(std::thread::Builder::new().name(name.into()), move || with_standard_floats(|| work(&shared)))
 }
 
 #[derive(Clone, Copy)]

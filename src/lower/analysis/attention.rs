@@ -1,7 +1,8 @@
 //! Finds attention in a fused kernel: a softmax between two products.
 
 use super::{
-    Contraction, Linear, Masked, closed, count, fixed_count, is_uniform, nodes_under, outer_reductions, points, reads_memory,
+    Contraction, Linear, Masked, closed, count, fixed_count, is_uniform, nodes_under, outer_reductions, points,
+    reads_memory,
 };
 use crate::lower::loops::substitute;
 use crate::uop::{Bounds, DType, Graph, Id, IdMap, Op, Sources};
@@ -99,7 +100,13 @@ fn factors_along(graph: &Graph, reduce: Id, range: Id) -> Option<[Id; 2]> {
 
 /// The rows that pick other `operands`, and those that share them. Where a score compares the keys with one long range
 /// of those, as a causal mask does, only that one counts as queries. A block of them then sees a run of the keys.
-pub(super) fn batch_and_queries(graph: &Graph, rows: &[Id], operands: &[Id], score: Id, keys: &[Id]) -> (Sources, Sources) {
+pub(super) fn batch_and_queries(
+    graph: &Graph,
+    rows: &[Id],
+    operands: &[Id],
+    score: Id,
+    keys: &[Id],
+) -> (Sources, Sources) {
     const LONG: u64 = 64;
     let shares = |row: Id| operands.iter().all(|&operand| !graph.depends_on(operand, row));
     let is_test = |&id: &Id| {

@@ -3,7 +3,8 @@
 
 use super::{Draft, own_reductions};
 use crate::lower::analysis::{
-    BlockSum, Contraction, Facts, Linear, LoopNest, closed, extent, fixed_count, is_uniform, loads_under, points, stride,
+    BlockSum, Contraction, Facts, Linear, LoopNest, closed, extent, fixed_count, is_uniform, loads_under, points,
+    stride,
 };
 use crate::lower::loops::row_major;
 use crate::lower::symbolic::also_gated;
@@ -25,7 +26,8 @@ fn row_and_folds(draft: &Draft<'_>, nest: &LoopNest) -> Option<(Id, Sources)> {
         false => found.has_reuse(graph),
     };
     let is_row = |&range: &Id| stride(graph, nest.store, range) == Some(1) && extent(graph, range) >= SHORTEST_ROW;
-    let is_product = |reduce: Id| Contraction::proper(graph, reduce).is_some_and(has_tiles) || BlockSum::of(graph, reduce).is_some();
+    let is_product =
+        |reduce: Id| Contraction::proper(graph, reduce).is_some_and(has_tiles) || BlockSum::of(graph, reduce).is_some();
     let row = nest.ranges.iter().copied().find(is_row)?;
     Some((row, own_reductions(graph, nest).into_iter().filter(|&reduce| !is_product(reduce)).collect()))
 }
@@ -42,8 +44,9 @@ pub(super) fn turned_image(draft: &mut Draft<'_>, nest: &LoopNest) -> Option<Vec
         let (pixel, rest) = index.without(channel).split(channels);
         let is_window = size <= MOST_READ * results && nest.ranges.iter().all(|&range| graph.depends_on(load, range));
         let is_window = is_window && graph.open_ranges(load).len() > nest.ranges.len();
-        let is_image = channels as u64 >= SHORTEST_ROW && size.is_multiple_of(channels as u64) && rest == Linear::default();
-        (is_window && is_image && channel != row  ).then_some((load, channel, pixel))
+        let is_image =
+            channels as u64 >= SHORTEST_ROW && size.is_multiple_of(channels as u64) && rest == Linear::default();
+        (is_window && is_image && channel != row).then_some((load, channel, pixel))
     })?;
     let (image, channels) = (graph.sources(load)[0], extent(graph, channel));
     let (pixels, facts) = (graph.size(image) / channels, Facts::under(graph, graph.gate(load)));

@@ -8,8 +8,8 @@ use hashbrown::HashMap;
 use super::rows::MOST_STAGES;
 use super::{Fuser, Usage};
 use crate::error::Result;
-use crate::lower::analysis::{Linear, fixed_count, points};
 use crate::lower::Stage;
+use crate::lower::analysis::{Linear, fixed_count, points};
 use crate::lower::calls::{Call, Entry, Slots, compacted};
 use crate::lower::loops::split_loop;
 use crate::uop::{Graph, Id, IdMap, Op};
@@ -92,7 +92,9 @@ impl Fuser<'_> {
             has_fold |= !shape.reductions.is_empty();
             has_power |= shape.nest.as_ref()?.with_op(&self.calls.graph, Op::Exp2).next().is_some();
             for (slot, &buffer) in call.args.iter().enumerate() {
-                let Some(producer) = self.producer(usage, buffer).filter(|&producer| producer != member) else { continue };
+                let Some(producer) = self.producer(usage, buffer).filter(|&producer| producer != member) else {
+                    continue;
+                };
                 let (made, graph) = (self.shape(self.call(producer)?.body), &self.calls.graph);
                 let mut nodes = made.nest.iter().flat_map(|nest| &nest.nodes);
                 if nodes.any(|&id| points(graph, graph.open_ranges(id)) == scores) {
@@ -108,7 +110,8 @@ impl Fuser<'_> {
     fn coarser_end(&mut self, (reader, slot, producer): Edge) -> Option<(usize, Division)> {
         let (reads, made) = (self.shape(self.call(reader)?.body), self.shape(self.call(producer)?.body));
         let graph = &self.calls.graph;
-        let (read, written) = (Linear::exact(graph, graph.sources(*reads.slots[slot].loads.first()?)[1])?, made.layout.as_ref()?);
+        let (read, written) =
+            (Linear::exact(graph, graph.sources(*reads.slots[slot].loads.first()?)[1])?, made.layout.as_ref()?);
         let in_reader = straddling(graph, &reads.nest.as_ref()?.ranges, &read.terms, &written.digits);
         let in_producer = straddling(graph, &made.nest.as_ref()?.ranges, &written.digits, &read.terms);
         in_reader.map(|division| (reader, division)).or(in_producer.map(|division| (producer, division)))

@@ -112,8 +112,11 @@ fn pays(graph: &Graph, target: &Target, producer: &Shape, consumer: &Shape, load
 /// Whether a load is outside its kernel's one product of halves, and reads another of the same size that shares a factor.
 /// Tensor cores run those side by side, as for a gated layer.
 fn are_twins(graph: &Graph, producer: &Shape, moved_to: &Slots, consumer: &Shape, load: Id) -> Option<bool> {
+    /// A shorter second sum would be left to the items.
+    const SHORTEST: u64 = 64;
     let product = |shape: &Shape| {
-        let found = shape.contractions(graph).next().filter(|found| shape.reductions.len() == 1 && found.mask.is_none())?;
+        let found =
+            shape.contractions(graph).next().filter(|found| shape.reductions.len() == 1 && found.mask.is_none())?;
         let slots = found.factors.map(|factor| {
             let load = cast_load(graph, factor).filter(|&load| graph.dtype(load).bytes() == 2)?;
             graph.slot(graph.sources(load)[0])
@@ -124,7 +127,13 @@ fn are_twins(graph: &Graph, producer: &Shape, moved_to: &Slots, consumer: &Shape
     let ((theirs, their_sizes), (own, sizes)) = (product(producer)?, product(consumer)?);
     let is_beside = graph.open_ranges(load) == graph.open_ranges(consumer.reductions[0]);
     let shared = theirs.iter().filter(|&&slot| own.contains(&moved_to[slot as usize])).count();
-    Some(is_beside && sizes == their_sizes && shared == 1 && producer.nodes + consumer.nodes <= LARGEST)
+    Some(
+        is_beside
+            && sizes[1] >= SHORTEST
+            && sizes == their_sizes
+            && shared == 1
+            && producer.nodes + consumer.nodes <= LARGEST,
+    )
 }
 
 /// Whether computing a value again at each of a stencil's loads takes a GPU less time than its round trip through memory.
@@ -280,7 +289,8 @@ impl Fuser<'_> {
                 used.nest.as_ref().map(|_| used.nodes + loads.len() * made.nodes <= 2 * LARGEST)
             }
             [load]
-                if passes.target.matrix_unit().is_some() && are_twins(graph, &made, moved_to, &used, load) == Some(true) =>
+                if passes.target.matrix_unit().is_some()
+                    && are_twins(graph, &made, moved_to, &used, load) == Some(true) =>
             {
                 Some(true)
             }

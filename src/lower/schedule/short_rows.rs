@@ -48,7 +48,10 @@ impl Scheduler<'_> {
         // Blocks must leave enough rows for threads.
         let wanted = BLOCK[kind].min(points(graph, &rows).saturating_mul(length) / [8, 256][kind]);
         // With a warp for each of many rows, too few bytes are under way. Odd rows have no vectors, and so smaller blocks.
-        let is_for_warps = self.target().warps().is_some_and(|warps| points(graph, &rows) > MANY_ROWS * warps.multiprocessors)
+        let is_for_warps = self
+            .target()
+            .warps()
+            .is_some_and(|warps| points(graph, &rows) > MANY_ROWS * warps.multiprocessors)
             && self.order.iter().filter(|&&id| graph.op(id) == Op::Local).count() <= MOST_STAGES
             && !self.order.iter().any(|&id| Contraction::proper(graph, id).is_some_and(|found| found.has_reuse(graph)));
         let wanted = if is_for_warps && length % 2 == 1 { wanted.min(BLOCK[kind] / 2) } else { wanted };

@@ -74,7 +74,9 @@ def _gradient(
     if members > 1:
         # With keys of its own, each head's passes skip what a causal mask hides.
         key, value = (
-            part.unsqueeze(2).expand(replaced(part.shape, 1, groups, members)).reshape(replaced(part.shape, 1, query.shape[1]))
+            part.unsqueeze(2)
+            .expand(replaced(part.shape, 1, groups, members))
+            .reshape(replaced(part.shape, 1, query.shape[1]))
             for part in (key, value)
         )
     scores, mask = wide(query).scores(wide(key)) * scale, _mask(call, query, key, stated, is_causal)

@@ -221,15 +221,7 @@ impl Transport for Mpi {
         // MPI cannot give memory back after a time-out, so it gets none of the caller's.
         let mut both = [own, all].concat();
         let (from, count) = (both.as_mut_ptr() as u64, own.len() as u64);
-        let message = Message {
-            kind: MessageKind::AllGather,
-            to: from + count,
-            from,
-            count,
-            wire: Wire::U8,
-            fold: Fold::Add,
-            peer: 0,
-        };
+        let message = Message::gathering(from + count, from, count);
         // SAFETY: the addresses have that room, and are leaked after an error.
         match unsafe { self.exchange(&[message], patience) } {
             Ok(()) => all.copy_from_slice(&both[own.len()..]),

@@ -193,9 +193,13 @@ impl Scheduler<'_> {
                 return Sharing::new(items, slices, 8);
             }
         }
+        // An item of a transpose has a whole square, which leaves too few of them for a small table of sines.
+        let is_small_and_slow = points(graph, &nest.ranges) < 16 * busy
+            && nodes_under(graph, nest.store).iter().any(|&id| matches!(graph.op(id), Op::Sin | Op::Pow));
         if transposed_axis(graph, nest.store, &nest.ranges).is_some()
             && items >= 64
             && outer_reductions(graph, nest.store).is_empty()
+            && !is_small_and_slow
         {
             let is_large = points(graph, &nest.ranges) >= 512 * busy && self.most_items(512) == 512;
             return if is_large { Sharing::new(512, 32, 1) } else { Sharing::new(items, 16, 1) };
@@ -263,10 +267,8 @@ impl Scheduler<'_> {
         let (rows, (columns, stages), Keys { as_boxes, lags, .. }) =
             self.attention_tile([batch, queries, keys], [depth, width]);
         let lags = self.choose(lags, &[!lags]);
-        let (rows, usual) = (
-            self.choose(rows, &[192 - rows]),
-            self.choose((columns, stages), &[(64, 2), (64, 3), (128, 2), (128, 3)]),
-        );
+        let (rows, usual) =
+            (self.choose(rows, &[192 - rows]), self.choose((columns, stages), &[(64, 2), (64, 3), (128, 2), (128, 3)]));
         // Two groups on each multiprocessor keep its loads under way.
         let wanted = 2 * cores / (batch * queries.div_ceil(rows));
         // Where most have one already, few keys do not repay a second kernel.
@@ -294,10 +296,11 @@ impl Scheduler<'_> {
         let (depth, queries) = (padded(depths.max().unwrap_or(0)), points(graph, &found.queries));
         let (as_boxes, has_many) = self.sweeps([points(graph, &found.batch), queries, points(graph, &found.keys)]);
         // Several products leave registers for two groups only if those are small.
-        let rows = if has_many && (found.dots.len() == 1 || depth > 64) { 128 } else { 64 };
-        let usual = (self.choose(rows, &[192 - rows]), 64, 3);
-        // The warp that starts boxes would take the registers of a third small group.
-        let as_boxes = as_boxes && depth > 64;
+        let is_shared = found.dots.len() > 1 && (depth <= 64 || points(graph, &found.keys) < 4096);
+        let rows = if has_many && !is_shared { 128 } else { 64 };
+        // The warp that starts boxes would take the registers of one more small group, and a third stage its memory.
+        let (as_boxes, stages) = (as_boxes && depth > 64 && !is_shared, if is_shared && depth > 64 { 2 } else { 3 });
+        let usual = (self.choose(rows, &[192 - rows]), 64, stages);
         Ok([usual, (64, 64, 2), (64, 32, 2), (64, 16, 2)].into_iter().any(|(rows, columns, stages)| {
             let tiling = Tiling::new([rows, columns, depth], stages);
             self.try_plan(slot, Plan::FlashAttention(tiling, Keys { as_boxes, parts: 1, lags: false }))
