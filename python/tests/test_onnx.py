@@ -1,5 +1,7 @@
 """`uopc.load` on ONNX models."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -10,9 +12,9 @@ onnx = pytest.importorskip("onnx")
 
 @pytest.fixture
 def load(tmp_path):
-    def load(text):
+    def load(text, device="cpu"):
         onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}'), tmp_path / "model.onnx")
-        return uopc.load(tmp_path / "model.onnx")
+        return uopc.load(tmp_path / "model.onnx", device)
 
     return load
 
@@ -57,3 +59,14 @@ def test_sequences_and_halves(load):
     results = model([np.array([1, 2], bfloat16), np.array([3], bfloat16)])
     assert (results["y"].dtype, results["y"].tolist()) == (bfloat16, [1, 2, 3])
     assert [member.tolist() for member in results["ys"]] == [[1, 2], [3]]
+
+
+@pytest.mark.skipif(os.environ.get("UOPC_TORCH_DEVICE") != "cuda", reason="it needs UOPC_TORCH_DEVICE=cuda")
+def test_tensors_on_a_gpu_of_any_size(load):
+    torch = pytest.importorskip("torch")
+    model = load("g (float[n, 8] x, int64[2] shape) => (float[a, b] y) { r = Relu(x) y = Reshape(r, shape) }", "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for n in (5, 5, 9, 200, 7):
+            torch.cuda._sleep(10_000_000)
+            x = torch.randn(n, 8, device="cuda")
+            assert torch.equal(model(x, torch.tensor([-1, 4], device="cuda"))["y"], x.relu().view(-1, 4))

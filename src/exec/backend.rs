@@ -74,6 +74,15 @@ pub trait Driver: Send + Sync {
         Ok(Box::new(HostMemory::new(bytes)?))
     }
 
+    /// The caller's memory on the device, with the [`Memory::read`] and [`Memory::write`] that the driver's own has.
+    ///
+    /// # Safety
+    ///
+    /// Its handle is valid on this device.
+    unsafe fn reach(&self, memory: Box<dyn Memory>) -> Box<dyn Memory> {
+        memory
+    }
+
     /// What turns source into this device's binaries; `None` if it takes no source.
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {
         None

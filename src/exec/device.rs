@@ -128,7 +128,7 @@ impl Device {
         self.adopt(Box::new(memory), Origin::Foreign)
     }
 
-    fn adopt(&self, memory: Box<dyn Memory>, origin: Origin) -> Buffer {
+    pub(super) fn adopt(&self, memory: Box<dyn Memory>, origin: Origin) -> Buffer {
         Buffer { bytes: 0..memory.bytes(), allocation: Allocation::new(self, memory, origin), dtype: DType::U8 }
     }
 

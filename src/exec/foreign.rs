@@ -3,6 +3,7 @@
 
 use std::ptr::NonNull;
 
+use super::allocation::Origin;
 use super::{Buffer, Device, Memory};
 use crate::error::{Result, ensure};
 use crate::uop::DType;
@@ -52,7 +53,9 @@ impl Foreign {
     pub unsafe fn to_buffer(self, device: &Device, dtype: DType, owner: impl Send + Sync + 'static) -> Result<Buffer> {
         let place = if self.is_on_host { "host" } else { "device" };
         ensure!(self.suits(device), Unsupported, "device {} cannot use {place} memory in place", device.name());
+        let memory = Box::new(Owned { span: self, _owner: owner });
         // SAFETY: the caller vouches for it.
-        unsafe { device.wrap(Owned { span: self, _owner: owner }) }.bitcast(dtype)
+        let memory = if self.is_on_host { memory } else { unsafe { device.driver().reach(memory) } };
+        device.adopt(memory, Origin::Foreign).bitcast(dtype)
     }
 }

@@ -185,6 +185,7 @@ pub fn trials() -> Vec<Trial> {
         a_product_follows_its_bindings,
         a_saved_image_runs,
         memory_is_written_and_read_in_pieces,
+        the_callers_memory_is_written_and_read,
         a_profile_is_in_order,
         a_grid_may_have_more_groups_than_a_launch,
         a_replay_runs_in_order_on_the_callers_stream,

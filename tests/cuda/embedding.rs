@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 use uopc::backends::cuda::Cuda;
+use uopc::exec::Foreign;
 use uopc::uop::DType;
 use uopc::{Device, Registry};
 
@@ -42,6 +43,15 @@ pub fn lent_memory_is_checked_by_its_address(device: Device) {
     };
     assert!(submit(1 << 20, (1 << 20) + 4095 * 4).unwrap_err().to_string().contains("bound to the same memory"));
     assert!(submit(1 << 20, (2 << 20) + 2).unwrap_err().to_string().contains("multiple of 4 bytes"));
+}
+
+pub fn the_callers_memory_is_written_and_read(device: Device) {
+    let own = device.allocate(DType::I32, 4).unwrap();
+    let span = Foreign { handle: own.address().unwrap() + 4, bytes: 8, is_on_host: false };
+    // SAFETY: the span lies inside a buffer, which is its owner.
+    let lent = unsafe { span.to_buffer(&device, DType::I32, own.clone()) }.unwrap();
+    lent.write(&[7i32, 9]).unwrap();
+    assert_eq!((lent.read::<i32>().unwrap(), own.read::<i32>().unwrap()), (vec![7, 9], vec![0, 7, 9, 0]));
 }
 
 fn runs_in_order(has_stream: bool) {

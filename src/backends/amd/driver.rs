@@ -66,6 +66,11 @@ impl<C: Card> Driver for OpenCard<C> {
         Ok(Box::new(unsafe { StagedMemory::new(block, &self.copier) }))
     }
 
+    unsafe fn reach(&self, memory: Box<dyn Memory>) -> Box<dyn Memory> {
+        // SAFETY: the caller vouches that it is of the copier's card.
+        Box::new(unsafe { StagedMemory::new(memory, &self.copier) })
+    }
+
     fn allocate_shared(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         self.card.allocate_shared(bytes.max(1))
     }

@@ -189,6 +189,11 @@ impl Driver for CudaDriver {
         Ok(Box::new(unsafe { StagedMemory::new(memory, &self.copier) }))
     }
 
+    unsafe fn reach(&self, memory: Box<dyn Memory>) -> Box<dyn Memory> {
+        // SAFETY: the caller vouches that it is of the copier's context.
+        Box::new(unsafe { StagedMemory::new(memory, &self.copier) })
+    }
+
     fn allocate_shared(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(allocate_pinned(&self.context, bytes)?))
     }
