@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times uopc beside PyTorch, ONNX Runtime and tinygrad on the CPU, and rewrites the tables in docs/performance.md."""
+"""Times uopc beside PyTorch, ONNX Runtime, tinygrad and llama.cpp on the CPU, and rewrites docs/performance.md's tables."""
 
 import argparse
 import json
@@ -15,6 +15,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = ["resnet18", "minilm", "gpt2_prefill", "gpt2_decode"]
 ROUTES = ["cc", "x86", "llvm"]
+#: The C route and ours, both held to AVX2.
+NARROW = ["cpu:avx2", "x86:avx2"]
+FORMATS = ["f32", "bf16", "q8_0", "q4_0"]
 MIB = 1 << 20
 # What bounds each kernel: this many floating-point operations, or a plain read or copy of this many bytes.
 OPERATIONS = {
@@ -52,12 +55,21 @@ class Comparison:
         for line in printed.splitlines():
             print(who, line, file=sys.stderr)
             figures = json.loads(line)
-            if not name and "name" not in figures:
-                continue
-            known = self.best.setdefault((who, name or figures["name"]), {})
-            for key, value in figures.items():
-                if not isinstance(value, str):
-                    known[key] = (max if key == "gflops" else min)(value, known.get(key, value))
+            if name or "name" in figures:
+                self.keep(who, name or figures["name"], figures)
+
+    def keep(self, who: str, name: str, figures: Figures) -> None:
+        known = self.best.setdefault((who, name), {})
+        for key, value in figures.items():
+            if not isinstance(value, str):
+                known[key] = (max if key == "gflops" else min)(value, known.get(key, value))
+
+    def llama(self, form: str) -> None:
+        options = self.options
+        self.record("llama.cpp", [options.llama_cpp, options.peers / "time_llama_cpp.py", self.scratch, form])
+        command = [options.uopc.parent / "examples/llama", f"{form}.gguf", "256", "--time", "--tokens", "32"]
+        printed = subprocess.check_output(command, cwd=self.scratch, text=True)
+        self.keep("llama", form, {key: float(value) for key, value in re.findall(r"(\w+) +([\d.]+) [mk]", printed)})
 
     def capture(self, name: str) -> Path:
         return Path(self.options.corpus, "models" if name in MODELS else "bench/cpu", f"{name}.json")
@@ -84,7 +96,7 @@ class Comparison:
             for suite, names in (("cpu", [*KERNELS, "chain1000"]), ("models", MODELS)):
                 for name in names:
                     self.record("uopc", [*self.uopc("bench", name), "--json", "--no-tuning"])
-                    for route in ROUTES if name != "chain1000" else []:
+                    for route in [*ROUTES, *NARROW * (name in MODELS)] if name != "chain1000" else []:
                         fresh = ["--json", "--no-tuning", "--no-cache", "--device", route]
                         self.record(route, [*self.uopc("bench", name), *fresh])
                 self.record("torch", [options.torch, options.peers / "time_torch.py", suite, *names])
@@ -95,14 +107,16 @@ class Comparison:
                 )
             wide = {"UOPC": str(options.uopc), "FLAGS": f"--threads {options.threads} --no-tuning"}
             self.record("wide", [options.torch, options.peers / "time_wide.py", "cpu"], None, **wide)
+            for form in FORMATS:
+                self.llama(form)
         for suite in ("cpu", "models"):
             self.record("tinygrad", [options.tinygrad, options.peers / "time_tinygrad.py", suite], DEV="CPU", HCQ2="1")
 
     def time(self, who: str, name: str) -> float:
         return self.best[who, name]["replay_us"]
 
-    def beside(self, who: str, name: str, own: str = "uopc") -> str:
-        return f"{self.time(who, name):,.0f} ({self.time(who, name) / self.time(own, name):.2f}x)"
+    def beside(self, who: str, name: str) -> str:
+        return f"{self.time(who, name):,.0f} ({self.time(who, name) / self.time('uopc', name):.2f}x)"
 
     def share(self, name: str) -> str:
         peaks, took = self.best["machine", "peaks"], self.time("uopc", name)
@@ -137,7 +151,7 @@ class Comparison:
                 name,
                 *own,
                 self.beside("torch", name),
-                self.beside("onnx", name, "tuned"),
+                self.beside("onnx", name),
                 self.beside("tinygrad", name),
             ]
 
@@ -150,15 +164,25 @@ class Comparison:
                 f"{own['link_ms']:.0f}",
             ]
 
-        def first_run(name: str) -> list[str]:
+        def first_run(label: str, names: list[str]) -> list[str]:
             def took(who: str) -> float:
-                return self.best[who, name]["lower_ms"] + self.best[who, name]["compile_ms"]
+                runs = (self.best[who, name] for name in names)
+                return statistics.geometric_mean(run["lower_ms"] + run["compile_ms"] for run in runs)
 
-            own = [f"{took(route):,.1f} ({took('tinygrad') / took(route):,.0f}x)" for route in ROUTES]
-            return [name, f"{took('tinygrad'):,.0f}", *own]
+            own = [f"{took(route):,.1f} ({took('tinygrad') / took(route):,.0f}x)" for route in [*ROUTES, NARROW[1]]]
+            return [label, f"{took('tinygrad'):,.0f}", *own]
 
         def against_c(label: str, names: list[str]) -> list[str]:
-            return [label, *(f"{mean(names, route, 'cc'):.2f}" for route in ROUTES[1:])]
+            narrow = f"{mean(names, NARROW[1], NARROW[0]):.2f}" if names[0] in MODELS else ""
+            return [label, *(f"{mean(names, route, 'cc'):.2f}" for route in ROUTES[1:]), narrow]
+
+        def llama(form: str) -> list[str]:
+            own, theirs = self.best["llama", form], self.best["llama.cpp", form]
+            cells = [form]
+            for step in ("decode", "prefill"):
+                peer = theirs[f"{step}_us"] / 1e3
+                cells += [f"{own[step]:.1f}", f"{peer:.1f} ({peer / own[step]:.2f}x)"]
+            return [*cells, f"{theirs['bytes'] / 1e6:.0f}", f"{own['memory'] * 1024 / 1e6:.0f}"]
 
         wide = {name: figures for (who, name), figures in self.best.items() if who == "wide"}
         speeds = {name: figures["torch_us"] / figures["uopc_us"] for name, figures in wide.items()}
@@ -175,16 +199,17 @@ class Comparison:
                 f"The geometric mean against PyTorch is {mean(list(OPERATIONS)):.2f}x over the first four kernels, "
                 f"and {mean(KERNELS):.2f}x over all but `chain1000`.\n",
                 table(
-                    "Model | uopc, µs | Tuned | PyTorch | ONNX Runtime, against tuned | tinygrad",
+                    "Model | uopc, µs | Tuned | PyTorch | ONNX Runtime | tinygrad",
                     [model(name) for name in MODELS],
                 ),
+                f"The geometric mean against ONNX Runtime is {mean(MODELS, 'uopc', 'onnx'):.2f}x.\n",
                 table("Model | Lowering, ms | tinygrad's | Binding weights, ms", [lowering(name) for name in MODELS]),
                 table(
-                    f"Lowering and compiling, ms | tinygrad | {' | '.join(ROUTES)}",
-                    [first_run(name) for name in MODELS],
+                    f"Lowering and compiling, ms | tinygrad | {' | '.join(ROUTES)} | {NARROW[1]}",
+                    [*(first_run(name, [name]) for name in MODELS), first_run("geometric mean", MODELS)],
                 ),
                 table(
-                    f"Speed of replay, where `cc` is 1 | {' | '.join(ROUTES[1:])}",
+                    f"Speed of replay, where `cc` is 1 | {' | '.join(ROUTES[1:])} | x86, both held to AVX2",
                     [against_c("the kernels' geometric mean", KERNELS), *(against_c(name, [name]) for name in MODELS)],
                 ),
                 table(
@@ -195,6 +220,11 @@ class Comparison:
                     ],
                 ),
                 f"Its geometric mean is {wide_mean:.2f}x without `topk`.\n",
+                table(
+                    "Llama's weights | A token after 256, ms | llama.cpp | A prompt of 256, ms | llama.cpp | File, MB "
+                    "| Peak memory, MB",
+                    [llama(form) for form in FORMATS],
+                ),
             ]
         )
 
@@ -212,7 +242,8 @@ def main() -> None:
         "--torch", default=sys.executable, help="a Python with torch, safetensors, onnx and onnxruntime"
     )
     parser.add_argument("--tinygrad", default=sys.executable, help="a Python with tinygrad 0.14.0")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every program")
+    parser.add_argument("--llama-cpp", default=sys.executable, help="a Python with llama-cpp-python and gguf")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for all but the Llamas, which take all")
     parser.add_argument("--rounds", type=int, default=3, help="how often each is timed, except tinygrad")
     parser.add_argument("--tune-seconds", type=int, default=60, help="for each model")
     with tempfile.TemporaryDirectory() as scratch:
