@@ -131,11 +131,30 @@ impl Family {
     }
 }
 
+/// The elements of the longest vectors that stay aligned as the terms of an index change.
+fn aligned_length(graph: &Graph, memory: Id, index: &Linear, vector_bytes: u64) -> i64 {
+    let most = (vector_bytes / graph.dtype(memory).scalar().bytes() as u64).max(1);
+    1 << index.terms.iter().fold(graph.size(memory) | most, |all, &(_, step)| all | step as u64).trailing_zeros()
+}
+
+/// The aligned vector that holds the element of a scalar load: its memory, terms, gate and start, and then its length
+/// and the element's lane.
+type Holder = ((Id, Vec<(Id, i64)>, Option<Id>, i64), [u16; 2]);
+
+fn holder(graph: &Graph, load: Id, vector_bytes: u64) -> Option<Holder> {
+    let (&[memory, index, ..], dtype) = (graph.sources(load), graph.dtype(load)) else { return None };
+    let index = (!dtype.is_vector() && dtype.bytes() > 1).then(|| Linear::of(graph, index))?;
+    let length = aligned_length(graph, memory, &index, vector_bytes);
+    let lane = index.constant.rem_euclid(length);
+    let vector = (memory, index.terms.to_vec(), graph.gate(load), index.constant - lane);
+    (length > 1).then_some((vector, [length as u16, lane as u16]))
+}
+
 /// A load as lanes of aligned vectors, if there are fewer of those than the accesses that it would take.
 fn aligned_lanes(graph: &mut Graph, load: Id, vector_bytes: u64) -> Option<Id> {
     let (&[memory, index, ..], dtype) = (graph.sources(load), graph.dtype(load)) else { return None };
-    let (lanes, bytes) = (i64::from(dtype.lanes()), dtype.scalar().bytes() as u64);
-    (lanes > 1 && bytes > 1).then_some(())?;
+    let lanes = i64::from(dtype.lanes());
+    (lanes > 1 && dtype.scalar().bytes() > 1).then_some(())?;
     let (first, spacing) = if graph.dtype(index).is_vector() {
         spacing(graph, index)?
     } else {
@@ -147,12 +166,7 @@ fn aligned_lanes(graph: &mut Graph, load: Id, vector_bytes: u64) -> Option<Id> {
         Spacing::Even(stride) => (0..lanes).map(|lane| first.constant + lane * stride).collect(),
         Spacing::Listed(offsets) => offsets.iter().map(|offset| first.constant + offset).collect(),
     };
-    let steps = first.terms.iter().map(|term| term.1).chain([
-        graph.size(memory) as i64,
-        lanes,
-        (vector_bytes / bytes).max(1) as i64,
-    ]);
-    let length = 1i64 << steps.map(i64::trailing_zeros).min()?;
+    let length = aligned_length(graph, memory, &first, vector_bytes).min(1 << lanes.trailing_zeros());
     let count = |length: i64| offsets.iter().map(|offset| offset.div_euclid(length)).collect::<HashSet<_>>().len();
     let conditions = graph.gate(load).map(|gate| conjuncts(graph, gate)).unwrap_or_default();
     let (masks, gates): (Sources, Sources) =
@@ -175,16 +189,32 @@ fn aligned_lanes(graph: &mut Graph, load: Id, vector_bytes: u64) -> Option<Id> {
 
 /// On a GPU a vector that is shifted, strided or masked is read an element at a time, and each such load costs as much
 /// as an aligned vector. So those of inputs are picked from aligned vectors, which the taps of a stencil then share.
+/// So are scalars that make up more than half of one.
 pub(super) fn from_aligned_vectors(graph: &mut Graph, root: Id, vector_bytes: u64) -> Id {
-    let written: IdSet = graph.postorder(root).into_iter().flat_map(|id| graph.written(id)).collect();
+    let nodes = graph.postorder(root);
+    let written: IdSet = nodes.iter().flat_map(|&id| graph.written(id)).collect();
+    let is_input = |graph: &Graph, id: Id| matches!((graph.op(id), graph.sources(id)), (Op::Load, [memory, ..]) if graph.op(*memory) == Op::Param && !written.contains(memory));
+    let mut vectors: HashMap<_, Vec<(Id, [u16; 2])>> = HashMap::new();
+    for load in nodes.into_iter().filter(|&id| is_input(graph, id)) {
+        if let Some((vector, place)) = holder(graph, load, vector_bytes) {
+            vectors.entry(vector).or_default().push((load, place));
+        }
+    }
+    let are_most = |loads: &Vec<(Id, [u16; 2])>| 2 * loads.len() > usize::from(loads[0].1[0]);
+    let places: IdMap<[u16; 2]> = vectors.into_values().filter(are_most).flatten().collect();
     graph.transform(
         root,
         |_, _| true,
         |graph, id, sources| {
+            if let Some(&[length, lane]) = places.get(&id) {
+                let (gate, dtype) = (sources.get(2).copied(), graph.dtype(id).with_lanes(length));
+                let first = Linear::of(graph, sources[1]);
+                let (start, base) = (first.constant - i64::from(lane), Linear { constant: 0, ..first }.index(graph));
+                let vector = Family { memory: sources[0], base, stride: 1, gate, dtype }.load(graph, dtype, start);
+                return graph.pick(vector, [lane]);
+            }
             let node = graph.with_sources(id, sources);
-            let is_input =
-                graph.op(node) == Op::Load && graph.op(sources[0]) == Op::Param && !written.contains(&sources[0]);
-            is_input.then(|| aligned_lanes(graph, node, vector_bytes)).flatten().unwrap_or(node)
+            is_input(graph, node).then(|| aligned_lanes(graph, node, vector_bytes)).flatten().unwrap_or(node)
         },
     )
 }

@@ -10,7 +10,7 @@ use crate::support::{Trial, tests};
 use crate::training::few;
 
 /// A program that gives one tensor of its inputs, which are `f16`.
-fn program<const N: usize>(shapes: [&[u64]; N], make: impl for<'b> Fn([Tensor<'b>; N]) -> Tensor<'b>) -> Program {
+pub fn program<const N: usize>(shapes: [&[u64]; N], make: impl for<'b> Fn([Tensor<'b>; N]) -> Tensor<'b>) -> Program {
     let builder = Builder::new("layer");
     let inputs = std::array::from_fn(|at| builder.input(&format!("x{at}"), DType::F16, shapes[at]).tensor());
     make(inputs).output("y");

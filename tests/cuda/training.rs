@@ -145,6 +145,12 @@ fn stencils_load_whole_vectors() {
     }
 }
 
+fn a_scan_loads_whole_vectors() {
+    let scan = crate::reshapes::program([&[4096, 4096]], |[x]| x.cumsum(1));
+    let ptx = listing(&scan, &few(132), &Options::default(), Stage::Source).unwrap();
+    assert!(ptx.contains("ld.global.v4.b32") && !ptx.contains("ld.global.b"), "{ptx}");
+}
+
 /// The gradient of causal attention for its keys and values, from the logarithms of the rows' totals. Heads lie within rows.
 pub fn gradient_from_logarithms(heads: u64, length: u64, size: u64) -> String {
     let (width, scores) = (heads * size, heads * length * length);
@@ -198,6 +204,7 @@ pub fn trials() -> Vec<Trial> {
         a_product_under_a_mask_gets_tiles,
         a_product_that_is_spread_out_is_computed_once,
         stencils_load_whole_vectors,
+        a_scan_loads_whole_vectors,
         attention_has_its_gradient_from_logarithms_without_scores,
     ]
 }

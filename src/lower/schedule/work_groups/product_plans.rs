@@ -208,7 +208,7 @@ impl Scheduler<'_> {
             let left = Factor::new(graph, found.factors[0], &found.sides[0], &found.depth);
             let is_fetched_ahead = tiles >= 2 * self.multiprocessors()
                 && stored_factors(graph, &left, own).iter().any(|(own, _)| graph.dtype(own.value).bytes() == 1);
-            let groups = if is_wide || is_fetched_ahead { 2 } else { 16 };
+            let groups = if is_wide { 2 } else { 16 >> u32::from(is_fetched_ahead) };
             let most = (groups * self.multiprocessors() / tiles).min(depth / (4 * own));
             let divides =
                 |parts: &u64| fixed_count(graph, first).is_some_and(|count| (count as u64).is_multiple_of(*parts));

@@ -24,6 +24,9 @@ const MOST_COPIES: u64 = 4;
 const MANY_RESULTS: u64 = 1 << 18;
 /// The same within a fused row.
 const MANY_IN_ROW: u64 = 1024;
+/// The stride from which a result of a fused row reads whole vectors of its own. Lanes of such results would only move
+/// the loads of neighbouring items further apart.
+const OWN_RUN: i64 = 8;
 
 /// The lanes of a vector of the widest element that is loaded or stored consecutively along the range.
 fn lanes_along(graph: &Graph, target: &Target, root: Id, range: Id) -> u64 {
@@ -270,7 +273,13 @@ impl Group<'_, '_> {
         let term = self.at(self.read().sources(*reduce)[0], &deep)?;
         let term = self.graph().cast(term, dtype);
         let term = self.or_else(term, &deep.inside, scalar::identity(fold, dtype.scalar()));
-        let partial = self.graph().reduce(fold, term, &[&[turn, copy], &parts[..], &[deep_lane]].concat());
+        let partial = if self.read().const_int(turns) == Some(1) {
+            self.graph().reduce(fold, term, &[&[turn, copy], &parts[..], &[deep_lane]].concat())
+        } else {
+            // A turn folds its own copies: an accumulator for each would take the registers that the loads need.
+            let of_turn = self.graph().reduce(fold, term, &[&[copy], &parts[..]].concat());
+            self.graph().reduce(fold, of_turn, &[turn, deep_lane])
+        };
         // The count of a ragged reduction depends on the result too.
         let result = self.locate(results, run, Some(lane));
         let partial = self.at(partial, &result)?;
@@ -423,7 +432,10 @@ impl Group<'_, '_> {
                 return Ok(self.end(&[phase?], &[block]));
             }
         }
-        let space = result_space(self.read(), target, store, &ranges);
+        let reads_runs = ranges.last().is_some_and(|&last| {
+            loads_under(graph, store).any(|load| stride(graph, load, last).is_some_and(|step| step >= OWN_RUN))
+        });
+        let space = if reads_runs { Space::new(&ranges, 1) } else { result_space(graph, target, store, &ranges) };
         let (turns, runs) = (space.most_runs(self.read()).div_ceil(self.items), self.runs(&space));
         let unroll = match self.read().const_int(runs) {
             Some(_) if turns <= MOST_UNROLLED => turns,
