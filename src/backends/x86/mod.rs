@@ -46,6 +46,7 @@ unsafe impl Route for X86 {
         let target = target.with_streaming_stores(STREAMED_BYTES);
         let target = select::dot_products(isa)?.into_iter().fold(target, Target::with_dot_product);
         let ops = OpSet::basic().with(&[Op::Fma], &[Scalar::F32, Scalar::F64]).with_casts(Scalar::F16, Scalar::F32);
+        let ops = if isa == Isa::Avx2 { ops } else { ops.with(&[Op::Exp2], &[Scalar::F32]) };
         Ok(target.with_ops(ops).with_rules(Stage::Decompose, library_rules()? + select::words()?))
     }
 

@@ -5,6 +5,8 @@ use crate::uop::{Graph, Id, IdMap, Op, Sources};
 
 /// The ops in a row from which a chain holds up the next.
 const LONG: u32 = 12;
+/// The cycles of an `exp2` are those of this many other ops.
+const EXP2: u32 = 10;
 
 /// Whether a statement stores such a vector, which waits for no sum and none of the statements.
 fn stores_a_chain(graph: &Graph, store: Id, statements: &[Id]) -> bool {
@@ -12,7 +14,7 @@ fn stores_a_chain(graph: &Graph, store: Id, statements: &[Id]) -> bool {
     let mut lengths = IdMap::default();
     for id in graph.postorder_where(value, |id| graph.dtype(id).is_vector()) {
         let longest = graph.sources(id).iter().filter_map(|source| lengths.get(source)).max();
-        lengths.insert(id, longest.map_or(0, |longest| longest + 1));
+        lengths.insert(id, longest.map_or(0, |longest| longest + if graph.op(id) == Op::Exp2 { EXP2 } else { 1 }));
     }
     let is_apart = || {
         let oldest = statements.iter().copied().min().unwrap_or(store);
