@@ -41,11 +41,12 @@ Figures = dict[str, float]
 
 
 class Comparison:
-    """Runs the programs, and keeps the best figure of each kind for each program and workload."""
+    """Runs the programs, and keeps the median figure of each kind for each program and workload."""
 
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
-        self.best: dict[tuple[str, str], Figures] = {}
+        self.medians: dict[tuple[str, str], Figures] = {}
+        self.rounds: dict[tuple[str, str, str], list[float]] = {}
 
     def record(self, who: str, command: list[object], name: str | None = None, **environment: str) -> None:
         threads = str(self.options.threads)
@@ -59,16 +60,19 @@ class Comparison:
                 self.keep(who, name or figures["name"], figures)
 
     def keep(self, who: str, name: str, figures: Figures) -> None:
-        known = self.best.setdefault((who, name), {})
+        known = self.medians.setdefault((who, name), {})
         for key, value in figures.items():
             if not isinstance(value, str):
-                known[key] = (max if key == "gflops" else min)(value, known.get(key, value))
+                (rounds := self.rounds.setdefault((who, name, key), [])).append(value)
+                # A shared machine has fast spells too, and the best of the rounds would give one to a single program.
+                known[key] = statistics.median(rounds)
 
     def llama(self, form: str) -> None:
         options = self.options
         self.record("llama.cpp", [options.llama_cpp, options.peers / "time_llama_cpp.py", self.scratch, form])
         command = [options.uopc.parent / "examples/llama", f"{form}.gguf", "256", "--time", "--tokens", "32"]
         printed = subprocess.check_output(command, cwd=self.scratch, text=True)
+        print("llama", form, *printed.split(), file=sys.stderr)
         self.keep("llama", form, {key: float(value) for key, value in re.findall(r"(\w+) +([\d.]+) [mk]", printed)})
 
     def capture(self, name: str) -> Path:
@@ -113,13 +117,13 @@ class Comparison:
             self.record("tinygrad", [options.tinygrad, options.peers / "time_tinygrad.py", suite], DEV="CPU", HCQ2="1")
 
     def time(self, who: str, name: str) -> float:
-        return self.best[who, name]["replay_us"]
+        return self.medians[who, name]["replay_us"]
 
     def beside(self, who: str, name: str) -> str:
         return f"{self.time(who, name):,.0f} ({self.time(who, name) / self.time('uopc', name):.2f}x)"
 
     def share(self, name: str) -> str:
-        peaks, took = self.best["machine", "peaks"], self.time("uopc", name)
+        peaks, took = self.medians["machine", "peaks"], self.time("uopc", name)
         if name in OPERATIONS:
             return f"{OPERATIONS[name] / took / 1e3 / peaks['gflops']:.0%} of FMA"
         kind, size = TRAFFIC[name]
@@ -135,7 +139,7 @@ class Comparison:
 
         def kernel(name: str) -> list[str]:
             share = self.share(name) if name in KERNELS else "one launch for each call"
-            error = f"{self.best['torch', name]['error']:.0e}" if name in KERNELS else ""
+            error = f"{self.medians['torch', name]['error']:.0e}" if name in KERNELS else ""
             return [
                 name,
                 f"{self.time('uopc', name):,.1f}",
@@ -156,7 +160,7 @@ class Comparison:
             ]
 
         def lowering(name: str) -> list[str]:
-            own, theirs = self.best["uopc", name], self.best["tinygrad", name]["lower_ms"]
+            own, theirs = self.medians["uopc", name], self.medians["tinygrad", name]["lower_ms"]
             return [
                 name,
                 f"{own['lower_ms']:.1f}",
@@ -166,7 +170,7 @@ class Comparison:
 
         def first_run(label: str, names: list[str]) -> list[str]:
             def took(who: str) -> float:
-                runs = (self.best[who, name] for name in names)
+                runs = (self.medians[who, name] for name in names)
                 return statistics.geometric_mean(run["lower_ms"] + run["compile_ms"] for run in runs)
 
             own = [f"{took(route):,.1f} ({took('tinygrad') / took(route):,.0f}x)" for route in [*ROUTES, NARROW[1]]]
@@ -177,21 +181,21 @@ class Comparison:
             return [label, *(f"{mean(names, route, 'cc'):.2f}" for route in ROUTES[1:]), narrow]
 
         def llama(form: str) -> list[str]:
-            own, theirs = self.best["llama", form], self.best["llama.cpp", form]
+            own, theirs = self.medians["llama", form], self.medians["llama.cpp", form]
             cells = [form]
             for step in ("decode", "prefill"):
                 peer = theirs[f"{step}_us"] / 1e3
                 cells += [f"{own[step]:.1f}", f"{peer:.1f} ({peer / own[step]:.2f}x)"]
             return [*cells, f"{theirs['bytes'] / 1e6:.0f}", f"{own['memory'] * 1024 / 1e6:.0f}"]
 
-        wide = {name: figures for (who, name), figures in self.best.items() if who == "wide"}
+        wide = {name: figures for (who, name), figures in self.medians.items() if who == "wide"}
         speeds = {name: figures["torch_us"] / figures["uopc_us"] for name, figures in wide.items()}
         wide_mean = statistics.geometric_mean(speed for name, speed in speeds.items() if name != "topk")
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return "\n".join(
             [
                 f"{cpu[1] if cpu else platform.machine()}, {self.options.threads} threads, "
-                f"{self.best['machine', 'peaks']['gflops']:.0f} GFLOP/s at most in f32.\n",
+                f"{self.medians['machine', 'peaks']['gflops']:.0f} GFLOP/s at most in f32.\n",
                 table(
                     "Kernel | uopc, µs | Share of the peak | PyTorch | tinygrad | Difference from PyTorch",
                     [kernel(name) for name in [*KERNELS, "chain1000"]],
@@ -244,7 +248,7 @@ def main() -> None:
     parser.add_argument("--tinygrad", default=sys.executable, help="a Python with tinygrad 0.14.0")
     parser.add_argument("--llama-cpp", default=sys.executable, help="a Python with llama-cpp-python and gguf")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for all but the Llamas, which take all")
-    parser.add_argument("--rounds", type=int, default=3, help="how often each is timed, except tinygrad")
+    parser.add_argument("--rounds", type=int, default=5, help="how often each is timed, except tinygrad")
     parser.add_argument("--tune-seconds", type=int, default=60, help="for each model")
     with tempfile.TemporaryDirectory() as scratch:
         comparison = Comparison(parser.parse_args(), Path(scratch))

@@ -81,6 +81,18 @@ fn sums_over_blocks_keep_the_meaning() {
 }
 
 #[test]
+#[cfg(feature = "x86")]
+fn the_rows_of_a_tile_share_a_zero_point() {
+    let (case, vnni) = (Case::new(include_str!("four_bit_blocks.uop"), 1), x86("avx512vnni").unwrap());
+    case.check_with_text(&vnni, Stage::Select);
+    for (device, target, _) in routes().into_iter().filter(|route| route.0.starts_with("x86")) {
+        case.check_on(device, &target, Stage::Source);
+    }
+    let code = listing(&case.program, &vnni, &Options::default(), Stage::Source).unwrap();
+    assert!(code.matches("vpmaddwd").count() == 1 && !code.contains("vpsubw"), "{code}");
+}
+
+#[test]
 fn only_an_exact_sum_that_is_a_factor_is_lifted() {
     for (dtype, term, cause) in [
         ("i8", "sum * s[b]", None),

@@ -34,10 +34,9 @@ fn every_rule_fires() {
     let (mut all, mut fired) = (BTreeSet::new(), BTreeSet::new());
     for isa in Isa::ALL {
         let (target, mut stats) = (X86.target(Some(isa.name())).unwrap(), Stats::new());
-        let forms = include_str!("../../../tests/rewrite/x86.uop").into();
-        for text in
-            crate::conform::kernel_programs(target.vector_bytes()).chain([forms, BLOCKS.into()]).chain(products())
-        {
+        let forms = include_str!("../../../tests/rewrite/x86.uop");
+        let own = [forms, BLOCKS, include_str!("../../../tests/kernels/four_bit_blocks.uop")].map(String::from);
+        for text in crate::conform::kernel_programs(target.vector_bytes()).chain(own).chain(products()) {
             let program = Program::parse("case", &text).unwrap();
             lower_observed(&program, &target, &Options::default(), Stage::Source, &mut stats).unwrap();
         }

@@ -133,7 +133,9 @@ pub(super) fn find(
     let among = |forms: &'static Forms, mnemonic: &str| forms.get(mnemonic)?.iter().find(fits);
     let plain = among(&FORMS, mnemonic);
     let evex = (isa.has_evex() && mnemonic.starts_with('v')).then(|| among(&EVEX_FORMS, in_evex(mnemonic))).flatten();
-    let (form, short) = (evex.or(plain)?, evex.and(plain).map(|form| form.code));
+    // The shorter forms of VNNI are a later extension than those of AVX-512.
+    let short = evex.and(plain).filter(|_| !mnemonic.starts_with("vpdp")).map(|form| form.code);
+    let form = evex.or(plain)?;
     let sample = |operand: &Operand| match *operand {
         Operand::Name(width, _) => {
             Placed::Register(width.register(operands.iter().take_while(|o| *o != operand).count()))

@@ -128,11 +128,19 @@ impl<'b> Partition<'b> {
         self.out.constant(DType::INDEX, number)
     }
 
+    /// The shape of a rank's part of a tensor.
+    fn part_shape(&self, graph: &mut Graph, id: Id, split: Option<Split>) -> Vec<Id> {
+        let mut sizes = shape(self.graph, id).to_vec();
+        if let Some(Split { axis, block }) = split {
+            sizes[axis] = graph.index(block as i64);
+        }
+        sizes
+    }
+
     /// The node over other tensors, in the shape of a part.
     fn rebuilt(&self, id: Id, split: Option<Split>, tensors: &[Tensor<'b>]) -> Tensor<'b> {
         let id = self.out.make("shard", |draft| {
-            let (mut sizes, mut sources) = (shape(self.graph, id).to_vec(), self.graph.sources(id).to_vec());
-            split.into_iter().for_each(|Split { axis, block }| sizes[axis] = draft.graph.index(block as i64));
+            let (sizes, mut sources) = (self.part_shape(&mut draft.graph, id, split), self.graph.sources(id).to_vec());
             sources[0] = dims(&mut draft.graph, &sizes);
             sources[1..].iter_mut().zip(tensors).for_each(|(source, tensor)| *source = tensor.id);
             Ok(draft.graph.with_sources(id, &sources))
@@ -142,8 +150,7 @@ impl<'b> Partition<'b> {
 
     fn contents(&self, id: Id, buffer: Id, split: Option<Split>, step: usize) -> Tensor<'b> {
         let id = self.out.make("shard", |draft| {
-            let mut sizes = shape(self.graph, id).to_vec();
-            split.into_iter().for_each(|Split { axis, block }| sizes[axis] = draft.graph.index(block as i64));
+            let sizes = self.part_shape(&mut draft.graph, id, split);
             Ok(contents(&mut draft.graph, &sizes, buffer, step))
         });
         Tensor { builder: self.out, id }
