@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times uopc beside PyTorch, ONNX Runtime, tinygrad and llama.cpp on the CPU, and rewrites docs/performance.md's tables."""
+"""Times uopc beside its peers on the CPU, and rewrites the tables of docs/performance.md."""
 
 import argparse
 import json

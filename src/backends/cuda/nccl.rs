@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::api::{Handle, Status, checked};
 use super::context::Context;
 use crate::encode::{Message, MessageKind, Wire};
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::exec::Communicator;
 use crate::exec::kit::{Library, StatusCodes, function_table};
 
@@ -105,7 +105,8 @@ impl Nccl {
                 });
                 _ = done.send(status.and_then(|status| api.check("ncclCommInitRank", status)).map(|()| raw));
             };
-            crate::threads::spawn(std::thread::Builder::new().name("uopc nccl".into()), start)?;
+            let failed = |error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}"));
+            std::thread::Builder::new().name("uopc nccl".into()).spawn(start).map_err(failed)?;
             let Ok(raw) = outcome.recv_timeout(timeout) else {
                 bail!(Timeout, "ncclCommInitRank timed out after {timeout:?}; another rank may have stopped")
             };
