@@ -75,6 +75,14 @@ impl Drop for Own {
     }
 }
 
+/// The buffers that an array stands for.
+#[derive(FromPyObject)]
+enum Positions {
+    Whole(usize),
+    /// Each with the element at which it starts.
+    Parts(Vec<(usize, usize)>),
+}
+
 /// The arrays of one replay, which it keeps until it has finished or is on their stream.
 struct Call {
     arrays: Vec<(usize, Foreign, Py<PyAny>)>,
@@ -196,7 +204,7 @@ impl Instance {
 
     fn replay<'py>(
         &self,
-        arrays: impl Iterator<Item = (usize, Bound<'py, PyAny>)>,
+        arrays: impl Iterator<Item = (Positions, Bound<'py, PyAny>)>,
         variables: &Bound<'py, PyTuple>,
         results: SmallVec<[usize; 4]>,
     ) -> Outcome<Vec<Export>> {
@@ -205,28 +213,33 @@ impl Instance {
         let sizes = variables.iter().map(|value| value.unsigned_abs()).collect();
         let (room, place) = (Vec::with_capacity(arrays.size_hint().0), DLDevice::CPU);
         let mut call = Box::new(Call { arrays: room, variables, results, place, stream: None, waits: false });
-        for (position, array) in arrays {
-            let (port, view) =
-                (self.port(position)?, if self.takes_strides { View::of(&array) } else { View::of_any(&array) }?);
-            if port.decl.role.is_result() && !view.is_writable {
-                return refuse(format!("the program writes {:?}, but its array is read-only", port.decl.name));
-            }
-            let span = self.admit(port, &view)?;
-            if !span.is_on_host {
+        for (positions, array) in arrays {
+            let view = if self.takes_strides { View::of(&array) } else { View::of_any(&array) }?;
+            if !view.place().is_host() {
                 call.stream = if is_first_on_device { view.stream(py)? } else { call.stream };
+                call.place = if call.arrays.is_empty() { view.place() } else { call.place };
                 (call.waits, is_first_on_device) = (call.waits || !view.has_stream(), false);
             }
-            if call.arrays.is_empty() && !span.is_on_host {
-                call.place = view.place();
+            let mut add = |position: usize, start: Option<usize>| {
+                let port = self.port(position)?;
+                if port.decl.role.is_result() && !view.is_writable {
+                    return refuse(format!("the program writes {:?}, but its array is read-only", port.decl.name));
+                }
+                call.arrays.push((position, self.admit(port, &view, start)?, view.owner.clone_ref(py)));
+                Ok(())
+            };
+            match positions {
+                Positions::Whole(position) => add(position, None)?,
+                Positions::Parts(parts) => parts.into_iter().try_for_each(|(at, start)| add(at, Some(start)))?,
             }
-            call.arrays.push((position, span, view.owner));
         }
         let shared = self.shared.clone();
         // The arrays come back, to be released under the GIL.
         Ok(self.pace.run(py, sizes, move || Ok((shared.replay(&call), call)))?.0?)
     }
 
-    fn admit(&self, port: &Port, view: &View) -> Outcome<Foreign> {
+    /// With `start`, the buffer is the part of the array from that element on.
+    fn admit(&self, port: &Port, view: &View, start: Option<usize>) -> Outcome<Foreign> {
         let name = || format!("{} {:?}", port.decl.role.name(), port.decl.name);
         let wrong = |what| {
             let (dtype, shape) = (port.dtype, &port.decl.shape);
@@ -247,7 +260,14 @@ impl Instance {
             Failure::Library(error) => error.context(name()).into(),
             other => other,
         })?;
-        if span.bytes as u64 != port.decl.size() * port.dtype.bytes() as u64 { wrong("size") } else { Ok(span) }
+        let bytes = port.decl.size() as usize * port.dtype.bytes();
+        match start.map(|start| start.saturating_mul(port.dtype.bytes())) {
+            None if span.bytes == bytes => Ok(span),
+            Some(skipped) if skipped.saturating_add(bytes) <= span.bytes => {
+                Ok(Foreign { handle: span.handle + skipped as u64, bytes, ..span })
+            }
+            _ => wrong("size"),
+        }
     }
 }
 
@@ -315,7 +335,7 @@ impl Instance {
     /// Copies an array on the host into the buffer at a position.
     fn write(&self, py: Python<'_>, position: usize, array: &Bound<'_, PyAny>) -> Outcome<()> {
         let (port, view) = (self.port(position)?, View::of(array)?);
-        let span = self.admit(port, &view)?;
+        let span = self.admit(port, &view, None)?;
         if !span.is_on_host {
             return refuse(format!("{:?} is copied from the host, but the array is not there", port.decl.name));
         }
@@ -345,7 +365,12 @@ impl Instance {
     }
 
     /// Replays with an array for the buffer at each of some positions, which must include all that had one before.
-    fn run(&self, positions: Vec<usize>, arrays: &Bound<'_, PyList>, variables: &Bound<'_, PyTuple>) -> Outcome<()> {
+    fn run(
+        &self,
+        positions: Vec<Positions>,
+        arrays: &Bound<'_, PyList>,
+        variables: &Bound<'_, PyTuple>,
+    ) -> Outcome<()> {
         self.replay(positions.into_iter().zip(arrays), variables, SmallVec::new()).map(drop)
     }
 
@@ -363,7 +388,8 @@ impl Instance {
         if arrays.len() != self.inputs.len() {
             return refuse("each input needs an array");
         }
-        let exports = self.replay(self.inputs.iter().copied().zip(arrays), variables, self.outputs[..].into())?;
+        let positions = self.inputs.iter().map(|&position| Positions::Whole(position));
+        let exports = self.replay(positions.zip(arrays), variables, self.outputs[..].into())?;
         names.iter().zip(exports).try_for_each(|(name, export)| results.set_item(name, convert.call1((export,))?))?;
         Ok(results)
     }

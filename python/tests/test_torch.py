@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ import uopc
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +66,45 @@ def test_training_follows_eager_with_any_optimiser():
                 parameter.data -= 0.1 * parameter.grad
                 parameter.grad = None
         torch.testing.assert_close(twin.state_dict(), model.state_dict())
+
+
+def layers(x, weight):
+    for _ in range(4):
+        first, second = (x @ weight).tanh().t().chunk(2)
+        x = torch.cat([first.sin() * second, second.where(first > 0, 1)]).t()
+    return x
+
+
+def test_saved_tensors_share_one_of_each_dtype():
+    x, weight, saved = torch.randn(8, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True), []
+    agree(layers, x, weight, atol=1e-4, rtol=1e-4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        strict(layers)(x, weight)
+    own = [tensor.dtype for tensor in saved if tensor.data_ptr() not in (x.data_ptr(), weight.data_ptr())]
+    assert sorted(own, key=str) == [torch.bool, torch.float32]
+
+
+@pytest.mark.parametrize("wrap", [lambda call: call, lambda call: partial(checkpoint, call, use_reentrant=False)])
+def test_each_pass_keeps_its_own_saved_tensors(wrap):
+    xs, weight = torch.randn(3, 8, 16), torch.randn(16, 16, requires_grad=True)
+    gradients = []
+    for call in (wrap(strict(layers)), layers):
+        ends = [call(x, weight).sum() for x in xs]
+        gradients.append([torch.autograd.grad(end, weight, retain_graph=True) for end in ends * 2])
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::uopc.FallbackWarning")
+@pytest.mark.parametrize("name", ["tanh", "cos", "cat"])
+def test_saved_tensors_cross_an_operator_that_is_refused(name, monkeypatch):
+    from uopc._torch.ops import table
+
+    def refuse(*_arguments):
+        raise uopc.Unsupported("the test says so")
+
+    monkeypatch.setitem(table._LOWERINGS, f"aten::{name}", refuse)
+    x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True)
+    agree(layers, x, weight, compiled=torch.compile(layers, backend="uopc"), atol=1e-4, rtol=1e-4)
 
 
 def test_a_range_of_sizes_is_one_program(programs):

@@ -43,6 +43,14 @@ const POINTWISE: &str = "output y: f16[2, 40, 520]; input x: f16[2, 72, 520]; in
     }
     k(y, x, w)";
 
+/// That of a layer's weights, over 300 tokens.
+const GRADIENT: &str = "output dw: f32[72, 80]; input x: f16[300, 72]; input g: f16[300, 80]
+    kernel k(dw: f32[5760], x: f16[21600], g: f16[24000]) {
+      k = range(300)
+      for i in 72, j in 80 { dw[i * 80 + j] = reduce<add>(cast<f32>(x[k * 72 + i]) * cast<f32>(g[k * 80 + j]), k) }
+    }
+    k(dw, x, g)";
+
 /// A name, a program, the tile's columns and what follows them, and whether results wait for the next turn.
 fn cases() -> Vec<(&'static str, Program, &'static str, bool)> {
     let parsed = |text: &str| Program::parse("product", text).unwrap();
@@ -93,6 +101,25 @@ pub fn trials() -> Vec<Trial> {
             crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse(name, &selected).unwrap()));
         }));
     }
+    trials.push(test("persistent::the_last_tile_overlaps_the_one_before", || {
+        let (program, target) = (product("f16", [100, 200, 200], false), two_multiprocessors());
+        let options = with_plan(&program, &target, "matrix 64 128 64 4 2 persistent");
+        let at = |stage| listing(&program, &target, &options, stage).unwrap();
+        assert!(at(Stage::Schedule).contains(" 36"), "{}", at(Stage::Schedule));
+        crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("last", &at(Stage::Select)).unwrap()));
+    }));
+    trials.push(test("persistent::uneven_parts_of_a_depth_are_boxes", || {
+        let (program, target) = (Program::parse("gradient", GRADIENT).unwrap(), two_multiprocessors());
+        let steps = "split r2 128 mask; unmask r2; partial r2; hoist result r3 over r2 r0 r1; group p0 share 64 1 1; \
+                     group p3 matrix 64 64 64 4 2 persistent";
+        let options = Options::default().with_schedule(None, steps.parse().unwrap());
+        let at = |stage| listing(&program, &target, &options, stage).unwrap();
+        assert!(at(Stage::Schedule).contains("tile.box<sides 300 72 pitch 72>"), "{}", at(Stage::Schedule));
+        crate::assert_agrees_with_evaluator(
+            &program,
+            &evaluated(&Program::parse("parts", &at(Stage::Select)).unwrap()),
+        );
+    }));
     trials.push(test("persistent::each_wait_is_needed", || {
         let program = product("f16", [264, 72, 200], false);
         each_is_needed(&program, &two_multiprocessors(), "matrix 128 64 64 4 2 persistent", [0, 4]);

@@ -145,6 +145,34 @@ fn stencils_load_whole_vectors() {
     }
 }
 
+fn the_taps_of_a_depthwise_gradient_share_their_loads() {
+    let ptx = listed(include_str!("kernels/depthwise_gradient.uop"), &few(2), Stage::Source);
+    assert!(ptx.contains("ld.global.v4.b32") && !ptx.contains("ld.global.b"), "{ptx}");
+}
+
+fn a_scatter_loads_several_terms_before_it_adds_one() {
+    let ptx = listed(include_str!("large/scatter.uop"), &few(132), Stage::Source);
+    assert_eq!(ptx.split_once("red.global").unwrap().0.matches("ld.global").count(), 4, "{ptx}");
+}
+
+fn an_item_reads_what_it_has_added() {
+    let text = "state y: i32[64]; output z: i32[64]
+        kernel k(y: i32[64], z: i32[64]) {
+          i = range<thread>(64)
+          for i { added = atomic.fold<add>(y, i, 1); z[i] = after(y, added)[i] }
+        }
+        k(y, z)";
+    let ptx = listed(text, &few(132), Stage::Source);
+    assert!(ptx.find("red.global").unwrap() < ptx.find("ld.global").unwrap(), "{ptx}");
+}
+
+fn a_few_long_rows_are_folded_in_parts() {
+    let text = "input x: f32[3, 40000]; output y: f32[3]
+        kernel k(y: f32[3], x: f32[120000]) { j = range(40000); for i in 3 { y[i] = reduce<add>(x[i * 40000 + j], j) } }
+        k(y, x)";
+    assert!(checked(text, &few(132)).contains("partial"));
+}
+
 fn a_scan_loads_whole_vectors() {
     let scan = crate::reshapes::program([&[4096, 4096]], |[x]| x.cumsum(1));
     let ptx = listing(&scan, &few(132), &Options::default(), Stage::Source).unwrap();
@@ -204,6 +232,10 @@ pub fn trials() -> Vec<Trial> {
         a_product_under_a_mask_gets_tiles,
         a_product_that_is_spread_out_is_computed_once,
         stencils_load_whole_vectors,
+        the_taps_of_a_depthwise_gradient_share_their_loads,
+        a_scatter_loads_several_terms_before_it_adds_one,
+        an_item_reads_what_it_has_added,
+        a_few_long_rows_are_folded_in_parts,
         a_scan_loads_whole_vectors,
         attention_has_its_gradient_from_logarithms_without_scores,
     ]

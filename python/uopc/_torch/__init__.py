@@ -12,6 +12,7 @@ from .._native import Error
 from .._options import checked
 from .decompositions import decompositions
 from .rewrites import drops_attention, rewrite
+from .saved import partition
 from .steps import CompiledGraph
 
 #: Replays are always one graph on a GPU, and nothing is tuned while compiling, so all modes are alike.
@@ -35,7 +36,10 @@ def backend(
         return CompiledGraph(graph, settings, is_strict)
 
     compiler = aot_autograd(
-        fw_compiler=compile_graph, decompositions=decompositions(), keep_inference_input_mutations=True
+        fw_compiler=compile_graph,
+        partition_fn=partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
     )
     rewrite(module)
     # A fused kernel's gradient draws its dropout again from cuDNN's or Philox's state, which only that kernel can do.

@@ -1,6 +1,5 @@
 """Running a compiled part of a graph: finding or making the program for its inputs' sizes and strides."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,7 @@ from torch import fx
 
 from .._native import Error, Unfit, signature
 from .layouts import extent, reinterpret
-from .ops import is_view
+from .ops import shown_by
 from .replays import Replay
 from .trace import Refusal, Trace, Traced, is_write
 
@@ -27,14 +26,6 @@ _MOST_SIGNATURES = 1024
 def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     target: Any = node.target
     return target(*fx.map_arg(node.args, value_of), **fx.map_arg(node.kwargs, value_of))
-
-
-def _shown(node: fx.Node) -> fx.Node | None:
-    """The node that this one is a view of."""
-    source = node.args[0] if node.args else None
-    if isinstance(source, fx.Node) and is_view((source if node.target is operator.getitem else node).target):
-        return source
-    return None
 
 
 class Region:
@@ -61,7 +52,7 @@ class Region:
 
     def _want(self, node: fx.Node) -> None:
         base, inside = node, self._inside
-        while base in inside and (shown := _shown(base)) is not None:
+        while base in inside and (shown := shown_by(base)) is not None:
             is_written = is_write(base)
             self._absolute.update([node] * (base.target is aten.as_strided.default))
             sizes = [] if is_written else [source for source in base.all_input_nodes if source is not shown]
@@ -146,7 +137,7 @@ class Region:
 
     def _view(self, node: fx.Node, values: Values, made: Values) -> Any:
         if node not in made:
-            shown = _shown(node) if node in self._inside else None
+            shown = shown_by(node) if node in self._inside else None
             if shown is None:
                 return values[node]
             if is_write(node):

@@ -16,6 +16,7 @@ from .._native import Settings, Unsupported
 from .layouts import DTYPES
 from .ops import lowering_of
 from .regions import Region, Values, run_node
+from .saved import pack, unpack
 
 aten = torch.ops.aten
 
@@ -81,7 +82,7 @@ class Context:
         results, given = _tensors(node), [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
         # A number on the host may meet a tensor on a GPU.
         devices = {tensor.device for tensor in results[:1] + [tensor for tensor in given if tensor.dim()]}
-        if lowering_of(node.target) is None:
+        if lowering_of(node.target) is None and node.target not in (pack, unpack):
             cause = "uopc lacks it"
         elif not all(isinstance(source.meta.get("val"), _VALUES) for source in node.all_input_nodes):
             cause = "it takes more than tensors and numbers"

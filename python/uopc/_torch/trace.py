@@ -5,7 +5,7 @@ import logging
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import sympy
 import torch
@@ -14,6 +14,7 @@ from torch import fx
 from .._native import Builder, Instance, Size, Sizes, Tensor, Unsupported, range_around
 from .layouts import DTYPES, Index, dense_strides, extent, hint, is_dense, most, order_of, start_of, strided
 from .ops import Call, Real, lowering_of
+from .saved import Part, pack, unpack
 
 if TYPE_CHECKING:
     from .regions import Region
@@ -66,8 +67,9 @@ class Traced:
     device: torch.device
     sizes: Sizes = field(init=False)
     instance: Instance | None = None
-    #: The buffers of its feeds, its results that have elements, its seed and its faults.
-    positions: list[int] = field(default_factory=list)
+    #: The buffers of its feeds, its results that have elements, its seed and its faults. A pack has several, each with
+    #: its offset.
+    positions: list[int | list[tuple[int, int]]] = field(default_factory=list)
     fixed: list[tuple[int, Hashable]] = field(default_factory=list)
     variables: list[Source] = field(default_factory=list)
     expected: list[tuple[Source, int]] = field(default_factory=list)
@@ -132,6 +134,14 @@ class Trace:
         self._state: set[fx.Node] = set()
         #: The floats that it reads as data.
         self._floats: dict[fx.Node, int] = {}
+        #: The names of the packs that it reads, and for each pack the buffer at each offset.
+        self._pack_names: dict[fx.Node, str] = {}
+        self._parts: dict[str, dict[int, str]] = {}
+        #: The nodes that are still to be written to a pack.
+        self._unsaved: dict[fx.Node, tuple[fx.Node, Part]] = {}
+        for node in (node for node in region.nodes if node.target is pack):
+            parts, *members = cast(Any, node.args)
+            self._unsaved |= {member: (node, part) for member, part in zip(members, parts, strict=True)}
         for position, (node, value) in enumerate(zip(region.inputs, given, strict=True)):
             example = node.meta.get("val") if may_vary else None
             numbers: list[Any] = [value]
@@ -223,7 +233,36 @@ class Trace:
         self._checks.append(is_sound.min(list(range(is_sound.rank))))
         self._program.faults.append((kind, message))
 
+    def _part(self, whole: fx.Node, part: Part, role: str) -> Tensor:
+        """Each part of a pack is a buffer of its own."""
+        name, (shape, strides, offset) = self._pack_names.get(whole, whole.name), part
+        own = self._parts.setdefault(name, {})[offset] = f"{name}.{offset}"
+        flat = self.builder.buffer(own, role, DTYPES[whole.meta["val"].dtype], extent(shape, strides))
+        return strided(flat, shape, strides)
+
+    def _unpack(self, whole: fx.Node, part: Part) -> Tensor:
+        if whole not in self._pack_names:
+            self._pack_names[whole] = f"input.{len(self._program.feeds)}"
+            self._program.feeds.append((self._tensors[whole][0], None))
+        return self._part(whole, part, "input")
+
+    def _save(self, node: fx.Node, value: Tensor) -> Tensor:
+        """Later nodes read it in its pack."""
+        whole, part = self._unsaved.pop(node)
+        self._part(whole, part, "output").assign(value)
+        return self._part(whole, part, "output")
+
+    def _pack(self, node: fx.Node) -> None:
+        for member in filter(self._unsaved.__contains__, node.all_input_nodes):
+            self._save(member, self.value_of(member))
+        example = node.meta["val"]
+        room = Room(tuple(example.shape), (1,))
+        self._program.results.append(Result(node, example.dtype, room, [0], [self._keep(len(example))]))
+        self._outputs.append(node.name)
+
     def _lower(self, node: fx.Node) -> Any:
+        if node.target is unpack:
+            return self._unpack(*cast(Any, node.args))
         lowering = lowering_of(node.target)
         assert lowering is not None
 
@@ -244,8 +283,12 @@ class Trace:
             if not late.isdisjoint(node.all_input_nodes) or (late and is_write(node)):
                 late.add(node)
                 continue
+            if node.target is pack:
+                self._pack(node)
+                continue
             try:
                 value = self._lower(node)
+                value = self._save(node, value) if node in self._unsaved else value
                 is_result = node in self._region.results and isinstance(value, Tensor)
                 self._values[node] = self._write(node, value) if is_result else value
             except (Unsupported, OverflowError) as cause:
@@ -280,7 +323,7 @@ class Trace:
     def finish(self) -> Traced:
         self._trace_nodes()
         program, names = self._program, self._outputs
-        for node in self._region.results:
+        for node in (node for node in self._region.results if node.target is not pack):
             value = self._values[node]
             if isinstance(value, Size):
                 program.numbers[node] = self._keep(value)
@@ -303,7 +346,12 @@ class Trace:
         program.instance = self.builder.compile(self._region.context.settings())
         if program.instance is not None:
             positions = {name: position for position, (name, *_) in enumerate(program.instance.buffers)}
-            program.positions = [positions[name] for name in names]
+            program.positions = [
+                [(positions[part], offset) for offset, part in self._parts[name].items()]
+                if name in self._parts
+                else positions[name]
+                for name in names
+            ]
         return program
 
 

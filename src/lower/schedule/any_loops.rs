@@ -16,6 +16,9 @@ const GROUP_ITEMS: u64 = 256;
 const STRIP: [u64; 2] = [64, 256];
 /// Updates below which one item does them as fast as many.
 const FEWEST_ATOMICS: u64 = 64;
+/// An item that waits for an index, and then for a term, is idle. With this many groups, each takes several at once.
+const MANY_GROUPS: u64 = 2048;
+const ATOMICS_AT_ONCE: u64 = 4;
 
 impl Scheduler<'_> {
     pub(super) fn for_any_loops(&mut self) -> Result<()> {
@@ -95,7 +98,12 @@ impl Scheduler<'_> {
         // Few points with long loops inside are better spread over many multiprocessors.
         let items = (self.extent(axes[joined]) / 128).next_power_of_two().clamp(32, GROUP_ITEMS);
         let item = self.split(axes[joined], items.min(self.target().work_group_items()), Tail::Mask)?;
-        self.reorder(&[&axes[..=joined], &[item]].concat())?;
+        let is_scatter = self.graph.op(self.graph.sources(self.body)[0]) == Op::Atomic;
+        let copy = (is_scatter && self.extent(axes[joined]) >= MANY_GROUPS)
+            .then(|| self.split(axes[joined], ATOMICS_AT_ONCE, Tail::Mask))
+            .transpose()?;
+        self.reorder(&[&axes[..=joined], &[item], copy.as_slice()].concat())?;
+        copy.map_or(Ok(()), |copy| self.apply(Step::Mark(copy, AxisKind::Unroll)))?;
         axes[..=joined].iter().try_for_each(|&axis| self.apply(Step::Mark(axis, AxisKind::Thread)))?;
         self.apply(Step::Mark(item, AxisKind::Item))
     }

@@ -13,6 +13,9 @@ use crate::uop::{AxisKind, Id, Op, Sources};
 const FOLD_CYCLES: f64 = 4.0;
 /// How much slower than a register tile's the loop is, as it loads more.
 const SLOWNESS: f64 = 1.3;
+/// The same for a filter's gradient over large images, whose masked rows each tap reads again from far away.
+const WINDOW_SLOWNESS: f64 = 3.0;
+const LARGE_IMAGES: u64 = 4096;
 
 /// Columns that repay a copy of the rows in the order in which tiles read them.
 const MANY_COLUMNS: u64 = 96;
@@ -68,6 +71,10 @@ impl Scheduler<'_> {
             (points(graph, &found.depth(graph)), self.extent(dot(found)?.depth), found.factors[large]);
         let vectors = (terms / length * length.div_ceil(lanes)) as f64;
         let sum = |reduce: Id| dot(Contraction::proper(graph, reduce)?);
+        let is_masked = |&factor: &Id| loads_under(graph, factor).any(|load| graph.gate(load).is_some());
+        let is_slow = extent(graph, row).min(extent(graph, column)) >= MANY_ROWS
+            && terms >= LARGE_IMAGES
+            && found.factors.iter().any(is_masked);
         Some(DotTiling {
             row: number(graph, row),
             column: number(graph, column),
@@ -76,7 +83,7 @@ impl Scheduler<'_> {
             is_computed: graph.op(matrix) != Op::Load,
             is_unpacked: graph.op(matrix) != Op::Load && !is_widened_load(graph, matrix),
             row_bytes: terms.saturating_mul(4),
-            cycles: SLOWNESS * vectors / 2.0 + FOLD_CYCLES,
+            cycles: if is_slow { WINDOW_SLOWNESS } else { SLOWNESS } * vectors / 2.0 + FOLD_CYCLES,
         })
     }
 

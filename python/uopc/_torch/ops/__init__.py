@@ -2,6 +2,6 @@
 
 from . import attention, elementwise, indexing, lists, losses, making, movement, norms, numbers, reductions, windows  # noqa: F401
 from .numbers import Real
-from .table import Call, is_view, lowering_of
+from .table import Call, lowering_of, shown_by
 
-__all__ = ["Call", "Real", "is_view", "lowering_of"]
+__all__ = ["Call", "Real", "lowering_of", "shown_by"]

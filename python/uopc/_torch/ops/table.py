@@ -1,5 +1,6 @@
 """The table of lowerings, and what each is given."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -53,8 +54,12 @@ def lowering_of(target: Any) -> Callable[..., Any] | None:
     return _LOWERINGS.get(_key(target))
 
 
-def is_view(target: Any) -> bool:
-    return _key(target) in _VIEWS
+def shown_by(node: fx.Node) -> fx.Node | None:
+    """The node that this one is a view of."""
+    source = node.args[0] if node.args else None
+    if isinstance(source, fx.Node) and _key((source if node.target is operator.getitem else node).target) in _VIEWS:
+        return source
+    return None
 
 
 def is_float(dtype: str) -> bool:

@@ -22,7 +22,7 @@ pub(super) struct Printer<'a> {
     /// The low word of each range.
     pub counters: IdMap<Operand>,
     pub has_producer: bool,
-    pub late: Vec<String>,
+    pub late: Vec<(Option<Id>, String)>,
     /// Room for the instruction that is being written.
     pub line: String,
     is_producer: bool,
@@ -106,7 +106,7 @@ impl Printer<'_> {
 
     /// Writes the late stores.
     pub fn flush(&mut self) {
-        self.out.text.extend(self.late.drain(..));
+        self.out.text.extend(self.late.drain(..).map(|(_, text)| text));
     }
 
     fn step(&mut self, step: &NestStep) -> Result<Lanes> {

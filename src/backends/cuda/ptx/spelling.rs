@@ -27,6 +27,10 @@ impl Printer<'_> {
     pub fn instruction(&mut self, node: Id, inputs: &[u32], spelling: &str) -> Result<Lanes> {
         let (graph, dtype, sources) = (self.graph, self.graph.dtype(node), self.graph.sources(node));
         let (is_late, spelling) = spelling.strip_prefix("late ").map_or((false, spelling), |rest| (true, rest));
+        let memory = graph.accesses(node).first().map(|&(at, _)| graph.storage(sources[at]));
+        if !is_late && self.late.iter().any(|&(written, _)| written == memory) {
+            self.flush();
+        }
         let widest = sources[..inputs.len()].iter().map(|&source| graph.dtype(source).lanes()).max().unwrap_or(1);
         let total = usize::from(if dtype == DType::VOID { widest } else { dtype.lanes() });
         let is_whole = graph.op(node) == Op::Custom && graph.declared(node).is_some_and(|op| !op.is_generic());
@@ -46,7 +50,7 @@ impl Printer<'_> {
             (run.first, run.lanes) = (first, lanes.min(total - first));
             self.fill(&mut run, spelling.get(skipped..).unwrap_or_default())?;
             if is_late {
-                self.late.push(run.text.clone())
+                self.late.push((memory, run.text.clone()))
             } else {
                 self.out.text += &run.text
             }

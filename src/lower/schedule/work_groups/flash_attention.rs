@@ -4,7 +4,7 @@ use super::Launch;
 use super::group::Group;
 use super::matrix::{Fragment, Fragments};
 use super::online_softmax::{LIFT, State};
-use super::panels::{Factor, Panel, Source};
+use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::{Keys, Tiling};
 use super::sweep::{Sweep, needed, padded};
 use super::tiles::narrow_source;
@@ -221,10 +221,12 @@ impl Group<'_, '_> {
         let (width, keys) = (padded(points(self.read(), &nest.ranges)), tiling.columns);
         let fits = points(self.read(), &found.depth) <= tiling.depth && width <= 256;
         ensure!(fits, Schedule, "a query or a value does not fit the tile");
+        let in_lines = |points: u64| needed(points).next_multiple_of(LINE / 2);
+        let depth = in_lines(points(self.read(), &found.depth).max(tiling.depth / 2 + 1));
         let shapes: [(&[Id], &[Id], _); 3] = [
-            (&found.queries, &found.depth, [tiling.rows, tiling.depth]),
-            (&[key], &found.depth, [keys, tiling.depth]),
-            (&nest.ranges, &[key], [width, keys]),
+            (&found.queries, &found.depth, [tiling.rows, depth]),
+            (&[key], &found.depth, [keys, depth]),
+            (&nest.ranges, &[key], [in_lines(points(self.read(), &nest.ranges)), keys]),
         ];
         let edges = found.edges(self.graph());
         let (sweep, [mut first, mut steps]) =

@@ -8,7 +8,7 @@ use super::group::WARP;
 use super::panels::CHUNK;
 use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
 use super::product_plans::SMALLEST_CONTRACTION;
-use super::share::{Folding, MOST_FOLDS, SHORTEST_FOLDING, result_space, transposed_axis};
+use super::share::{Folding, MOST_FOLDS, MOST_TAPS, SHORTEST_FOLDING, result_space, transposed_axis};
 use super::sweep::padded;
 use crate::error::Result;
 use crate::lower::analysis::{
@@ -158,7 +158,6 @@ impl Scheduler<'_> {
 
     /// The taps along the rows of a nest's one window. Unrolled, they read the same vectors.
     fn taps(&self, nest: &Launch) -> Option<u32> {
-        const MOST_TAPS: u64 = 15;
         let (graph, &last) = (&*self.graph, self.target().warps().and(nest.ranges.last())?);
         let &[reduce] = &outer_reductions(graph, nest.store)[..] else { return None };
         let slides = |&tap: &Id| {
@@ -367,7 +366,12 @@ impl Scheduler<'_> {
         } else {
             let groups = rows.div_ceil(GROUP_BYTES.div_ceil(bytes.max(1))).clamp(RESIDENT_GROUPS, 8 * RESIDENT_GROUPS);
             let persistent = Some(groups).filter(|_| has_warps && bytes < GROUP_BYTES && 2 * groups <= rows);
-            Sharing { persistent, ..Sharing::new(even.unwrap_or(wanted.min(most).next_power_of_two()), 1, 8) }
+            let items = even.unwrap_or(wanted.min(most).next_power_of_two());
+            // The largest groups have too few registers for a loop over eight vectors.
+            Sharing {
+                persistent,
+                ..Sharing::new(items, 1, if items == 1024 && lanes > 1 && runs > 8 * items { 4 } else { 8 })
+            }
         };
         sharing.items = self.choose_items(sharing.items);
         // Longer ones are shared among items.
@@ -423,14 +427,19 @@ impl Scheduler<'_> {
         const LONG: u64 = 1 << 13;
         let (nest, graph) = (self.launch_of(slot)?, &*self.graph);
         let Some(folding) = Folding::of(graph, self.target(), nest.store, &nest.ranges) else { return Ok(false) };
-        let (depth, side) = (folding.depth.most_runs(graph), if folding.is_along { 1 } else { WARP / 4 });
+        let depth = folding.depth.most_runs(graph).saturating_mul(points(graph, &folding.taps).div_ceil(2));
+        let side = if folding.is_along { 1 } else { WARP / 4 };
         let groups = folding.results.most_runs(graph).div_ceil(side);
-        let longest = folding.depth.ranges.iter().copied().max_by_key(|&range| extent(graph, range));
+        // A part of the last range must leave each warp a row to read.
+        let is_read_along = |range: Id| folding.is_along && folding.depth.ranges.last() == Some(&range);
+        let room =
+            |&range: &Id| extent(graph, range) / if is_read_along(range) { WARP * folding.depth.lanes } else { 1 };
+        let longest = folding.depth.ranges.iter().copied().max_by_key(room);
         let longest = longest.filter(|_| folding.depth.ranges.iter().all(|&range| is_uniform(graph, range)));
-        let Some(longest) = longest.filter(|_| groups < 4 * self.multiprocessors() && depth * side >= 4 * LONG) else {
-            return Ok(false);
-        };
-        let parts = (depth * side / LONG).min(64 * self.multiprocessors() / groups);
+        // Where most multiprocessors would be idle, shorter parts repay the second kernel.
+        let (runs, cores) = (depth.saturating_mul(side), self.multiprocessors());
+        let parts = (runs / LONG * 8).min(cores / groups.max(1)).max((runs / LONG).min(64 * cores / groups.max(1)));
+        let Some(longest) = longest.filter(|_| groups < 4 * cores && parts >= 4) else { return Ok(false) };
         let size = extent(graph, longest).div_ceil(parts).next_power_of_two();
         let part = Some((number(graph, longest), size));
         Ok(self.attempt(|scheduler| scheduler.hoist_reduction(&nest.ranges, folding.reduce, part)))

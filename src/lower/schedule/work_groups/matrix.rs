@@ -7,6 +7,7 @@ use super::plan::{Moves, Tiling};
 use super::tiles::{Matmul, Place, no_contraction};
 use super::{Launch, MatrixUnit};
 use crate::error::{Result, bail, ensure};
+use crate::lower::analysis::{loads_under, points};
 use crate::uop::scalar::TF32_BITS;
 use crate::uop::{AxisKind, DType, Id, Layout, Op, Sources};
 
@@ -170,8 +171,15 @@ impl<'s, 'a> Group<'s, 'a> {
             let own =
                 |&(node, registers): &(Id, Id)| (node, group.own_element(registers, fragment.item, fragment.index));
             let known: Vec<(Id, Id)> = registers.iter().map(own).collect();
-            let row = group.sum(&[(place.position[0], fragments.layout.sides()[0]), (fragment.row, 1)], 0);
-            let point = group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&place.batch);
+            let own_first = group.by(Op::Mul, place.position[0], fragments.layout.sides()[0]);
+            let first = group.no_later(own_first, place.last_row);
+            let row = group.apply(Op::Add, fragment.row, first);
+            let mut point =
+                group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&place.batch);
+            if place.last_row.is_some() {
+                let before = group.graph().apply_int(Op::Add, own_first, -1);
+                point.inside.push(group.apply(Op::Lt, before, row));
+            }
             statement(group, &fragment, &point, &known)
         })
     }
@@ -213,7 +221,7 @@ impl<'s, 'a> Group<'s, 'a> {
             tiling.check()?;
         }
         let values = found.matrix_factors(self.graph(), dtypes);
-        let tile = match moves.unpacks {
+        let mut tile = match moves.unpacks {
             true => self.start_unpacking(&found, values, tiling)?,
             false => self.start_tile(&found, values, tiling, true)?,
         };
@@ -243,6 +251,13 @@ impl<'s, 'a> Group<'s, 'a> {
                 && !tiling.is_persistent
                 && tiling.stages * panels[1].bytes() >= tiling.rows * pitch * dtype.bytes() as u64;
         }
+        // The box engine takes far longer over a row that lies outside its matrix than over one inside.
+        let (graph, rows) = (self.read(), points(self.read(), &found.sides[0]));
+        let is_in_place = loads_under(graph, stored).any(|load| graph.storage(load) == graph.storage(nest.store));
+        let overlaps = tiling.is_persistent && !moves.is_staged && !moves.unpacks && !is_in_place;
+        tile.place.last_row = rows
+            .checked_sub(tiling.rows)
+            .filter(|last| overlaps && tile.panels[0].factor.is_k_major && !last.is_multiple_of(tiling.rows));
         let (step, factors) = if moves.unpacks {
             self.unpacking_steps(&tile).map(|(step, factors)| (step, vec![factors]))?
         } else {

@@ -5,7 +5,7 @@ use super::super::staging::as_window;
 use super::group::{Group, Point, Space};
 use super::split::{PARTS, part_of};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::lower::analysis::{Linear, extent, fixed_count, number, points, read_stride};
+use crate::lower::analysis::{Linear, extent, fixed_count, minimum, number, points, read_stride};
 use crate::lower::groups::is_box_copy;
 use crate::lower::loops::row_major;
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Layout, Matrix, Op, Sources};
@@ -105,13 +105,39 @@ impl Panel {
 /// Where a panel's contents come from: its number among the blocks of the factor's own points and among those of the
 /// depth, and the points of the other ranges.
 pub(super) struct Source {
-    blocks: [Id; 2],
-    batch: Point,
+    pub blocks: [Id; 2],
+    pub batch: Point,
+    /// The row past which a box does not start.
+    pub last_row: Option<u64>,
 }
 
 impl Source {
     pub fn new(blocks: [Id; 2], batch: &Point) -> Self {
-        Self { blocks, batch: batch.clone() }
+        Self { blocks, batch: batch.clone(), last_row: None }
+    }
+}
+
+/// A depth that is one of several parts of a longer one, of which the last is cut short.
+struct Part {
+    number: Id,
+    total: u64,
+}
+
+impl Part {
+    /// The one whose end the gate of a panel's load tests, if the parts lie in a row and are whole panels.
+    fn of(graph: &Graph, gate: Id, index: &Linear, panel: &Panel) -> Option<Self> {
+        let (Op::Lt, &[position, total], &[depth]) = (graph.op(gate), graph.sources(gate), &panel.factor.depth[..])
+        else {
+            return None;
+        };
+        let (position, size) = (Linear::exact(graph, position)?, fixed_count(graph, depth)?);
+        let earlier = position.without(depth);
+        let &[(number, step)] = &earlier.terms[..] else { return None };
+        let fits = (position.stride(graph, depth), step, earlier.constant) == (Some(1), size, 0)
+            && (graph.op(number) == Op::Range && !panel.factor.width.contains(&number))
+            && index.stride(graph, number)? == index.stride(graph, depth)?.checked_mul(size)?
+            && (size as u64).is_multiple_of(panel.depth);
+        fits.then_some(Self { number, total: graph.const_int(total)?.try_into().ok().filter(|&total| total > 0)? })
     }
 }
 
@@ -271,11 +297,20 @@ impl Group<'_, '_> {
         all(as_boxes).or_else(|_| all(false))
     }
 
+    pub fn no_later(&mut self, row: Id, last: Option<u64>) -> Id {
+        last.map_or(row, |last| {
+            let last = self.number(last);
+            minimum(self.graph(), row, last)
+        })
+    }
+
     /// The copy that fills a panel, if the box engine can do that.
     fn box_copy(&mut self, panel: &Panel, memory: Id, source: &Source) -> Option<Id> {
         let (Factor { value, width, depth, is_k_major, .. }, graph) = (&panel.factor, self.read());
-        let (Op::Load, &[param, index]) = (graph.op(*value), graph.sources(*value)) else { return None };
+        let (Op::Load, &[param, index, ref gate @ ..]) = (graph.op(*value), graph.sources(*value)) else { return None };
         let mut start = Linear::exact(graph, index).filter(|_| graph.bounds(index).min() >= 0)?;
+        let part = gate.first().map_or(Some(None), |&gate| Part::of(graph, gate, &start, panel).map(Some))?;
+        start = part.as_ref().map_or(start.clone(), |part| start.without(part.number));
         // The points of some ranges and their stride, if they count as one.
         let mut side = |ranges: &[Id]| {
             let (stride, mut total) = (start.stride(graph, *ranges.last()?)?, 1);
@@ -285,11 +320,16 @@ impl Group<'_, '_> {
             }
             Some((total as u64, u64::try_from(stride).ok()?))
         };
-        let sides = [side(width)?, side(depth)?];
-        let mut sides = [(sides[0], source.blocks[0], panel.width), (sides[1], source.blocks[1], panel.depth)];
+        let (mut sides, mut step) = ([side(width)?, side(depth)?], source.blocks[1]);
+        if let Some(Part { number, total }) = part {
+            let number = self.at(number, &source.batch).ok()?;
+            (step, sides[1].0) = (self.sum(&[(number, sides[1].0 / panel.depth), (step, 1)], 0), total);
+        }
+        let mut sides = [(sides[0], source.blocks[0], panel.width), (sides[1], step, panel.depth)];
         sides.rotate_left(usize::from(!is_k_major));
         let [((rows, pitch), ..), ((columns, 1), ..)] = sides else { return None };
         let [row, column] = sides.map(|(_, block, length)| self.by(Op::Mul, block, length));
+        let row = self.no_later(row, source.last_row);
         let (start, first) = (start.index(self.graph()), self.number(0));
         let (start, matrix) = (self.at(start, &source.batch).ok()?, Matrix::new([rows, columns], pitch));
         let (plain, graph) = (self.read().storage(param), self.graph());

@@ -62,6 +62,8 @@ const MATRIX_TILES: [[u64; 5]; 9] = [
 ];
 /// One more for a side that it covers. Two such groups share a multiprocessor, and memory stays busy between their tiles.
 const THIN_TILE: [u64; 5] = [64, 64, 2, 3, 1600];
+/// Those for a few columns and a gathered depth, as in a convolution that makes few channels. Many share a multiprocessor.
+const NARROW_TILES: [[u64; 5]; 2] = [[128, 32, 1, 2, 1100], [128, 16, 1, 2, 650]];
 /// Rows, columns and speed of tiles with no ring, which repay their size where a ring has no room. The speeds are those of
 /// a product of 4096³ in 48 KiB of an H200, on the scale of the others.
 const RINGLESS_TILES: [[u64; 3]; 3] = [[256, 128, 2480], [256, 64, 1980], [128, 128, 1680]];
@@ -72,14 +74,21 @@ const TWIN_TILES: [[u64; 5]; 4] =
 const PERSISTENT_COLUMNS: [u64; 7] = [256, 224, 192, 160, 128, 96, 64];
 /// The multiply-adds a cycle of the widest, and the terms past which a long ring repays its start for the narrow ones.
 const PERSISTENT_SPEED: u64 = 3300;
-const NARROW_DEPTH: u64 = 2048;
+const NARROW_DEPTH: u64 = 1024;
 /// Rows, columns, stages, and multiply-adds a cycle for `f32` in parts.
 const SPLIT_TILES: [[u64; 4]; 3] = [[128, 128, 2, 275], [128, 64, 3, 240], [64, 64, 2, 215]];
 /// The elements that a device splits into parts in a cycle.
 const SPLIT_RATE: u64 = 192;
 
-/// The persistent tiles for factors of a dtype whose rings fit this many bytes, each with its multiply-adds a cycle.
-fn persistent_tiles(dtype: DType, depth: u64, has_twin: bool, room: u64) -> impl Iterator<Item = (Tiling, u64)> {
+/// The persistent tiles of some rows for factors of a dtype whose rings fit this many bytes, each with its multiply-adds
+/// a cycle.
+fn persistent_tiles(
+    rows: u64,
+    dtype: DType,
+    depth: u64,
+    has_twin: bool,
+    room: u64,
+) -> impl Iterator<Item = (Tiling, u64)> {
     let (products, bytes) = (1 + u64::from(has_twin), dtype.bytes() as u64);
     let suits = move |&columns: &u64| match bytes {
         1 => columns == 256,
@@ -87,12 +96,12 @@ fn persistent_tiles(dtype: DType, depth: u64, has_twin: bool, room: u64) -> impl
         _ => false,
     };
     PERSISTENT_COLUMNS.into_iter().filter(suits).filter(move |_| depth * bytes > LINE).map(move |columns| {
-        let (rows, all) = (128, columns * products);
+        let all = columns * products;
         let stages = (room / (LINE * (rows + all.next_power_of_two()))).clamp(3, 8);
         let ahead = stages - if dtype.scalar().is_fp8() { 1 } else { 2 };
         let tiling = Tiling { ahead, is_persistent: true, ..Tiling::new([rows, columns, LINE / bytes], stages) };
         // Shared memory bounds all but the widest: each warp group reads the whole of the right panel.
-        (tiling, PERSISTENT_SPEED * columns / (64 + all * 3 / 4) * 2 / bytes)
+        (tiling, PERSISTENT_SPEED * columns / (64 * 128 / rows + all * 3 / 4) * 2 / bytes)
     })
 }
 
@@ -227,7 +236,9 @@ impl Scheduler<'_> {
             };
             let tiles = if has_twin { &TWIN_TILES[..] } else { &MATRIX_TILES };
             let thin = (!has_twin && rows.min(columns) <= THIN_TILE[1]).then_some(&THIN_TILE);
-            plans.extend(tiles.iter().chain(thin).filter(fits).map(|&[rows, columns, lines, stages, speed]| {
+            let is_narrow = |tile: &&[u64; 5]| !has_twin && found.depth.len() > 1 && columns <= tile[1];
+            let tiles = tiles.iter().chain(thin).chain(NARROW_TILES.iter().filter(is_narrow));
+            plans.extend(tiles.filter(fits).map(|&[rows, columns, lines, stages, speed]| {
                 let stages = stages.min(room / ((rows + columns + u64::from(has_twin) * rows) * LINE));
                 // Results leave through the ring, which must hold them however short the depth is.
                 let steps = depth.div_ceil(lines * LINE / bytes);
@@ -255,7 +266,14 @@ impl Scheduler<'_> {
         let may_persist = (self.target().has_engine(Engine::Box) && found.depth.len() == 1)
             && (rows.min(columns) > 64 && Space::widest(graph, &found.sides[1], CHUNK / 2).lanes == CHUNK / 2);
         if let Some(dtype) = dtype.filter(|_| may_persist) {
-            plans.extend(persistent_tiles(dtype, depth, has_twin, room).map(|(tiling, speed)| {
+            // A tile with more rows than its factor is slow to fill, and one of half the height may waste fewer.
+            let is_short = dtype.bytes() == 2 && rows < 120;
+            let may_halve = is_short || (dtype.bytes() == 2 && rows < 512 && rows.div_ceil(64) % 2 == 1);
+            let heights = [(!is_short).then_some(128), may_halve.then_some(64)].into_iter().flatten();
+            let tiles = heights.flat_map(|rows| persistent_tiles(rows, dtype, depth, has_twin, room));
+            let right = Factor::new(graph, found.factors[1], &found.sides[1], &found.depth);
+            let has_lines = |(tiling, _): &(Tiling, u64)| right.is_k_major || tiling.columns.is_multiple_of(LINE / 2);
+            plans.extend(tiles.filter(has_lines).map(|(tiling, speed)| {
                 let plan = Plan::TensorCores(tiling, Moves { has_twin, ..Moves::default() });
                 (plan, tiling, speed, TILE_CYCLES + tiling.rows * tiling.columns / 16)
             }));

@@ -10,6 +10,7 @@ use crate::lower::analysis::{
     by_stride, closed, extent, fixed_count, kind, loads_under, nodes_under, outer_reductions, points, read_stride,
     stride,
 };
+use crate::lower::loops::row_major;
 use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// Vectors of a fused row that an item takes with no loop, so that they can stay in its registers.
@@ -18,6 +19,8 @@ const MOST_UNROLLED: u64 = 8;
 pub(super) const SHORTEST_FOLDING: u64 = 16;
 /// Reductions of one nest that its items share.
 pub(super) const MOST_FOLDS: usize = 8;
+/// Points of a window that an item unrolls.
+pub(super) const MOST_TAPS: u64 = 15;
 /// Results that a transpose may make of each element, as it does the parts of an `f32`.
 const MOST_COPIES: u64 = 4;
 /// Results from which vectors are worth the items that they cost a nest with reductions.
@@ -49,6 +52,8 @@ pub(super) struct Folding {
     /// Its other ranges, which each item unrolls.
     picking: Sources,
     pub results: Space,
+    /// The other ranges of the results, which each item unrolls too.
+    pub taps: Sources,
     /// Whether neighbours in memory belong to one result, rather than to neighbouring results.
     pub is_along: bool,
 }
@@ -75,7 +80,7 @@ impl Folding {
 
     /// Whether the items have the same roles in both.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.is_along, self.results.lanes) == (other.is_along, other.results.lanes)
+        (self.is_along, self.results.lanes, &self.taps) == (other.is_along, other.results.lanes, &other.taps)
     }
 
     fn at(graph: &Graph, target: &Target, reduce: Id, results: &[Id]) -> Option<Self> {
@@ -89,6 +94,11 @@ impl Folding {
         let picking = if others.is_empty() || points(graph, &picking) > 8 { Sources::new() } else { picking };
         ranges.retain(|range| !picking.contains(range));
         ranges.sort_by_key(|&range| std::cmp::Reverse(read_stride(graph, heaviest, range)));
+        let taps = taps_of_results(graph, value, heaviest, &ranges, results);
+        let mut results: Sources = results.iter().copied().filter(|range| !taps.contains(range)).collect();
+        if !taps.is_empty() {
+            results.sort_by_key(|&range| std::cmp::Reverse(read_stride(graph, heaviest, range)));
+        }
         let (last, beside) = (*ranges.last()?, results.last().copied());
         let is_along =
             beside.is_none_or(|beside| read_stride(graph, heaviest, last) < read_stride(graph, heaviest, beside));
@@ -101,16 +111,42 @@ impl Folding {
             some => some.max(lanes_along(graph, target, heaviest, last)),
         };
         // Results that read the same lines, as those of a few rows do a matrix, are folded side by side.
-        let mut results = Sources::from_slice(results);
         results.sort_by_key(|&range| is_along && !graph.depends_on(heaviest, range) && extent(graph, range) < 8);
         Some(Self {
             reduce,
             depth: Space::widest(graph, &ranges, deep_lanes),
             picking,
             results: Space::widest(graph, &results, lanes(beside.filter(|_| !is_along))),
+            taps,
             is_along,
         })
     }
+
+    /// The results that an item folds at once.
+    fn width(&self, graph: &Graph) -> u64 {
+        self.results.lanes * points(graph, &self.taps)
+    }
+}
+
+/// The ranges of the results that slide a window along the depth, as a filter's do in its gradient, nearest first. The
+/// results of those share all that they read.
+fn taps_of_results(graph: &Graph, term: Id, heaviest: Id, depth: &[Id], results: &[Id]) -> Sources {
+    let slides = |&tap: &Id| {
+        let step = stride(graph, heaviest, tap).unwrap_or(0);
+        let is_near = |&along: &Id| {
+            extent(graph, along) > extent(graph, tap)
+                && stride(graph, heaviest, along).is_some_and(|own| [step, 2 * step].contains(&own))
+        };
+        let is_shared = |load: Id| !graph.depends_on(load, tap) && depth.iter().all(|&own| graph.depends_on(load, own));
+        let is_even = fixed_count(graph, tap).is_some() && depth.iter().all(|&own| !graph.depends_on(own, tap));
+        is_even && step != 0 && depth.iter().any(is_near) && loads_under(graph, term).any(is_shared)
+    };
+    let mut taps: Sources = results.iter().copied().filter(slides).collect();
+    taps.sort_by_key(|&tap| read_stride(graph, heaviest, tap));
+    while points(graph, &taps) > MOST_TAPS {
+        taps.pop();
+    }
+    taps
 }
 
 /// For a store along the last range, the position of another along which a large load is consecutive instead.
@@ -245,10 +281,21 @@ impl Group<'_, '_> {
         (run, slice)
     }
 
+    /// A result in the run of an item, its place among the item's, and the ranges over those.
+    fn own_results(&mut self, folding: &Folding, run: Id, lane: Id) -> (Point, Id, Sources) {
+        let mut point = self.locate(&folding.results, run, Some(lane));
+        let mut ranges = self.unrolled(&folding.taps, &mut point);
+        ranges.push(lane);
+        let digits: Vec<(Id, u64)> = ranges.iter().map(|&range| (range, extent(self.read(), range))).collect();
+        (point, row_major(self.graph(), &digits), ranges)
+    }
+
     /// Has the items fold the results of block `block`. Returns the memory of the partial results, and how many of them
     /// each result has left: if that is 1, every item has the whole in its registers.
     fn partial_results(&mut self, folding: &Folding, block: Id, slices: u64, most_unrolled: u64) -> Result<(Id, u64)> {
-        let Folding { reduce, depth, picking, results, is_along } = folding;
+        let Folding { reduce, depth, picking, results, is_along, .. } = folding;
+        let (width, most_unrolled) =
+            (folding.width(self.read()), most_unrolled.div_ceil(points(self.read(), &folding.taps)));
         let (fold, dtype) = (self.read().fold_op(*reduce).unwrap_or(Op::Add), self.read().dtype(*reduce));
         let dtype = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
         let (results_at_once, lanes, turns) =
@@ -281,12 +328,12 @@ impl Group<'_, '_> {
             self.graph().reduce(fold, of_turn, &[turn, deep_lane])
         };
         // The count of a ragged reduction depends on the result too.
-        let result = self.locate(results, run, Some(lane));
+        let (result, index, ranges) = self.own_results(folding, run, lane);
         let partial = self.at(partial, &result)?;
-        let local = self.registers(dtype, lanes);
+        let local = self.registers(dtype, width);
         let own = self.of_item(local, item);
-        let store = self.store(own, lane, partial, &[]);
-        let fill = self.end(&[store], &[item, lane]);
+        let store = self.store(own, index, partial, &[]);
+        let fill = self.end(&[store], &[&[item], &ranges[..]].concat());
         let mut memory = self.after(local, &[fill]);
         let warp = if self.scheduler.target().warps().is_some() && self.items.is_multiple_of(WARP) { WARP } else { 1 };
         let (first, end) = if *is_along { (1, slices.min(warp)) } else { (results_at_once, warp.max(results_at_once)) };
@@ -295,11 +342,11 @@ impl Group<'_, '_> {
         if parts == 1 {
             return Ok((memory, 1));
         }
-        let (shared, item) = (self.shared(dtype, parts * results_at_once * lanes), self.item());
+        let (shared, item) = (self.shared(dtype, parts * results_at_once * width), self.item());
         let (run, slice) = self.role(folding, item, slices);
         let ((part, in_part), value) = (self.divide(slice, end / first), self.own(memory, item));
         let (index, is_first) =
-            (self.sum(&[(part, results_at_once * lanes), (run, lanes)], 0), self.by(Op::Lt, in_part, 1));
+            (self.sum(&[(part, results_at_once * width), (run, width)], 0), self.by(Op::Lt, in_part, 1));
         let store = self.store(shared, index, value, &[is_first]);
         let fill = self.end(&[store], &[item]);
         Ok((self.after(shared, &[fill]), parts))
@@ -315,26 +362,27 @@ impl Group<'_, '_> {
     }
 
     fn fold_cooperatively(&mut self, store: Id, folding: &Folding, block: Id, slices: u64, unroll: u64) -> Result<Id> {
-        let (lanes, mut all) =
-            (folding.results.lanes, Folding::all(self.read(), self.scheduler.target(), store, &folding.results.ranges));
+        let (lanes, results) = (folding.results.lanes, [&folding.results.ranges[..], &folding.taps].concat());
+        let (width, mut all) =
+            (folding.width(self.read()), Folding::all(self.read(), self.scheduler.target(), store, &results));
         all.retain(|other| other.is_like(folding));
         all.truncate(MOST_FOLDS);
         let partials: Vec<(Id, u64)> =
             all.iter().map(|own| self.partial_results(own, block, slices, unroll)).collect::<Result<_>>()?;
         let (item, lane) = (self.item(), self.range(lanes, AxisKind::Vector));
         let ((run, slice), mut totals) = (self.role(folding, item, slices), Vec::new());
+        let whole = self.sum(&[(block, self.items / slices), (run, 1)], 0);
+        let (mut point, index, ranges) = self.own_results(folding, whole, lane);
         for (own, (memory, parts)) in all.iter().zip(partials) {
             let (memory, index) = match parts {
-                1 => (self.of_item(memory, item), lane),
-                _ => (memory, self.sum(&[(run, lanes), (lane, 1)], 0)),
+                1 => (self.of_item(memory, item), index),
+                _ => (memory, self.sum(&[(run, width), (index, 1)], 0)),
             };
             totals.push((own.reduce, self.total(own.reduce, memory, parts, index)));
         }
-        let run = self.sum(&[(block, self.items / slices), (run, 1)], 0);
-        let mut point = self.locate(&folding.results, run, Some(lane));
         point.inside.push(self.by(Op::Lt, slice, 1));
         let store = self.store_at(store, &point, &totals)?;
-        Ok(self.end(&[store], &[item, lane]))
+        Ok(self.end(&[store], &[&[item], &ranges[..]].concat()))
     }
 
     /// A fused kernel: a group takes one row at a time, and its items share every stage.

@@ -201,6 +201,8 @@ impl Matmul {
 pub(super) struct Place {
     /// Its number along the rows and the columns.
     pub position: [Id; 2],
+    /// The row past which no tile starts, if the last one overlaps the one before so that its boxes stay inside the factor.
+    pub last_row: Option<u64>,
     pub batch: Point,
 }
 
@@ -279,7 +281,10 @@ impl Group<'_, '_> {
                     self.rounded_up(total, side)
                 },
             );
-        let fixed_rows = self.read().const_int(rows).unwrap_or(1) as u64;
+        // Neighbours do best to share the larger factor, and can if the other has few panels.
+        let [tall, wide] = [0, 1].map(|side| points(self.read(), &found.sides[side]));
+        let goes_across = on_matrix_units && tall > wide && wide <= BAND * tiling.columns / 2;
+        let fixed_rows = self.read().const_int(rows).filter(|_| !goes_across).unwrap_or(1) as u64;
         let band = (1..=BAND).rfind(|&band| fixed_rows.is_multiple_of(band)).unwrap_or(1);
         let counts = [self.runs(&batches), self.by(Op::FloorDiv, rows, band), columns, self.number(band)];
         let [batch, band_number, column, in_band] =
@@ -288,7 +293,7 @@ impl Group<'_, '_> {
         let [left, right] = factors;
         let left = self.panel(left, [tiling.rows, tiling.depth], on_matrix_units)?;
         let right = self.panel(right, [tiling.columns, tiling.depth], on_matrix_units)?;
-        Ok(Tile { panels: [left, right], place: Place { position: [row, column], batch }, steps })
+        Ok(Tile { panels: [left, right], place: Place { position: [row, column], batch, last_row: None }, steps })
     }
 
     /// The nest's store with a value for one of its nodes, at a row of the tile and lane `lane` of a run of its columns.
@@ -321,8 +326,11 @@ impl Group<'_, '_> {
     pub fn start_steps(&mut self, tile: &Tile, others: &[(Panel, usize)], as_boxes: bool) -> Result<(Id, Sources)> {
         let step = self.range_to(tile.steps, AxisKind::Serial);
         self.scope.push(step);
-        let Place { position, batch } = &tile.place;
-        let source = |side: usize| Source::new([position[side], step], batch);
+        let Place { position, batch, last_row } = &tile.place;
+        let source = |side: usize| Source {
+            last_row: last_row.filter(|_| side == 0),
+            ..Source::new([position[side], step], batch)
+        };
         let all = tile.panels.iter().zip(0..).chain(others.iter().map(|(panel, side)| (panel, *side)));
         let panels = self.all_filled(&Vec::from_iter(all.map(|(panel, side)| (panel, source(side)))), as_boxes);
         self.scope.pop();
