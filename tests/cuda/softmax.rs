@@ -53,7 +53,8 @@ const SINGLES: &str = "input s: f32[2, 40, 72]; input v: f32[2, 72, 24]; temp m:
     greatest(m, s); total(t, s, m); mix(out, s, m, t, v)";
 
 /// A name, the size of a head, and what is added.
-const CASES: [(&str, u64, &str); 7] = [
+const CASES: [(&str, u64, &str); 8] = [
+    ("three_lines", 160, "cast<f32>(j) * 0.04"),
     ("rising_slowly", 64, "cast<f32>(j) * 0.04"),
     ("rising_fast", 80, "cast<f32>(j * (i % 3)) * 0.5"),
     ("falling", 40, "cast<f32>(j) * -0.5"),

@@ -17,6 +17,10 @@ DTYPES: dict[torch.dtype, str] = {getattr(torch, name): dtype for dtype, name in
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in DTYPES and tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg()
+
+
 def most(size: Index) -> int:
     return size if isinstance(size, int) else size.most
 

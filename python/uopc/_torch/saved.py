@@ -6,14 +6,14 @@ parts of a pack where they lie, so `pack` and `unpack` copy only if they fall ba
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from functorch.compile import default_partition
 from torch import Tensor, fx
+from torch._functorch.partitioners import default_partition
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .layouts import DTYPES, is_dense
+from .layouts import is_dense, is_plain
 from .ops import lowering_of, shown_by
 
 #: Kernels are fastest on buffers that start at a multiple of this many bytes.
@@ -43,13 +43,14 @@ def unpack(whole: Tensor, part: Part) -> Tensor:
 
 def _storages(nodes: Sequence[Any]) -> Iterator[StorageWeakRef]:
     examples = (node.meta.get("val") for node in nodes if isinstance(node, fx.Node))
-    return (StorageWeakRef(x.untyped_storage()) for x in examples if isinstance(x, Tensor) and x.layout == torch.strided)
+    return (
+        StorageWeakRef(x.untyped_storage()) for x in examples if isinstance(x, Tensor) and x.layout == torch.strided
+    )
 
 
 def _is_fixed(node: fx.Node) -> bool:
     x = node.meta.get("val")
-    is_plain = isinstance(x, Tensor) and x.dtype in DTYPES and x.layout == torch.strided and not x.is_nested
-    return is_plain and all(isinstance(number, int) for number in (*x.shape, *x.stride()))  # type: ignore[union-attr]
+    return isinstance(x, Tensor) and is_plain(x) and all(isinstance(number, int) for number in (*x.shape, *x.stride()))
 
 
 def _views(saved: fx.Node) -> list[fx.Node]:
@@ -79,14 +80,14 @@ def _lay_out(bases: list[fx.Node]) -> dict[fx.Node, Part]:
 
 def _pack_saved(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
     end = forward.output_node()
-    outputs, given = list(end.args[0]), {node.name: node for node in backward.find_nodes(op="placeholder")}  # type: ignore[arg-type]
+    outputs, given = list(cast(Any, end.args[0])), {node.name: node for node in backward.find_nodes(op="placeholder")}
     taken = set(_storages([*outputs[:results], *(node for node in forward.nodes if node.op != "call_function")]))
-    chains = {node: _views(node) for node in outputs[results:] if node.name in given and _is_fixed(node)}
+    chains = {node: _views(node) for node in outputs[results:] if _is_fixed(node)}
     chains = {node: views for node, views in chains.items() if _can_pack(views, taken)}
     kinds = defaultdict(list)
     for base in dict.fromkeys(views[0] for views in chains.values()):
         kinds[base.meta["val"].dtype, base.meta["val"].device].append(base)
-    if not kinds:
+    if not kinds or any(node.name not in given for node in outputs[results:]):
         return
     first = next(given[node.name] for node in outputs[results:] if isinstance(node.meta.get("val"), Tensor))
     start, packs, copies = list(given.values())[-1].next, [], {}

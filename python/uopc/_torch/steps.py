@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import FallbackWarning
 from .._native import Settings, Unsupported
-from .layouts import DTYPES
+from .layouts import DTYPES, is_plain
 from .ops import lowering_of
 from .regions import Region, Values, run_node
 from .saved import pack, unpack
@@ -42,10 +42,6 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
     example = node.meta.get("val")
     leaves = [example] if isinstance(example, torch.Tensor) else tree_leaves(example)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in DTYPES and tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg()
 
 
 @dataclass
@@ -86,7 +82,7 @@ class Context:
             cause = "uopc lacks it"
         elif not all(isinstance(source.meta.get("val"), _VALUES) for source in node.all_input_nodes):
             cause = "it takes more than tensors and numbers"
-        elif odd := [tensor for tensor in results + given if not _is_plain(tensor)]:
+        elif odd := [tensor for tensor in results + given if not is_plain(tensor)]:
             cause = (
                 f"uopc lacks {odd[0].dtype}"
                 if odd[0].dtype not in DTYPES

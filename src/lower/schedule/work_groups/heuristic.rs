@@ -4,11 +4,12 @@ use super::super::{Dimension, Scheduler, Site, Step, Tail};
 use super::Launch;
 use super::chains::chain_of;
 use super::flash_attention::attention_of_halves;
+use super::folds::{Folding, MOST_FOLDS, MOST_TAPS, SHORTEST_FOLDING};
 use super::group::WARP;
 use super::panels::CHUNK;
 use super::plan::{GroupPlan, Keys, Plan, Sharing, Tiling};
 use super::product_plans::SMALLEST_CONTRACTION;
-use super::share::{Folding, MOST_FOLDS, MOST_TAPS, SHORTEST_FOLDING, result_space, transposed_axis};
+use super::share::{result_space, transposed_axis};
 use super::sweep::padded;
 use crate::error::Result;
 use crate::lower::analysis::{

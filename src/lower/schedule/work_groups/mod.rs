@@ -2,6 +2,7 @@
 
 mod chains;
 mod flash_attention;
+mod folds;
 mod group;
 mod heuristic;
 mod matrix;
