@@ -7,6 +7,7 @@ Each backend's start is its first call, less that with `backend="aot_eager"`, wh
 """
 
 import argparse
+import gc
 import math
 import os
 import statistics
@@ -57,6 +58,11 @@ def start(name: str, is_training: bool, options: argparse.Namespace) -> tuple[di
     mode = "reduce-overhead" if options.device == "cuda" else None
     steps, found = {"eager": step_of(model)}, {}
     seconds(steps["eager"], 1, options.device)
+    # Dynamo's first look at a model imports more, and a collection of all that is imported takes half a second.
+    seconds(step_of(torch.compile(model, backend="eager", fullgraph=True)), 1, options.device)
+    torch.compiler.reset()
+    gc.collect()
+    gc.freeze()
     for backend in ("eager", "aot_eager", "uopc", *options.peers):
         step = step_of(torch.compile(model, backend=backend, fullgraph=True, mode=None if "eager" in backend else mode))
         found[f"{backend} start"] = seconds(step, 1, options.device)
