@@ -78,7 +78,8 @@ pub fn trials() -> Vec<Trial> {
     })];
     for (name, size, added) in CASES {
         for (device, flags) in [("cuda:sm_80", ""), ("cuda:sm_90a", " boxes"), ("cuda:sm_90a", " boxes lagging")] {
-            let plan = format!("attend 64 64 {} 2 1{flags}", size.next_power_of_two());
+            let keys = if size > 128 { 32 } else { 64 };
+            let plan = format!("attend 64 {keys} {} 2 1{flags}", size.next_power_of_two());
             let own = plan.clone();
             trials.push(test(format!("softmax::{name}{flags}"), move || {
                 let (program, target) = (attention(size, added), target(device));
