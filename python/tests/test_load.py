@@ -177,7 +177,8 @@ def test_the_command_has_its_statuses():
 def test_ctrl_c_ends_a_long_replay():
     # The thread prints only if the replay has let go of the GIL.
     script = f"""
-import threading, uopc
+import signal, threading, uopc
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 program = uopc.load({SPIN!r}, threads=1)
 program(n=1)
 threading.Timer(0.2, lambda: print("running", flush=True)).start()

@@ -166,6 +166,29 @@ fn an_item_reads_what_it_has_added() {
     assert!(ptx.find("red.global").unwrap() < ptx.find("ld.global").unwrap(), "{ptx}");
 }
 
+fn a_fold_may_read_nothing() {
+    let text = "output y: i32[40]
+        kernel k(y: i32[40]) { j = range(300); for i in 40 { y[i] = reduce<max>(cast<i32>(i * j % 37), j) } }
+        k(y)";
+    assert!(checked(text, &few(132)).contains(" share "));
+}
+
+fn what_follows_a_group_norm_joins_it() {
+    let text = "input x: f32[4, 12, 64]; temp m: f32[12]; temp t: f32[3072]; output y: f32[4, 12, 64]
+        kernel mean(m: f32[12], x: f32[3072]) {
+          k = range(256); for n in 4, g in 3 { m[n * 3 + g] = reduce<add>(x[n * 768 + g * 256 + k], k) / 256.0 }
+        }
+        kernel centre(t: f32[3072], x: f32[3072], m: f32[12]) {
+          for n in 4, g in 3, c in 4, i in 64 { at = n * 768 + g * 256 + c * 64 + i; t[at] = x[at] - m[n * 3 + g] }
+        }
+        kernel rectify(y: f32[3072], t: f32[3072]) {
+          for n in 4, c in 12, i in 64 { at = n * 768 + c * 64 + i; y[at] = max(t[at], 0.0) }
+        }
+        mean(m, x); centre(t, x, m); rectify(y, t)";
+    let scheduled = checked(text, &few(2));
+    assert!(!scheduled.contains("temp"), "{scheduled}");
+}
+
 fn a_few_long_rows_are_folded_in_parts() {
     let text = "input x: f32[3, 40000]; output y: f32[3]
         kernel k(y: f32[3], x: f32[120000]) { j = range(40000); for i in 3 { y[i] = reduce<add>(x[i * 40000 + j], j) } }
@@ -235,6 +258,8 @@ pub fn trials() -> Vec<Trial> {
         the_taps_of_a_depthwise_gradient_share_their_loads,
         a_scatter_loads_several_terms_before_it_adds_one,
         an_item_reads_what_it_has_added,
+        a_fold_may_read_nothing,
+        what_follows_a_group_norm_joins_it,
         a_few_long_rows_are_folded_in_parts,
         a_scan_loads_whole_vectors,
         attention_has_its_gradient_from_logarithms_without_scores,

@@ -318,16 +318,31 @@ impl Fuser<'_> {
         let mut fused = passes.rewrite(Stage::Fuse, graph, fused, self.observer)?;
         if is_reshaped && !unpacks {
             let most = loads.len() * divisions(graph, producer.body) + divisions(graph, consumer.body);
-            // What follows a product can take the product's axes in place of those that a reshape has merged.
-            let follows_product = made.contractions(graph).next().is_some() && used.reductions.is_empty();
+            // A map can take the axes of a product or a group norm in place of those that a reshape has merged.
+            let takes_axes = used.reductions.is_empty()
+                && (made.contractions(graph).next().is_some() || is_normalised(graph, &made));
             while divisions(graph, fused) > most {
-                let Some(split) = follows_product.then(|| unmerged(graph, fused)).flatten() else { return Ok(None) };
+                let Some(split) = takes_axes.then(|| unmerged(graph, fused)).flatten() else { return Ok(None) };
                 fused = passes.rewrite(Stage::Fuse, graph, split, self.observer)?;
             }
         }
         let (body, slots) = compacted(graph, fused);
         Ok((slots.len() <= room(graph, body, passes.target.most_arguments())).then_some((body, slots)))
     }
+}
+
+/// Whether a map takes from each element something that the points of several axes share, as a norm does its mean.
+fn is_normalised(graph: &Graph, shape: &Shape) -> bool {
+    let is_shared = |id: Id, all: usize| {
+        graph.op(id) == Op::Load
+            && graph.dtype(id).is_float()
+            && (2..=all.saturating_sub(2)).contains(&graph.open_ranges(id).len())
+    };
+    shape
+        .nest
+        .as_ref()
+        .filter(|_| shape.reductions.is_empty())
+        .is_some_and(|nest| nest.with_op(graph, Op::Sub).any(|id| is_shared(graph.sources(id)[1], nest.ranges.len())))
 }
 
 /// A nest with two axes for one that it divides, unless that leaves its last too short for a vector.

@@ -114,7 +114,8 @@ fn taps_of_results(graph: &Graph, term: Id, heaviest: Id, depth: &[Id], results:
         let is_even = fixed_count(graph, tap).is_some() && depth.iter().all(|&own| !graph.depends_on(own, tap));
         is_even && step != 0 && depth.iter().any(is_near) && loads_under(graph, term).any(is_shared)
     };
-    let mut taps: Sources = results.iter().copied().filter(slides).collect();
+    let is_read = graph.op(heaviest) == Op::Load;
+    let mut taps: Sources = results.iter().copied().filter(|tap| is_read && slides(tap)).collect();
     taps.sort_by_key(|&tap| read_stride(graph, heaviest, tap));
     while points(graph, &taps) > MOST_TAPS {
         taps.pop();
