@@ -114,8 +114,9 @@ function_table! {
         fn link_data(Handle, u32, *const c_char, usize, *const c_char, u32, *const u32, *mut u64) -> Status = "cuLinkAddData_v2";
         fn complete_link(Handle, &mut *const u8, &mut usize) -> Status = "cuLinkComplete";
         fn destroy_link(Handle) -> Status = "cuLinkDestroy";
-        fn load_module(&mut Handle, *const c_void) -> Status = "cuModuleLoadData";
-        fn unload_module(Handle) -> Status = "cuModuleUnload";
+        fn load_library(&mut Handle, *const c_void, usize, usize, u32, usize, usize, u32) -> Status = "cuLibraryLoadData";
+        fn unload_library(Handle) -> Status = "cuLibraryUnload";
+        fn library_module(&mut Handle, Handle) -> Status = "cuLibraryGetModule";
         fn function(&mut Handle, Handle, *const c_char) -> Status = "cuModuleGetFunction";
         fn set_function_attribute(Handle, i32, i32) -> Status = "cuFuncSetAttribute";
         fn launch(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u64, u64) -> Status = "cuLaunchKernel";

@@ -108,6 +108,7 @@ fn assemble(context: &Context, source: &str) -> Result<Vec<u8>> {
     })
 }
 
+/// It is loaded as a library, since the driver assembles those side by side, and plain modules one at a time.
 struct Module {
     context: Arc<Context>,
     raw: Handle,
@@ -120,9 +121,10 @@ impl Module {
         let (name, aligned) = (c_string(name)?, cubin.to_vec());
         // SAFETY: the caller vouches for the cubin.
         context.attempt("loading the kernel", |api| unsafe {
-            let raw = output(|raw| (api.load_module)(raw, aligned.as_ptr().cast()))?;
+            let raw = output(|raw| (api.load_library)(raw, aligned.as_ptr().cast(), 0, 0, 0, 0, 0, 0))?;
             let mut module = Self { context: context.clone(), raw, function: 0 };
-            module.function = output(|function| (api.function)(function, raw, name.as_ptr()))?;
+            let own = output(|own| (api.library_module)(own, raw))?;
+            module.function = output(|function| (api.function)(function, own, name.as_ptr()))?;
             checked((api.set_function_attribute)(module.function, MOST_DYNAMIC_SHARED_BYTES, shared_bytes as i32))?;
             Ok(module)
         })
@@ -131,8 +133,8 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: it is this one's own module.
-        unsafe { self.context.release(self.context.api.unload_module, self.raw) };
+        // SAFETY: it is this one's own library.
+        unsafe { self.context.release(self.context.api.unload_library, self.raw) };
     }
 }
 
