@@ -221,6 +221,8 @@ def test_random_numbers_follow_the_seed():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["plain", "causal", "masked", "broadcast", "grouped"])
 def test_attention(kind, dtype):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
     mask = (torch.rand(2, 1, 24, 24) > 0.3).index_fill(2, torch.tensor([3]), False)
     extra = {"causal": {"is_causal": True}, "masked": {"attn_mask": mask}, "grouped": {"enable_gqa": True}}.get(
         kind, {}
@@ -230,7 +232,9 @@ def test_attention(kind, dtype):
     parts = [torch.randn(2, count, 24, 16, dtype=dtype, requires_grad=True) for count in heads]
     tolerances = {"atol": 2**-5, "rtol": 2**-6} if dtype == torch.bfloat16 else {}
     function = lambda *parts: F.scaled_dot_product_attention(*parts, **extra).contiguous()  # noqa: E731
-    agree(function, *parts, **tolerances)
+    # In a row that is all masked, cuDNN's kernel gives the mean of the values, and PyTorch's own give zeros.
+    own = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    agree(sdpa_kernel(own)(function), *parts, compiled=strict(function), **tolerances)
 
 
 @pytest.mark.parametrize(
