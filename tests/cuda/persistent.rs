@@ -97,7 +97,11 @@ pub fn trials() -> Vec<Trial> {
             let (scheduled, selected) = (at(Stage::Schedule), at(Stage::Select));
             assert!(scheduled.contains(&plan) && scheduled.contains("range<thread>(2)"), "{scheduled}");
             assert!(selected.contains("= tma.load(") && selected.contains("= wgmma.batch("), "{selected}");
-            assert_eq!(selected.contains("shfl.bfly"), holds);
+            // Held results are traded and stored inside the loop of the products.
+            let source = at(Stage::Source);
+            let (step, _) =
+                source.split_once("wgmma.mma_async").and_then(|(_, rest)| rest.split_once(" bra loop")).unwrap();
+            assert_eq!(step.contains("st.global"), holds);
             crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse(name, &selected).unwrap()));
         }));
     }
@@ -105,7 +109,7 @@ pub fn trials() -> Vec<Trial> {
         let (program, target) = (product("f16", [100, 200, 200], false), two_multiprocessors());
         let options = with_plan(&program, &target, "matrix 64 128 64 4 2 persistent");
         let at = |stage| listing(&program, &target, &options, stage).unwrap();
-        assert!(at(Stage::Schedule).contains(" 36"), "{}", at(Stage::Schedule));
+        assert!(at(Stage::Schedule).contains(", -36)"), "{}", at(Stage::Schedule));
         crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("last", &at(Stage::Select)).unwrap()));
     }));
     trials.push(test("persistent::uneven_parts_of_a_depth_are_boxes", || {

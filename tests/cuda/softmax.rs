@@ -76,6 +76,23 @@ pub fn trials() -> Vec<Trial> {
             &evaluated(&Program::parse("selected", &at(Stage::Select)).unwrap()),
         );
     })];
+    trials.push(test("softmax::results_leave_in_runs_of_16_bytes", || {
+        for (size, stores) in [(40, 4), (64, 4), (80, 6), (160, 10)] {
+            let (program, target) = (attention(size, "0.0"), target("cuda:sm_90a"));
+            let options = with_plan(&program, &target, &format!("attend 64 32 {} 2 1", size.next_power_of_two()));
+            let source = listing(&program, &target, &options, Stage::Source).unwrap();
+            assert_eq!(["st.global", "st.global.v4"].map(|store| source.matches(store).count()), [stores; 2], "{size}");
+        }
+    }));
+    trials.push(test("softmax::the_assembler_is_told_how_many_groups_fit", || {
+        for (size, plan, groups) in [(64, "64 64 64 2 1", 5), (64, "128 64 64 3 2 boxes", 2), (80, "128 64 128 2 1", 2)]
+        {
+            let (program, target) = (attention(size, "0.0"), target("cuda:sm_90a"));
+            let options = with_plan(&program, &target, &format!("attend {plan}"));
+            let source = listing(&program, &target, &options, Stage::Source).unwrap();
+            assert!(source.contains(&format!(".minnctapersm {groups}\n")), "{plan}");
+        }
+    }));
     for (name, size, added) in CASES {
         for (device, flags) in [("cuda:sm_80", ""), ("cuda:sm_90a", " boxes"), ("cuda:sm_90a", " boxes lagging")] {
             let keys = if size > 128 { 32 } else { 64 };

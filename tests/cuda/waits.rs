@@ -68,6 +68,23 @@ const STAGED_SUMS: &str = "input x: f32[9, 64]; output y: f32[64]
     }
     k(y, x)";
 
+/// A product whose left factor stays in registers from step to step.
+const HELD_FACTOR: &str = "input a: f16[128, 32]; input b: f16[5, 64, 64]; output y: f32[128, 32]
+    kernel k(y: f32[4096], a: f16[4096], b: f16[20480]) {
+      t = range<serial>(5); i = range<item>(128); j = range<item>(128); k = range<item>(128); l = range<item>(128)
+      sums = local<f32, size 32 registers>(); left = local<f16, size 32 registers>(); right = local<f16, size 4096 shared>()
+      cleared = end(store(after(sums, i), 0, f32x32(0.0)), i)
+      loaded = end(store(after(left, j), 0, load<f16x32>(a, j * 32)), j)
+      filled = group.barrier(end(store(after(right, group.barrier(t)), k * 32, load<f16x32>(b, t * 4096 + k * 32)), k))
+      product = tile.mma(
+        tile.view<rows [128, 256, 512, 2, 1024, 2048] columns [1, 32, 64, 4, 8, 16]>(after(sums, cleared, t), 0, 0),
+        tile.view<rows [128, 256, 512, 2, 1024, 2048] columns [1, 32, 64, 4, 8, 16]>(after(left, loaded), 0, 0),
+        tile.view<rows [72, 144, 288, 512, 1024, 2048] columns [1, 2, 4, 8, 16, 32]>(after(right, filled), 0, 0), true)
+      added = end(async.wait<on matrix>(0, async.start<on matrix>(product)), t)
+      for l { store(y, l * 32, load<f32x32>(after(sums, added, l), 0)) }
+    }
+    k(y, a, b)";
+
 pub fn with_plan(program: &Program, target: &Target, plan: &str) -> Options {
     let mut tuning = Tuning::default();
     let key = schedules(program, target, &Options::default()).unwrap()[0].key;
@@ -158,6 +175,38 @@ pub fn trials() -> Vec<Trial> {
                 &evaluated(&Program::parse("plain", &at(first, Stage::Select)).unwrap()),
             );
         }
+    }));
+    trials.push(test("waits::no_box_is_fetched_past_the_last_step", || {
+        let (program, target) = (product("f16", [72, 72, 584], false), target("cuda:sm_90a"));
+        let source = listing(&program, &target, &with_plan(&program, &target, "matrix 128 128 64 4 2"), Stage::Source);
+        let source = source.unwrap();
+        let (_, steady) = source.split_once("nounroll").unwrap();
+        let (before, _) = steady.split_once("cp.async.bulk.tensor").unwrap();
+        let (_, bytes) = before.split_once("expect_tx.shared::cta.b64 _, [filling], ").unwrap();
+        assert!(bytes.starts_with('%') && bytes.contains(" bra after"), "{before}");
+    }));
+    trials.push(test("waits::a_kernel_prepares_before_it_waits_for_the_last_and_reads_after", || {
+        let (program, target) = (product("f16", [72, 72, 584], false), target("cuda:sm_90a"));
+        let source = listing(&program, &target, &with_plan(&program, &target, "matrix 128 128 64 4 2"), Stage::Source);
+        let source = source.unwrap();
+        let (producer, consumers) = source.split_once("consumers:").unwrap();
+        let early = [producer, consumers].map(|own| own.split_once("griddepcontrol.wait").unwrap().0);
+        assert!(early[0].contains("mbarrier.init") && early[0].contains("prefetch.tensormap"), "{source}");
+        assert!(early.iter().all(|own| !own.contains("global")), "{source}");
+    }));
+    trials.push(test("waits::a_factor_that_stays_in_registers_is_kept_from_wgmma", || {
+        let renewed = HELD_FACTOR.replace("(a, j * 32)", "(a, (j + t) % 128 * 32)");
+        let renewed = renewed.replace("f16, size 32 registers>()", "f16, size 32 registers>(t)");
+        for (text, instruction) in [(HELD_FACTOR, "= mma.sync("), (&renewed, "= wgmma.fragments(")] {
+            let program = Program::parse("held", text).unwrap();
+            let selected = listing(&program, &target("cuda:sm_90a"), &Options::default(), Stage::Select).unwrap();
+            assert!(selected.contains(instruction), "{selected}");
+            crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("selected", &selected).unwrap()));
+        }
+    }));
+    trials.push(on_card("held_factor".into(), "cuda:sm_90a", |card| {
+        let program = Program::parse("held", HELD_FACTOR).unwrap();
+        crate::assert_agrees_with_evaluator(&program, &card.compile(&program).unwrap());
     }));
     trials.push(test("waits::stored_steps_after_a_plan_find_their_axes", || {
         // As release 0.1.0 reads and numbers them.

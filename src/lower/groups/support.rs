@@ -3,9 +3,11 @@
 use super::fallbacks::Kept;
 use super::phases;
 use super::registers::MOST_REGISTERS;
-use crate::lower::analysis::{Alignments, fixed_count};
+use crate::lower::analysis::{Alignments, count, extent, fixed_count, kind};
 use crate::lower::{MatrixUnit, Target, Warps};
-use crate::uop::{Access, Arg, Bounds, Engine, Graph, Id, IdSet, Layout, Nest, Op, Pointwise, Space, StepKind};
+use crate::uop::{
+    Access, Arg, AxisKind, Bounds, Engine, Graph, Id, IdSet, Layout, Nest, Op, Pointwise, Space, StepKind,
+};
 
 /// Batches of boxes that may be under way at once.
 const MOST_BOX_BATCHES: u64 = 8;
@@ -77,6 +79,14 @@ pub(crate) fn is_box_copy(graph: &Graph, target: &Target, copy: Id) -> bool {
             && is_within(column, (1 << 30) / bytes))
 }
 
+/// The range of a loop around all of a batch that runs at most once.
+fn branch_of(graph: &Graph, batch: Id) -> Option<Id> {
+    let statement = graph.enclosed(batch)?;
+    let (Op::End, &[_, range]) = (graph.op(statement), graph.sources(statement)) else { return None };
+    let is_branch = graph.bounds(count(graph, range)).within(Bounds::new(0, 1));
+    (is_branch && kind(graph, range) == AxisKind::Loop).then_some(range)
+}
+
 /// Whether the batches of boxes stay few, are all waited for, and come before any other access to what they fill.
 fn are_boxes_paced(graph: &Graph, nest: &Nest) -> bool {
     let (mut pending, mut loops, mut touched, mut filled) = (0, Vec::new(), IdSet::default(), IdSet::default());
@@ -114,6 +124,34 @@ fn are_boxes_paced(graph: &Graph, nest: &Nest) -> bool {
     pending == 0
 }
 
+/// Whether each loop around a product writes the registers of its left factor. NVIDIA's assembler may reuse those of an
+/// asynchronous product as soon as that has read them, although the loop's next point needs them again.
+fn are_factors_renewed(graph: &Graph, nest: &Nest) -> bool {
+    // For each open loop that repeats, the registers that its products read and those that it writes.
+    let (mut loops, mut repeats) = (Vec::<[IdSet; 2]>::new(), Vec::new());
+    nest.steps().iter().all(|step| {
+        let (node, sources) = (step.node(), graph.sources(step.node()));
+        let mut note = |which: usize, view: Id| {
+            if let Some(own) = loops.last_mut().filter(|_| graph.space(view) == Some(Space::Registers)) {
+                own[which].insert(graph.storage(view));
+            }
+        };
+        match (step.kind(), graph.op(node)) {
+            (StepKind::Open, _) => {
+                repeats.push(extent(graph, node) > 1 && kind(graph, node) != AxisKind::Item);
+                loops.extend((repeats.last() == Some(&true)).then(Default::default));
+            }
+            (StepKind::Close, _) if repeats.pop() == Some(true) => {
+                return loops.pop().is_some_and(|[read, written]| read.is_subset(&written));
+            }
+            (_, Op::Mma) => note(0, sources[1]),
+            (_, Op::Store) => note(1, sources[0]),
+            _ => {}
+        }
+        true
+    })
+}
+
 /// What a target can keep of a kernel. What it cannot keep in one place, it keeps nowhere.
 pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id, Access)]) -> Kept {
     let (steps, phases, items) = (nest.steps(), phases(graph, nest), nest.items(graph));
@@ -126,7 +164,7 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
             .collect(),
         items,
     };
-    let (mut batch, mut loops) = (None, Vec::new());
+    let (mut batch, mut entered, mut loops) = (None, None, Vec::new());
     let mut lacking = Vec::new();
     for (position, step) in steps.iter().enumerate() {
         let (node, op, sources) = (step.node(), graph.op(step.node()), graph.sources(step.node()));
@@ -137,6 +175,7 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
             let first = graph.const_bits(sources[1]).filter(|_| !graph.dtype(sources[1]).is_vector());
             first.is_some_and(|first| first.saturating_add(lanes.into()) <= graph.size(sources[0]))
         };
+        entered = if step.kind() == StepKind::Enter { Some(node) } else { entered };
         match (step.kind(), op) {
             (StepKind::Open, _) => loops.push(position),
             (StepKind::Close, _) => _ = loops.pop(),
@@ -174,6 +213,9 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
         }
         // A batch holds only its engine's own work, and that on memory whose barriers are stated.
         let fits = match batch.filter(|_| step.kind() != StepKind::Enter) {
+            Some(Engine::Box) if step.kind() == StepKind::Open => {
+                entered.is_some_and(|own| branch_of(graph, own) == Some(node))
+            }
             _ if !op.is_statement() => {
                 !matches!(step.kind(), StepKind::Open) || matches!(batch, None | Some(Engine::Copy))
             }
@@ -185,7 +227,8 @@ pub(crate) fn kept_by(graph: &Graph, nest: &Nest, target: &Target, params: &[(Id
         };
         lacking.extend(batch.filter(|_| !fits));
     }
-    lacking.extend((!kept.registers).then_some(Engine::Matrix));
+    let has_products = kept.engines.contains(&Engine::Matrix) && graph.may_have(&[Op::Mma]);
+    lacking.extend((!kept.registers || (has_products && !are_factors_renewed(graph, nest))).then_some(Engine::Matrix));
     lacking.extend((kept.engines.contains(&Engine::Box) && !are_boxes_paced(graph, nest)).then_some(Engine::Box));
     kept.engines.retain(|engine| !lacking.contains(engine));
     kept

@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use hashbrown::HashSet;
+
 use super::registers::{Lanes, Operand, Registers, bits_type};
 use crate::backends::cuda::target::Limits;
 use crate::error::{Result, bail, ensure};
@@ -10,8 +12,7 @@ use crate::lower::analysis::kind;
 use crate::lower::render::Kernel;
 use crate::uop::{Arg, AxisKind, Graph, Id, IdMap, LaunchNeeds, NestStep, Op, Scalar, Space, StepKind, scalar};
 
-const LENDING: [&str; 3] =
-    ["  setmaxnreg.dec.sync.aligned.u32 40;\n", "  setmaxnreg.inc.sync.aligned.u32 232;\n", ".minnctapersm 1\n"];
+const LENDING: [&str; 2] = ["  setmaxnreg.dec.sync.aligned.u32 40;\n", "  setmaxnreg.inc.sync.aligned.u32 232;\n"];
 
 pub(super) struct Printer<'a> {
     pub kernel: &'a Kernel<'a>,
@@ -41,7 +42,7 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     (needs.shared_bytes, needs.starts_early) = (bytes as u32, limits.architecture >= 90);
     // Registers change hands only between whole warp groups, and where an item's even share of 168 is too few.
     let lends = has_producer && kernel.items == 8 * Warps::ITEMS && kernel.register_bytes() > 4 * 144;
-    let [lend, borrow, alone] = if lends { LENDING } else { [""; 3] };
+    let [lend, borrow] = if lends { LENDING } else { [""; 2] };
     needs.idle_warps = if lends { 3 } else { 0 };
     let items = kernel.items + u64::from(u32::from(has_producer) + needs.idle_warps) * Warps::ITEMS;
     let (out, values, counters, late, line, totals, loops, is_producer) = Default::default();
@@ -60,15 +61,23 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
         loops,
         needs,
     };
+    let waits =
+        if limits.architecture >= 90 { "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n" } else { "" };
     if has_producer {
         let start = include_str!("producer.ptx").replace("{mbarriers}", &mbarriers.to_string()).replace("{lend}", lend);
         printer.out.text = start.replace("{warps}", &(kernel.items / Warps::ITEMS).to_string());
+        // All of this runs while the kernel before ends.
+        let prefetch = |at: usize| {
+            format!("  {{ .reg .b64 map; mov.b64 map, map{at}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}\n")
+        };
+        printer.out.text.extend((0..maps).map(prefetch).chain([waits.into()]));
         let has_part = |step: &NestStep| {
             graph.declared(step.node()).is_some_and(|op| op.is_generic() && op.spelling.contains('|'))
         };
         printer.run(true, &kernel.slice(has_part))?;
         printer.out.text.extend(["  ret;\nconsumers:\n", borrow]);
     }
+    printer.out.text += waits;
     printer.run(false, &vec![true; kernel.nest.steps().len()])?;
     let body = &printer.out.text;
     let is_specific = lends || body.contains("wgmma.");
@@ -81,13 +90,28 @@ pub(super) fn module(kernel: &Kernel<'_>, limits: Limits, needs: &mut LaunchNeed
     let numbers = |letter: char, count: usize| (0..count).map(move |at| format!(".param .u64 {letter}{at}"));
     let params = numbers('p', kernel.params.len()).chain(numbers('v', kernel.vars.len()));
     let params: Vec<String> = params.chain((0..maps).map(|at| format!(".param .align 64 .b8 map{at}[128]"))).collect();
-    _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}\n{alone}{{", kernel.name, params.join(", "));
-    let waits =
-        if limits.architecture >= 90 { "  griddepcontrol.wait;\n  griddepcontrol.launch_dependents;\n" } else { "" };
-    Ok([&text, &printer.out.declarations(), waits, body, "  ret;\n}\n"].concat())
+    _ = writeln!(text, ".visible .entry {}({})\n.reqntid {items}", kernel.name, params.join(", "));
+    let groups = if lends { Some(1) } else { printer.resident_groups(items, most / (bytes + 1024)) };
+    text += &groups.map_or("{\n".into(), |groups| format!(".minnctapersm {groups}\n{{\n"));
+    Ok([&text, &printer.out.declarations(), body, "  ret;\n}\n"].concat())
 }
 
 impl Printer<'_> {
+    /// The groups that can share a multiprocessor, up to `most`, if one `wgmma` feeds another, as in attention. Then tiles
+    /// are nearly all of the registers, and the few more that the assembler may take would leave room for one group less.
+    fn resident_groups(&self, items: u64, most: u64) -> Option<u64> {
+        // Each of a multiprocessor's four schedulers has this many for a lane of its warps.
+        const REGISTERS: u64 = 512;
+        let is_tile = |(step, _): &(&NestStep, &Lanes)| self.graph.op(step.node()) == Op::Tile;
+        let tiles = self.kernel.nest.steps().iter().zip(&self.values).filter(is_tile);
+        let words = tiles.flat_map(|(_, words)| words).collect::<HashSet<_>>().len() as u64;
+        let warps = REGISTERS / (words + 16).next_multiple_of(8);
+        let groups = (4 * warps * Warps::ITEMS / items).min(most);
+        let ops = || self.kernel.nest.steps().iter().filter_map(|step| self.graph.declared(step.node()));
+        let is_chain = ["wgmma", "wgmma.fragments"].iter().all(|&name| ops().any(|op| &*op.name == name));
+        (words > 64 && groups > 1 && is_chain).then_some(groups)
+    }
+
     fn run(&mut self, is_producer: bool, needed: &[bool]) -> Result<()> {
         (self.is_producer, self.values) = (is_producer, Vec::with_capacity(needed.len()));
         for ((step, &is_needed), repeated) in

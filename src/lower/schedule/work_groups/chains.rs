@@ -106,12 +106,12 @@ impl Group<'_, '_> {
         let totals = self.after(totals, &[started, steps]);
         let totals =
             self.butterfly(totals, found.fold, if found.value.is_some() { 0 } else { sweep.scores.row_mates() });
-        let phase = self.over_results(&results, &found.width, zero, |group, fragment| {
-            let Fragment { item, index, row, row_index, point, .. } = fragment;
+        let place = |group: &mut Self, own: &Fragment| group.query_at(&sweep, own.row).and(&own.point);
+        let phase = self.store_results(nest.store, (&results, &found.width, zero), place, |group, fragment| {
+            let &Fragment { item, index, row_index, .. } = fragment;
             let total = group.own_element(totals, item, if found.value.is_some() { index } else { row_index });
             let dtype = group.read().dtype(found.reduce);
-            let (total, point) = (group.graph().cast(total, dtype), group.query_at(&sweep, row).and(&point));
-            group.store_at(nest.store, &point, &[(found.reduce, total)])
+            vec![(found.reduce, group.graph().cast(total, dtype))]
         })?;
         Ok(self.finish(phase))
     }

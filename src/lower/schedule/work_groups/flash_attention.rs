@@ -254,16 +254,16 @@ impl Group<'_, '_> {
             sweep,
             panels,
         };
-        let (state, zero) = (self.over_keys(&block, first, steps, how)?, self.number(0));
+        let state = self.over_keys(&block, first, steps, how)?;
         if let Some(part) = part {
             return self.in_parts(nest, &block, part, state);
         }
-        let phase = self.over_results(&block.results, &nest.ranges, zero, |group, fragment| {
-            let Fragment { item, index, row, row_index, point, .. } = fragment;
-            let own = [(0, row_index), (1, row_index), (2, index)]
-                .map(|(at, index)| group.own_element(state[at], item, index));
-            let (known, point) = (group.outcome(&block, own), group.query_at(&block.sweep, row).and(&point));
-            group.store_at(block.found.store, &point, &known)
+        let results = (&block.results, &nest.ranges[..], self.number(0));
+        let place = |group: &mut Self, own: &Fragment| group.query_at(&block.sweep, own.row).and(&own.point);
+        let phase = self.store_results(block.found.store, results, place, |group, fragment| {
+            let own = [(0, fragment.row_index), (1, fragment.row_index), (2, fragment.index)]
+                .map(|(at, index)| group.own_element(state[at], fragment.item, index));
+            group.outcome(&block, own)
         })?;
         Ok(self.finish(phase))
     }

@@ -230,18 +230,26 @@ impl Scheduler<'_> {
         let ((is_long, has_many), head) = (self.sweeps(sizes), heads[0].max(heads[1]));
         let how = |as_boxes, lags| Keys { as_boxes, parts: 1, lags };
         let has_boxes = self.target().has_engine(Engine::Box);
+        // Steps of 32 keys leave room for twice the groups, and may hold less padding.
+        let is_crowded = batch * queries.div_ceil(64) > 2 * self.multiprocessors();
+        let pads_less = is_crowded && 5 * keys.next_multiple_of(32) <= 4 * keys.next_multiple_of(64);
+        // Boxes are slow where their rows start inside a sector.
+        let suits_boxes = is_long && head.is_multiple_of(16);
         match head {
             // Few queries wait for memory.
-            _ if queries < 64 => (64, (64, 3), how(is_long, false)),
+            _ if queries < 64 => (64, (64, if keys > 128 { 3 } else { 2 }), how(is_long, false)),
+            _ if pads_less => (64, (32, if head > 64 { 2 } else { 3 }), how(false, false)),
             // A group that is alone on its multiprocessor runs its softmax under its own products.
             129.. if has_boxes && queries > 64 && batch * queries >= 96 * self.multiprocessors() => {
                 (128, (64, 2), how(true, keys >= 512))
             }
             97..=128 if is_long && has_many => (128, (128, 2), how(true, heads[0].min(heads[1]) > 96)),
             // Elsewhere several fit, and one's softmax runs under the others' products.
-            ..=64 if is_long => (if has_many { 128 } else { 64 }, (64, 3), how(true, false)),
+            ..=64 if suits_boxes => (if has_many { 128 } else { 64 }, (64, 3), how(true, false)),
+            ..=96 if has_many && (is_long || (head > 64 && keys > 128)) => (128, (64, 2), how(false, false)),
+            65..=128 if has_boxes && is_crowded && !is_long => (64, (32, 2), how(false, false)),
             65.. if has_many && queries.min(keys) > 512 => (128, (64, 2), how(false, false)),
-            _ => (64, (64, 2), how(is_long, false)),
+            _ => (64, (64, 2), how(suits_boxes, false)),
         }
     }
 
@@ -267,12 +275,15 @@ impl Scheduler<'_> {
         let (rows, (columns, stages), Keys { as_boxes, lags, .. }) =
             self.attention_tile([batch, queries, keys], [depth, width]);
         let lags = self.choose(lags, &[!lags]);
-        let (rows, usual) =
-            (self.choose(rows, &[192 - rows]), self.choose((columns, stages), &[(64, 2), (64, 3), (128, 2), (128, 3)]));
+        let (rows, usual) = (
+            self.choose(rows, &[192 - rows]),
+            self.choose((columns, stages), &[(64, 2), (64, 3), (128, 2), (128, 3), (32, 2)]),
+        );
         // Two groups on each multiprocessor keep its loads under way.
         let wanted = 2 * cores / (batch * queries.div_ceil(rows));
-        // Where most have one already, few keys do not repay a second kernel.
-        let parts = if wanted == 2 && keys <= 2048 { 1 } else { wanted.min(keys / (2 * columns)).max(1) };
+        // Few keys do not repay a second kernel, least of all where most have one already.
+        let parts =
+            if keys <= if wanted == 2 { 2048 } else { 256 } { 1 } else { wanted.min(keys / (2 * columns)).max(1) };
         let parts = self.choose(parts, &[parts.div_ceil(2), 2 * parts]);
         for (columns, stages) in [usual, (64, 3), (64, 2), (32, 2), (16, 2)] {
             let tiling = Tiling::new([rows, columns, padded(depth)], stages);

@@ -57,6 +57,18 @@ impl Fragments {
         self.bases(axis, 1, self.slots).into_iter().map(own).collect()
     }
 
+    /// Whether its registers are those of several `part`s in a row, in each of which an item has pairs of columns.
+    pub fn repeats(&self, part: &Self) -> bool {
+        let more = (0..(self.slots / part.slots).max(1).ilog2()).map(|bit| (part.layout.sides()[1] as u32) << bit);
+        let own = [part.bases(0, 1, part.slots), part.bases(1, 1, part.slots)];
+        let is_alike = |axis: usize| {
+            let bases = own[axis].iter().copied().chain(more.clone().map(|column| column * axis as u32));
+            bases.eq(self.bases(axis, 1, self.slots))
+                && self.bases(axis, self.slots, self.items) == part.bases(axis, part.slots, self.items)
+        };
+        own[1].first() == Some(&1) && is_alike(0) && is_alike(1)
+    }
+
     /// The number of each result's row (axis 0) or column among the item's own.
     pub fn places(&self, axis: usize) -> Vec<u16> {
         let bases = Layout::new(&self.own_bits(axis), &[], &[]);
@@ -168,20 +180,27 @@ impl<'s, 'a> Group<'s, 'a> {
         statement: impl FnOnce(&mut Self, &Fragment, &Point, &[(Id, Id)]) -> Result<Id>,
     ) -> Result<Id> {
         self.over_results(fragments, &found.sides[1], place.position[1], |group, fragment| {
-            let own =
-                |&(node, registers): &(Id, Id)| (node, group.own_element(registers, fragment.item, fragment.index));
-            let known: Vec<(Id, Id)> = registers.iter().map(own).collect();
-            let own_first = group.by(Op::Mul, place.position[0], fragments.layout.sides()[0]);
-            let first = group.no_later(own_first, place.last_row);
-            let row = group.apply(Op::Add, fragment.row, first);
-            let mut point =
-                group.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&place.batch);
-            if place.last_row.is_some() {
-                let before = group.graph().apply_int(Op::Add, own_first, -1);
-                point.inside.push(group.apply(Op::Lt, before, row));
-            }
+            let known = group.own_elements(registers, &fragment);
+            let point = group.point_in_tile(found, place, fragments, &fragment);
             statement(group, &fragment, &point, &known)
         })
+    }
+
+    /// The value at a fragment of each node that has registers.
+    fn own_elements(&mut self, registers: &[(Id, Id)], fragment: &Fragment) -> Vec<(Id, Id)> {
+        registers.iter().map(|&(node, own)| (node, self.own_element(own, fragment.item, fragment.index))).collect()
+    }
+
+    fn point_in_tile(&mut self, found: &Matmul, place: &Place, fragments: &Fragments, fragment: &Fragment) -> Point {
+        let own_first = self.by(Op::Mul, place.position[0], fragments.layout.sides()[0]);
+        let first = self.no_later(own_first, place.last_row);
+        let row = self.apply(Op::Add, fragment.row, first);
+        let mut point = self.locate(&Space::new(&found.sides[0], 1), row, None).and(&fragment.point).and(&place.batch);
+        if place.last_row.is_some() {
+            let before = self.graph().apply_int(Op::Add, own_first, -1);
+            point.inside.push(self.apply(Op::Lt, before, row));
+        }
+        point
     }
 
     /// One of an item's elements of a local in registers.
@@ -295,18 +314,21 @@ impl<'s, 'a> Group<'s, 'a> {
             return self.finish_turns(nest, &found, &tile, held, (steps, &results));
         }
         let staging = self.shared(self.read().dtype(stored), tiling.rows * pitch);
+        if !is_staged {
+            let stores = self.store_results(
+                nest.store,
+                (&fragments, &found.sides[1], tile.place.position[1]),
+                |group, fragment| group.point_in_tile(&found, &tile.place, &fragments, fragment),
+                |group, fragment| group.own_elements(&results, fragment),
+            )?;
+            return Ok(self.finish(stores));
+        }
         let phase = self.over_tile(&found, &tile.place, &fragments, &results, |group, fragment, point, known| {
-            if !is_staged {
-                return group.store_at(nest.store, point, known);
-            }
             let value = group.graph().replace(stored, known);
             let (value, index) =
                 (group.at(value, point)?, group.sum(&[(fragment.row, pitch), (fragment.column, 1)], 0));
             Ok(group.store(staging, index, value, &[]))
         })?;
-        if !is_staged {
-            return Ok(self.finish(phase));
-        }
         let (staged, lanes) =
             (self.after(staging, &[phase]), Space::widest(self.read(), &found.sides[1], CHUNK / 2).lanes);
         self.store_from_shared(nest, &found, &tile, (stored, staged), [1, pitch, lanes])

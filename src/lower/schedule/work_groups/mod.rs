@@ -14,6 +14,7 @@ mod pipeline;
 mod plan;
 mod product_plans;
 mod promotion;
+mod runs;
 mod share;
 mod split;
 mod sweep;
@@ -114,7 +115,7 @@ impl Scheduler<'_> {
             order.iter().any(|&id| self.graph.op(id) == Op::TileCopy && self.graph.open_ranges(id).iter().any(is_new));
         let products = u64::from(!matches!(plan, Plan::Tile(..)));
         let softmaxes = u64::from(matches!(plan, Plan::FlashAttention(..)) && !nest.stages.is_empty());
-        self.next_axis += (6 * (tiling.ahead + u64::from(has_boxes)) + 5 * products - 10 * softmaxes) as u32;
+        self.next_axis += (6 * (tiling.ahead + u64::from(has_boxes)) + 5 * products - 10 * softmaxes - 1) as u32;
         let slot =
             if matches!(plan, Plan::FlashAttention(_, keys) if keys.parts > 1) { self.next_slot - 1 } else { slot };
         let before = (std::mem::replace(&mut self.body, body), std::mem::replace(&mut self.order, order));

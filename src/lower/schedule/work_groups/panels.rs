@@ -118,12 +118,12 @@ impl Source {
 }
 
 /// A depth that is one of several parts of a longer one, of which the last is cut short.
-struct Part {
+struct DepthPart {
     number: Id,
     total: u64,
 }
 
-impl Part {
+impl DepthPart {
     /// The one whose end the gate of a panel's load tests, if the parts lie in a row and are whole panels.
     fn of(graph: &Graph, gate: Id, index: &Linear, panel: &Panel) -> Option<Self> {
         let (Op::Lt, &[position, total], &[depth]) = (graph.op(gate), graph.sources(gate), &panel.factor.depth[..])
@@ -309,7 +309,7 @@ impl Group<'_, '_> {
         let (Factor { value, width, depth, is_k_major, .. }, graph) = (&panel.factor, self.read());
         let (Op::Load, &[param, index, ref gate @ ..]) = (graph.op(*value), graph.sources(*value)) else { return None };
         let mut start = Linear::exact(graph, index).filter(|_| graph.bounds(index).min() >= 0)?;
-        let part = gate.first().map_or(Some(None), |&gate| Part::of(graph, gate, &start, panel).map(Some))?;
+        let part = gate.first().map_or(Some(None), |&gate| DepthPart::of(graph, gate, &start, panel).map(Some))?;
         start = part.as_ref().map_or(start.clone(), |part| start.without(part.number));
         // The points of some ranges and their stride, if they count as one.
         let mut side = |ranges: &[Id]| {
@@ -321,7 +321,7 @@ impl Group<'_, '_> {
             Some((total as u64, u64::try_from(stride).ok()?))
         };
         let (mut sides, mut step) = ([side(width)?, side(depth)?], source.blocks[1]);
-        if let Some(Part { number, total }) = part {
+        if let Some(DepthPart { number, total }) = part {
             let number = self.at(number, &source.batch).ok()?;
             (step, sides[1].0) = (self.sum(&[(number, sides[1].0 / panel.depth), (step, 1)], 0), total);
         }

@@ -3,18 +3,13 @@
 //! Results wait in registers as halves, which fit beside the next tile's sums. A few columns of them leave at each step.
 
 use super::Launch;
-use super::group::{Group, WARP};
+use super::group::Group;
 use super::matrix::Fragments;
-use super::panels::CHUNK;
+use super::runs::FEWEST_COLUMNS;
 use super::tiles::{Matmul, Place, Tile};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::analysis::{count, nodes_under};
-use crate::uop::layout::flipped;
-use crate::uop::{Arg, AxisKind, DType, Graph, Id, Layout, Op, Sources};
-
-/// The halves of one wide access, and the fewest columns of which each item of a row can have that many.
-const RUN: u64 = CHUNK / 2;
-const FEWEST_COLUMNS: u64 = 4 * RUN;
+use crate::uop::{AxisKind, DType, Graph, Id, Op, Sources};
 
 /// The results of a group's last tile.
 pub(super) struct Held {
@@ -35,33 +30,6 @@ fn narrowed(graph: &Graph, nest: &Launch, reduce: Id) -> Option<Id> {
             && !graph.postorder_where(nest.store, |id| id != half && !graph.op(id).is_memory()).contains(&reduce)
     };
     nodes_under(graph, stored).into_iter().find(is_only_way)
-}
-
-/// Two items swap half of their words, so that a bit of a word's number changes places with one of its item's.
-#[derive(Clone, Copy)]
-struct Trade {
-    bit: u16,
-    mask: u64,
-}
-
-/// The trades after which the items of a row have runs of halves where they had pairs, the layout that has each run in
-/// order, and for each bit of an index in that the one that it was.
-fn in_runs(fragments: &Fragments) -> (Vec<Trade>, Layout, Vec<u32>) {
-    let (mut layout, slots, bits) = (fragments.layout.clone(), fragments.slots as u32, RUN.ilog2() as usize);
-    let (is_own, mut trades) = (|bit: &usize| fragments.layout.columns[*bit] < slots, Vec::new());
-    for (near, far) in (1..bits).filter(|bit| !is_own(bit)).zip((bits..layout.columns.len()).filter(is_own)) {
-        let (mask, own) = (u64::from(layout.columns[near] / slots), layout.columns[far]);
-        if mask < WARP && own > 1 {
-            trades.push(Trade { bit: own as u16 / 2, mask });
-            layout.columns.swap(near, far);
-        }
-    }
-    let mut order: Vec<u32> = layout.bases().filter(|&base| base < slots).collect();
-    order.sort_by_key(|base| layout.columns[..bits].iter().position(|own| own == base).unwrap_or(bits));
-    for base in layout.rows.iter_mut().chain(&mut layout.columns) {
-        *base = order.iter().position(|own| own == base).map_or(*base, |bit| 1 << bit);
-    }
-    (trades, layout, order)
 }
 
 impl Group<'_, '_> {
@@ -167,51 +135,11 @@ impl Group<'_, '_> {
         fragments: &Fragments,
         earlier: &[Id],
     ) -> Result<Id> {
-        let (trades, layout, order) = in_runs(fragments);
-        let (mut earlier, slots) = (Sources::from_slice(earlier), fragments.used());
-        for &(_, registers) in &held.halves {
-            for &trade in &trades {
-                earlier = [self.trade([registers, held.sent], slots, trade, &earlier)][..].into();
-            }
-            let (registers, item) = (self.after(registers, &earlier), self.item());
-            let own = self.first_own(registers, item, slots);
-            let own = self.graph().pick(own, (0..slots).map(|slot| flipped(&order, slot) as u16));
-            let ordered = self.set_own(registers, item, own);
-            earlier = [self.end(&[ordered], &[item])][..].into();
-        }
+        let halves: Sources = held.halves.iter().map(|&(_, registers)| registers).collect();
+        let (fragments, earlier) = self.in_runs(&halves, held.sent, fragments, earlier);
         let runs: Vec<_> = held.halves.iter().map(|&(node, own)| (node, self.after(own, &earlier))).collect();
-        let fragments = Fragments::new(layout, self.items);
         self.over_tile(found, place, &fragments, &runs, |group, _, point, known| {
             group.store_at(nest.store, point, known)
         })
-    }
-
-    /// Does a trade among the first `slots` halves of each item, by way of `sent`.
-    fn trade(&mut self, [halves, sent]: [Id; 2], slots: u64, Trade { bit, mask }: Trade, earlier: &[Id]) -> Id {
-        let words = slots as u16 / 2;
-        let low_words: Vec<u16> = (0..words).filter(|word| word & bit == 0).collect();
-        // Whether an item's number lacks its bit, its words without theirs, and those with it.
-        let parts = |group: &mut Self, halves: Id, item: Id| {
-            let (own, turn) = (group.first_own(halves, item, slots), group.by(Op::FloorMod, item, 2 * mask));
-            let (is_low, graph) = (group.by(Op::Lt, turn, mask), group.graph());
-            let own = graph.node(Op::Bitcast, DType::U32.with_lanes(words), &[own], Arg::None);
-            let [low, high] = [0, bit].map(|bit| graph.pick(own, low_words.iter().map(|word| word | bit)));
-            [graph.splat(is_low, words / 2), low, high]
-        };
-        let ([halves, sent], item) = ([halves, sent].map(|memory| self.after(memory, earlier)), self.item());
-        let [is_low, low, high] = parts(self, halves, item);
-        let leaving = self.graph().apply(Op::Where, &[is_low, high, low]);
-        let offered = self.set_own(sent, item, leaving);
-        let offered = self.end(&[offered], &[item]);
-        let ([halves, sent], item) = ([halves, sent].map(|memory| self.after(memory, &[offered])), self.item());
-        let ([is_low, low, high], got) = (parts(self, halves, item), self.shuffled(sent, item, mask, slots / 4));
-        let graph = self.graph();
-        let both = [[is_low, low, got], [is_low, got, high]].map(|sources| graph.apply(Op::Where, &sources));
-        let place = |word: u16| low_words.partition_point(|&low| low < word & !bit) as u16;
-        let both = graph.apply(Op::Concat, &both);
-        let own = graph.pick(both, (0..words).map(|word| place(word) + u16::from(word & bit != 0) * words / 2));
-        let own = graph.node(Op::Bitcast, graph.dtype(halves).with_lanes(2 * words), &[own], Arg::None);
-        let taken = self.set_own(halves, item, own);
-        self.end(&[taken], &[item])
     }
 }

@@ -2,9 +2,9 @@
 
 use super::super::Scheduler;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::lower::analysis::{count, extent, fixed_count, minimum};
-use crate::lower::loops::{after, moved_access, substitute};
-use crate::uop::{Engine, Graph, Id, IdMap, IdSet, Op, Sources, Space};
+use crate::lower::analysis::{count, extent, fixed_count, minimum, number};
+use crate::lower::loops::{after, moved_access, numbered_range, substitute};
+use crate::uop::{AxisKind, DType, Engine, Graph, Id, IdMap, IdSet, Op, Sources, Space};
 
 /// A plain local that one statement fills, and that is read only as `view`, once that has run.
 #[derive(Clone, Copy)]
@@ -68,6 +68,8 @@ struct Pipeline {
     turn: Option<Id>,
     stages: u64,
     engine: Engine,
+    /// A free axis, for the loop that skips a batch.
+    branch: u32,
     /// What is filled at each step, with the ring of stages that takes its place.
     rings: Vec<(Staged, Id)>,
 }
@@ -80,27 +82,34 @@ impl Pipeline {
         graph.apply_int(Op::FloorMod, number, self.stages)
     }
 
-    /// What the loops' ranges are at a step, which may lie in the turn after `turn`. Past the last turn it is past the
-    /// last step.
-    fn point(&self, graph: &mut Graph, turn: Option<Id>, step: Id) -> Vec<(Id, Id)> {
-        let Some((range, turn)) = self.turn.zip(turn) else { return vec![(self.step, step)] };
+    /// What the loops' ranges are at a step, which may lie in the turn after `turn`, and whether there is such a step.
+    fn point(&self, graph: &mut Graph, turn: Option<Id>, step: Id) -> (Vec<(Id, Id)>, Id) {
+        let Some((range, turn)) = self.turn.zip(turn) else {
+            return (vec![(self.step, step)], graph.apply(Op::Lt, &[step, count(graph, self.step)]));
+        };
         let (steps, last) = (extent(graph, self.step), graph.apply_int(Op::Add, count(graph, range), -1));
-        let more = graph.apply_int(Op::FloorDiv, step, steps);
+        let [more, within] = [Op::FloorDiv, Op::FloorMod].map(|op| graph.apply_int(op, step, steps));
         let wanted = graph.apply(Op::Add, &[turn, more]);
-        let (is_past, within) = (graph.apply(Op::Lt, &[last, wanted]), graph.apply_int(Op::FloorMod, step, steps));
-        vec![(self.step, graph.apply(Op::Where, &[is_past, step, within])), (range, minimum(graph, wanted, last))]
+        let point = vec![(self.step, within), (range, minimum(graph, wanted, last))];
+        (point, graph.apply(Op::Lt, &[wanted, count(graph, range)]))
     }
 
     /// The batch that fills the stage of a step in every ring, once `earlier` has run.
     fn batch(&self, graph: &mut Graph, turn: Option<Id>, step: Id, earlier: &[Id]) -> Option<Id> {
-        let (stage, point) = (self.stage(graph, turn, step), self.point(graph, turn, step));
-        let is_needed = graph.apply(Op::Lt, &[step, count(graph, self.step)]);
+        let (stage, (point, is_needed)) = (self.stage(graph, turn, step), self.point(graph, turn, step));
         let fill = |(staged, ring): &(Staged, Id)| {
             let place = [after(graph, *ring, earlier), graph.apply_int(Op::Mul, stage, graph.size(staged.local))];
             staged.moved(graph, place, &point, Some(is_needed))
         };
         let fills = self.rings.iter().map(fill).collect::<Option<Sources>>()?;
-        Some(graph.start(self.engine, &fills))
+        if self.engine != Engine::Box || graph.const_bits(step).is_some() {
+            return Some(graph.start(self.engine, &fills));
+        }
+        // Past the last step the batch is empty, since a box outside its matrix takes longer than one inside.
+        let (times, fills) = (graph.cast(is_needed, DType::INDEX), graph.apply(Op::Group, &fills));
+        let branch = numbered_range(graph, self.branch, AxisKind::Loop, times);
+        let fills = graph.end(fills, &[branch]);
+        Some(graph.start(self.engine, &[fills]))
     }
 
     /// What a step waits for, and the fills that it must still start.
@@ -222,7 +231,8 @@ impl Scheduler<'_> {
             && !products.iter().flat_map(|&product| in_step(product)).any(stores_else);
 
         let has_engine = self.target().has_engine(Engine::Matrix);
-        let graph = &mut *self.graph;
+        let branch = self.new_range(count(self.graph, step));
+        let (branch, graph) = (number(self.graph, branch), &mut *self.graph);
         let shared = |graph: &mut Graph, local: Id, stages: u64| {
             let scope: Sources =
                 graph.sources(local).iter().copied().filter(|&range| range != step && Some(range) != turn).collect();
@@ -231,7 +241,7 @@ impl Scheduler<'_> {
         let are_boxes = each_step.iter().all(|staged| staged.writer == staged.fill);
         let rings = each_step.into_iter().map(|staged| (staged, shared(graph, staged.local, stages))).collect();
         let pipeline =
-            Pipeline { step, turn, stages, engine: if are_boxes { Engine::Box } else { Engine::Copy }, rings };
+            Pipeline { step, turn, stages, engine: if are_boxes { Engine::Box } else { Engine::Copy }, branch, rings };
         let (zero, stage) = (graph.index(0), pipeline.stage(graph, turn, step));
         let once: Vec<(Staged, Id)> = once.into_iter().map(|staged| (staged, shared(graph, staged.local, 1))).collect();
         let mut start = || {

@@ -267,8 +267,8 @@ impl Scheduler<'_> {
             && (rows.min(columns) > 64 && Space::widest(graph, &found.sides[1], CHUNK / 2).lanes == CHUNK / 2);
         if let Some(dtype) = dtype.filter(|_| may_persist) {
             // A tile with more rows than its factor is slow to fill, and one of half the height may waste fewer.
-            let is_short = dtype.bytes() == 2 && rows < 120;
-            let may_halve = is_short || (dtype.bytes() == 2 && rows < 512 && rows.div_ceil(64) % 2 == 1);
+            let may_halve = dtype.bytes() == 2 && (rows < 120 || (rows < 512 && rows.div_ceil(64) % 2 == 1));
+            let is_short = may_halve && rows < 120;
             let heights = [(!is_short).then_some(128), may_halve.then_some(64)].into_iter().flatten();
             let tiles = heights.flat_map(|rows| persistent_tiles(rows, dtype, depth, has_twin, room));
             let right = Factor::new(graph, found.factors[1], &found.sides[1], &found.depth);
