@@ -112,6 +112,13 @@ pub fn trials() -> Vec<Trial> {
         assert!(at(Stage::Schedule).contains(", -36)"), "{}", at(Stage::Schedule));
         crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("last", &at(Stage::Select)).unwrap()));
     }));
+    trials.push(test("persistent::tiles_that_update_their_results_do_not_overlap", || {
+        for (value, overlaps) in [("cast<f16>(sum)", true), ("cast<f16>(cast<f32>(y[at]) + sum)", false)] {
+            let (program, target) = (layer("f16", value), two_multiprocessors());
+            let options = with_plan(&program, &target, "matrix 128 64 64 4 2 persistent");
+            assert_eq!(listing(&program, &target, &options, Stage::Schedule).unwrap().contains(", -8)"), overlaps);
+        }
+    }));
     trials.push(test("persistent::uneven_parts_of_a_depth_are_boxes", || {
         let (program, target) = (Program::parse("gradient", GRADIENT).unwrap(), two_multiprocessors());
         let steps = "split r2 128 mask; unmask r2; partial r2; hoist result r3 over r2 r0 r1; group p0 share 64 1 1; \

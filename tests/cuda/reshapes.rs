@@ -40,6 +40,11 @@ fn grouped(heads: u64, groups: u64, length: u64, size: u64) -> Program {
 
 fn grouped_queries_store_no_scores_and_skip_hidden_keys() {
     assert_is_one_kernel(&checked(&grouped(4, 2, 130, 16)), " attend ");
+    // Heads start their longest blocks together, as far as their keys fit the cache.
+    for (groups, together) in [(4, 28), (28, 7)] {
+        let scheduled = listed(&grouped(28, groups, 5001, 128), 132, Stage::Schedule);
+        assert!(scheduled.contains(&format!("range<thread>({})", 40 * together)), "{scheduled}");
+    }
     for size in [72, 128, 256] {
         let scheduled = listed(&grouped(28, 4, 20001, size), 132, Stage::Schedule);
         assert_is_one_kernel(&scheduled, " attend ");

@@ -54,6 +54,6 @@ pub use linear::Linear;
 pub(crate) use linear::gcd;
 pub(crate) use masks::{Masked, identity, negation, solved};
 pub(crate) use nest::is_plain;
-pub use nest::{LoopNest, NestKey, is_unscheduled, loads_under, nodes_under, outer_reductions};
+pub use nest::{LoopNest, NestKey, is_unscheduled, is_update, loads_under, nodes_under, outer_reductions};
 pub(crate) use ranges::is_marked;
 pub use ranges::{closed, count, extent, fixed_count, is_uniform, kind, number, points, reads_memory};

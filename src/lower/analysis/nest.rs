@@ -63,6 +63,12 @@ pub fn loads_under(graph: &Graph, root: Id) -> impl Iterator<Item = Id> {
     nodes_under(graph, root).into_iter().filter(|&id| graph.op(id) == Op::Load)
 }
 
+/// Whether a store's value reads the memory that it writes.
+pub fn is_update(graph: &Graph, store: Id) -> bool {
+    let memory = |access: Id| graph.storage(graph.sources(access)[0]);
+    loads_under(graph, graph.sources(store)[2]).any(|load| memory(load) == memory(store))
+}
+
 /// The reductions under a node that no other reduction there uses.
 pub fn outer_reductions(graph: &Graph, root: Id) -> Sources {
     let mut found = Sources::new();

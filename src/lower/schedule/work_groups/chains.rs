@@ -44,8 +44,10 @@ impl Group<'_, '_> {
             "the matrix units do not take these halves, or their keys in parts or lagging"
         );
         let (edges, width) = (found.edges(self.graph()), padded(points(self.read(), &found.width)));
+        let own_value = found.value.filter(|_| found.key_that_is_value(self.graph()).is_none());
+        let swept: Sources = found.dots.iter().map(|dot| dot.operands[1]).chain(own_value).collect();
         let (sweep, [first, steps]) =
-            self.open_sweep([&found.batch, &found.queries, &found.keys], edges, tiling, width)?;
+            self.open_sweep([&found.batch, &found.queries, &found.keys], edges, tiling, &swept)?;
         let ([queries, others], zero) = (self.chain_panels(&found, &sweep, as_boxes)?, self.number(0));
         let source = |blocks: [Id; 2]| Source::new(blocks, &sweep.batch);
         let filled = queries.iter().map(|panel| self.filled(panel, &source([sweep.number, zero]), false));

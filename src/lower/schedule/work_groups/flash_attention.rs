@@ -230,7 +230,7 @@ impl Group<'_, '_> {
         ];
         let edges = found.edges(self.graph());
         let (sweep, [mut first, mut steps]) =
-            self.open_sweep([&found.batch, &found.queries, &[key]], edges, tiling, width)?;
+            self.open_sweep([&found.batch, &found.queries, &[key]], edges, tiling, &operands[1..])?;
         let part = (parts > 1).then(|| {
             let (count, each) = (self.number(parts), self.rounded_up(steps, parts));
             let part = self.launch(count);

@@ -7,7 +7,7 @@ use super::plan::{Moves, Tiling};
 use super::tiles::{Matmul, Place, no_contraction};
 use super::{Launch, MatrixUnit};
 use crate::error::{Result, bail, ensure};
-use crate::lower::analysis::{loads_under, points};
+use crate::lower::analysis::{is_update, points};
 use crate::uop::scalar::TF32_BITS;
 use crate::uop::{AxisKind, DType, Id, Layout, Op, Sources};
 
@@ -272,7 +272,7 @@ impl<'s, 'a> Group<'s, 'a> {
         }
         // The box engine takes far longer over a row that lies outside its matrix than over one inside.
         let (graph, rows) = (self.read(), points(self.read(), &found.sides[0]));
-        let is_in_place = loads_under(graph, stored).any(|load| graph.storage(load) == graph.storage(nest.store));
+        let is_in_place = is_update(graph, nest.store);
         let overlaps = tiling.is_persistent && !moves.is_staged && !moves.unpacks && !is_in_place;
         tile.place.last_row = rows
             .checked_sub(tiling.rows)

@@ -5,7 +5,7 @@ use super::group::{Group, Point, Space, WARP};
 use super::matrix::{Fragment, Fragments};
 use super::panels::CHUNK;
 use crate::error::Result;
-use crate::lower::analysis::{loads_under, stride};
+use crate::lower::analysis::{is_update, stride};
 use crate::uop::layout::flipped;
 use crate::uop::{Arg, DType, Id, Layout, Op, Sources};
 
@@ -112,7 +112,7 @@ impl Group<'_, '_> {
         (self.scheduler.target().warps().is_some() && graph.dtype(stored).bytes() == 2)
             && Space::widest(graph, columns, RUN).lanes == RUN
             && columns.last().is_some_and(|&last| stride(graph, store, last) == Some(1))
-            && loads_under(graph, stored).all(|load| graph.storage(load) != graph.storage(store))
+            && !is_update(graph, store)
     }
 
     /// Does a trade among the first `slots` halves of each item, by way of `sent`.

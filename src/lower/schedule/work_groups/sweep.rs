@@ -5,7 +5,7 @@ use super::matrix::{Fragment, Fragments};
 use super::panels::{Factor, LINE, Panel, Source};
 use super::plan::Tiling;
 use crate::error::{Result, ensure};
-use crate::lower::analysis::{Edge, Linear, conjunction, minimum, negation, nodes_under, points};
+use crate::lower::analysis::{Edge, Linear, conjunction, loads_under, minimum, negation, nodes_under, points};
 use crate::uop::{Arg, AxisKind, DType, Graph, Id, Op, Sources, scalar};
 
 /// The keys and values that groups which run together can share through the last cache.
@@ -47,13 +47,13 @@ pub(super) struct Sweep {
 }
 
 impl Group<'_, '_> {
-    /// Opens the loops over the groups. Returns a group's first block of keys too, and the number of those.
+    /// Opens the loops over the groups, which read some `operands` along the keys. Returns a group's first block of keys too, and the number of those.
     pub fn open_sweep(
         &mut self,
         ranges: [&[Id]; 3],
         edges: Vec<Edge>,
         tiling: Tiling,
-        width: u64,
+        operands: &[Id],
     ) -> Result<(Sweep, [Id; 2])> {
         ensure!(tiling.columns.is_power_of_two(), Schedule, "the keys of a step are a power of two");
         let [batch, query_count, key_count] = ranges.map(|own| self.runs(&Space::new(own, 1)));
@@ -62,7 +62,13 @@ impl Group<'_, '_> {
         let (batch, number) = if edges.is_empty() {
             (self.launch(batch), self.launch(blocks))
         } else {
-            let head_bytes = points(self.read(), &keys).saturating_mul(2 * (tiling.depth + width));
+            // Heads may share their keys.
+            let graph = self.read();
+            let halves = |&operand: &Id| {
+                let stored = loads_under(graph, operand).map(|load| graph.size(graph.sources(load)[0])).max();
+                points(graph, graph.open_ranges(operand)).min(stored.unwrap_or(0))
+            };
+            let head_bytes = 2 * operands.iter().map(halves).sum::<u64>() / points(graph, &batches).max(1);
             let grow = edges.iter().any(|edge| edge.fall < 0);
             self.launch_longest_first([batch, blocks], CACHED_BYTES / head_bytes.max(1), grow)
         };
@@ -73,10 +79,11 @@ impl Group<'_, '_> {
     }
 
     /// Opens the loops over heads and blocks of queries. Under a mask the blocks `grow` or shrink. The longest start
-    /// first, in up to `most` heads at a time.
+    /// first, in about `most` heads at a time.
     fn launch_longest_first(&mut self, [heads, blocks]: [Id; 2], most: u64, grow: bool) -> (Id, Id) {
         let count = self.read().const_int(heads).unwrap_or(1) as u64;
-        let together = (1..=most.min(count)).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
+        let together =
+            (1..=(most + most / 2).min(count)).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
         let counts = [self.by(Op::FloorDiv, heads, together), self.by(Op::Mul, blocks, together)];
         let [section, within] = counts.map(|count| self.launch(count));
         let (earlier, head) = self.divide(within, together);
