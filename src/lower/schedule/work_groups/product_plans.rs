@@ -316,14 +316,8 @@ impl Scheduler<'_> {
                     (batch * rows * columns).saturating_mul(parts) / rate,
                 );
                 let waves = tiles.saturating_mul(parts).div_ceil(self.multiprocessors());
-                // Speeds are those of a full device, which its cache and its power bound. Fewer tiles are each faster.
-                let cores = self.multiprocessors();
-                let busy =
-                    if tiling.is_persistent { tiles.saturating_mul(parts).clamp(cores * 4 / 5, cores) } else { cores };
                 let cycles = waves
-                    .saturating_mul(
-                        work / speed * busy / cores + ends(plan, tiling, on_matrix_units.unwrap_or(2), waves, room),
-                    )
+                    .saturating_mul(work / speed + ends(plan, tiling, on_matrix_units.unwrap_or(2), waves, room))
                     .saturating_add(before);
                 let gathered = if found.depth.len() > 1 { own } else { 0 };
                 let plan = with_ring_for(plan, waves, gathered, on_matrix_units.unwrap_or(2), room);
