@@ -2,7 +2,7 @@
 
 use uopc::frontend::{Inputs, Interface};
 use uopc::lower::{MatrixUnit, Options, Stage, Target, Warps, listing};
-use uopc::uop::{Program, Scalar};
+use uopc::uop::{Arg, Id, Op, Program, Scalar};
 
 use crate::card::on_card;
 use crate::schedules::{evaluated, target};
@@ -88,6 +88,15 @@ const HEADS: &str = "input x: f16[2, 3, 70, 64]; input w: f16[64, 192]; temp t: 
     }
     heads(t, x); join(y, t, w)";
 
+/// The last row at which a box of a matrix with this many rows starts.
+fn last_box_row(scheduled: &str, rows: u64) -> i128 {
+    let program = Program::parse("scheduled", scheduled).unwrap();
+    let graph = program.graph();
+    let is_box = |&id: &Id| matches!(graph.arg(id), Arg::Matrix(matrix) if matrix.rows == rows);
+    let boxes = graph.postorder(program.root()).into_iter().filter(is_box);
+    boxes.map(|id| graph.bounds(graph.sources(id)[2]).max()).max().unwrap()
+}
+
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for (name, program, plan, holds) in cases() {
@@ -97,11 +106,14 @@ pub fn trials() -> Vec<Trial> {
             let (scheduled, selected) = (at(Stage::Schedule), at(Stage::Select));
             assert!(scheduled.contains(&plan) && scheduled.contains("range<thread>(2)"), "{scheduled}");
             assert!(selected.contains("= tma.load(") && selected.contains("= wgmma.batch("), "{selected}");
-            // Held results are traded and stored inside the loop of the products.
-            let source = at(Stage::Source);
-            let (step, _) =
-                source.split_once("wgmma.mma_async").and_then(|(_, rest)| rest.split_once(" bra loop")).unwrap();
-            assert_eq!(step.contains("st.global"), holds);
+            // Held results are stored inside both the loop of the turns and that of the steps.
+            let lowered = Program::parse(name, &scheduled).unwrap();
+            let graph = lowered.graph();
+            let is_under_steps = |id: Id| {
+                (graph.op(id) == Op::Store && graph.op(graph.storage(graph.sources(id)[0])) == Op::Param)
+                    && graph.open_ranges(id).iter().filter(|&&range| graph.is_serial(range)).count() == 2
+            };
+            assert_eq!(graph.postorder(lowered.root()).into_iter().any(is_under_steps), holds);
             crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse(name, &selected).unwrap()));
         }));
     }
@@ -109,14 +121,14 @@ pub fn trials() -> Vec<Trial> {
         let (program, target) = (product("f16", [100, 200, 200], false), two_multiprocessors());
         let options = with_plan(&program, &target, "matrix 64 128 64 4 2 persistent");
         let at = |stage| listing(&program, &target, &options, stage).unwrap();
-        assert!(at(Stage::Schedule).contains(", -36)"), "{}", at(Stage::Schedule));
+        assert_eq!(last_box_row(&at(Stage::Schedule), 100), 36);
         crate::assert_agrees_with_evaluator(&program, &evaluated(&Program::parse("last", &at(Stage::Select)).unwrap()));
     }));
     trials.push(test("persistent::tiles_that_update_their_results_do_not_overlap", || {
-        for (value, overlaps) in [("cast<f16>(sum)", true), ("cast<f16>(cast<f32>(y[at]) + sum)", false)] {
+        for (value, row) in [("cast<f16>(sum)", 8), ("cast<f16>(cast<f32>(y[at]) + sum)", 128)] {
             let (program, target) = (layer("f16", value), two_multiprocessors());
             let options = with_plan(&program, &target, "matrix 128 64 64 4 2 persistent");
-            assert_eq!(listing(&program, &target, &options, Stage::Schedule).unwrap().contains(", -8)"), overlaps);
+            assert_eq!(last_box_row(&listing(&program, &target, &options, Stage::Schedule).unwrap(), 136), row);
         }
     }));
     trials.push(test("persistent::uneven_parts_of_a_depth_are_boxes", || {
