@@ -106,6 +106,7 @@ pub fn trials() -> Vec<Trial> {
             let (scheduled, selected) = (at(Stage::Schedule), at(Stage::Select));
             assert!(scheduled.contains(&plan) && scheduled.contains("range<thread>(2)"), "{scheduled}");
             assert!(selected.contains("= tma.load(") && selected.contains("= wgmma.batch("), "{selected}");
+            assert!(!holds || selected.contains("shfl.bfly"), "{selected}");
             // Held results are stored inside both the loop of the turns and that of the steps.
             let lowered = Program::parse(name, &scheduled).unwrap();
             let graph = lowered.graph();

@@ -64,7 +64,7 @@ pub fn loads_under(graph: &Graph, root: Id) -> impl Iterator<Item = Id> {
 }
 
 /// Whether a store's value reads the memory that it writes.
-pub fn is_update(graph: &Graph, store: Id) -> bool {
+pub(crate) fn is_update(graph: &Graph, store: Id) -> bool {
     let memory = |access: Id| graph.storage(graph.sources(access)[0]);
     loads_under(graph, graph.sources(store)[2]).any(|load| memory(load) == memory(store))
 }

@@ -102,14 +102,15 @@ impl Printer<'_> {
     fn resident_groups(&self, items: u64, most: u64) -> Option<u64> {
         // Each of a multiprocessor's four schedulers has this many for a lane of its warps.
         const REGISTERS: u64 = 512;
+        let ops = || self.kernel.nest.steps().iter().filter_map(|step| self.graph.declared(step.node()));
+        let is_chain = ["wgmma", "wgmma.fragments"].iter().all(|&name| ops().any(|op| &*op.name == name));
+        is_chain.then_some(())?;
         let is_tile = |(step, _): &(&NestStep, &Lanes)| self.graph.op(step.node()) == Op::Tile;
         let tiles = self.kernel.nest.steps().iter().zip(&self.values).filter(is_tile);
         let words = tiles.flat_map(|(_, words)| words).collect::<HashSet<_>>().len() as u64;
         let warps = REGISTERS / (words + 16).next_multiple_of(8);
         let groups = (4 * warps * Warps::ITEMS / items).min(most);
-        let ops = || self.kernel.nest.steps().iter().filter_map(|step| self.graph.declared(step.node()));
-        let is_chain = ["wgmma", "wgmma.fragments"].iter().all(|&name| ops().any(|op| &*op.name == name));
-        (words > 64 && groups > 1 && is_chain).then_some(groups)
+        (words > 64 && groups > 1).then_some(groups)
     }
 
     fn run(&mut self, is_producer: bool, needed: &[bool]) -> Result<()> {

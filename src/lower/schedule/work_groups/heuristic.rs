@@ -282,8 +282,8 @@ impl Scheduler<'_> {
         // Two groups on each multiprocessor keep its loads under way.
         let wanted = 2 * cores / (batch * queries.div_ceil(rows));
         // Few keys do not repay a second kernel, least of all where most have one already.
-        let parts =
-            if keys <= if wanted == 2 { 2048 } else { 256 } { 1 } else { wanted.min(keys / (2 * columns)).max(1) };
+        let few = if wanted == 2 { 2048 } else { 256 };
+        let parts = if keys <= few { 1 } else { wanted.min(keys / (2 * columns)).max(1) };
         let parts = self.choose(parts, &[parts.div_ceil(2), 2 * parts]);
         for (columns, stages) in [usual, (64, 3), (64, 2), (32, 2), (16, 2)] {
             let tiling = Tiling::new([rows, columns, padded(depth)], stages);

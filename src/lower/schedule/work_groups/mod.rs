@@ -111,6 +111,7 @@ impl Scheduler<'_> {
         let order = self.graph.postorder(body);
         let is_new = |range: &Id| number(self.graph, *range) >= first_axis;
         // Stored tuning files name the axes of later steps by number, so a plan takes as many numbers as in version 1.
+        // The pipeline takes the last of them itself.
         let has_boxes =
             order.iter().any(|&id| self.graph.op(id) == Op::TileCopy && self.graph.open_ranges(id).iter().any(is_new));
         let products = u64::from(!matches!(plan, Plan::Tile(..)));

@@ -69,6 +69,7 @@ impl Group<'_, '_> {
         known: impl Fn(&mut Self, &Fragment) -> Vec<(Id, Id)>,
     ) -> Result<Id> {
         let first_axis = self.scheduler.next_axis;
+        // This is built in any case, so that later axes have the same numbers.
         let in_pairs = self.over_results(results, columns, block, |group, fragment| {
             let (known, point) = (known(group, &fragment), place(group, &fragment));
             group.store_at(store, &point, &known)

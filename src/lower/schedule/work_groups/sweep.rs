@@ -47,7 +47,8 @@ pub(super) struct Sweep {
 }
 
 impl Group<'_, '_> {
-    /// Opens the loops over the groups, which read some `operands` along the keys. Returns a group's first block of keys too, and the number of those.
+    /// Opens the loops over the groups, which read some `operands` along the keys.
+    /// Returns a group's first block of keys too, and the number of those.
     pub fn open_sweep(
         &mut self,
         ranges: [&[Id]; 3],
